@@ -1,0 +1,1 @@
+"""MLX's steel architecture as components."""

@@ -1,0 +1,1 @@
+"""Launchers, the first-use check and the disk cache."""
