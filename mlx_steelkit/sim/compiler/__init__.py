@@ -1,0 +1,1 @@
+"""Metal source to a shared library. `build` has the order of the steps."""

@@ -1,0 +1,234 @@
+"""The steps from Metal source to a shared library, and their disk cache.
+
+    preprocess -> dialect -> parse (with repairs) -> lint -> LLVM IR
+               -> layout, instrument, convergence -> object -> link
+
+The standard library and MLX's preamble take the first two steps once, and are precompiled.
+"""
+
+import functools
+import json
+import tempfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from ...runtime import cache
+from ..places import Place
+from . import convergence, diagnostics, dialect, instrument, ir, layout, lint, repairs, toolchain
+from .diagnostics import PREAMBLE_LINE, Finding, Refusal
+from .tokens import Listing, Source
+from .toolchain import Target
+
+_PACKAGE = Path(__file__).parents[1]
+_INCLUDE = _PACKAGE / "include"
+
+_LANGUAGE = [
+    "-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", "-cl-single-precision-constant", "-undef",
+    "-Xclang", "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space,"
+    "+__opencl_c_program_scope_global_variables",
+    "-Xclang", "-fbfloat16-excess-precision=none", "-fsigned-char", "-fno-math-errno",
+    # What a GPU tolerates, clang must not treat as unreachable.
+    "-fno-strict-aliasing", "-fwrapv", "-fno-finite-loops", "-fno-strict-float-cast-overflow",
+    "-ffp-contract=off", "-fno-threadsafe-statics", "-Xclang", "-fstack-clash-protection",
+    "-fno-discard-value-names", "-Wno-everything", "-Werror=c++11-narrowing",
+]  # fmt: skip
+_CHECKED = [
+    "-O0", "-gline-tables-only", "-ftrivial-auto-var-init=pattern",
+    "-Xclang", "-fsanitize=array-bounds,integer-divide-by-zero",
+    "-Xclang", "-fsanitize-recover=array-bounds,integer-divide-by-zero",
+]  # fmt: skip
+_UNCHECKED = ["-O2", "-Xclang", "-disable-llvm-passes"]
+_PLAIN_ERRORS = ["-fno-caret-diagnostics", "-fno-color-diagnostics", "-ferror-limit=0"]
+
+
+@dataclass(frozen=True)
+class Module:
+    """A compiled kernel, whose entry point is __sim_entry."""
+
+    library: Path
+    variables: list[layout.Variable]
+    listing: Listing
+
+
+def kernel(program: str, version: int, checked: bool, target: Target | None = None) -> Module:
+    """Raises Refusal for what Metal would not compile."""
+    target = target or toolchain.host()
+    library = _entry(".so", program, version, checked, target)
+    notes = library.with_suffix(".json")
+    if _is_intact(library) and _is_intact(notes):
+        variables, lines = json.loads(notes.read_bytes())
+        return Module(library, [layout.Variable(*fields) for fields in variables], Listing(lines))
+
+    code, variables, listing = _compile(program, version, checked, target)
+    with tempfile.TemporaryDirectory() as folder:
+        compiled, linked = Path(folder, "kernel.o"), Path(folder, "kernel.so")
+        backend = ["clang", *target.flags, "-O0" if checked else "-O2", "-w", "-x", "ir", "-c"]
+        toolchain.run([*backend, "-", "-o", compiled], code)
+        target.link([compiled], linked)
+        _publish(library, linked.read_bytes())
+    _publish(notes, json.dumps([variables, listing.lines]).encode())
+    return Module(library, variables, listing)
+
+
+def runtime_library(target: Target | None = None) -> Path:
+    target = target or toolchain.host()
+    library = _entry(".so", "runtime", target)
+    if not _is_intact(library):
+        with tempfile.TemporaryDirectory() as folder:
+            objects = []
+            for file in sorted((_PACKAGE / "runtime").iterdir()):
+                if file.suffix in (".cpp", ".S"):
+                    objects.append(Path(folder, f"{file.stem}.o"))
+                    flags = [*target.flags, *target.libc_flags, f"-I{_INCLUDE}", "-O2"]
+                    flags += ["-std=c++20", "-fwrapv", "-fno-strict-aliasing", "-fno-rtti"]
+                    toolchain.run(["clang", *flags, "-c", file, "-o", objects[-1]])
+            target.link(objects, Path(folder, "runtime.so"))
+            _publish(library, Path(folder, "runtime.so").read_bytes())
+    return library
+
+
+def _compile(
+    program: str, version: int, checked: bool, target: Target
+) -> tuple[str, list[layout.Variable], Listing]:
+    macros, precompiled = _preamble(version, checked, target)
+    source = Source(_preprocess(program, version, ["-include", macros]))
+    translation = dialect.translate(source, version)
+    _refuse(translation.findings, source)
+
+    clang = [*_frontend(checked, target), "-include-pch", precompiled]
+    _refuse(lint.check(_syntax_tree(source, clang), source, version), source)
+
+    emitted = toolchain.attempt([*clang, "-S", "-emit-llvm", "-", "-o", "-"], source.render())
+    if emitted.returncode:
+        _refuse_for(emitted.stderr, source)
+    module = ir.Module(emitted.stdout)
+    module.lines = {
+        number: line
+        for number, line in module.lines.items()
+        if line < PREAMBLE_LINE and line not in source.library_lines
+    }
+    variables, findings = layout.place(module, translation.variables)
+    _refuse(findings + _undefined_functions(module, source), source)
+
+    if checked:
+        instrument.instrument(module)
+    collectives = convergence.EXCHANGES | (convergence.RENDEZVOUS if checked else set())
+    convergence.track_paths(module, collectives)
+    return module.render(metadata=not checked), variables, source.listing()
+
+
+def _frontend(checked: bool, target: Target) -> list[str | Path]:
+    mode = _CHECKED if checked else _UNCHECKED
+    # The cache's own digests stand in for clang's check of timestamps.
+    unvalidated = ["-Xclang", "-fno-validate-pch"]
+    return ["clang", *target.flags, *_LANGUAGE, *mode, *_PLAIN_ERRORS, *unvalidated]
+
+
+def _preprocess(text: str, version: int, flags: list[str | Path]) -> str:
+    standard = "-std=c++17" if version >= 400 else "-std=c++14"
+    command = ["clang", "-E", "-x", "c++", standard, "-undef", "-nostdinc", "-w", *_PLAIN_ERRORS]
+    as_bytes = text.encode(errors="replace").decode("latin-1")
+    result = toolchain.attempt([*command, f"-isystem{_INCLUDE}", *flags, "-"], as_bytes)
+    if result.returncode:
+        errors = diagnostics.parse(result.stderr)
+        if not errors:
+            raise RuntimeError(f"the simulator's preprocessor failed:\n{result.stderr}")
+        raise Refusal([(Place(error.file, error.line, ""), error.message) for error in errors])
+    return result.stdout
+
+
+def _syntax_tree(source: Source, clang: list[str | Path]) -> str:
+    dump = ["-fsyntax-only", "-Xclang", "-ast-dump", "-fdiagnostics-print-source-range-info", "-"]
+    while (result := toolchain.attempt([*clang, *dump], source.render())).returncode:
+        if not repairs.repair(source, diagnostics.parse(result.stderr)):
+            _refuse_for(result.stderr, source)
+    return result.stdout
+
+
+def _undefined_functions(module: ir.Module, source: Source) -> list[Finding]:
+    findings = []
+    for symbol in module.undefined():
+        names = (token for token in source.tokens if f"{len(token.text)}{token.text}" in symbol)
+        name = max(names, key=lambda token: symbol.find(token.text), default=source.tokens[0])
+        findings.append(Finding(name.line, f"'{name.text}' is called but never defined"))
+    return findings
+
+
+def _refuse(findings: list[Finding], source: Source) -> None:
+    if findings:
+        raise Refusal.of(findings, source.listing())
+
+
+def _refuse_for(output: str, source: Source) -> None:
+    errors = diagnostics.parse(output)
+    _refuse([diagnostics.finding(error, source.library_lines) for error in errors], source)
+    raise RuntimeError(f"the simulator's compiler failed:\n{output[-4000:]}")
+
+
+def _preamble(version: int, checked: bool, target: Target) -> tuple[Path, Path]:
+    """The macros and the precompiled declarations that MLX puts before every kernel."""
+    macros = _entry(".h", version, checked, target)
+    precompiled = macros.with_suffix(".pch")
+    if _is_intact(macros) and _is_intact(precompiled):
+        return macros, precompiled
+
+    text = (_INCLUDE / "msl" / "preamble.h").read_text()
+    flags: list[str | Path] = [f"-isystem{mlx_include()}", "-D__METAL__"]
+    flags += [f"-D__METAL_VERSION__={version}", f"-D__SIM_CHECKED={int(checked)}"]
+    source = Source(_preprocess(text, version, flags))
+    dialect.translate(source, version)
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "preamble.pch")
+        emit = ["-c", "-Xclang", "-emit-pch", "-", "-o", output]
+        toolchain.run(
+            [*_frontend(checked, target), *emit], f"#line {PREAMBLE_LINE}\n{source.render()}"
+        )
+        _publish(precompiled, output.read_bytes())
+    _publish(macros, _preprocess(text, version, [*flags, "-dM"]).encode("latin-1"))
+    return macros, precompiled
+
+
+def mlx_include() -> Path:
+    """Where the installed MLX keeps its headers."""
+    folder = Path(mx.__file__).parent / "include"
+    if not (folder / "mlx/backend/metal/kernels/utils.h").exists():
+        raise RuntimeError(f"the simulator needs MLX's Metal headers, and {folder} has none")
+    return folder
+
+
+def _entry(suffix: str, *parts: object) -> Path:
+    return cache.folder("simulator") / (cache.digest(_fingerprint(), *parts) + suffix)
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """Everything besides its source that a compiled kernel depends on."""
+    folders = (_INCLUDE, _PACKAGE / "runtime", _PACKAGE / "compiler")
+    files = (file for folder in folders for file in sorted(folder.rglob("*")))
+    contents = [file.read_bytes() for file in files if file.is_file() and file.suffix != ".pyc"]
+    return cache.digest(contents, mx.__version__, toolchain.zig().stat().st_size)
+
+
+def _publish(path: Path, content: bytes) -> None:
+    """A checksum goes beside each entry, since loading a damaged library would crash."""
+    for file, data in ((path, content), (_checksum_file(path), _checksum(content))):
+        with cache.publishing(file) as scratch:
+            scratch.write_bytes(data)
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        return _checksum_file(path).read_bytes() == _checksum(path.read_bytes())
+    except OSError:
+        return False
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.crc")
+
+
+def _checksum(content: bytes) -> bytes:
+    return f"{len(content)} {zlib.crc32(content)}".encode()

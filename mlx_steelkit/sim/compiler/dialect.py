@@ -1,0 +1,162 @@
+"""Respells Metal as C++ for OpenCL, the one dialect of clang with address spaces on members.
+
+`device`, `threadgroup` and `constant` become OpenCL's. `thread` becomes the generic space, since
+OpenCL's private one cannot hold temporaries; `lint` then refuses whatever else reaches it.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from .diagnostics import Finding
+from .tokens import Source
+
+SPACES = {"device": "__global", "threadgroup": "__local", "constant": "__constant", "thread": ""}
+
+# Keywords of OpenCL that are ordinary names in Metal.
+_OPENCL_WORDS = re.compile(
+    r"local|global|generic|pipe|read_only|write_only|read_write|vec_step|addrspace_cast"
+    r"|image[123]d\w*_t|sampler_t|event_t|clk_event_t|queue_t|reserve_id_t"
+)
+_RESERVED = {"vertex", "fragment", "threadgroup_imageblock", "ray_data", "object_data"}
+_UNSUPPORTED = {
+    "double", "goto", "new", "virtual", "try", "throw", "typeid", "dynamic_cast", "register",
+    "thread_local", "asm", "__asm", "__asm__",
+}  # fmt: skip
+_KERNEL_ATTRIBUTES = {"kernel", "host_name", "max_total_threads_per_threadgroup"}
+_BFLOAT_LITERAL = re.compile(r"((?!0[xX])[\d.].*|0[xX].*[pP].*)(?:bf|BF)")
+_LONG_LONG_LITERAL = re.compile(r"(\d[\w']*?)(?:ll|LL)([uU]?)")
+
+
+@dataclass
+class Translation:
+    """`variables` are the names and lines of the threadgroup variables, by their number."""
+
+    findings: list[Finding] = field(default_factory=list)
+    variables: list[tuple[str, int]] = field(default_factory=list)
+
+
+def translate(source: Source, version: int) -> Translation:
+    """Respells `source` in place, and notes the words that Metal refuses."""
+    translation = Translation()
+    for index, token in enumerate(source.tokens):
+        if token.text in SPACES:
+            token.spelling = SPACES[token.text]
+        elif token.text[0].isdigit() or token.text[0] == ".":
+            token.spelling = _number(token.text)
+        elif _OPENCL_WORDS.fullmatch(token.text):
+            token.spelling = f"__sim_name_{token.text}"
+        if token.line not in source.library_lines and (why := _objection(source, index, version)):
+            translation.findings.append(Finding(token.line, why))
+
+    kernels = _erase_kernel_marks(source)
+    for index, text in enumerate(source.texts):
+        if text == "threadgroup":
+            _allocate_threadgroup(source, index, kernels, translation)
+    return translation
+
+
+def _number(text: str) -> str:
+    if literal := _BFLOAT_LITERAL.fullmatch(text):
+        return f"__bf16({literal[1]}f)"
+    # OpenCL's long long has 128 bits.
+    literal = _LONG_LONG_LITERAL.fullmatch(text)
+    return f"{literal[1]}l{literal[2]}" if literal else text
+
+
+def _objection(source: Source, index: int, version: int) -> str | None:
+    text = source.texts[index]
+    if len(text) < 3 and text.isascii():
+        return None
+    before, after = source.text(index - 1), source.text(index + 1)
+    if text == "new" and after == "(" and version >= 410:
+        return None
+    if text in _UNSUPPORTED or (text == "delete" and before != "="):
+        return f"'{text}' is not supported in Metal"
+    if text == "long" and after == "long":
+        return "'long long' is not supported in Metal; 'long' has 64 bits"
+    if text == "main" and after == "(" and before not in (".", "->"):
+        return "a Metal function cannot be called 'main'"
+    # An address space used as a name: `int thread = 0` would otherwise lose its name.
+    is_name = after in ("=", ",", ")", "[", ".", ";") and before not in (")", "const", "[")
+    if text in SPACES and is_name:
+        return f"'{text}' is a reserved word in Metal"
+    if text in _RESERVED or (text == "kernel" and after != "void" and before != "["):
+        return f"'{text}' is a reserved word in Metal"
+    if not text.isascii() and text[-1] not in "\"'":
+        return "Metal source must be ASCII outside comments and strings"
+    return None
+
+
+def _erase_kernel_marks(source: Source) -> list[range]:
+    """Makes kernels ordinary functions. Returns the tokens of their bodies."""
+    bodies = []
+    for index, text in enumerate(source.texts):
+        if text not in _KERNEL_ATTRIBUTES:
+            continue
+        if source.text(index - 2) == source.text(index - 1) == "[":
+            marks = range(index - 2, source.closer(index - 2) + 1)
+        elif text == "kernel" and source.text(index + 1) == "void":
+            marks = range(index, index + 1)
+        else:
+            continue
+        for mark in marks:
+            source.tokens[mark].spelling = ""
+        if "kernel" in source.texts[marks.start : marks.stop]:
+            start = marks.stop
+            while source.text(start) not in ("{", ";", ""):
+                start = source.closer(start) + 1 if source.texts[start] == "(" else start + 1
+            if source.text(start) == "{":
+                bodies.append(range(start, source.closer(start)))
+    return bodies
+
+
+def _allocate_threadgroup(
+    source: Source, index: int, kernels: list[range], translation: Translation
+) -> None:
+    """If the `threadgroup` at `index` declares variables, binds them to the runtime's memory.
+
+        threadgroup T a[N], b;   ->   struct S { T a[N], b; };  auto& a = ...;  auto& b = ...;
+
+    The struct lets clang work out each one's type, size and alignment.
+    """
+    start = index
+    while start > 0 and source.texts[start - 1][0] not in "{};#":
+        start -= 1
+    stop = index
+    while source.text(stop) not in (";", "{", ""):
+        stop += 1
+    outer = source.outermost(start, stop)
+    words = [source.texts[position] for position in outer]
+    if index not in outer or {"*", "&", "typedef", "using", "template"} & set(words):
+        return
+    # Parentheses mean a function or a pointer to an array, unless they hold an attribute.
+    openers = [source.texts[position - 1] for position in outer if source.texts[position] == "("]
+    if set(openers) - {"alignas", "__attribute__", "decltype"}:
+        return
+
+    line = source.tokens[index].line
+    if not any(index in body for body in kernels):
+        message = "threadgroup variables can be declared only in a kernel function"
+        translation.findings.append(Finding(line, message))
+        return
+    if "=" in words or source.text(stop) != ";":
+        translation.findings.append(Finding(line, "a threadgroup variable takes no initialiser"))
+        return
+
+    holder, names = f"__sim_shared_{index}", [""]
+    for word in words:
+        if word == ",":
+            names.append("")
+        elif word.isidentifier() and word != "__attribute__":
+            names[-1] = word
+    source.tokens[index].spelling = ""
+    source.tokens[start].spelling = f"struct {holder} {{ {source.tokens[start].spelling}"
+    source.tokens[stop].spelling = "; };"
+    for name in names:
+        spelled = f"__sim_name_{name}" if _OPENCL_WORDS.fullmatch(name) else name
+        member, number = f"{holder}::{spelled}", len(translation.variables)
+        source.tokens[stop].spelling += (
+            f" auto& {spelled} = *(__local decltype({member})*)__sim_threadgroup({number}, "
+            f"sizeof({member}), __alignof__({member}), __sim::item_size<decltype({member})>);"
+        )
+        translation.variables.append((name, line))

@@ -1,0 +1,51 @@
+"""Just enough of LLVM's text form to insert calls. The ziglang pin keeps its syntax fixed."""
+
+import re
+from dataclasses import dataclass
+
+NAME = r'(?:[-\w.$]+|"[^"]*")'
+_FUNCTION = re.compile(rf"^(define [^@\n]*@({NAME})\(.*)\n((?:.*\n)*?)\}}$", re.MULTILINE)
+_LOCATION = re.compile(r"^!(\d+) = (?:distinct )?!DILocation\(line: (\d+)", re.MULTILINE)
+_METADATA = re.compile(r"^!.*\n|,? ![\w.]+ !\d+", re.MULTILINE)
+_CALLEE = re.compile(rf"\bcall [^@%]*(?:%{NAME} )?@({NAME})\(")
+
+
+@dataclass
+class Function:
+    name: str
+    heading: str
+    body: list[str]
+
+
+class Module:
+    def __init__(self, text: str) -> None:
+        pieces = _FUNCTION.split(text)
+        self._between = pieces[0::4]
+        self.functions = [
+            Function(name, heading, body.splitlines())
+            for heading, name, body in zip(pieces[1::4], pieces[2::4], pieces[3::4], strict=True)
+        ]
+        self._declarations: list[str] = []
+        self.lines = {number: int(line) for number, line in _LOCATION.findall(pieces[-1])}
+
+    def line(self, instruction: str) -> int:
+        """The source line of an instruction, or 0."""
+        _, found, rest = instruction.rpartition("!dbg !")
+        return self.lines.get(rest.partition(",")[0], 0) if found else 0
+
+    def declare(self, *declarations: str) -> None:
+        self._declarations += (f"declare {declaration}\n" for declaration in declarations)
+
+    def undefined(self) -> list[str]:
+        """The C++ functions that are called but have no body."""
+        return re.findall(r"^declare [^@\n]*@(_Z\w+)\(", "".join(self._between), re.MULTILINE)
+
+    def render(self, metadata: bool) -> str:
+        texts = ["\n".join([f.heading, *f.body, "}"]) for f in self.functions]
+        text = "".join(map(str.__add__, self._between, [*texts, ""]))
+        return (text if metadata else _METADATA.sub("", text)) + "".join(self._declarations)
+
+
+def callee(instruction: str) -> str | None:
+    found = _CALLEE.search(instruction) if "call " in instruction else None
+    return found[1] if found else None

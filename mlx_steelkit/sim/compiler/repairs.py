@@ -1,0 +1,66 @@
+"""Respells valid Metal that C++ for OpenCL refuses, where clang's own errors point.
+
+These cases depend on types, which only clang knows, so `dialect` cannot find them.
+"""
+
+import re
+
+from .diagnostics import PREAMBLE_LINE, Diagnostic
+from .tokens import Source
+
+_SWIZZLE = re.compile(r"no member named '([xyzw]{1,4}|[rgba]{1,4})' in '.*__vec<")
+_SMALL_FLOAT_CAST = re.compile(r"cast from '.*(?:half|__bf16).*' to '.*(?:half|__bf16).*' is not")
+_CONSTANT_COPY = re.compile(
+    r"implicit copy (?:constructor|assignment operator)\) not viable: "
+    r"cannot bind reference in address space '__constant'"
+)
+_ASSIGNMENT = re.compile(r"(?:[-+*/%&|^]|<<|>>)?=(?!=)")
+
+
+def repair(source: Source, errors: list[Diagnostic]) -> bool:
+    """Returns whether anything changed. Each place is repaired once, so that rounds end."""
+    swizzles, wrapped = set(), set()
+    for error in errors:
+        if error.line >= PREAMBLE_LINE:
+            continue
+        if _SWIZZLE.match(error.message):
+            swizzles.add(source.token_at(error.line, error.column))
+        elif error.ranges and (wrapper := _wrapper(error)):
+            line, column, last_line, end = error.ranges[-1]
+            first, last = source.token_at(line, column), source.token_at(last_line, end - 1)
+            wrapped.add((wrapper, first, last))
+
+    changed = [_swizzle(source, index) for index in swizzles]
+    changed += [_wrap(source, *operand) for operand in sorted(wrapped)]
+    return any(changed)
+
+
+def _wrapper(error: Diagnostic) -> str | None:
+    if _SMALL_FLOAT_CAST.search(error.message):
+        return "__sim::widened"
+    if any(_CONSTANT_COPY.search(note.message) for note in error.notes):
+        return "__sim::copied"
+    return None
+
+
+def _swizzle(source: Source, index: int) -> bool:
+    token = source.tokens[index]
+    if "__read" in token.spelling or "__write" in token.spelling:
+        return False
+    lanes = ", ".join(str("xyzwrgba".index(letter) % 4) for letter in token.text)
+    following = "".join(after.space + after.text for after in source.tokens[index + 1 : index + 5])
+    method = "__write" if _ASSIGNMENT.match(following.lstrip()) else "__read"
+    token.spelling = token.spelling.replace(token.text, f"template {method}<{lanes}>()", 1)
+    return True
+
+
+def _wrap(source: Source, wrapper: str, first: int, last: int) -> bool:
+    opening = source.tokens[first]
+    if wrapper in opening.spelling:
+        return False
+    if opening.text == "(" and source.closer(first) == last:
+        opening.spelling += f"{wrapper}("
+    else:
+        opening.spelling = f" {wrapper}({opening.spelling}"
+    source.tokens[last].spelling += ")"
+    return True

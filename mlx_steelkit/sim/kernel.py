@@ -1,0 +1,182 @@
+"""`mx.fast.metal_kernel`, simulated: its arguments, and the variants that they select."""
+
+import math
+import operator
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+
+from .errors import CompileError, Triple
+from .places import Places
+from .run import Run, current, metal_version
+from .signature import Definition, Operand, Signature, TemplateValue, is_identifier
+
+if TYPE_CHECKING:
+    from .launcher import Variant
+
+MAX_THREADS = 1024
+MAX_BUFFERS = 31
+_MATH_MODES = ("safe", "relaxed", "fast")
+_INT32 = range(-(2**31), 2**31)
+
+
+class Kernel:
+    """What `metal_kernel` returns."""
+
+    def __init__(self, definition: Definition, ensure_row_contiguous: bool, places: Places) -> None:
+        self._definition = definition
+        self._ensure_row_contiguous = ensure_row_contiguous
+        self._places = places
+        self._variants: dict[object, Variant] = {}
+
+    def __call__(self, **arguments: Any) -> list[mx.array]:
+        """Launches under the current Run, or a default one. The keywords are `launch`'s."""
+        return self.launch(current() or Run(), None, **arguments)
+
+    def launch(
+        self,
+        run: Run,
+        plan: object = None,
+        *,
+        inputs: Sequence[mx.array | bool | int | float | complex],
+        output_shapes: Sequence[Sequence[int]],
+        output_dtypes: Sequence[mx.Dtype],
+        grid: Sequence[int],
+        threadgroup: Sequence[int],
+        template: Sequence[tuple[str, TemplateValue]] | None = None,
+        init_value: float | None = None,
+        verbose: bool = False,
+        stream: object = None,
+    ) -> list[mx.array]:
+        """Launches under `run`, entered or not, and records `plan` in `run.launches`."""
+        from . import launcher
+
+        definition = self._definition
+        _require_length("inputs", inputs, len(definition.input_names))
+        _require_length("output_shapes", output_shapes, len(definition.output_names))
+        _require_length("output_dtypes", output_dtypes, len(definition.output_names))
+        arrays = [_as_array(*named) for named in zip(definition.input_names, inputs, strict=True)]
+        shapes = [_shape(shape) for shape in output_shapes]
+        grid, threadgroup = _triple("grid", grid, 0), _triple("threadgroup", threadgroup, 1)
+        if not all(isinstance(dtype, mx.Dtype) for dtype in output_dtypes):
+            raise TypeError(f"output_dtypes must hold MLX dtypes, not {output_dtypes!r}")
+        if math.prod(threadgroup) > MAX_THREADS:
+            raise CompileError(
+                f"kernel '{definition.name}': threadgroup {threadgroup} has "
+                f"{math.prod(threadgroup)} threads, and Metal allows {MAX_THREADS}"
+            )
+
+        operands, values = tuple(map(Operand.of, arrays)), _template(template)
+        if verbose:
+            text = Signature(definition, operands, output_dtypes, values).text
+            print(f"Generated source code for `{definition.name}`:\n```\n{text}\n```")
+
+        # By repr, because True equals 1 and a Dtype cannot be compared with an int.
+        key = (operands, tuple(output_dtypes), repr(values), run.checked, run.macos)
+        if key not in self._variants:
+            signature = Signature(definition, operands, output_dtypes, values)
+            if len(signature.parameters) > MAX_BUFFERS:
+                raise CompileError(
+                    f"kernel '{definition.name}' binds {len(signature.parameters)} buffers, "
+                    f"shapes and strides included, and Metal allows {MAX_BUFFERS}"
+                )
+            version = metal_version(run.macos)
+            self._variants[key] = launcher.Variant(signature, version, run.checked, self._places)
+
+        return self._variants[key].launch(
+            run,
+            plan,
+            launcher.bind_inputs(definition.name, arrays, self._ensure_row_contiguous),
+            launcher.allocate_outputs(shapes, output_dtypes, init_value, run),
+            grid,
+            threadgroup,
+        )
+
+
+def metal_kernel(
+    name: str,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    source: str,
+    header: str = "",
+    ensure_row_contiguous: bool = True,
+    atomic_outputs: bool = False,
+    compile_options: Mapping[str, str] | None = None,
+) -> Kernel:
+    """`mx.fast.metal_kernel` on a CPU. A call evaluates its inputs and runs at once.
+
+    Raises CompileError for what Metal would refuse, and KernelFault for undefined behaviour.
+    Every math mode computes as "safe" does.
+    """
+    for argument, text in (("name", name), ("source", source), ("header", header)):
+        if not isinstance(text, str):
+            raise TypeError(f"{argument} must be a string, not {type(text).__name__}")
+    if isinstance(input_names, str) or isinstance(output_names, str):
+        raise TypeError("input_names and output_names must be lists of strings")
+    if not output_names:
+        raise ValueError(f"kernel '{name}' needs at least one output")
+    for option, value in (compile_options or {}).items():
+        if option != "math_mode" or value not in _MATH_MODES:
+            raise ValueError(
+                f"compile_options takes only math_mode, one of {_MATH_MODES}, "
+                f"not {option}={value!r}"
+            )
+    for word in (f"custom_kernel_{name}", *input_names, *output_names):
+        if not is_identifier(word):
+            raise CompileError(f"kernel {name!r}: {word!r} is not a Metal identifier")
+
+    definition = Definition(
+        name, tuple(input_names), tuple(output_names), source, header, bool(atomic_outputs)
+    )
+    caller = sys._getframe(1)
+    places = Places(definition, caller.f_code.co_filename, caller.f_lineno)
+    return Kernel(definition, bool(ensure_row_contiguous), places)
+
+
+def _require_length(argument: str, values: Sequence[object], expected: int) -> None:
+    if len(values) != expected:
+        raise ValueError(f"{argument} has {len(values)} entries, and the kernel names {expected}")
+
+
+def _as_array(name: str, value: Any) -> mx.array:
+    if isinstance(value, mx.array):
+        return value
+    if isinstance(value, bool | int | float | complex) or hasattr(value, "__dlpack__"):
+        return mx.array(value)
+    raise ValueError(f"input '{name}' must be an array or a scalar, not {type(value).__name__}")
+
+
+def _shape(shape: Sequence[int]) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, shape))
+    if any(size < 0 or size not in _INT32 for size in sizes):
+        raise ValueError(f"output_shapes holds {sizes}; sizes must lie in [0, 2**31)")
+    return sizes
+
+
+def _triple(argument: str, sizes: Sequence[int], least: int) -> Triple:
+    if len(sizes) != 3:
+        raise TypeError(f"{argument} must have three sizes, not {sizes!r}")
+    x, y, z = map(operator.index, sizes)
+    if min(x, y, z) < least or max(x, y, z) not in _INT32:
+        raise ValueError(f"{argument} is {(x, y, z)}; sizes must lie in [{least}, 2**31)")
+    return x, y, z
+
+
+def _template(
+    template: Sequence[tuple[str, TemplateValue]] | None,
+) -> list[tuple[str, TemplateValue]]:
+    values: list[tuple[str, TemplateValue]] = []
+    for name, value in template or ():
+        if not is_identifier(name):
+            raise CompileError(f"template parameter {name!r} is not a Metal identifier")
+        if isinstance(value, bool | mx.Dtype):
+            values.append((name, value))
+        elif isinstance(value, int) and int(value) in _INT32:
+            values.append((name, int(value)))
+        else:
+            raise ValueError(
+                f"template argument {name} must be a bool, a 32-bit int or a Dtype, not {value!r}"
+            )
+    return values

@@ -1,0 +1,139 @@
+"""One launch: binds the arrays, runs the threadgroups and records what they did."""
+
+import ctypes
+import math
+import operator
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from . import abi, buffers, faults, workers
+from .buffers import View, allocate_outputs, bind_inputs
+from .compiler import build
+from .compiler.diagnostics import Refusal
+from .errors import Triple
+from .places import Places
+from .run import Counters, Launch, Run
+from .signature import Parameter, Signature
+
+__all__ = ["Variant", "allocate_outputs", "bind_inputs"]
+
+
+class Variant:
+    """A compiled signature."""
+
+    def __init__(self, signature: Signature, version: int, checked: bool, places: Places) -> None:
+        self.name = signature.definition.name
+        self.parameters = signature.parameters
+        self.checked = checked
+        self.places = places
+        try:
+            self.module = build.kernel(signature.program, version, checked)
+        except Refusal as refusal:
+            raise refusal.as_error(self.name, places) from None
+        workers.runtime()
+        self._library = ctypes.CDLL(str(self.module.library))
+        self._entry = ctypes.cast(self._library["__sim_entry"], ctypes.c_void_p)
+
+    def launch(
+        self,
+        run: Run,
+        plan: object,
+        inputs: Sequence[View],
+        outputs: Sequence[View],
+        grid: Triple,
+        threadgroup: Triple,
+    ) -> list[mx.array]:
+        x, y, z = (max(1, min(sizes)) for sizes in zip(threadgroup, grid, strict=True))
+        job = prepare_job(self.module, self.checked, grid, (x, y, z))
+        job.entry = self._entry
+        groups = faults.grid_in_threadgroups(job)
+        job.group_count = math.prod(groups)
+        if run.threadgroups is not None:
+            chosen = sorted({_linear(position, groups) for position in run.threadgroups(groups)})
+            job.chosen, job.group_count = (ctypes.c_uint64 * len(chosen))(*chosen), len(chosen)
+
+        alive = bind(job, self.parameters, inputs, outputs)
+        reports = workers.execute(job, run.timeout)
+        reporter = faults.Reporter(self.name, self.parameters, self.module, self.places, job, run)
+        if found := [report.fault for report in reports if report.fault.kind]:
+            raise reporter.fault(min(found, key=lambda fault: fault.party.group))
+
+        unwritten = {}
+        for parameter, buffer in zip(self.parameters, job.buffers, strict=False):
+            if self.checked and parameter.role == "output":
+                runs = unwritten[parameter.name] = _unwritten(buffer)
+                excused = buffer.initialised or run.allow_unwritten or run.threadgroups is not None
+                if runs and not excused:
+                    raise reporter.unwritten(parameter, outputs[parameter.operand].array, runs)
+        del alive
+
+        counters = _counters(self.parameters, reports) if self.checked else None
+        run.launches.append(Launch(self.name, plan, grid, threadgroup, counters, unwritten))
+        return [view.array for view in outputs]
+
+
+def prepare_job(module: build.Module, checked: bool, grid: Triple, group: Triple) -> abi.Job:
+    job = abi.Job(grid=grid, group=group, checked=checked, variable_count=len(module.variables))
+    for index, variable in enumerate(module.variables):
+        job.variables[index] = abi.Variable(variable.offset, variable.size)
+        job.threadgroup_bytes = variable.offset + variable.size
+    return job
+
+
+def bind(
+    job: abi.Job, parameters: Sequence[Parameter], inputs: Sequence[View], outputs: Sequence[View]
+) -> list[object]:
+    """Fills in the job's buffers. Returns the memory that must outlive the launch."""
+    alive: list[object] = []
+    job.buffer_count = len(parameters)
+    for index, parameter in enumerate(parameters):
+        if parameter.role == "output":
+            buffer = outputs[parameter.operand].buffer()
+            if job.checked:
+                alive.append(buffers.shadow(buffer))
+        elif parameter.role == "input":
+            buffer = inputs[parameter.operand].buffer()
+        else:
+            view = inputs[parameter.operand]
+            extras = {"shape": view.array.shape, "strides": view.strides, "ndim": [view.array.ndim]}
+            item = ctypes.c_int64 if parameter.role == "strides" else ctypes.c_int32
+            values = (item * len(extras[parameter.role]))(*extras[parameter.role])
+            alive.append(values)
+            buffer = abi.Buffer(ctypes.addressof(values), 0, ctypes.sizeof(values))
+            buffer.item_size = ctypes.sizeof(item)
+        job.buffers[index] = buffer
+    return alive
+
+
+def _linear(position: Sequence[int], groups: Triple) -> int:
+    axes = tuple(map(operator.index, position))
+    if len(axes) != 3 or not all(0 <= at < size for at, size in zip(axes, groups, strict=True)):
+        raise ValueError(f"threadgroups chose {axes}, outside the grid of {groups} threadgroups")
+    return axes[0] + groups[0] * (axes[1] + groups[1] * axes[2])
+
+
+def _unwritten(buffer: abi.Buffer) -> tuple[range, ...]:
+    scan = workers.runtime().unwritten
+    count = scan(ctypes.byref(buffer), None, 0)
+    boundaries = (ctypes.c_uint64 * count)()
+    if count:
+        scan(ctypes.byref(buffer), boundaries, count)
+    return tuple(map(range, boundaries[0::2], boundaries[1::2]))
+
+
+def _counters(parameters: Sequence[Parameter], reports: Sequence[abi.Report]) -> Counters:
+    traffic = {
+        parameter: (sum(r.read[index] for r in reports), sum(r.written[index] for r in reports))
+        for index, parameter in enumerate(parameters)
+        if parameter.role in ("input", "output")
+    }
+    return Counters(
+        device_read=sum(read for key, (read, _) in traffic.items() if key.space == "device"),
+        device_written=sum(written for _, written in traffic.values()),
+        threadgroup_read=sum(report.threadgroup_read for report in reports),
+        threadgroup_written=sum(report.threadgroup_written for report in reports),
+        mma_flops=sum(report.mma_flops for report in reports),
+        barriers=sum(report.barriers for report in reports),
+        buffers={parameter.name: counts for parameter, counts in traffic.items()},
+    )

@@ -1,0 +1,99 @@
+"""The settings under which kernels are simulated, and the record of their launches."""
+
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from .errors import Triple
+
+# The Metal version that MLX asks for, from each macOS on.
+_METAL_VERSIONS = {14: 310, 15: 320, 26: 400, 27: 410}
+
+
+@dataclass(frozen=True)
+class Counters:
+    """What one launch moved, in bytes, and computed.
+
+    `buffers` holds (read, written) for each input and output. `device_read` leaves out inputs
+    in the constant address space. `barriers` counts one per threadgroup barrier per threadgroup.
+    """
+
+    device_read: int
+    device_written: int
+    threadgroup_read: int
+    threadgroup_written: int
+    mma_flops: int
+    barriers: int
+    buffers: dict[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A finished launch. `grid` and `threadgroup` count threads.
+
+    `unwritten` gives, for each output, the runs of flat indices that no thread wrote. Unchecked
+    launches have no counters and an empty `unwritten`.
+    """
+
+    kernel: str
+    plan: object
+    grid: Triple
+    threadgroup: Triple
+    counters: Counters | None
+    unwritten: dict[str, tuple[range, ...]]
+
+
+@dataclass(kw_only=True, eq=False)
+class Run:
+    """Inside `with Run(...) as run`, simulated kernels use these settings and record launches.
+
+    Args:
+        chip: The chip that the dispatcher plans for. The simulator itself ignores it.
+        checked: Check and count every access. Unchecked launches are several times faster.
+        macos: Selects the Metal version.
+        threadgroups: Given the grid in threadgroups, returns the positions of those to run.
+        timeout: The seconds that one threadgroup may take, or None for no limit.
+        allow_unwritten: Record output elements that were never written, instead of raising.
+    """
+
+    chip: str = "m3-max"
+    checked: bool = True
+    macos: str = "26.2"
+    threadgroups: Callable[[Triple], Iterable[Triple]] | None = None
+    timeout: float | None = 60.0
+    allow_unwritten: bool = False
+    launches: list[Launch] = field(default_factory=list, repr=False)
+
+    def __post_init__(self) -> None:
+        metal_version(self.macos)
+        if self.threadgroups is not None and not callable(self.threadgroups):
+            raise TypeError(
+                "threadgroups must be a function from the grid to the positions to run, "
+                f"not {self.threadgroups!r}"
+            )
+        if self.timeout is not None and not self.timeout > 0:
+            raise ValueError(f"timeout must be positive or None, not {self.timeout!r}")
+
+    def __enter__(self) -> "Run":
+        _entered.set((*_entered.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _entered.set(_entered.get()[:-1])
+
+
+_entered: ContextVar[tuple[Run, ...]] = ContextVar("steelkit_runs", default=())
+
+
+def current() -> Run | None:
+    """The innermost Run that this thread or task has entered."""
+    entered = _entered.get()
+    return entered[-1] if entered else None
+
+
+def metal_version(macos: str) -> int:
+    """The value of __METAL_VERSION__ on that macOS."""
+    parts = macos.split(".") if isinstance(macos, str) else []
+    if not parts or not all(part.isdecimal() for part in parts) or int(parts[0]) < 14:
+        raise ValueError(f'macos must be a version from 14 on, such as "26.2", not {macos!r}')
+    return _METAL_VERSIONS[max(major for major in _METAL_VERSIONS if major <= int(parts[0]))]

@@ -1,0 +1,303 @@
+// Runs a threadgroup. Each lane runs until it needs other lanes, then hands over to the
+// next. The last one completes the operation that comes first in the program and resumes
+// the lanes that waited on it. A simdgroup runs until all of it is at a threadgroup barrier.
+
+#include <string.h>
+#include <sys/mman.h>
+
+#include "worker.h"
+
+extern "C" __sim::u64 __sim_switch(void** from, void* to, __sim::u64 result);
+
+namespace __sim {
+namespace {
+
+u32 smaller(u32 a, u32 b) {
+  return a < b ? a : b;
+}
+
+// Negative if `a` is earlier in the program than `b`, and zero if they are together.
+int compare_paths(const Worker& worker, const Fiber& a, const Fiber& b) {
+  const u64 *left = worker.paths[a.index], *right = worker.paths[b.index];
+  for (u32 i = 0, shared = smaller(smaller(a.depth, b.depth), kMaxDepth); i < shared; i++) {
+    if (left[i] != right[i]) return left[i] < right[i] ? -1 : 1;
+  }
+  // Unchecked kernels keep paths only for lane exchanges, which then go first.
+  if (a.depth != b.depth) return a.depth > b.depth ? -1 : 1;
+  return int(a.wait) - int(b.wait);
+}
+
+[[noreturn]] void diverged(Worker& worker, Fiber& waiting, const Fiber* absent) {
+  if (absent) {
+    u32 line = absent->wait == Wait::finished ? 0 : absent->line;
+    worker.report->fault.other = {worker.group, absent->index, line, 0};
+  }
+  worker.current = &waiting;
+  bool barrier = waiting.wait == Wait::group_barrier || waiting.wait == Wait::simd_barrier;
+  fail(worker, barrier ? FaultKind::divergent_barrier : FaultKind::divergent_collective);
+}
+
+// A thread that returned early no longer counts at a barrier; one that went round it does.
+bool excused(const Fiber& absent, Wait wait) {
+  bool barrier = wait == Wait::group_barrier || wait == Wait::simd_barrier;
+  return barrier && absent.wait == Wait::finished && !absent.reached_end;
+}
+
+// Links the lanes in `active`, and returns the first.
+Fiber* chain(Fiber* lanes, u32 active) {
+  Fiber* first = nullptr;
+  for (int lane = kLanes - 1; lane >= 0; lane--) {
+    if (active >> lane & 1) {
+      lanes[lane].next = first;
+      first = &lanes[lane];
+    }
+  }
+  return first;
+}
+
+// Resumes the first simdgroup from `thread` on that has a live lane.
+Fiber* resume_simdgroup(Worker& worker, u32 thread) {
+  for (; thread < worker.threads; thread += kLanes) {
+    Fiber* lanes = worker.fibers + thread;
+    u32 live = 0;
+    for (u32 lane = 0; lane < smaller(kLanes, worker.threads - thread); lane++) {
+      live |= u32(lanes[lane].wait != Wait::finished) << lane;
+    }
+    if (live) return chain(lanes, live);
+  }
+  return nullptr;
+}
+
+void gather(Worker& worker, Fiber* fibers, u32 count) {
+  for (u32 i = 0; i < count; i++) {
+    worker.gathered[i] = fibers[i].operand;
+    fibers[i].result = 0;
+  }
+  fibers[0].result = u64(worker.gathered);
+  worker.gathering = true;
+}
+
+// Every thread is finished or waits for the whole threadgroup.
+Fiber* release_threadgroup(Worker& worker) {
+  Fiber *first = worker.fibers, *end = first + worker.threads;
+  while (first < end && first->wait == Wait::finished) first++;
+  if (first == end) return nullptr;
+
+  u32 flags = first->detail;
+  if (worker.job->checked || first->wait == Wait::group_gather) {
+    for (Fiber* other = worker.fibers; other < end; other++) {
+      if (excused(*other, first->wait)) continue;
+      if (compare_paths(worker, *first, *other) != 0) diverged(worker, *first, other);
+      flags &= other->detail;
+    }
+  }
+  if (first->wait == Wait::group_gather) {
+    gather(worker, worker.fibers, worker.threads);
+  } else {
+    worker.report->barriers++;
+    fence(worker, Scope::group, flags);
+  }
+  return resume_simdgroup(worker, 0);
+}
+
+// Completes the earliest operation within a simdgroup, if one is pending.
+Fiber* release_lanes(Worker& worker, Fiber* lanes, u32 count) {
+  Fiber* first = nullptr;
+  u32 active = 0;
+  for (u32 lane = 0; lane < count; lane++) {
+    if (lanes[lane].wait >= Wait::group_barrier) continue;
+    int order = first ? compare_paths(worker, lanes[lane], *first) : -1;
+    if (order < 0) first = &lanes[lane], active = 0;
+    if (order <= 0) active |= 1u << lane;
+  }
+  if (!first) return nullptr;
+
+  bool whole = first->wait == Wait::mma || first->wait == Wait::simd_gather;
+  if (whole || (first->wait == Wait::simd_barrier && worker.job->checked)) {
+    for (u32 lane = 0; lane < count; lane++) {
+      bool absent = !(active >> lane & 1);
+      if (absent && !excused(lanes[lane], first->wait)) diverged(worker, *first, &lanes[lane]);
+    }
+    if (whole && count < kLanes) diverged(worker, *first, nullptr);
+  }
+  switch (first->wait) {
+    case Wait::mma: multiply_matrices(worker, lanes); break;
+    case Wait::simd_gather: gather(worker, lanes, kLanes); break;
+    case Wait::simd_barrier: fence(worker, Scope::simd, first->detail); break;
+    default: exchange(worker, lanes, active);
+  }
+  return chain(lanes, active);
+}
+
+// The inner loop of a GEMM: all lanes are at an MMA, and still chained from the last one.
+bool is_repeated_mma(const Fiber* lanes) {
+  for (u32 lane = 0; lane < kLanes - 1; lane++) {
+    if (lanes[lane].wait != Wait::mma || lanes[lane].next != &lanes[lane + 1]) return false;
+  }
+  return lanes[kLanes - 1].wait == Wait::mma;
+}
+
+[[gnu::noinline]] u64 schedule(Worker& worker, Fiber& self) {
+  u32 base = self.index & ~(kLanes - 1), count = smaller(kLanes, worker.threads - base);
+  Fiber *lanes = worker.fibers + base, *next;
+  if (!worker.job->checked && count == kLanes && is_repeated_mma(lanes)) {
+    multiply_matrices(worker, lanes);
+    next = lanes;
+  } else {
+    next = release_lanes(worker, lanes, count);
+    if (!next) next = resume_simdgroup(worker, base + kLanes);
+    if (!next) next = release_threadgroup(worker);
+    if (!next) return __sim_switch(&self.stack_pointer, worker.host_stack_pointer, 0);
+  }
+  if (next == &self) return self.result;
+  worker.current = next;
+  return __sim_switch(&self.stack_pointer, next->stack_pointer, next->result);
+}
+
+[[gnu::always_inline]] inline u64 suspend(Wait wait, u64 operand = 0, u32 detail = 0) {
+  Worker& worker = this_worker();
+  Fiber& self = *worker.current;
+  self.wait = wait;
+  self.operand = operand;
+  self.detail = detail;
+  worker.gathering = false;
+  Fiber* next = self.next;
+  if (!next) return schedule(worker, self);
+  worker.current = next;
+  return __sim_switch(&self.stack_pointer, next->stack_pointer, next->result);
+}
+
+void fiber_main() {
+  this_worker().job->entry();
+  suspend(Wait::finished);
+}
+
+// A stack from which __sim_switch "returns" into fiber_main.
+void* fresh_stack(const Worker& worker, u32 thread) {
+  // Staggered, or the tops of all stacks would share a few cache sets.
+  u64 top = worker.stack_base(thread) + kStackBytes - thread % kLanes * 1216;
+#if defined(__x86_64__)
+  constexpr u32 words = 8, return_address = 6;
+#else
+  constexpr u32 words = 20, return_address = 19;
+#endif
+  u64* frame = reinterpret_cast<u64*>(top) - words;
+  memset(frame, 0, words * sizeof(u64));
+  frame[return_address] = u64(&fiber_main);
+  return frame;
+}
+
+// With lane bits b4..b0, a lane holds row 4 b4 + 2 b2 + b1 from column 4 b3 + 2 b0.
+u32 matrix_pair(u32 lane) {
+  u32 row = (lane >> 4 << 2) | (lane >> 1 & 3);
+  return row * 4 + (lane >> 2 & 2) + (lane & 1);
+}
+
+} // namespace
+
+void run_threadgroup(Worker& worker, u64 group) {
+  const Job& job = *worker.job;
+  worker.group = group;
+  worker.threads = 1;
+  for (u32 axis = 0; axis < 3; axis++) {
+    u32 full = job.group[axis], groups = (job.grid[axis] + full - 1) / full;
+    worker.position[axis] = group % groups;
+    worker.size[axis] = smaller(full, job.grid[axis] - worker.position[axis] * full);
+    worker.threads *= worker.size[axis];
+    group /= groups;
+  }
+  for (; worker.guarded_stacks < worker.threads; worker.guarded_stacks++) {
+    u64 usable = worker.stack_base(worker.guarded_stacks) + kGuardBytes;
+    mprotect(reinterpret_cast<void*>(usable), kStackBytes - kGuardBytes, PROT_READ | PROT_WRITE);
+  }
+  for (u32 thread = 0; thread < worker.threads; thread++) {
+    worker.fibers[thread] = {
+        .stack_pointer = fresh_stack(worker, thread),
+        .index = thread,
+        .pair = matrix_pair(thread % kLanes)};
+  }
+  memset(worker.threadgroup_memory, 0xff, job.threadgroup_bytes);
+  begin_history(worker);
+  worker.current = resume_simdgroup(worker, 0);
+  __sim_switch(&worker.host_stack_pointer, worker.current->stack_pointer, 0);
+}
+
+} // namespace __sim
+
+using namespace __sim;
+
+extern "C" {
+
+u32 __sim_query(Query what, u32 axis) {
+  const Worker& worker = this_worker();
+  switch (what) {
+    case Query::grid_size: return worker.job->grid[axis];
+    case Query::full_group_size: return worker.job->group[axis];
+    case Query::group_size: return worker.size[axis];
+    case Query::group_position: return worker.position[axis];
+    case Query::thread_index: return worker.current->index;
+  }
+}
+
+u32 __sim_lane() {
+  return this_worker().current->index % kLanes;
+}
+
+void __sim_reached_end() {
+  this_worker().current->reached_end = true;
+}
+
+// The compiler brackets each call that can reach a collective with these two.
+void __sim_enter(u32 position, u32 iteration, u32 line) {
+  Worker& worker = this_worker();
+  Fiber& self = *worker.current;
+  if (self.depth < kMaxDepth) worker.paths[self.index][self.depth] = u64(position) << 32 | iteration;
+  self.depth++;
+  if (line) self.line = line;
+}
+
+void __sim_leave(u32 levels) {
+  this_worker().current->depth -= levels;
+}
+
+u64 __sim_barrier(Scope scope, u32 flags) {
+  if (scope == Scope::group) return suspend(Wait::group_barrier, 0, flags);
+  // With no memory to order and nobody checking, lanes need not meet.
+  if (!flags && !this_worker().job->checked) return 0;
+  return suspend(Wait::simd_barrier, 0, flags);
+}
+
+u64 __sim_shuffle(u64 bits, u32 source_lane) {
+  return suspend(Wait::shuffle, bits, source_lane);
+}
+
+u64 __sim_ballot(bool vote) {
+  return suspend(Wait::ballot, vote);
+}
+
+u64 __sim_combine(u32 bits, Combine how, Number type, Span span) {
+  return suspend(Wait::combine, bits, u32(how) | u32(type) << 8 | u32(span) << 16);
+}
+
+u64 __sim_uniform(u64 value) {
+  return suspend(Wait::uniform, value);
+}
+
+u64 __sim_mma(u64 a, u64 b, u64 c) {
+  Worker& worker = this_worker();
+  u32 pair = worker.current->pair;
+  worker.a[pair] = a;
+  worker.b[pair] = b;
+  worker.c[pair] = c;
+  return suspend(Wait::mma);
+}
+
+u64 __sim_gather(Scope scope, u64 argument) {
+  return suspend(scope == Scope::group ? Wait::group_gather : Wait::simd_gather, argument);
+}
+
+void __sim_count_mma(u64 flops) {
+  this_worker().report->mma_flops += flops;
+}
+
+} // extern "C"

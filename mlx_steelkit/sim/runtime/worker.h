@@ -1,0 +1,132 @@
+// A worker runs one threadgroup at a time, with a fiber for each of its threads.
+//
+// It lives at the start of an aligned arena that also holds the fibers' stacks, so
+// masking the stack pointer finds it, with no thread-local storage.
+
+#pragma once
+
+#include <pthread.h>
+#include <setjmp.h>
+
+#include "job.h"
+
+namespace __sim {
+
+constexpr u64 kArenaBytes = 1ul << 29;
+constexpr u64 kStacksOffset = 1ul << 24;
+constexpr u64 kStackBytes = 1ul << 18;  // including the guard
+constexpr u64 kGuardBytes = 1ul << 16;
+constexpr u32 kThreadgroupCapacity = 1 << 16;  // 32 KB, and padding between variables
+constexpr u32 kMaxDepth = 62;
+
+constexpr u32 kOrdersDevice = 1, kOrdersThreadgroup = 2;  // mem_flags
+
+// Why a fiber is suspended. Those from `group_barrier` on wait for other simdgroups.
+enum class Wait : u32 {
+  mma,
+  shuffle,
+  ballot,
+  combine,
+  uniform,
+  simd_barrier,
+  simd_gather,
+  group_barrier,
+  group_gather,
+  finished,
+};
+
+struct alignas(64) Fiber {
+  void* stack_pointer;
+  Fiber* next;  // the next lane to run before the scheduler is needed
+  u64 operand, result;
+  Wait wait;
+  u32 detail;  // source lane, mem_flags or a packed Combine
+  u32 index;
+  u32 pair;  // where this lane's two elements lie in a row-major 8x8 matrix, in pairs
+  u32 line;  // the last source line known to have run
+  u32 depth;
+  bool reached_end;
+};
+
+// Where a thread is in the program: the calls and loop iterations that enclose it,
+// outermost first. The order of paths is the order in which a simdgroup executes them.
+using Path = u64[kMaxDepth];
+
+// Accesses are stamped with `now`, which advances at each barrier.
+struct Clock {
+  u32 now, group_fence, simd_fence[kMaxThreads / kLanes];
+};
+
+struct Access {
+  u32 time, line;
+  u16 thread;
+  bool atomic;
+};
+
+// The history of one granule of threadgroup memory. Two readers are enough to find a
+// race: the latest, and one that the latest is not ordered after.
+struct History {
+  Access write, read, earlier_read;
+};
+
+struct Worker {
+  Fiber* current;
+  Job* job;
+  Report* report;
+  u64 group;
+  u32 position[3], size[3], threads;
+  u32 guarded_stacks;
+  bool gathering;  // the current fiber may touch the other fibers' stacks
+
+  alignas(64) u64 a[kLanes], b[kLanes], c[kLanes];  // MMA operands
+  u64 gathered[kMaxThreads];
+  Fiber fibers[kMaxThreads];
+  Path paths[kMaxThreads];
+
+  Clock device_clock, threadgroup_clock;
+  u32 group_began;
+  u8 granule[kMaxVariables];
+  History history[kThreadgroupCapacity];
+  alignas(4096) u8 threadgroup_memory[kThreadgroupCapacity];
+
+  pthread_t thread;
+  volatile bool running;
+  sigjmp_buf exit;
+  void* host_stack_pointer;
+  alignas(64) u8 signal_stack[1 << 18];
+
+  u64 stack_base(u32 thread) const {
+    return u64(this) + kStacksOffset + thread * kStackBytes;
+  }
+};
+
+static_assert(sizeof(Worker) <= kStacksOffset);
+static_assert(kStacksOffset + kMaxThreads * kStackBytes <= kArenaBytes);
+
+// Valid on a fiber's stack or the signal stack.
+inline Worker& this_worker() {
+  u64 stack_pointer;
+#if defined(__x86_64__)
+  asm("mov %%rsp, %0" : "=r"(stack_pointer));
+#else
+  asm("mov %0, sp" : "=r"(stack_pointer));
+#endif
+  return *reinterpret_cast<Worker*>(stack_pointer & ~(kArenaBytes - 1));
+}
+
+// Records a fault of the current fiber and abandons the launch. Callers fill in the rest.
+[[noreturn]] void fail(Worker& worker, FaultKind kind);
+
+// scheduler.cpp
+void run_threadgroup(Worker& worker, u64 group);
+
+// lanes.cpp: completes the operation that the lanes in `active` wait on.
+void multiply_matrices(Worker& worker, Fiber* lanes);
+void exchange(Worker& worker, Fiber* lanes, u32 active);
+
+// memory.cpp
+void reset_history(Worker& worker);
+void begin_history(Worker& worker);
+void fence(Worker& worker, Scope scope, u32 flags);
+
+} // namespace __sim
