@@ -129,7 +129,8 @@ def _frontend(checked: bool, target: Target) -> list[str | Path]:
 
 def _preprocess(text: str, version: int, flags: list[str | Path]) -> str:
     standard = "-std=c++17" if version >= 400 else "-std=c++14"
-    command = ["clang", "-E", "-x", "c++", standard, "-undef", "-nostdinc", "-w", *_PLAIN_ERRORS]
+    command = ["clang", "-E", "-x", "c++", standard, "-nostdinc", "-w", *_PLAIN_ERRORS]
+    command += ["--target=aarch64-none-elf"]  # so that no host's macros show
     as_bytes = text.encode(errors="replace").decode("latin-1")
     result = toolchain.attempt([*command, f"-isystem{_INCLUDE}", *flags, "-"], as_bytes)
     if result.returncode:

@@ -7,6 +7,7 @@ OpenCL's private one cannot hold temporaries; `lint` then refuses whatever else 
 import re
 from dataclasses import dataclass, field
 
+from . import deduction
 from .diagnostics import Finding
 from .tokens import Source
 
@@ -52,6 +53,8 @@ def translate(source: Source, version: int) -> Translation:
     for index, text in enumerate(source.texts):
         if text == "threadgroup":
             _allocate_threadgroup(source, index, kernels, translation)
+        elif text == "template" and source.tokens[index].line not in source.library_lines:
+            deduction.protect(source, index)
     return translation
 
 

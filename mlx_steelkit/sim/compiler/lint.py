@@ -165,6 +165,9 @@ def _written_type(node: _Node, source: Source) -> list[str]:
     else:
         stop = source.token_at(*positions[-1])
         stop += source.texts[stop] in "*&"
+    # Clang's range leaves out leading qualifiers, and the `thread` that it never saw.
+    while source.text(start - 1) in ("thread", "const", "volatile"):
+        start -= 1
     words = [source.texts[index] for index in source.outermost(start, stop)]
     # Of `int a = b * c, d`, a later declarator shares only the leading type.
     if node.kind != "TypeAliasDecl" and "," in words:

@@ -9,7 +9,7 @@ from .diagnostics import PREAMBLE_LINE, Diagnostic
 from .tokens import Source
 
 _SWIZZLE = re.compile(r"no member named '([xyzw]{1,4}|[rgba]{1,4})' in '.*__vec<")
-_SMALL_FLOAT_CAST = re.compile(r"cast from '.*(?:half|__bf16).*' to '.*(?:half|__bf16).*' is not")
+_SMALL_FLOAT_CAST = re.compile(r"cast from '.*(?:half|__bf16).* to '.*(?:half|__bf16).* is not")
 _CONSTANT_COPY = re.compile(
     r"implicit copy (?:constructor|assignment operator)\) not viable: "
     r"cannot bind reference in address space '__constant'"

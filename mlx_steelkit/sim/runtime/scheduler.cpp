@@ -22,7 +22,7 @@ int compare_paths(const Worker& worker, const Fiber& a, const Fiber& b) {
   for (u32 i = 0, shared = smaller(smaller(a.depth, b.depth), kMaxDepth); i < shared; i++) {
     if (left[i] != right[i]) return left[i] < right[i] ? -1 : 1;
   }
-  // Unchecked kernels keep paths only for lane exchanges, which then go first.
+  // Unchecked kernels keep no paths for MMAs, which then go last.
   if (a.depth != b.depth) return a.depth > b.depth ? -1 : 1;
   return int(a.wait) - int(b.wait);
 }
@@ -37,10 +37,42 @@ int compare_paths(const Worker& worker, const Fiber& a, const Fiber& b) {
   fail(worker, barrier ? FaultKind::divergent_barrier : FaultKind::divergent_collective);
 }
 
-// A thread that returned early no longer counts at a barrier; one that went round it does.
-bool excused(const Fiber& absent, Wait wait) {
-  bool barrier = wait == Wait::group_barrier || wait == Wait::simd_barrier;
-  return barrier && absent.wait == Wait::finished && !absent.reached_end;
+// A thread that returned early no longer counts at a barrier. One that went round it does,
+// unless the barrier orders no memory: MLX's own gemv has those in divergent branches.
+bool excused(const Fiber& absent, const Fiber& waiting) {
+  if (waiting.wait != Wait::group_barrier && waiting.wait != Wait::simd_barrier) return false;
+  return waiting.detail == 0 || (absent.wait == Wait::finished && !absent.reached_end);
+}
+
+struct Simdgroup {
+  Fiber* lanes;
+  u32 count;
+
+  Simdgroup(Worker& worker, u32 thread) {
+    u32 base = thread & ~(kLanes - 1);
+    lanes = worker.fibers + base;
+    count = smaller(kLanes, worker.threads - base);
+  }
+};
+
+// The lanes that are earliest in the program, as a mask. The others wait for them.
+u32 active_lanes(const Worker& worker, Simdgroup simd) {
+  const Fiber* first = nullptr;
+  u32 active = 0;
+  for (u32 lane = 0; lane < simd.count; lane++) {
+    if (simd.lanes[lane].wait == Wait::finished) continue;
+    int order = first ? compare_paths(worker, simd.lanes[lane], *first) : -1;
+    if (order < 0) first = &simd.lanes[lane], active = 0;
+    if (order <= 0) active |= 1u << lane;
+  }
+  return active;
+}
+
+void require_all(Worker& worker, Simdgroup simd, u32 active, Fiber& waiting) {
+  for (u32 lane = 0; lane < simd.count; lane++) {
+    bool absent = !(active >> lane & 1);
+    if (absent && !excused(simd.lanes[lane], waiting)) diverged(worker, waiting, &simd.lanes[lane]);
+  }
 }
 
 // Links the lanes in `active`, and returns the first.
@@ -55,15 +87,10 @@ Fiber* chain(Fiber* lanes, u32 active) {
   return first;
 }
 
-// Resumes the first simdgroup from `thread` on that has a live lane.
+// Resumes the first simdgroup from `thread` on that has lanes to run.
 Fiber* resume_simdgroup(Worker& worker, u32 thread) {
   for (; thread < worker.threads; thread += kLanes) {
-    Fiber* lanes = worker.fibers + thread;
-    u32 live = 0;
-    for (u32 lane = 0; lane < smaller(kLanes, worker.threads - thread); lane++) {
-      live |= u32(lanes[lane].wait != Wait::finished) << lane;
-    }
-    if (live) return chain(lanes, live);
+    if (u32 active = worker.at_barrier[thread / kLanes]) return chain(worker.fibers + thread, active);
   }
   return nullptr;
 }
@@ -77,56 +104,54 @@ void gather(Worker& worker, Fiber* fibers, u32 count) {
   worker.gathering = true;
 }
 
-// Every thread is finished or waits for the whole threadgroup.
+// Every simdgroup is finished or waits for the whole threadgroup.
 Fiber* release_threadgroup(Worker& worker) {
-  Fiber *first = worker.fibers, *end = first + worker.threads;
-  while (first < end && first->wait == Wait::finished) first++;
-  if (first == end) return nullptr;
+  Fiber* first = resume_simdgroup(worker, 0);
+  if (!first) return nullptr;
 
-  u32 flags = first->detail;
   if (worker.job->checked || first->wait == Wait::group_gather) {
-    for (Fiber* other = worker.fibers; other < end; other++) {
-      if (excused(*other, first->wait)) continue;
-      if (compare_paths(worker, *first, *other) != 0) diverged(worker, *first, other);
-      flags &= other->detail;
+    for (u32 thread = 0; thread < worker.threads; thread += kLanes) {
+      Simdgroup simd(worker, thread);
+      u32 active = worker.at_barrier[thread / kLanes];
+      require_all(worker, simd, active, *first);
+      const Fiber* leader = active ? &simd.lanes[__builtin_ctz(active)] : first;
+      if (compare_paths(worker, *first, *leader) != 0) diverged(worker, *first, leader);
     }
   }
   if (first->wait == Wait::group_gather) {
     gather(worker, worker.fibers, worker.threads);
   } else {
     worker.report->barriers++;
-    fence(worker, Scope::group, flags);
+    fence(worker, Scope::group, first->detail);
   }
-  return resume_simdgroup(worker, 0);
+  return first;
 }
 
-// Completes the earliest operation within a simdgroup, if one is pending.
-Fiber* release_lanes(Worker& worker, Fiber* lanes, u32 count) {
-  Fiber* first = nullptr;
-  u32 active = 0;
-  for (u32 lane = 0; lane < count; lane++) {
-    if (lanes[lane].wait >= Wait::group_barrier) continue;
-    int order = first ? compare_paths(worker, lanes[lane], *first) : -1;
-    if (order < 0) first = &lanes[lane], active = 0;
-    if (order <= 0) active |= 1u << lane;
+// Completes a simdgroup's earliest operation, unless that needs the whole threadgroup.
+Fiber* release_lanes(Worker& worker, Simdgroup simd) {
+  u32 active = active_lanes(worker, simd);
+  Fiber& first = simd.lanes[active ? __builtin_ctz(active) : 0];
+  switch (first.wait) {
+    case Wait::finished:
+    case Wait::group_barrier:
+    case Wait::group_gather:
+      worker.at_barrier[first.index / kLanes] = active;
+      return nullptr;
+    case Wait::simd_barrier:
+      if (worker.job->checked) require_all(worker, simd, active, first);
+      fence(worker, Scope::simd, first.detail);
+      break;
+    case Wait::mma:
+    case Wait::simd_gather:
+      require_all(worker, simd, active, first);
+      if (simd.count < kLanes) diverged(worker, first, nullptr);
+      if (first.wait == Wait::mma) multiply_matrices(worker, simd.lanes);
+      else gather(worker, simd.lanes, kLanes);
+      break;
+    default:
+      exchange(worker, simd.lanes, active);
   }
-  if (!first) return nullptr;
-
-  bool whole = first->wait == Wait::mma || first->wait == Wait::simd_gather;
-  if (whole || (first->wait == Wait::simd_barrier && worker.job->checked)) {
-    for (u32 lane = 0; lane < count; lane++) {
-      bool absent = !(active >> lane & 1);
-      if (absent && !excused(lanes[lane], first->wait)) diverged(worker, *first, &lanes[lane]);
-    }
-    if (whole && count < kLanes) diverged(worker, *first, nullptr);
-  }
-  switch (first->wait) {
-    case Wait::mma: multiply_matrices(worker, lanes); break;
-    case Wait::simd_gather: gather(worker, lanes, kLanes); break;
-    case Wait::simd_barrier: fence(worker, Scope::simd, first->detail); break;
-    default: exchange(worker, lanes, active);
-  }
-  return chain(lanes, active);
+  return chain(simd.lanes, active);
 }
 
 // The inner loop of a GEMM: all lanes are at an MMA, and still chained from the last one.
@@ -138,14 +163,13 @@ bool is_repeated_mma(const Fiber* lanes) {
 }
 
 [[gnu::noinline]] u64 schedule(Worker& worker, Fiber& self) {
-  u32 base = self.index & ~(kLanes - 1), count = smaller(kLanes, worker.threads - base);
-  Fiber *lanes = worker.fibers + base, *next;
-  if (!worker.job->checked && count == kLanes && is_repeated_mma(lanes)) {
-    multiply_matrices(worker, lanes);
-    next = lanes;
+  Simdgroup simd(worker, self.index);
+  Fiber* next = simd.lanes;
+  if (!worker.job->checked && simd.count == kLanes && is_repeated_mma(simd.lanes)) {
+    multiply_matrices(worker, simd.lanes);
   } else {
-    next = release_lanes(worker, lanes, count);
-    if (!next) next = resume_simdgroup(worker, base + kLanes);
+    next = release_lanes(worker, simd);
+    if (!next) next = resume_simdgroup(worker, simd.lanes->index + kLanes);
     if (!next) next = release_threadgroup(worker);
     if (!next) return __sim_switch(&self.stack_pointer, worker.host_stack_pointer, 0);
   }
@@ -216,6 +240,9 @@ void run_threadgroup(Worker& worker, u64 group) {
         .index = thread,
         .pair = matrix_pair(thread % kLanes)};
   }
+  for (u32 thread = 0; thread < worker.threads; thread += kLanes) {
+    worker.at_barrier[thread / kLanes] = ~0u >> (kLanes - Simdgroup(worker, thread).count);
+  }
   memset(worker.threadgroup_memory, 0xff, job.threadgroup_bytes);
   begin_history(worker);
   worker.current = resume_simdgroup(worker, 0);
@@ -261,10 +288,7 @@ void __sim_leave(u32 levels) {
 }
 
 u64 __sim_barrier(Scope scope, u32 flags) {
-  if (scope == Scope::group) return suspend(Wait::group_barrier, 0, flags);
-  // With no memory to order and nobody checking, lanes need not meet.
-  if (!flags && !this_worker().job->checked) return 0;
-  return suspend(Wait::simd_barrier, 0, flags);
+  return suspend(scope == Scope::group ? Wait::group_barrier : Wait::simd_barrier, 0, flags);
 }
 
 u64 __sim_shuffle(u64 bits, u32 source_lane) {

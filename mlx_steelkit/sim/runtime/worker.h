@@ -21,7 +21,7 @@ constexpr u32 kMaxDepth = 62;
 
 constexpr u32 kOrdersDevice = 1, kOrdersThreadgroup = 2;  // mem_flags
 
-// Why a fiber is suspended. Those from `group_barrier` on wait for other simdgroups.
+// Why a fiber is suspended.
 enum class Wait : u32 {
   mma,
   shuffle,
@@ -75,6 +75,7 @@ struct Worker {
   Report* report;
   u64 group;
   u32 position[3], size[3], threads;
+  u32 at_barrier[kMaxThreads / kLanes];  // each simdgroup's lanes that the next release resumes
   u32 guarded_stacks;
   bool gathering;  // the current fiber may touch the other fibers' stacks
 

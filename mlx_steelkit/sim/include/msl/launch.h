@@ -52,6 +52,11 @@ inline uint3 thread_position_in_grid() {
   return {group.x * full.x + within.x, group.y * full.y + within.y, group.z * full.z + within.z};
 }
 
+// See compiler/deduction.py.
+template <typename T> using plain = typename metal::__plain<T>::type;
+template <typename T>
+constexpr constant bool is_thread = __is_same(plain<T>, typename metal::__spaceless<T>::type);
+
 // Faults index a threadgroup array by its elements, and a struct by its bytes.
 template <typename T, typename Item = __remove_all_extents(T)>
 constexpr constant u64 item_size = __is_class(T) ? 1 : sizeof(Item);

@@ -14,8 +14,6 @@ template <bool Value> using bool_constant = integral_constant<bool, Value>;
 using true_type = bool_constant<true>;
 using false_type = bool_constant<false>;
 
-template <typename...> using void_t = void;
-
 template <bool, typename T = void> struct enable_if {};
 template <typename T> struct enable_if<true, T> { using type = T; };
 template <bool If, typename T = void> using enable_if_t = typename enable_if<If, T>::type;
@@ -85,6 +83,12 @@ struct is_convertible : bool_constant<
 template <typename From, typename To>
 constexpr constant bool is_convertible_v = is_convertible<From, To>::value;
 
+template <typename... Tests> struct _disjunction : bool_constant<(Tests::value || ...)> {};
+
 template <typename T> T declval();
+
+// A hint that all threads hold the same value.
+template <typename T> using uniform = T;
+template <typename T> constexpr T make_uniform(T value) { return value; }
 
 } // namespace metal
