@@ -1,1 +1,35 @@
-"""MLX's steel architecture as components."""
+"""MLX's steel architecture as components: drop-in ops, and a simulator for Metal kernels."""
+
+try:
+    import mlx.core as _core  # noqa: F401
+except ImportError as _error:
+    raise ImportError(
+        f"mlx_steelkit needs an MLX back end, and none loaded ({_error}). On Linux, install "
+        "mlx_steelkit with its [cpu] extra, or with [cuda] for an NVIDIA GPU."
+    ) from _error
+
+from mlx_steelkit import sim
+from mlx_steelkit.dispatch.plan import Plan, Tile
+from mlx_steelkit.errors import FallbackWarning, UnsupportedError
+from mlx_steelkit.integrations.patching import PatchReport, patch, unpatch
+from mlx_steelkit.ops.dense import addmm, linear, matmul
+from mlx_steelkit.runtime.context import explain, policy, simulate
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FallbackWarning",
+    "PatchReport",
+    "Plan",
+    "Tile",
+    "UnsupportedError",
+    "addmm",
+    "explain",
+    "linear",
+    "matmul",
+    "patch",
+    "policy",
+    "sim",
+    "simulate",
+    "unpatch",
+]

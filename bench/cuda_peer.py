@@ -1,0 +1,64 @@
+"""PyTorch on CUDA, as the peer to beat and as the profiler that times anyone's kernels."""
+
+import functools
+import importlib.util
+import itertools
+import statistics
+from collections.abc import Callable, Mapping
+
+CALLS = 21
+
+
+@functools.cache
+def available() -> bool:
+    if importlib.util.find_spec("torch") is None:
+        return False
+    import torch
+
+    return bool(torch.cuda.is_available())
+
+
+def product(m: int, n: int, k: int, layout: str, copies: int) -> Callable[[], None]:
+    """Each call multiplies the next of `copies` pairs of operands, and waits."""
+    import torch
+
+    def matrix(rows: int, cols: int, letter: str) -> "torch.Tensor":
+        if letter == "t":
+            return matrix(cols, rows, "n").T
+        return (0.3 * torch.randn(rows, cols, device="cuda")).bfloat16()
+
+    left, right = tuple("nt" if layout == "linear" else layout)
+    feed = itertools.cycle([(matrix(m, k, left), matrix(k, n, right)) for _ in range(copies)])
+
+    def call() -> None:
+        torch.mm(*next(feed))
+        torch.cuda.synchronize()
+
+    return call
+
+
+def kernel_times(calls: Mapping[str, Callable[[], None]]) -> dict[str, float]:
+    """Median microseconds that each call's kernels ran. Calls take turns, and each one waits."""
+    import torch
+    from torch.profiler import ProfilerActivity, profile
+
+    separator = torch.zeros(1, device="cuda")
+    for call in calls.values():
+        call()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(CALLS):
+            for call in calls.values():
+                call()
+                separator.neg_()
+                torch.cuda.synchronize()
+
+    kernels = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+    totals = [0.0]
+    for event in sorted(kernels, key=lambda event: event.time_range.start):
+        if "neg_kernel" in event.name:
+            totals.append(0.0)
+        else:
+            totals[-1] += event.time_range.elapsed_us()
+    totals.pop()
+    assert len(totals) == CALLS * len(calls) and all(totals), "the profiler lost kernels"
+    return {name: statistics.median(totals[i :: len(calls)]) for i, name in enumerate(calls)}

@@ -1,0 +1,87 @@
+// A ring of shared-memory stages between producer and consumer warps, on mbarriers.
+#pragma once
+
+#include <steelkit/hopper/msl.h>
+
+namespace steelkit::hopper {
+
+STEELKIT_FUNC uint shared_address(const void* pointer) {
+  return uint(__cvta_generic_to_shared(pointer));
+}
+
+// Orders ordinary shared-memory accesses before those of the copy engine and the tensor cores.
+STEELKIT_FUNC void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+struct Barrier {
+  uint address;
+
+  STEELKIT_FUNC void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  STEELKIT_FUNC void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  // The phase also waits for this many bytes of TMA traffic.
+  STEELKIT_FUNC void expect_bytes(int bytes) const {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // The phase also waits for this thread's cp.async copies so far.
+  STEELKIT_FUNC void expect_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
+  STEELKIT_FUNC void wait(int parity) const {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Each side keeps its own Ring and walks the same stages. Warps arrive, not threads.
+template <int Stages>
+struct Ring {
+  struct Barriers {
+    ulong full[Stages];
+    ulong empty[Stages];
+  };
+
+  uint barriers;
+  int stage = 0;
+  int lap = 0;
+
+  STEELKIT_FUNC Barrier full(int index) const { return {barriers + 8 * index}; }
+  STEELKIT_FUNC Barrier empty(int index) const { return {barriers + 8 * (Stages + index)}; }
+
+  // Called by a whole warp, before the threadgroup's first barrier.
+  STEELKIT_FUNC void init(int lane, int producer_warps, int consumer_warps) const {
+    static_assert(Stages <= 32, "a lane initialises each stage");
+    if (lane < Stages) {
+      full(lane).init(producer_warps);
+      empty(lane).init(consumer_warps);
+      fence_async_proxy();
+    }
+  }
+
+  // On the first lap the previous phase counts as complete, so producers pass at once.
+  STEELKIT_FUNC void wait_empty() const { empty(stage).wait(lap ^ 1); }
+  STEELKIT_FUNC void wait_full() const { full(stage).wait(lap); }
+
+  STEELKIT_FUNC void advance() {
+    if (++stage == Stages) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+};
+
+} // namespace steelkit::hopper

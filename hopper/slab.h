@@ -1,0 +1,46 @@
+// How 16-bit operands lie in shared memory, as TMA writes them and wgmma reads them.
+#pragma once
+
+#include <steelkit/hopper/msl.h>
+#include <steelkit/core/platform.h>
+
+namespace steelkit::hopper {
+
+STEELKIT_CONST int kSlabDepth = 64;
+
+// `Extent` rows of A or columns of B, by 64 steps of K, in the orientation of the source.
+//   K-major:   one panel of Extent lines, each 64 steps of K.
+//   MN-major:  panels of 64 lines, one for each step of K, each line up to 64 of the Extent.
+// A slab starts on a multiple of 1024 bytes.
+template <int Extent, bool KMajor>
+struct Slab {
+  STEELKIT_CONST bool kKMajor = KMajor;
+  STEELKIT_CONST int kWidth = KMajor ? kSlabDepth : lesser(Extent, 64);
+  STEELKIT_CONST int kLines = KMajor ? Extent : kSlabDepth;
+  STEELKIT_CONST int kPanels = KMajor ? 1 : Extent / kWidth;
+  STEELKIT_CONST int kLineBytes = 2 * kWidth;
+  STEELKIT_CONST int kPanelBytes = kLines * kLineBytes;
+  STEELKIT_CONST int kBytes = kPanels * kPanelBytes;
+
+  static_assert(Extent >= 16 && Extent <= 256 && (Extent & (Extent - 1)) == 0,
+                "BM and BN must be powers of two from 16 to 256");
+
+  // The swizzle spans a line: address bits 7 and up flip the 16-byte chunk within it.
+  static STEELKIT_FUNC uint swizzled(uint offset) {
+    return offset ^ (offset >> 3 & (kLineBytes - 16));
+  }
+
+  // wgmma's view of 16 steps of K from step `k`, in slabs that follow each other along K. `start`
+  // is a slab's address over 16, plus 512 for every 64 rows or columns to skip. Under 64 rows of A
+  // the view repeats or overruns the slab, into results that are never stored.
+  static STEELKIT_FUNC ulong descriptor(uint start, int k) {
+    constexpr uint kSwizzle = kLineBytes == 128 ? 1 : kLineBytes == 64 ? 2 : 3;
+    constexpr uint kPanelStep = kPanels > 1 ? kPanelBytes : 0;
+    constexpr uint kEightLines = 8 * kLineBytes;
+    const uint offset = k / kSlabDepth * kBytes + k % kSlabDepth * (KMajor ? 2 : kLineBytes);
+    const uint low = start + (offset / 16 + (kPanelStep / 16 << 16));
+    return low | ulong(kEightLines / 16 | kSwizzle << 30) << 32;
+  }
+};
+
+} // namespace steelkit::hopper

@@ -1,0 +1,91 @@
+// A warpgroup's 64 x N float32 accumulator, and the asynchronous MMA that feeds it.
+//
+// Layout: warp w holds rows 16 w to 16 w + 15. A lane's sums[4 j + 2 h + i] is at
+// row lane / 4 + 8 h of those, and column 8 j + 2 (lane % 4) + i.
+#pragma once
+
+#include <steelkit/hopper/msl.h>
+
+// Inline PTX cannot loop over its operands, so each width spells out its registers.
+#define STEELKIT_NAMES16 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define STEELKIT_NAMES32 STEELKIT_NAMES16 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define STEELKIT_NAMES64 STEELKIT_NAMES32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define STEELKIT_NAMES128 STEELKIT_NAMES64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+
+#define STEELKIT_SUMS4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define STEELKIT_SUMS16(i) \
+  STEELKIT_SUMS4(i), STEELKIT_SUMS4(i + 4), STEELKIT_SUMS4(i + 8), STEELKIT_SUMS4(i + 12)
+#define STEELKIT_SUMS32(i) STEELKIT_SUMS16(i), STEELKIT_SUMS16(i + 16)
+#define STEELKIT_SUMS64(i) STEELKIT_SUMS32(i), STEELKIT_SUMS32(i + 32)
+#define STEELKIT_SUMS128(i) STEELKIT_SUMS64(i), STEELKIT_SUMS64(i + 64)
+
+#define STEELKIT_WGMMA_AS(type, n, count, inputs)                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type           \
+               " {" STEELKIT_NAMES##count "}, " inputs ";"                               \
+               : STEELKIT_SUMS##count(0)                                                 \
+               : "l"(a), "l"(b), "n"(int(!KMajorA)), "n"(int(!KMajorB)))
+#define STEELKIT_WGMMA(n, count, inputs)                     \
+  if constexpr (N == n && kIsBfloat<T>) {                    \
+    STEELKIT_WGMMA_AS("bf16", n, count, inputs);             \
+  } else if constexpr (N == n) {                             \
+    STEELKIT_WGMMA_AS("f16", n, count, inputs);              \
+  }
+
+namespace steelkit::hopper {
+
+template <typename T>
+constexpr bool kIsBfloat = false;
+template <>
+constexpr bool kIsBfloat<__nv_bfloat16> = true;
+
+template <typename T, int N>
+struct WarpgroupMMA {
+  static_assert(sizeof(T) == 2, "wgmma operands must be float16 or bfloat16");
+  static_assert(N == 32 || N == 64 || N == 128 || N == 256, "BN must be 32, 64, 128 or 256");
+
+  float sums[N / 2] = {};
+
+  STEELKIT_FUNC void begin() {
+    pin();
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  }
+
+  // sums += A B over 16 steps of K, given Slab descriptors.
+  template <bool KMajorA, bool KMajorB>
+  STEELKIT_FUNC void add(ulong a, ulong b) {
+    STEELKIT_WGMMA(32, 16, "%16, %17, 1, 1, 1, %18, %19")
+    STEELKIT_WGMMA(64, 32, "%32, %33, 1, 1, 1, %34, %35")
+    STEELKIT_WGMMA(128, 64, "%64, %65, 1, 1, 1, %66, %67")
+    STEELKIT_WGMMA(256, 128, "%128, %129, 1, 1, 1, %130, %131")
+  }
+
+  STEELKIT_FUNC void commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+
+  // Waits until at most `Pending` committed groups are unfinished.
+  template <int Pending>
+  STEELKIT_FUNC void wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+    pin();
+  }
+
+ private:
+  // The compiler cannot see that wgmma writes late: keep it from moving the sums across here.
+  STEELKIT_FUNC void pin() {
+    STEELKIT_UNROLL
+    for (float& sum : sums) {
+      asm volatile("" : "+f"(sum)::"memory");
+    }
+  }
+};
+
+} // namespace steelkit::hopper

@@ -1,0 +1,51 @@
+// The spellings that differ between Metal and CUDA. hopper/msl.h holds the other column.
+#pragma once
+
+#ifndef __CUDACC__
+#include <metal_stdlib>
+
+#define STEELKIT_FUNC inline __attribute__((always_inline))
+#define STEELKIT_CONST static constant constexpr const
+#define STEELKIT_UNROLL _Pragma("clang loop unroll(full)")
+#define STEELKIT_ROLLED _Pragma("clang loop unroll(disable)")
+// A loop bound by memory latency. Apple's GPUs hide it with occupancy, and have 12 KB for code.
+#define STEELKIT_STREAMING STEELKIT_ROLLED
+// Apple's GPUs load a run of elements from any element's address.
+#define STEELKIT_RUN_ALIGNMENT(T, N) sizeof(T)
+#endif
+
+namespace steelkit {
+
+STEELKIT_CONST int kLanes = 32;
+
+// Neither overflows nor goes through 64 bits. Needs n >= 0.
+STEELKIT_FUNC constexpr int ceil_div(int n, int d) {
+  return n / d + (n % d != 0);
+}
+
+STEELKIT_FUNC constexpr int lesser(int a, int b) {
+  return a < b ? a : b;
+}
+
+STEELKIT_FUNC constexpr int greater(int a, int b) {
+  return a < b ? b : a;
+}
+
+// Who is running: threadgroup `group` of `groups`, and the thread's place in it.
+struct Worker {
+  int group;
+  int groups;
+  int simdgroup;
+  int lane;
+
+  STEELKIT_FUNC int index() const thread {
+    return simdgroup * kLanes + lane;
+  }
+};
+
+// From the kernel's attributes. The grid's x and y axes are walked as one.
+STEELKIT_FUNC Worker make_worker(uint3 group, uint3 groups, uint simdgroup, uint lane) {
+  return {int(group.y * groups.x + group.x), int(groups.x * groups.y), int(simdgroup), int(lane)};
+}
+
+} // namespace steelkit

@@ -1,0 +1,131 @@
+// Batches of matrices, built from the shapes and strides that MLX hands to a kernel.
+//
+// Axes are counted from the last one, as in broadcasting. `Axes` is the number of batch axes that
+// a kernel is compiled for: an array may have fewer, and any further ones are ignored.
+#pragma once
+
+#include <steelkit/core/view.h>
+
+namespace steelkit {
+
+// An array's shape or strides.
+template <typename Int>
+struct PerAxis {
+  const constant Int* values;
+  int ndim;
+
+  STEELKIT_FUNC Int from_last(int axis, Int missing) const thread {
+    return axis < ndim ? values[ndim - 1 - axis] : missing;
+  }
+};
+
+using Extents = PerAxis<int>;
+using Strides = PerAxis<long>;
+
+// Which matrix of a batch: a coordinate per axis, innermost first.
+template <int Axes>
+struct BatchIndex {
+  int coordinates[Axes ? Axes : 1];
+};
+
+// Where a value of the result stands.
+template <int Axes>
+struct Position {
+  BatchIndex<Axes> batch;
+  int row;
+  int col;
+
+  STEELKIT_FUNC Position moved(int rows, int cols) const thread {
+    return {batch, row + rows, col + cols};
+  }
+};
+
+template <int Axes>
+struct Batch {
+  int extents[Axes ? Axes : 1];
+  int count;
+
+  // The batch axes of an array of matrices.
+  static STEELKIT_FUNC Batch of(Extents shape) {
+    Batch batch = {{1}, 1};
+    STEELKIT_UNROLL
+    for (int axis = 0; axis < Axes; ++axis) {
+      batch.extents[axis] = shape.from_last(axis + 2, 1);
+      batch.count *= batch.extents[axis];
+    }
+    return batch;
+  }
+
+  STEELKIT_FUNC BatchIndex<Axes> index(int flat) const thread {
+    BatchIndex<Axes> index = {};
+    STEELKIT_UNROLL
+    for (int axis = 0; axis < Axes; ++axis) {
+      index.coordinates[axis] = uint(flat) % uint(extents[axis]);
+      flat = uint(flat) / uint(extents[axis]);
+    }
+    return index;
+  }
+};
+
+template <typename T, int Axes>
+struct Tensor {
+  View<T> first;
+  long batch_strides[Axes ? Axes : 1];
+
+  static STEELKIT_FUNC Tensor
+  of(const device T* data, Strides strides, Batch<Axes> batch, int rows, int cols) {
+    Tensor tensor = {{data, strides.from_last(1, 0), strides.from_last(0, 0), rows, cols}, {}};
+    STEELKIT_UNROLL
+    for (int axis = Axes - 1; axis >= 0; --axis) {
+      tensor.batch_strides[axis] = strides.from_last(axis + 2, 0);
+      // A lone row's stride is arbitrary. Make it the step to the next matrix, so that they stack.
+      if (rows == 1 && batch.extents[axis] > 1) {
+        tensor.first.row_stride = tensor.batch_strides[axis];
+      }
+    }
+    return tensor;
+  }
+
+  STEELKIT_FUNC View<T> matrix(BatchIndex<Axes> index) const thread {
+    View<T> view = first;
+    STEELKIT_UNROLL
+    for (int axis = 0; axis < Axes; ++axis) {
+      view.data += index.coordinates[axis] * batch_strides[axis];
+    }
+    return view;
+  }
+
+  STEELKIT_FUNC float operator[](Position<Axes> at) const thread {
+    return float(*matrix(at.batch).at(at.row, at.col));
+  }
+
+  // Whether matrix i starts i * step elements after the first.
+  STEELKIT_FUNC bool is_spaced_by(long step, Batch<Axes> batch) const thread {
+    bool even = true;
+    STEELKIT_UNROLL
+    for (int axis = 0; axis < Axes; ++axis) {
+      even = even && (batch.extents[axis] == 1 || batch_strides[axis] == step);
+      step *= batch.extents[axis];
+    }
+    return even;
+  }
+
+  // Whether the whole batch reads as one tall matrix.
+  STEELKIT_FUNC bool stacks(Batch<Axes> batch) const thread {
+    return is_spaced_by(first.rows * first.row_stride, batch);
+  }
+};
+
+// One value per column of the result, such as a bias.
+template <typename T>
+struct PerColumn {
+  const device T* data;
+  long stride;
+
+  template <int Axes>
+  STEELKIT_FUNC float operator[](Position<Axes> at) const thread {
+    return float(data[at.col * stride]);
+  }
+};
+
+} // namespace steelkit

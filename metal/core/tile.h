@@ -1,0 +1,88 @@
+// The vocabulary that wirings and layers share.
+//
+// A wiring describes work. It has
+//   product              the operands
+//   count()              how many tiles there are
+//   tile(i)              one of them
+//   span(tile, k)        the tile's first K span at or after k; empty when there is none
+// A layer's main loop does the work: run(wiring, epilogue, storage, worker).
+#pragma once
+
+#include <steelkit/core/tensor.h>
+
+namespace steelkit {
+
+// A threadgroup computes BM x BN results, BK steps at a time, on WM x WN simdgroups.
+template <int BM_, int BN_, int BK_, int WM_, int WN_>
+struct TileShape {
+  STEELKIT_CONST int BM = BM_;
+  STEELKIT_CONST int BN = BN_;
+  STEELKIT_CONST int BK = BK_;
+  STEELKIT_CONST int WM = WM_;
+  STEELKIT_CONST int WN = WN_;
+  STEELKIT_CONST int kThreads = WM * WN * kLanes;
+
+  static_assert(BM > 0 && BN > 0 && BK > 0 && WM > 0 && WN > 0, "tile sizes must be positive");
+  static_assert(kThreads <= 1024, "WM * WN must be at most 32 simdgroups");
+};
+
+// The layouts of A (M x K) and B (K x N) to compile for.
+template <Layout A_, Layout B_>
+struct Layouts {
+  STEELKIT_CONST Layout A = A_;
+  STEELKIT_CONST Layout B = B_;
+};
+
+// A promise that every tile is whole along M or N, or every K span a multiple of BK. The edge
+// code for that axis is then left out.
+template <bool M_, bool N_, bool K_>
+struct Aligned {
+  STEELKIT_CONST bool M = M_;
+  STEELKIT_CONST bool N = N_;
+  STEELKIT_CONST bool K = K_;
+};
+
+// The half-open range [begin, end) of K.
+struct Span {
+  int begin;
+  int end;
+
+  STEELKIT_FUNC bool empty() const thread {
+    return begin >= end;
+  }
+
+  STEELKIT_FUNC Span from(int k) const thread {
+    return {greater(begin, k), end};
+  }
+};
+
+// out[r, c] = epilogue(sum over k of a[origin.row + r, k] * b[k, origin.col + c], origin + (r, c))
+// for r < rows and c < cols, with k running over the wiring's spans, all of them within `depth`.
+template <typename T, typename U, int Axes>
+struct Tile {
+  View<T> a;
+  View<T> b;
+  Position<Axes> origin;
+  int rows;
+  int cols;
+  Span depth;
+  Output<U> out;
+};
+
+struct GridCell {
+  int row;
+  int col;
+};
+
+// The swizzle: tiles go down a band of `Band` rows, then across, so that threadgroups running
+// together share a few blocks of A and of B in cache. The last band is shorter; none is padded.
+template <int Band>
+STEELKIT_FUNC GridCell swizzled(int index, int rows, int cols) {
+  const uint band_size = uint(lesser(Band, rows)) * uint(cols);
+  const int top = uint(index) / band_size * Band;
+  const uint within = uint(index) % band_size;
+  const uint height = lesser(Band, rows - top);
+  return {top + int(within % height), int(within / height)};
+}
+
+} // namespace steelkit

@@ -1,0 +1,103 @@
+// Matrices in device memory. Strides count elements and may be zero or negative.
+#pragma once
+
+#include <steelkit/core/platform.h>
+
+namespace steelkit {
+
+// The layout that a kernel is compiled to be fast for. Every layout gives the right result.
+enum class Layout { RowMajor, ColumnMajor, Any };
+
+// N adjacent elements, moved by one vector access.
+template <typename T, int N>
+struct alignas(STEELKIT_RUN_ALIGNMENT(T, N)) Run {
+  T values[N];
+};
+
+// Element (r, c) is data[r * row_stride + c * col_stride], for r < rows and c < cols.
+template <typename T>
+struct View {
+  const device T* data;
+  long row_stride;
+  long col_stride;
+  int rows;
+  int cols;
+
+  STEELKIT_FUNC const device T* at(int row, int col) const thread {
+    return data + row * row_stride + col * col_stride;
+  }
+
+  STEELKIT_FUNC View transposed() const thread {
+    return {data, col_stride, row_stride, cols, rows};
+  }
+
+  STEELKIT_FUNC View transposed_if(bool swap) const thread {
+    return {
+        data,
+        swap ? col_stride : row_stride,
+        swap ? row_stride : col_stride,
+        swap ? cols : rows,
+        swap ? rows : cols};
+  }
+
+  // What lies below and to the right of (row, col).
+  STEELKIT_FUNC View from(int row, int col) const thread {
+    return {at(row, col), row_stride, col_stride, rows - row, cols - col};
+  }
+
+  // Whether every row is contiguous and starts on a multiple of `bytes`.
+  STEELKIT_FUNC bool has_aligned_rows(int bytes) const thread {
+    const ulong starts = reinterpret_cast<ulong>(data) | ulong(row_stride) * sizeof(T);
+    return col_stride == 1 && (starts & ulong(bytes - 1)) == 0;
+  }
+
+  // Whether a Run<T, N> can be read at every Nth column.
+  template <int N>
+  STEELKIT_FUNC bool has_runs() const thread {
+    constexpr int kBytes = STEELKIT_RUN_ALIGNMENT(T, N);
+    return kBytes == sizeof(T) ? col_stride == 1 : has_aligned_rows(kBytes);
+  }
+
+  // N > 1 needs has_runs<N>().
+  template <int N>
+  STEELKIT_FUNC Run<T, N> run(int row, int col) const thread {
+    const device T* start = N == 1 ? at(row, col) : data + row * row_stride + col;
+    return *reinterpret_cast<const device Run<T, N>*>(start);
+  }
+
+  // The same, but zeros below the last row.
+  template <int N>
+  STEELKIT_FUNC Run<T, N> run_or_zeros(int row, int col) const thread {
+    if (row < rows) {
+      return run<N>(row, col);
+    }
+    return {};
+  }
+
+  // Whether a kernel compiled for `L` should walk down the columns. The stride of an axis of
+  // length 1 says nothing about the layout.
+  template <Layout L>
+  STEELKIT_FUNC bool is_column_major() const thread {
+    if (L != Layout::Any) {
+      return L == Layout::ColumnMajor;
+    }
+    return row_stride == 1 && rows > 1 && (col_stride != 1 || cols == 1);
+  }
+};
+
+// A row-major destination.
+template <typename U>
+struct Output {
+  device U* data;
+  long row_stride;
+
+  STEELKIT_FUNC device U* at(int row, int col) const thread {
+    return data + row * row_stride + col;
+  }
+
+  STEELKIT_FUNC void write(int row, int col, float value) const thread {
+    *at(row, col) = U(value);
+  }
+};
+
+} // namespace steelkit

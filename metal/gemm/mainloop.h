@@ -1,0 +1,74 @@
+// The steel layer: BlockLoader stages A and B in threadgroup memory, and BlockMMA multiplies them.
+//
+// There is one MMA body. Edges and layouts branch inside the loads, uniformly for the threadgroup.
+#pragma once
+
+#include <steelkit/gemm/mma.h>
+
+namespace steelkit {
+
+template <typename T, typename Shape, typename Expected, typename Whole>
+struct SteelLoop {
+  STEELKIT_CONST int kThreads = Shape::kThreads;
+
+  // A weight stays (N, K) in threadgroup memory, so that its rows are copied as vectors.
+  STEELKIT_CONST bool kTransposeB = Expected::B == Layout::ColumnMajor;
+
+  using LoaderA = BlockLoader<T, Shape::BM, Shape::BK, kThreads, Advance::Right, Expected::A>;
+  using LoaderB = metal::conditional_t<
+      kTransposeB,
+      BlockLoader<T, Shape::BN, Shape::BK, kThreads, Advance::Right>,
+      BlockLoader<T, Shape::BK, Shape::BN, kThreads, Advance::Down, Expected::B>>;
+  using MMA = BlockMMA<T, Shape, kTransposeB>;
+
+  struct alignas(16) Storage {
+    T a[LoaderA::kSize];
+    T b[LoaderB::kSize];
+  };
+
+  static_assert(sizeof(Storage) <= 32768, "the padded A and B tiles exceed 32 KB: lower BK");
+
+  template <typename Wiring, typename Epilogue>
+  static STEELKIT_FUNC void
+  run(Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
+    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+      const typename Wiring::Work tile = wiring.tile(i);
+      const int rows = Whole::M ? Shape::BM : tile.rows;
+      const int cols = Whole::N ? Shape::BN : tile.cols;
+
+      MMA mma(worker.simdgroup, worker.lane);
+      for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
+        const View<T> b = tile.b.from(span.begin, tile.origin.col);
+        LoaderA load_a(tile.a.from(tile.origin.row, span.begin), storage.a, worker.index());
+        LoaderB load_b(b.transposed_if(kTransposeB), storage.b, worker.index());
+
+        for (int left = span.end - span.begin; left > 0; left -= Shape::BK) {
+          const int depth = Whole::K ? Shape::BK : lesser(left, Shape::BK);
+          metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+          if (rows == Shape::BM && depth == Shape::BK) {
+            load_a.load_unsafe();
+          } else {
+            load_a.load_safe(rows, depth);
+          }
+          if (cols == Shape::BN && depth == Shape::BK) {
+            load_b.load_unsafe();
+          } else {
+            load_b.load_safe(kTransposeB ? cols : depth, kTransposeB ? depth : cols);
+          }
+          metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+          mma.mma(storage.a, storage.b);
+          load_a.next();
+          load_b.next();
+        }
+      }
+
+      if (rows == Shape::BM && cols == Shape::BN) {
+        mma.store_result(tile.out, epilogue, tile.origin);
+      } else {
+        mma.store_result_safe(tile.out, rows, cols, epilogue, tile.origin);
+      }
+    }
+  }
+};
+
+} // namespace steelkit

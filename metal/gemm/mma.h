@@ -1,0 +1,120 @@
+// BlockMMA: a threadgroup's BM x BN float32 accumulator, on 8x8 simdgroup matrices.
+//
+// Layout: simdgroup (i, j) of WM x WN owns the (i, j)th block of TM x TN fragments. Operand tiles
+// are BlockLoader's: A is BM x BK and B is BK x BN (BN x BK with TransposeB), in padded rows.
+// Bounds: store_result writes the whole tile; store_result_safe only the given corner of it.
+#pragma once
+
+#include <metal_simdgroup_matrix>
+#include <steelkit/core/tile.h>
+#include <steelkit/gemm/loader.h>
+#include <steelkit/gemm/transforms.h>
+
+namespace steelkit {
+
+// A lane holds two adjacent elements of an 8x8 fragment. With lane bits b4..b0 they are in row
+// (b4 b2 b1), from column (b3 b0 0). Apple does not specify this; the first-use check tests it.
+struct Fragment {
+  STEELKIT_CONST int kSize = 8;
+  using Matrix = metal::simdgroup_matrix<float, 8, 8>;
+
+  static STEELKIT_FUNC int row(int lane) { return (lane >> 2 & 4) | (lane >> 1 & 3); }
+  static STEELKIT_FUNC int col(int lane) { return (lane >> 1 & 4) | (lane << 1 & 2); }
+
+  static STEELKIT_FUNC Matrix of(float left, float right) {
+    Matrix matrix;
+    matrix.thread_elements()[0] = left;
+    matrix.thread_elements()[1] = right;
+    return matrix;
+  }
+};
+
+template <typename T, typename Shape, bool TransposeB = false>
+struct BlockMMA {
+  STEELKIT_CONST int TM = Shape::BM / (Shape::WM * Fragment::kSize);
+  STEELKIT_CONST int TN = Shape::BN / (Shape::WN * Fragment::kSize);
+
+  static_assert(Shape::BM % (Shape::WM * Fragment::kSize) == 0, "BM must be a multiple of 8 * WM");
+  static_assert(Shape::BN % (Shape::WN * Fragment::kSize) == 0, "BN must be a multiple of 8 * WN");
+  static_assert(Shape::BK % Fragment::kSize == 0, "BK must be a multiple of 8");
+
+  STEELKIT_FUNC BlockMMA(int simdgroup, int lane) thread {
+    row = simdgroup / Shape::WN * TM * Fragment::kSize + Fragment::row(lane);
+    col = simdgroup % Shape::WN * TN * Fragment::kSize + Fragment::col(lane);
+    a_offset = row * kARow + Fragment::col(lane);
+    b_offset = Fragment::row(lane) * kBRow + col * kBCol;
+    STEELKIT_UNROLL
+    for (int i = 0; i < TM * TN; ++i) {
+      sums[i] = Fragment::of(0, 0);
+    }
+  }
+
+  // sums += A B. Every thread of the simdgroup must call it.
+  STEELKIT_FUNC void mma(const threadgroup T* a_tile, const threadgroup T* b_tile) thread {
+    STEELKIT_UNROLL
+    for (int k = 0; k < Shape::BK; k += Fragment::kSize) {
+      // Stops the compiler from hoisting every step's fragments into registers at once.
+      metal::simdgroup_barrier(metal::mem_flags::mem_none);
+
+      Fragment::Matrix b[TN];
+      STEELKIT_UNROLL
+      for (int n = 0; n < TN; ++n) {
+        const threadgroup T* pair = b_tile + b_offset + k * kBRow + n * Fragment::kSize * kBCol;
+        b[n] = Fragment::of(float(pair[0]), float(pair[kBCol]));
+      }
+      STEELKIT_UNROLL
+      for (int m = 0; m < TM; ++m) {
+        const threadgroup T* pair = a_tile + a_offset + m * Fragment::kSize * kARow + k;
+        const Fragment::Matrix a = Fragment::of(float(pair[0]), float(pair[1]));
+        STEELKIT_UNROLL
+        for (int n = 0; n < TN; ++n) {
+          metal::simdgroup_multiply_accumulate(sums[m * TN + n], a, b[n], sums[m * TN + n]);
+        }
+      }
+    }
+  }
+
+  // `out` starts at the tile's corner, which stands at `origin` in the result.
+  template <typename U, typename Epilogue = TransformNone, int Axes = 0>
+  STEELKIT_FUNC void
+  store_result(Output<U> out, Epilogue epilogue = {}, Position<Axes> origin = {}) thread {
+    store<false>(out, Shape::BM, Shape::BN, epilogue, origin);
+  }
+
+  template <typename U, typename Epilogue = TransformNone, int Axes = 0>
+  STEELKIT_FUNC void store_result_safe(
+      Output<U> out, int rows, int cols, Epilogue epilogue = {}, Position<Axes> origin = {}) thread {
+    store<true>(out, rows, cols, epilogue, origin);
+  }
+
+ private:
+  STEELKIT_CONST int kARow = padded<T>(Shape::BK);
+  STEELKIT_CONST int kBRow = TransposeB ? 1 : padded<T>(Shape::BN);
+  STEELKIT_CONST int kBCol = TransposeB ? padded<T>(Shape::BK) : 1;
+
+  Fragment::Matrix sums[TM * TN];
+  int row; // of this lane's first element, in the tile
+  int col;
+  int a_offset;
+  int b_offset;
+
+  template <bool Checked, typename U, typename Epilogue, int Axes>
+  STEELKIT_FUNC void
+  store(Output<U> out, int rows, int cols, Epilogue epilogue, Position<Axes> origin) thread {
+    STEELKIT_UNROLL
+    for (int m = 0; m < TM; ++m) {
+      const int r = row + m * Fragment::kSize;
+      device U* line = out.at(r, col);
+      STEELKIT_UNROLL
+      for (int i = 0; i < 2 * TN; ++i) {
+        const int across = i / 2 * Fragment::kSize + i % 2;
+        if (!Checked || (r < rows && col + across < cols)) {
+          const float y = sums[m * TN + i / 2].thread_elements()[i % 2];
+          line[across] = U(epilogue.apply(y, origin.moved(r, col + across)));
+        }
+      }
+    }
+  }
+};
+
+} // namespace steelkit

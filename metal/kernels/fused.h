@@ -1,0 +1,28 @@
+// The fused wiring: each tile adds up all of K and is written once, through the epilogue.
+#pragma once
+
+#include <steelkit/core/product.h>
+
+namespace steelkit {
+
+template <typename Operands, typename U, typename Shape, int Band>
+struct Fused {
+  using Work = typename Operands::template TileOf<U>;
+
+  Operands product;
+  device U* result; // contiguous (batch, M, N)
+
+  STEELKIT_FUNC int count() const thread {
+    return product.batch.count * product.template tiles_per_matrix<Shape>();
+  }
+
+  STEELKIT_FUNC Work tile(int index) const thread {
+    return product.template tile<Shape, Band>(index, result);
+  }
+
+  STEELKIT_FUNC Span span(const thread Work& tile, int k) const thread {
+    return tile.depth.from(k);
+  }
+};
+
+} // namespace steelkit

@@ -1,0 +1,62 @@
+// Split-K's second launch: result = epilogue(sum over parts of partials), in a fixed order.
+#pragma once
+
+#include <steelkit/core/tensor.h>
+
+namespace steelkit {
+
+// Each threadgroup takes kWidth adjacent results. `Ways` threads share each sum, so that a tiny
+// result with many parts still keeps many loads in flight.
+template <int Threads, int Ways>
+struct Reducer {
+  STEELKIT_CONST int kThreads = Threads;
+  STEELKIT_CONST int kWidth = Threads / Ways;
+
+  static_assert(Threads % Ways == 0, "Ways must divide Threads");
+
+  struct Storage {
+    float sums[Ways][kWidth];
+  };
+
+  // `partials` is contiguous (parts, batch axes, M, N), with under 2^31 elements in a plane.
+  template <int Axes, typename U, typename Epilogue>
+  static STEELKIT_FUNC void run(
+      const device float* partials,
+      Extents shape,
+      device U* result,
+      Epilogue epilogue,
+      threadgroup Storage& storage,
+      Worker worker) {
+    const Batch<Axes> batch = Batch<Axes>::of(shape);
+    const int parts = shape.from_last(Axes + 2, 1);
+    const int m = shape.from_last(1, 1);
+    const int n = shape.from_last(0, 1);
+    const int plane = batch.count * m * n;
+
+    const int way = worker.index() / kWidth;
+    const int slot = worker.index() % kWidth;
+    const int element = worker.group * kWidth + slot;
+
+    float sum = 0;
+    if (element < plane) {
+      STEELKIT_STREAMING
+      for (int part = way; part < parts; part += Ways) {
+        sum += partials[long(part) * plane + element];
+      }
+    }
+    if (Ways > 1) {
+      storage.sums[way][slot] = sum;
+      metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+    }
+    if (way == 0 && element < plane) {
+      STEELKIT_UNROLL
+      for (int other = 1; other < Ways; ++other) {
+        sum += storage.sums[other][slot];
+      }
+      const Position<Axes> at = {batch.index(element / n / m), element / n % m, element % n};
+      result[element] = U(epilogue.apply(sum, at));
+    }
+  }
+};
+
+} // namespace steelkit

@@ -1,0 +1,1 @@
+"""From a chip and a problem to a Plan. Nothing here touches an array."""

@@ -1,0 +1,90 @@
+"""The tile tables: chip class and shape to BM/BN/BK/WM/WN. The first row that matches wins.
+
+No Metal row has been timed. The large tiles are the ones that MLX picks on each class of chip,
+and no tile holds more accumulators per lane or threadgroup memory than MLX's do.
+"""
+
+from dataclasses import dataclass
+
+from mlx_steelkit.dispatch.chips import Chip, Size
+from mlx_steelkit.dispatch.plan import Gemm, Loop, Tile
+
+
+@dataclass(frozen=True)
+class Row:
+    """A tile, and the conditions for it. Conditions left at None always hold."""
+
+    reason: str
+    tile: Tile
+    loop: Loop = "staged"
+    sizes: tuple[Size, ...] | None = None
+    half: bool | None = None
+    weight: bool | None = None
+    max_rows: int | None = None
+    max_cols: int | None = None
+    max_outputs: int | None = None
+
+    def matches(self, problem: Gemm, chip: Chip) -> bool:
+        limits = (
+            (problem.rows, self.max_rows),
+            (problem.n, self.max_cols),
+            (problem.outputs, self.max_outputs),
+        )
+        return (
+            (self.sizes is None or chip.size in self.sizes)
+            and self.half in (None, problem.half)
+            and self.weight in (None, problem.weight)
+            and all(limit is None or value <= limit for value, limit in limits)
+        )
+
+
+def lookup(table: tuple[Row, ...], problem: Gemm, chip: Chip) -> Row | None:
+    return next((row for row in table if row.matches(problem, chip)), None)
+
+
+_SMALL: tuple[Size, ...] = ("phone", "base")
+_ULTRA: tuple[Size, ...] = ("ultra",)
+_LARGE = 2**20
+
+# A matrix-vector tile's bk is only the unit in which K is split.
+METAL_GEMV = (
+    Row("one row, short", Tile(1, 16, 256, 1, 4), "gemv", max_rows=1, max_cols=1024),
+    Row("one row", Tile(1, 32, 256, 1, 8), "gemv", max_rows=1),
+    Row("one column", Tile(32, 1, 256, 8, 1), "gemv", max_cols=1),
+    Row("up to 4 rows", Tile(4, 32, 256, 1, 8), "gemv", max_rows=4),
+    Row("up to 4 columns", Tile(32, 4, 256, 8, 1), "gemv", max_cols=4),
+)
+
+STEEL = (
+    Row("up to 16 rows", Tile(16, 32, 32, 1, 2), max_rows=16),
+    Row("up to 16 columns", Tile(32, 16, 32, 2, 1), max_cols=16),
+    Row("up to 32 rows", Tile(32, 64, 16, 1, 2), max_rows=32),
+    Row("up to 32 columns", Tile(64, 32, 32, 2, 2), max_cols=32),
+    Row("a weight on a small chip", Tile(64, 32, 32, 2, 2), sizes=_SMALL, weight=True),
+    Row("16-bit on a small chip", Tile(64, 64, 16, 1, 2), sizes=_SMALL, half=True),
+    Row("small for an Ultra", Tile(64, 32, 32, 2, 2), sizes=_ULTRA, max_outputs=_LARGE - 1),
+    Row("16-bit on an Ultra", Tile(64, 64, 16, 1, 2), sizes=_ULTRA, half=True),
+    Row("the default tile", Tile(64, 64, 16, 2, 2)),
+)
+
+STEEL_SPLIT_K = (
+    Row("up to 16 rows", Tile(16, 32, 32, 1, 2), max_rows=16),
+    Row("up to 16 columns", Tile(32, 16, 32, 2, 1), max_cols=16),
+    Row("a small result", Tile(32, 32, 16, 2, 2)),
+)
+
+HOPPER_GEMV = (
+    Row("one row", Tile(1, 32, 256, 1, 8), "gemv", max_rows=1),
+    Row("one column", Tile(32, 1, 256, 8, 1), "gemv", max_cols=1),
+)
+
+# Every row that matches is a candidate here: the one that finishes its last wave first wins.
+HOPPER = (
+    Row("the widest tile", Tile(128, 256, 64, 8, 1), "tma"),
+    Row("a square tile", Tile(128, 128, 64, 8, 1), "tma"),
+    Row("a short tile", Tile(64, 128, 64, 4, 1), "tma"),
+    Row("a small tile", Tile(64, 64, 128, 4, 1), "cp_async"),
+    Row("a narrow tile", Tile(64, 32, 128, 4, 1), "cp_async"),
+    Row("up to 16 rows, wide", Tile(16, 128, 128, 4, 1), "cp_async", max_rows=16),
+    Row("up to 16 rows", Tile(16, 32, 256, 4, 1), "cp_async", max_rows=16),
+)

@@ -1,0 +1,1 @@
+"""The kit inside mlx.nn and mlx-lm models."""

@@ -1,0 +1,1 @@
+"""The public functions: their arguments, gradients and stock compositions."""

@@ -1,0 +1,125 @@
+"""Applies the policy: which plan, kit or stock, a call gets.
+
+Under "auto" a variant's first use checks it and times it against stock. A variant that fails
+steps down to the next layer, and at last to stock. Metal and Hopper share all of this.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from mlx_steelkit import sim
+from mlx_steelkit.dispatch import planner, tuning
+from mlx_steelkit.dispatch.chips import Chip, local_chip
+from mlx_steelkit.dispatch.plan import Gemm, Plan
+from mlx_steelkit.errors import FallbackWarning, UnsupportedError
+from mlx_steelkit.runtime import timing, verdicts
+from mlx_steelkit.runtime.context import Route, Session
+
+# The function that a call would run under a plan, host work included.
+Builder = Callable[[Plan], Callable[..., mx.array]]
+
+_warned: set[tuple[tuple[str, str], ...]] = set()
+
+
+def choose(problem: Gemm, route: Route, on_gpu: bool, build: Builder) -> Plan:
+    session = route.session or Session()
+    chip = session.chip or local_chip()
+    if route.policy == "stock":
+        return Plan(problem, chip, None, 'the policy is "stock"')
+
+    if obstacle := _obstacle(problem, chip, on_gpu or session.chip is not None):
+        if route.policy == "kit":
+            raise UnsupportedError(f"[{problem.op}] {obstacle}")
+        return Plan(problem, chip, None, obstacle)
+    assert chip is not None
+    if problem.outputs == 0 or problem.k == 0:
+        return Plan(problem, chip, None, "an empty product needs no kernel")
+
+    if session.schedule:
+        candidates = [Plan(problem, chip, session.schedule, "chosen by the caller")]
+    else:
+        candidates = planner.plans(problem, chip, tuning.stored(problem, chip))
+    return candidates[0] if route.policy == "kit" else _auto(candidates, session, build)
+
+
+def _obstacle(problem: Gemm, chip: Chip | None, on_gpu: bool) -> str | None:
+    if chip is None:
+        return "this machine has no Apple or Hopper GPU; sk.simulate() runs kernels without one"
+    if not on_gpu:
+        return "the call's stream is on the CPU"
+    return planner.why_unsupported(problem, chip)
+
+
+def _auto(candidates: list[Plan], session: Session, build: Builder) -> Plan:
+    failures: list[tuple[Plan, verdicts.Verdict]] = []
+    chosen = dataclasses.replace(candidates[0], schedule=None, reason="no kit kernel works here")
+    for plan in candidates:
+        verdict = verdicts.recall(verdicts.key_for(plan, session.run, "check"))
+        if verdict is None and not session.dry:
+            verdict = check_and_record(plan, session.run)
+        if verdict and verdict["failure"]:
+            failures.append((plan, verdict))
+            continue
+        # The simulator's speed says nothing about a GPU's.
+        chosen = plan if session.run else _faster(plan, session.dry, build)
+        break
+    if not failures:
+        return chosen
+
+    why = "; ".join(f"{plan.layer} {plan.kernel}: {_summary(failure)}" for plan, failure in failures)
+    kinds = tuple((plan.layer, failure["failure"]) for plan, failure in failures)
+    if kinds not in _warned and not session.dry:
+        _warned.add(kinds)
+        warnings.warn(
+            f"mlx_steelkit runs {chosen.op} on {chosen.layer}, because a kernel failed its check "
+            f"({why}). `steelkit doctor` prints a full report.",
+            FallbackWarning,
+            stacklevel=6,
+        )
+    return dataclasses.replace(chosen, reason=f"{chosen.reason}; stepped down from {why}")
+
+
+def check_and_record(plan: Plan, run: sim.Run | None) -> verdicts.Verdict:
+    from mlx_steelkit.runtime import check
+
+    kind, message = check.check(plan, run) or (None, "")
+    # A refused launch may only mean that memory was short just now.
+    return verdicts.record(
+        verdicts.key_for(plan, run, "check"),
+        {"failure": kind, "message": message},
+        lasting=kind != "launch" or not any(word in message for word in ("alloc", "memory")),
+    )
+
+
+def _summary(failure: verdicts.Verdict) -> str:
+    lines = failure["message"].splitlines() or [""]
+    line = next((line for line in lines if "error" in line), lines[0]).strip()
+    what = {"compile": "compile error", "launch": "launch refused", "result": "wrong result"}
+    return f"{what[failure['failure']]}: {line[:200]}"
+
+
+def _faster(plan: Plan, dry: bool, build: Builder) -> Plan:
+    """`plan`, or stock if stock is faster for problems of this size."""
+    key = verdicts.key_for(plan, None, "time", plan.problem.size_class)
+    times = verdicts.recall(key)
+    if times is None and dry:
+        return plan
+    if times is None:
+        try:
+            times = verdicts.record(key, _race(plan, build))
+        except RuntimeError as error:
+            return dataclasses.replace(plan, schedule=None, reason=f"timing failed: {error}")
+    measured = "kit {kit_us:.0f} us, stock {stock_us:.0f} us".format(**times)
+    if times["kit_us"] <= times["stock_us"]:
+        return dataclasses.replace(plan, reason=f"{plan.reason}; {measured}")
+    return dataclasses.replace(plan, schedule=None, reason=f"stock is faster here: {measured}")
+
+
+def _race(plan: Plan, build: Builder) -> verdicts.Verdict:
+    kit = dataclasses.replace(plan, problem=timing.bounded(plan.problem))
+    contestants = {"kit_us": build(kit), "stock_us": build(dataclasses.replace(kit, schedule=None))}
+    seconds = timing.in_turns(contestants, timing.fresh_arguments(kit))
+    return {name: round(1e6 * value, 1) for name, value in seconds.items()}

@@ -1,0 +1,62 @@
+"""What first use found out about a kernel on this machine, kept in memory and on disk.
+
+Each verdict is its own file, renamed into place, so processes need no lock. A file that is damaged
+or belongs to something else counts as missing.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import platform
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_steelkit import sim
+from mlx_steelkit.codegen.gemm import Variant, kernels, variant_of
+from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.runtime import cache
+
+FORMAT = 1
+
+Verdict = dict[str, Any]
+
+_known: dict[str, Verdict] = {}
+
+
+def key_for(plan: Plan, run: sim.Run | None, *question: str) -> str:
+    machine = platform.platform()
+    if run is not None:
+        machine = repr(dataclasses.replace(run, threadgroups=None))
+    return cache.digest(plan.chip, machine, mx.__version__, _source_key(variant_of(plan)), question)
+
+
+@functools.lru_cache(maxsize=512)
+def _source_key(variant: Variant) -> str:
+    return cache.digest([(source.header, source.body) for source in kernels(variant)])
+
+
+def recall(key: str) -> Verdict | None:
+    if key not in _known:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            entry = json.loads((cache.root() / "verdicts" / f"{key}.json").read_bytes())
+            if entry["format"] == FORMAT and entry["seal"] == cache.digest(key, entry["verdict"]):
+                _known[key] = entry["verdict"]
+    return _known.get(key)
+
+
+def record(key: str, verdict: Verdict, *, lasting: bool = True) -> Verdict:
+    _known[key] = verdict
+    entry = {"format": FORMAT, "verdict": verdict, "seal": cache.digest(key, verdict)}
+    if lasting:
+        path = cache.folder("verdicts") / f"{key}.json"
+        with contextlib.suppress(OSError), cache.publishing(path) as scratch:
+            scratch.write_text(json.dumps(entry))
+    return verdict
+
+
+def forget_all() -> None:
+    """Drops what this process remembers. The files stay."""
+    _known.clear()
+    _source_key.cache_clear()

@@ -1,0 +1,107 @@
+"""Where kit kernels run in tests, and how their results are judged."""
+
+import contextlib
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_steelkit as sk
+from mlx_steelkit.dispatch.chips import local_chip, parse_chip
+from mlx_steelkit.runtime.context import Route, Session, current_route, routed
+
+FLOATS = (mx.float32, mx.float16, mx.bfloat16)
+UNIT_ROUNDOFF = {mx.float32: 2.0**-24, mx.float16: 2.0**-11, mx.bfloat16: 2.0**-8}
+
+
+@dataclass(frozen=True)
+class Target:
+    """A simulated chip, always checked, or this machine's GPU when `name` is "gpu"."""
+
+    name: str
+
+    @property
+    def chip(self):
+        return local_chip() if self.name == "gpu" else parse_chip(self.name)
+
+    @property
+    def dtypes(self):
+        return FLOATS[1:] if self.chip.is_hopper else FLOATS
+
+    @contextlib.contextmanager
+    def kit(self, schedule=None, **simulation):
+        """Runs kit kernels on poisoned outputs, and yields the list of their plans."""
+        plans = []
+        with contextlib.ExitStack() as stack:
+            session = Session(poison=True)
+            if self.name != "gpu":
+                stack.enter_context(sk.simulate(self.name, **simulation))
+                session = current_route().session
+            session.plans, session.schedule = plans, schedule
+            stack.enter_context(routed(Route("kit", session)))
+            yield plans
+        if session.run and plans:
+            launched = launched_plans(session.run)
+            assert all(plan in launched for plan in plans if plan.layer != "stock")
+
+    def __repr__(self):
+        return self.name
+
+
+def launched_plans(run):
+    return [launch.plan for launch in run.launches]
+
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(local_chip() is None, reason="needs a GPU")]
+GPU = Target("gpu")
+
+
+def on(*simulated, gpu=True):
+    """Parametrizes a test's `target` over simulated chips and the GPU."""
+    targets = [pytest.param(Target(name), id=name) for name in simulated]
+    if gpu:
+        targets.append(pytest.param(GPU, id="gpu", marks=needs_gpu))
+    return pytest.mark.parametrize("target", targets)
+
+
+def f64(x):
+    return np.array(x.astype(mx.float32)).astype(np.float64)
+
+
+def normal(shape, dtype, seed=0):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape, dtype=np.float32)
+    return mx.array(values).astype(dtype)
+
+
+def exact_and_bound(a, b, c=None, alpha=1.0, beta=1.0, *, dtype, plan=None):
+    """The float64 result, and how far each element of a kit result may be from it.
+
+    K float32 additions each lose at most one unit in the last place of the sum of magnitudes (a
+    whole unit, as tensor cores truncate). The result is then rounded once to its dtype.
+    """
+    a, b = f64(a.astype(dtype)), f64(b.astype(dtype))
+    exact, magnitude = alpha * (a @ b), abs(alpha) * (abs(a) @ abs(b))
+    if c is not None:
+        addend = beta * f64(c.astype(dtype))
+        exact, magnitude = exact + addend, magnitude + abs(addend)
+    summing = (a.shape[-1] + 4) * 2.0**-23 * magnitude
+    if plan is not None and "TF32" in plan.reason:
+        summing += 2 * 2.0**-10 * magnitude  # each operand is cut to 10 fraction bits
+    subnormal = 2.0**-25 if dtype == mx.float16 else 0.0
+    return exact, summing + UNIT_ROUNDOFF[dtype] * (abs(exact) + summing) + subnormal, magnitude
+
+
+def assert_within(result, expected, bound):
+    assert result.shape == np.shape(expected)
+    error = abs(f64(result) - expected)
+    wrong = np.argwhere(~(error <= bound))
+    assert len(wrong) == 0, (
+        f"{len(wrong)} of {result.size} elements are off; at {(at := tuple(wrong[0]))} got "
+        f"{f64(result)[at]}, not {np.asarray(expected)[at]}"
+    )
+
+
+def assert_product(result, a, b, c=None, alpha=1.0, beta=1.0, *, plan=None):
+    exact, bound, _ = exact_and_bound(a, b, c, alpha, beta, dtype=result.dtype, plan=plan)
+    assert_within(result, exact, bound)

@@ -1,0 +1,120 @@
+"""Every row of the tile tables runs, and so do both sides of every threshold."""
+
+import dataclasses
+import itertools
+
+import mlx.core as mx
+import pytest
+
+import mlx_steelkit as sk
+from harness import GPU, Target, assert_product, needs_gpu, normal, on
+from mlx_steelkit.dispatch import planner, tables
+from mlx_steelkit.dispatch.chips import local_chip, parse_chip
+from mlx_steelkit.dispatch.plan import Gemm, Plan, Schedule
+from mlx_steelkit.runtime.check import check
+
+METAL_TABLES = {"METAL_GEMV": "steel", "STEEL": "steel", "STEEL_SPLIT_K": "steel"}
+HOPPER_TABLES = {"HOPPER_GEMV": "hopper", "HOPPER": "hopper"}
+CHIPS = ["a17", "m1", "m2-pro", "m3-max", "m2-ultra", "unknown"]
+
+
+def schedules(names):
+    found = {
+        Schedule(layer, row.loop, row.tile, 3 if "SPLIT" in name else 1)
+        for name, layer in names.items()
+        for row in getattr(tables, name)
+    }
+    return sorted(found)
+
+
+def rows_on_every_target():
+    def case(target, schedule, marks=()):
+        name = f"{target}-{schedule.loop}-{schedule.tile}-{schedule.parts}"
+        return pytest.param(target, schedule, id=name, marks=marks)
+
+    chip = local_chip()
+    local = schedules(HOPPER_TABLES if chip is None or chip.is_hopper else METAL_TABLES)
+    return [case(Target("m5-max"), each) for each in schedules(METAL_TABLES)] + [
+        case(GPU, each, needs_gpu) for each in local if each.layer != "nax" or not chip.why_no_nax
+    ]
+
+
+@pytest.mark.parametrize(("target", "schedule"), rows_on_every_target())
+@pytest.mark.parametrize("weight", [False, True])
+def test_every_row_is_exact_in_every_layout(target, schedule, weight):
+    """Ragged and batched in one dtype, whole tiles in another."""
+    bm, bn, bk = schedule.tile[:3]
+    if weight:
+        problem = Gemm("linear", bm, bn, bk, "float16", weight=True, addend="column")
+    else:
+        dtype = "bfloat16" if target.chip.is_hopper else "float32"
+        problem = Gemm("addmm", 3, 3, 3, dtype, (2,), addend="full", scaled=True)
+    run = None if target is GPU else sk.sim.Run(chip=target.name)
+    assert check(Plan(problem, target.chip, schedule, "a table row"), run) is None
+
+
+def test_every_metal_row_can_be_reached():
+    sizes = (1, 4, 16, 32, 100, 600, 2000, 8192)
+    reached = set()
+    for name, m, n, k, dtype, weight in itertools.product(
+        CHIPS, sizes, sizes, (64, 4096, 32768), ("float32", "float16"), (False, True)
+    ):
+        for plan in planner.plans(Gemm("matmul", m, n, k, dtype, weight=weight), parse_chip(name)):
+            reached.add((plan.tile, plan.reason.partition(";")[0]))
+    rows = {(row.tile, row.reason) for name in METAL_TABLES for row in getattr(tables, name)}
+    assert rows == reached
+
+
+def sides_of_thresholds(chip, problem, axis, limit):
+    """The problems just before and after each change of kernel, as one size grows."""
+
+    def kernel(each):
+        plan = planner.plans(each, chip)[0]
+        return plan.kernel, plan.loop, plan.tile, plan.parts >= 16
+
+    line = [dataclasses.replace(problem, **{axis: size}) for size in range(1, limit)]
+    pairs = [pair for pair in itertools.pairwise(line) if kernel(pair[0]) != kernel(pair[1])]
+    return [each for pair in pairs for each in pair]
+
+
+SWEEPS = [
+    ("m", (0, 70, 24), 80),
+    ("n", (70, 0, 24), 80),
+    ("n", (1, 0, 24), 1100),
+    ("k", (33, 33, 0), 2100),
+    ("k", (1, 9, 0), 33000),
+    ("m", (0, 20, 300), 310),
+]
+
+
+@on("m3-max")
+@pytest.mark.parametrize(("axis", "sizes", "limit"), SWEEPS)
+def test_both_sides_of_every_threshold(target, axis, sizes, limit):
+    problem = Gemm("linear", *sizes, "bfloat16", weight=True)
+    sides = sides_of_thresholds(target.chip, problem, axis, limit)
+    assert sides or target.chip.is_hopper
+    for each in sides:
+        x, w = normal((each.m, each.k), mx.bfloat16), normal((each.n, each.k), mx.bfloat16, 1)
+        with target.kit() as plans:
+            assert_product(sk.linear(x, w), x, w.T)
+        assert plans == planner.plans(each, target.chip)[:1]
+
+
+@on("m2-ultra", gpu=False)
+def test_both_sides_of_an_ultras_large_result(target):
+    tiles = set()
+    for m in (1023, 1024):
+        a, b = normal((m, 8), mx.float16), normal((8, 1024), mx.float16)
+        with target.kit() as plans:
+            assert_product(sk.matmul(a, b), a, b)
+        tiles.add(plans[0].tile)
+    assert len(tiles) == 2
+
+
+@pytest.mark.parametrize("schedule", schedules(METAL_TABLES), ids=str)
+def test_default_tiles_are_modest(schedule):
+    """No counter sees a register spill, so defaults stay within what MLX's own kernels use."""
+    bm, bn, _, wm, wn = schedule.tile
+    threads = 32 * wm * wn
+    assert threads <= 256
+    assert bm * bn / threads <= 64
