@@ -95,7 +95,7 @@ def _compile(
 ) -> tuple[str, list[layout.Variable], Listing]:
     macros, precompiled = _preamble(version, checked, target)
     source = Source(_preprocess(program, version, ["-include", macros]))
-    translation = dialect.translate(source, version)
+    translation = dialect.translate(source, version, checked)
     _refuse(translation.findings, source)
 
     clang = [*_frontend(checked, target), "-include-pch", precompiled]
@@ -180,7 +180,7 @@ def _preamble(version: int, checked: bool, target: Target) -> tuple[Path, Path]:
     flags: list[str | Path] = [f"-isystem{mlx_include()}", "-D__METAL__"]
     flags += [f"-D__METAL_VERSION__={version}", f"-D__SIM_CHECKED={int(checked)}"]
     source = Source(_preprocess(text, version, flags))
-    dialect.translate(source, version)
+    dialect.translate(source, version, checked)
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "preamble.pch")
         emit = ["-c", "-Xclang", "-emit-pch", "-", "-o", output]

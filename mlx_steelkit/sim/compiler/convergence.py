@@ -15,7 +15,7 @@ from .ir import NAME, Function, Module, callee
 # What these do depends on which lanes are active.
 EXCHANGES = {"__sim_shuffle", "__sim_ballot", "__sim_combine", "__sim_barrier"}
 # All lanes must reach these, which only a checked kernel verifies.
-RENDEZVOUS = {"__sim_mma", "__sim_gather", "__sim_uniform"}
+RENDEZVOUS = {"__sim_simd_barrier", "__sim_mma", "__sim_gather", "__sim_uniform"}
 
 _LABEL = re.compile(rf"({NAME}):")
 _TARGET = re.compile(rf"label %({NAME})")

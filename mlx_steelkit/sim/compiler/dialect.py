@@ -36,7 +36,7 @@ class Translation:
     variables: list[tuple[str, int]] = field(default_factory=list)
 
 
-def translate(source: Source, version: int) -> Translation:
+def translate(source: Source, version: int, checked: bool) -> Translation:
     """Respells `source` in place, and notes the words that Metal refuses."""
     translation = Translation()
     for index, token in enumerate(source.tokens):
@@ -46,6 +46,8 @@ def translate(source: Source, version: int) -> Translation:
             token.spelling = _number(token.text)
         elif _OPENCL_WORDS.fullmatch(token.text):
             token.spelling = f"__sim_name_{token.text}"
+        elif token.text == "always_inline" and checked:
+            token.spelling = "__sim_ignored"  # inlined, there would be more code to instrument
         if token.line not in source.library_lines and (why := _objection(source, index, version)):
             translation.findings.append(Finding(token.line, why))
 

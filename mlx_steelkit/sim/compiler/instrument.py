@@ -81,8 +81,8 @@ class _Instrumenter:
                 self.locals.add(result)
         elif opcode == "ret":
             yield from (_mark(zone, "false") for zone in self.red_zones)
-        elif (opcode == "call" and "@__sim_mma" not in text) or "!llvm.loop" in text:
-            # So that a crash, a hang or a fault from the library has a line.
+        elif opcode == "call" or "!llvm.loop" in text:
+            # So that a hang, a crash or a fault inside the library has a line.
             if line := self.module.line(text):
                 yield f"  call void @__sim_at(i32 {line})"
         yield text

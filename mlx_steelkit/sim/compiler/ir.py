@@ -6,7 +6,7 @@ from dataclasses import dataclass
 NAME = r'(?:[-\w.$]+|"[^"]*")'
 _FUNCTION = re.compile(rf"^(define [^@\n]*@({NAME})\(.*)\n((?:.*\n)*?)\}}$", re.MULTILINE)
 _LOCATION = re.compile(r"^!(\d+) = (?:distinct )?!DILocation\(line: (\d+)", re.MULTILINE)
-_METADATA = re.compile(r"^!.*\n|,? ![\w.]+ !\d+", re.MULTILINE)
+_METADATA = re.compile(r"^(?:!|  call void @llvm.experimental.noalias).*\n|,? ![\w.]+ !\d+", re.MULTILINE)
 _CALLEE = re.compile(rf"\bcall [^@%]*(?:%{NAME} )?@({NAME})\(")
 
 

@@ -22,7 +22,7 @@ int compare_paths(const Worker& worker, const Fiber& a, const Fiber& b) {
   for (u32 i = 0, shared = smaller(smaller(a.depth, b.depth), kMaxDepth); i < shared; i++) {
     if (left[i] != right[i]) return left[i] < right[i] ? -1 : 1;
   }
-  // Unchecked kernels keep no paths for MMAs, which then go last.
+  // Unchecked kernels keep no paths for operations that all lanes reach, which then go last.
   if (a.depth != b.depth) return a.depth > b.depth ? -1 : 1;
   return int(a.wait) - int(b.wait);
 }
@@ -287,8 +287,12 @@ void __sim_leave(u32 levels) {
   this_worker().current->depth -= levels;
 }
 
-u64 __sim_barrier(Scope scope, u32 flags) {
-  return suspend(scope == Scope::group ? Wait::group_barrier : Wait::simd_barrier, 0, flags);
+u64 __sim_barrier(u32 flags) {
+  return suspend(Wait::group_barrier, 0, flags);
+}
+
+u64 __sim_simd_barrier(u32 flags) {
+  return suspend(Wait::simd_barrier, 0, flags);
 }
 
 u64 __sim_shuffle(u64 bits, u32 source_lane) {

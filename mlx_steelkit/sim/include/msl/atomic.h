@@ -59,8 +59,10 @@ template <typename T> using __word_number = enable_if_t<sizeof(T) == 4, T>;
   bool atomic_compare_exchange_weak_explicit(                                                   \
       volatile space atomic<T>* at, thread __word<T>* expected, __word<T> value,                \
       memory_order, memory_order) {                                                             \
-    return __atomic_compare_exchange(                                                           \
-        &at->__stored, expected, &value, false, memory_order_relaxed, memory_order_relaxed);            \
+    using Bits = conditional_t<sizeof(T) == 1, uchar, uint>;                                    \
+    return __atomic_compare_exchange_n(                                                         \
+        (volatile space Bits*)at, (thread Bits*)expected, as_type<Bits>(value), false,          \
+        memory_order_relaxed, memory_order_relaxed);                                            \
   }                                                                                             \
   __SIM_FETCH(space, add, Addend) __SIM_FETCH(space, sub, Addend)                               \
   __SIM_FETCH(space, min, __word_integer) __SIM_FETCH(space, max, __word_integer)               \

@@ -45,7 +45,8 @@ __sim::u64 __sim_threadgroup(
 void __sim_reached_end();
 
 // `flags` are mem_flags.
-__sim::u64 __sim_barrier(__sim::Scope scope, __sim::u32 flags);
+__sim::u64 __sim_barrier(__sim::u32 flags);
+__sim::u64 __sim_simd_barrier(__sim::u32 flags);
 
 // Operations over the active lanes. An inactive source lane gives all ones, a NaN.
 __sim::u64 __sim_shuffle(__sim::u64 bits, __sim::u32 source_lane);

@@ -3,7 +3,7 @@
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 #pragma OPENCL EXTENSION __cl_clang_bitfields : enable
 
-#define METAL_FUNC inline
+#define METAL_FUNC inline __attribute__((always_inline))
 #define __HAVE_BFLOAT__ 1
 
 typedef __bf16 bfloat;

@@ -157,11 +157,11 @@ enum class mem_flags { mem_none = 0, mem_device = 1, mem_threadgroup = 2, mem_te
 
 constexpr mem_flags operator|(mem_flags a, mem_flags b) { return mem_flags(int(a) | int(b)); }
 
-inline void threadgroup_barrier(mem_flags flags) { __sim_barrier(__sim::Scope::group, uint(flags)); }
+inline void threadgroup_barrier(mem_flags flags) { __sim_barrier(uint(flags)); }
 
 // With no memory to order, this is only a hint to Apple's compiler.
 inline void simdgroup_barrier(mem_flags flags) {
-  if (flags != mem_flags::mem_none) __sim_barrier(__sim::Scope::simd, uint(flags));
+  if (flags != mem_flags::mem_none) __sim_simd_barrier(uint(flags));
 }
 
 } // namespace metal
