@@ -20,7 +20,7 @@ struct PerAxis {
 };
 
 using Extents = PerAxis<int>;
-using Strides = PerAxis<long>;
+using Strides = PerAxis<int64_t>;
 
 // Which matrix of a batch: a coordinate per axis, innermost first.
 template <int Axes>

@@ -10,13 +10,14 @@ from mlx_steelkit.dispatch.plan import Plan
 _CUDA_PREAMBLE = """\
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+using int64_t = long long;
 template <typename Int>
 struct PerDimension {
   Int values[10];
   const Int& operator[](int axis) const { return values[axis]; }
 };
 """
-_CUDA_INJECTED = {"shape": "PerDimension<int>", "strides": "PerDimension<long>", "ndim": "int"}
+_CUDA_INJECTED = {"shape": "PerDimension<int>", "strides": "PerDimension<int64_t>", "ndim": "int"}
 _METAL_INJECTED = {"shape": "int*", "strides": "int64_t*", "ndim": "int&"}
 _METAL_ATTRIBUTES = {
     "threadgroup_position_in_grid": "uint3",
