@@ -19,6 +19,7 @@ class Buffer(ctypes.Structure):
         ("touched", c_void_p),
         ("item_size", c_uint32),
         ("initialised", c_uint32),
+        ("phase", c_uint64),
     )
 
 

@@ -1,6 +1,7 @@
 """The memory behind MLX arrays, uncopied, and fresh outputs for a kernel to fill."""
 
 import ctypes
+import functools
 import math
 import mmap
 import sys
@@ -14,6 +15,9 @@ from .run import Run
 
 # When only some threadgroups run, a larger output is not poisoned, so that its pages stay unused.
 POISON_LIMIT = 2**28
+
+# All that malloc promises, and so all that an address says about a view's offset.
+_KNOWN_ALIGNMENT = 16
 
 _kept_forever: list[object] = []
 
@@ -77,7 +81,14 @@ class View:
         lowest = sum(reach for reach in reaches if reach < 0)
         highest = sum(reach for reach in reaches if reach > 0)
         begin, end = lowest * item, (highest + 1) * item
-        return abi.Buffer(self.address, begin, end, None, None, item, self.initialised)
+        phase = (self.address - _allocator_skew()) % _KNOWN_ALIGNMENT
+        return abi.Buffer(self.address, begin, end, None, None, item, self.initialised, phase)
+
+
+@functools.cache
+def _allocator_skew() -> int:
+    """Metal aligns its buffers, but MLX's CPU allocator puts a header before each."""
+    return _evaluated(mx.zeros(1024, stream=mx.cpu)).address % _KNOWN_ALIGNMENT
 
 
 def bind_inputs(kernel: str, arrays: Sequence[mx.array], row_contiguous: bool) -> list[View]:
@@ -143,7 +154,8 @@ def _sparse_zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     """
     if mx.is_available(mx.Device(mx.DeviceType.gpu)):
         return mx.zeros(shape, dtype, stream=mx.cpu)
-    memory, address = _sparse_memory(math.prod(shape) * dtype.size)
+    memory, address = _sparse_memory(_allocator_skew() + math.prod(shape) * dtype.size)
+    address += _allocator_skew()
     anchor = _evaluated(mx.zeros(1, dtype))
     _kept_forever.append((memory, anchor))
     return mx.as_strided(

@@ -33,7 +33,8 @@ class Kernel:
 
     def __call__(self, **arguments: Any) -> list[mx.array]:
         """Launches under the current Run, or a default one. The keywords are `launch`'s."""
-        return self.launch(current() or Run(), None, **arguments)
+        outputs = self.launch(current() or Run(), None, **arguments)
+        return _without_derivatives(self._definition.name, arguments["inputs"], outputs)
 
     def launch(
         self,
@@ -133,6 +134,23 @@ def metal_kernel(
     caller = sys._getframe(1)
     places = Places(definition, caller.f_code.co_filename, caller.f_lineno)
     return Kernel(definition, bool(ensure_row_contiguous), places)
+
+
+def _without_derivatives(
+    name: str, inputs: Sequence[object], outputs: list[mx.array]
+) -> list[mx.array]:
+    """Ties outputs to inputs. As constants they would have a gradient of zero, not an error."""
+
+    def refuse(*_: object) -> None:
+        raise ValueError(
+            f"kernel '{name}' has no derivative, as on a Mac. Give it one with mx.custom_function."
+        )
+
+    tie: Any = mx.custom_function(lambda *_: outputs)
+    tie.vjp(refuse)
+    tie.jvp(refuse)
+    arrays = [value for value in inputs if isinstance(value, mx.array)]
+    return list(tie(*arrays)) if arrays else outputs
 
 
 def _require_length(argument: str, values: Sequence[object], expected: int) -> None:

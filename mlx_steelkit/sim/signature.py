@@ -162,7 +162,9 @@ class Signature:
             for index, parameter in enumerate(self.parameters)
         ]
         arguments += [f"__sim::{name}()" for name in self.attributes]
-        return f'extern "C" void __sim_entry() {{ {self._instance()}({", ".join(arguments)}); }}\n'
+        call = f"{self._instance()}({', '.join(arguments)})"
+        # A fault before the body's first statement, such as a stack overflow, is placed there.
+        return f'#line 1 "<source>"\nextern "C" void __sim_entry() {{ {call}; }}\n'
 
 
 def is_identifier(name: str) -> bool:

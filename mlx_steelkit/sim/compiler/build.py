@@ -28,12 +28,13 @@ _INCLUDE = _PACKAGE / "include"
 _LANGUAGE = [
     "-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", "-cl-single-precision-constant", "-undef",
     "-Xclang", "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space,"
-    "+__opencl_c_program_scope_global_variables",
+    "+__opencl_c_program_scope_global_variables,+__cl_clang_bitfields",
     "-Xclang", "-fbfloat16-excess-precision=none", "-fsigned-char", "-fno-math-errno",
     # What a GPU tolerates, clang must not treat as unreachable.
     "-fno-strict-aliasing", "-fwrapv", "-fno-finite-loops", "-fno-strict-float-cast-overflow",
     "-ffp-contract=off", "-fno-threadsafe-statics", "-Xclang", "-fstack-clash-protection",
     "-fno-discard-value-names", "-Wno-everything", "-Werror=c++11-narrowing",
+    "-Werror=address-of-temporary", "-Werror=return-mismatch",
 ]  # fmt: skip
 _CHECKED = [
     "-O0", "-gline-tables-only", "-ftrivial-auto-var-init=pattern",

@@ -17,8 +17,10 @@ SPACES = {"device": "__global", "threadgroup": "__local", "constant": "__constan
 _OPENCL_WORDS = re.compile(
     r"local|global|generic|pipe|read_only|write_only|read_write|vec_step|addrspace_cast"
     r"|image[123]d\w*_t|sampler_t|event_t|clk_event_t|queue_t|reserve_id_t"
+    r"|atomic_(?:u?int|u?long|float|half|flag)"
 )
-_RESERVED = {"vertex", "fragment", "threadgroup_imageblock", "ray_data", "object_data"}
+_RESERVED = {"vertex", "fragment", "threadgroup_imageblock", "ray_data", "object_data", "bfloat16"}
+_QUALIFIERS = {"const", "volatile", *SPACES}
 _UNSUPPORTED = {
     "double", "goto", "new", "virtual", "try", "throw", "typeid", "dynamic_cast", "register",
     "thread_local", "asm", "__asm", "__asm__",
@@ -55,6 +57,8 @@ def translate(source: Source, version: int, checked: bool) -> Translation:
     for index, text in enumerate(source.texts):
         if text == "threadgroup":
             _allocate_threadgroup(source, index, kernels, translation)
+        elif text == "&" and source.text(index + 1) in (">", ")"):
+            _cast_through_pointer(source, index)
         elif text == "template" and source.tokens[index].line not in source.library_lines:
             deduction.protect(source, index)
     return translation
@@ -85,11 +89,34 @@ def _objection(source: Source, index: int, version: int) -> str | None:
     is_name = after in ("=", ",", ")", "[", ".", ";") and before not in (")", "const", "[")
     if text in SPACES and is_name:
         return f"'{text}' is a reserved word in Metal"
+    if text == "bfloat" and is_name and before.isidentifier() and before not in _QUALIFIERS:
+        return "'bfloat' is a reserved word in Metal"
     if text in _RESERVED or (text == "kernel" and after != "void" and before != "["):
         return f"'{text}' is a reserved word in Metal"
     if not text.isascii() and text[-1] not in "\"'":
         return "Metal source must be ASCII outside comments and strings"
     return None
+
+
+def _cast_through_pointer(source: Source, ampersand: int) -> None:
+    """If a cast to a thread reference ends here, casts the address: clang crashes otherwise."""
+    opener = source.opener(ampersand + 1)
+    target = source.texts[opener + 1 : ampersand]
+    if not target or target[-1] == "&" or {"device", "threadgroup", "constant"} & set(target):
+        return
+    tokens, before = source.tokens, source.text(opener - 1)
+    if before == "reinterpret_cast" and source.text(ampersand + 2) == "(":
+        tokens[opener - 1].spelling = "(*reinterpret_cast"
+        tokens[ampersand + 2].spelling = "(&("
+        tokens[source.closer(ampersand + 2)].spelling += "))"
+    elif source.texts[opener] == "(" and (before == "return" or before in set("=(,;{}+-/?:")):
+        if source.text(opener - 2) == "operator" or source.text(opener - 3) == "operator":
+            return
+        tokens[opener].spelling = " *("
+        tokens[ampersand + 1].spelling = ")&"
+    else:
+        return
+    tokens[ampersand].spelling = "*"
 
 
 def _erase_kernel_marks(source: Source) -> list[range]:

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 NAME = r'(?:[-\w.$]+|"[^"]*")'
 _FUNCTION = re.compile(rf"^(define [^@\n]*@({NAME})\(.*)\n((?:.*\n)*?)\}}$", re.MULTILINE)
 _LOCATION = re.compile(r"^!(\d+) = (?:distinct )?!DILocation\(line: (\d+)", re.MULTILINE)
-_METADATA = re.compile(r"^(?:!|  call void @llvm.experimental.noalias).*\n|,? ![\w.]+ !\d+", re.MULTILINE)
+_METADATA = re.compile(
+    r"^(?:!|  call void @llvm.experimental.noalias).*\n|,? ![\w.]+ !\d+", re.MULTILINE
+)
+_WIDE_ALIGNMENT = re.compile(r"( = alloca .*| c\".*\")|\balign \d\d+")
 _CALLEE = re.compile(rf"\bcall [^@%]*(?:%{NAME} )?@({NAME})\(")
 
 
@@ -43,7 +46,10 @@ class Module:
     def render(self, metadata: bool) -> str:
         texts = ["\n".join([f.heading, *f.body, "}"]) for f in self.functions]
         text = "".join(map(str.__add__, self._between, [*texts, ""]))
-        return (text if metadata else _METADATA.sub("", text)) + "".join(self._declarations)
+        text = text if metadata else _METADATA.sub("", text)
+        # MLX aligns host memory to 8 bytes only, where an aligned vector move would trap.
+        text = _WIDE_ALIGNMENT.sub(lambda found: found[1] or "align 8", text)
+        return text + "".join(self._declarations)
 
 
 def callee(instruction: str) -> str | None:

@@ -19,6 +19,7 @@ _POSITION = re.compile(r"(?:(?:<stdin>|line):\d+|col):(\d+)")
 _TYPE = re.compile(r"'([^']*)'(?::'([^']*)')?")
 _BRANCHES = " |`-"
 
+_SPACE = re.compile(r"__global|__local|__constant|__generic")
 _SPACE_CONVERSION = re.compile(r"<AddressSpaceConversion>.*\n(?!.*__private)")
 _INDIRECTION = re.compile(
     r"-(?:ParmVarDecl|VarDecl|FieldDecl|TypedefDecl|TypeAliasDecl|FunctionDecl|CXXMethodDecl|"
@@ -26,6 +27,7 @@ _INDIRECTION = re.compile(
     r"[^'\n]*'[^'(\n]*[*&]"
 )
 _FLOAT_CONVERSION = re.compile(r"__bf16'? <FloatingCast>$", re.MULTILINE)
+_HALF_CONVERSION = re.compile(r"'half' <FloatingCast>\n[^'\n]*'(?:[^']*':')?__bf16'")
 _COMPOUND_ASSIGNMENT = re.compile(r"__bf16'? lvalue '.=' .*ComputeResultTy='float'")
 _UNQUALIFIED_METHOD = re.compile(r"-CXXMethodDecl [^'\n]*'[^'(\n]*__generic [^'(\n]*[*&]\(")
 
@@ -102,7 +104,7 @@ def check(dump: str, source: Source, version: int) -> list[Finding]:
 
 def _space(type: str) -> str:
     """Of the object that an expression of this type refers or points to."""
-    outermost = re.findall(r"__global|__local|__constant|__generic", re.sub(r"<.*>", "", type))
+    outermost = _SPACE.findall(re.sub(r"<.*>", "", type))
     return outermost[-1] if outermost else "__generic"
 
 
@@ -179,7 +181,9 @@ def _written_type(node: _Node, source: Source) -> list[str]:
 def _missing_spaces(tree: _Tree, source: Source) -> Objections:
     seen = set()
     for node in tree.find(_INDIRECTION):
-        if "__generic" not in node.text or (at := tuple(node.positions())) in seen:
+        # A dependent type shows no address space until it is instantiated.
+        placed = "__generic" not in node.text and _SPACE.search(node.type.partition("(")[0])
+        if placed or (at := tuple(node.positions())) in seen:
             continue
         seen.add(at)
         words = set(_written_type(node, source))
@@ -202,6 +206,8 @@ def _implicit_bfloat(tree: _Tree) -> Objections:
     for pattern in (_FLOAT_CONVERSION, _COMPOUND_ASSIGNMENT):
         for node in tree.find(pattern):
             yield node, "nothing converts implicitly from float to bfloat; write bfloat(...)"
+    for node in tree.find(_HALF_CONVERSION):
+        yield node, "half and bfloat do not mix; convert one of them to float"
 
 
 def _static_locals(tree: _Tree) -> Objections:

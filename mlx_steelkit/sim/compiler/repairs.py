@@ -14,6 +14,9 @@ _CONSTANT_COPY = re.compile(
     r"implicit copy (?:constructor|assignment operator)\) not viable: "
     r"cannot bind reference in address space '__constant'"
 )
+# A temporary has no address space, so members for every space seem to fit it.
+_AMBIGUOUS_MEMBER = re.compile(r"call to member function '\w+' is ambiguous")
+_AMBIGUOUS_SUBSCRIPT = "use of overloaded operator '[]' is ambiguous"
 _ASSIGNMENT = re.compile(r"(?:[-+*/%&|^]|<<|>>)?=(?!=)")
 
 
@@ -25,14 +28,23 @@ def repair(source: Source, errors: list[Diagnostic]) -> bool:
             continue
         if _SWIZZLE.match(error.message):
             swizzles.add(source.token_at(error.line, error.column))
+        elif _AMBIGUOUS_MEMBER.match(error.message):
+            dot = source.token_at(error.line, error.column) - 1
+            if source.text(dot) == ".":
+                wrapped.add(("__sim::in_thread", source.operand_start(dot - 1), dot - 1))
+        elif error.ranges and error.message.startswith(_AMBIGUOUS_SUBSCRIPT):
+            wrapped.add(("__sim::in_thread", *_tokens(source, error.ranges[0])))
         elif error.ranges and (wrapper := _wrapper(error)):
-            line, column, last_line, end = error.ranges[-1]
-            first, last = source.token_at(line, column), source.token_at(last_line, end - 1)
-            wrapped.add((wrapper, first, last))
+            wrapped.add((wrapper, *_tokens(source, error.ranges[-1])))
 
     changed = [_swizzle(source, index) for index in swizzles]
     changed += [_wrap(source, *operand) for operand in sorted(wrapped)]
     return any(changed)
+
+
+def _tokens(source: Source, span: tuple[int, ...]) -> tuple[int, int]:
+    line, column, last_line, end = span
+    return source.token_at(line, column), source.token_at(last_line, end - 1)
 
 
 def _wrapper(error: Diagnostic) -> str | None:

@@ -18,6 +18,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.MULTILINE | re.ASCII,
 )
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
+_OPENERS = {")": "(", "]": "[", "}": "{", ">": "<"}
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,34 @@ class Source:
             if depth == 0:
                 return position
         return len(self.texts) - 1
+
+    def opener(self, index: int) -> int:
+        """The index of the bracket that the one at `index` closes, or 0."""
+        closer, depth = self.texts[index], 0
+        opener = _OPENERS[closer]
+        for position in range(index, -1, -1):
+            depth += (self.texts[position] == closer) - (self.texts[position] == opener)
+            if depth == 0:
+                return position
+        return 0
+
+    def operand_start(self, last: int) -> int:
+        """Where a chain of calls, subscripts and members, such as `f<T>(x).y[0]`, begins."""
+        first = last
+        while first > 0:
+            if self.texts[first] in _OPENERS:
+                first = self.opener(first)
+                before = self.text(first - 1)
+                named = before.isidentifier() and before not in ("return", "else")
+                templated = before == ">" and not self.tokens[first - 1].space
+                if not (named or templated or before == "]"):
+                    break
+                first -= 1
+            elif self.text(first - 1) in (".", "->", "::"):
+                first -= 2
+            else:
+                break
+        return first
 
     def outermost(self, start: int, stop: int) -> list[int]:
         """The indices in a declaration that lie outside all brackets, openers included."""

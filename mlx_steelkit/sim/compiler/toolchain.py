@@ -68,9 +68,9 @@ def host() -> Target:
 def zig() -> Path:
     spec = importlib.util.find_spec("ziglang")
     if spec is None or spec.origin is None:
-        extra = "sim" if sys.platform == "darwin" else "cpu"
         raise ImportError(
-            f"the simulator's compiler is not installed: pip install 'mlx-steelkit[{extra}]'"
+            "the simulator's compiler is not installed: pip install 'mlx-steelkit[sim]' "
+            "(the [cpu] extra includes it)"
         )
     return Path(spec.origin).parent / "zig"
 

@@ -19,6 +19,7 @@ struct Buffer {
   u8* touched;     // outputs only: which pages of cells are in use
   u32 item_size;
   u32 initialised;
+  u64 phase;  // the low bits that `address` would have on a Mac
 };
 
 struct Variable {

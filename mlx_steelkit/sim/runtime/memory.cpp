@@ -2,10 +2,10 @@
 //
 // Such a kernel never sees a buffer's address. Its pointers are tagged,
 //
-//     [ slot + 1 : 8 ][ 2^55 + (address mod 4096) + offset : 56 ]
+//     [ slot + 1 : 8 ][ 2^55 + phase + offset : 56 ]
 //
-// so an access names the buffer it was derived from however far it strays, and keeps the
-// real alignment. __sim_access turns the pointer into an address. Tag 0 is ordinary memory.
+// so an access names the buffer it was derived from however far it strays, and is aligned
+// as on a Mac. __sim_access turns the pointer into an address. Tag 0 is ordinary memory.
 
 #include <string.h>
 
@@ -14,14 +14,14 @@
 namespace __sim {
 namespace {
 
-constexpr u64 kTagShift = 56, kBias = 1ul << 55, kAlignmentBits = 4095;
+constexpr u64 kTagShift = 56, kBias = 1ul << 55;
 constexpr u32 kWrites = 1, kAtomic = 2, kReads = 4;  // as in compiler/instrument.py
 
 // Words on both sides of a local array hold this, xor their own address.
 constexpr u64 kRedZone = 0xfff7'5afe'7ff7'ed2eul;
 
-u64 tagged(u32 slot, u64 address) {
-  return (u64(slot + 1) << kTagShift) + kBias + (address & kAlignmentBits);
+u64 tagged(u32 slot, u64 phase) {
+  return (u64(slot + 1) << kTagShift) + kBias + phase;
 }
 
 struct Request {
@@ -132,11 +132,11 @@ void check_output(Worker& worker, const Buffer& buffer, Request request) {
   }
 }
 
-void require_within(Worker& worker, const Request& request, u64 address, i64 begin, i64 end) {
+void require_within(Worker& worker, const Request& request, u64 phase, i64 begin, i64 end) {
   if (request.offset < begin || request.offset > end - i64(request.size)) {
     refuse(worker, FaultKind::out_of_bounds, request);
   }
-  if ((address + request.offset) & (request.alignment - 1)) {
+  if ((phase + request.offset) & (request.alignment - 1)) {
     refuse(worker, FaultKind::misaligned, request);
   }
 }
@@ -149,8 +149,8 @@ void require_within(Worker& worker, const Request& request, u64 address, i64 beg
 
   if (slot < job.buffer_count) {
     const Buffer& buffer = job.buffers[slot];
-    Request request{slot, i64(pointer - tagged(slot, buffer.address)), size, mode, alignment};
-    require_within(worker, request, buffer.address, buffer.begin, buffer.end);
+    Request request{slot, i64(pointer - tagged(slot, buffer.phase)), size, mode, alignment};
+    require_within(worker, request, buffer.phase, buffer.begin, buffer.end);
     if (buffer.cells) check_output(worker, buffer, request);
     else if (written) refuse(worker, FaultKind::read_only, request);
     report.read[slot] += read;
@@ -158,13 +158,13 @@ void require_within(Worker& worker, const Request& request, u64 address, i64 beg
     return buffer.address + request.offset;
   }
   if (variable < job.variable_count) {
-    u64 address = u64(worker.threadgroup_memory + job.variables[variable].offset);
-    Request request{slot, i64(pointer - tagged(slot, address)), size, mode, alignment};
-    require_within(worker, request, address, 0, job.variables[variable].size);
+    auto [start, bytes] = job.variables[variable];
+    Request request{slot, i64(pointer - tagged(slot, start)), size, mode, alignment};
+    require_within(worker, request, start, 0, bytes);
     check_threadgroup(worker, variable, request);
     report.threadgroup_read += read;
     report.threadgroup_written += written;
-    return address + request.offset;
+    return u64(worker.threadgroup_memory + start + request.offset);
   }
   refuse(worker, FaultKind::wild_pointer, {kUnknown, i64(pointer), size, mode, alignment});
 }
@@ -212,13 +212,14 @@ extern "C" {
 
 u64 __sim_buffer(u32 index) {
   const Job& job = *this_worker().job;
-  return job.checked ? tagged(index, job.buffers[index].address) : job.buffers[index].address;
+  return job.checked ? tagged(index, job.buffers[index].phase) : job.buffers[index].address;
 }
 
 u64 __sim_threadgroup(u32 variable, u64, u64, u64) {
   Worker& worker = this_worker();
-  u64 address = u64(worker.threadgroup_memory + worker.job->variables[variable].offset);
-  return worker.job->checked ? tagged(kMaxBuffers + variable, address) : address;
+  u32 start = worker.job->variables[variable].offset;
+  if (worker.job->checked) return tagged(kMaxBuffers + variable, start);
+  return u64(worker.threadgroup_memory + start);
 }
 
 u64 __sim_access(u64 pointer, u64 size, u32 mode, u32 alignment, u32 line) {

@@ -1,6 +1,10 @@
 // Runs a threadgroup. Each lane runs until it needs other lanes, then hands over to the
 // next. The last one completes the operation that comes first in the program and resumes
-// the lanes that waited on it. A simdgroup runs until all of it is at a threadgroup barrier.
+// the lanes that waited on it.
+//
+// Checked, a simdgroup runs until all of it is at a threadgroup barrier. Unchecked, simdgroups
+// also take turns at each shuffle or reduction. That is nearer to a GPU's pace, so a racy kernel
+// that gets away with it on a Mac usually gives the same answer here.
 
 #include <string.h>
 #include <sys/mman.h>
@@ -87,12 +91,24 @@ Fiber* chain(Fiber* lanes, u32 active) {
   return first;
 }
 
-// Resumes the first simdgroup from `thread` on that has lanes to run.
-Fiber* resume_simdgroup(Worker& worker, u32 thread) {
-  for (; thread < worker.threads; thread += kLanes) {
-    if (u32 active = worker.at_barrier[thread / kLanes]) return chain(worker.fibers + thread, active);
+// Takes the ready lanes of the first simdgroup that has any, going round from `start`.
+Fiber* take_ready(Worker& worker, u32 start) {
+  for (u32 i = 0, count = (worker.threads + kLanes - 1) / kLanes; i < count; i++) {
+    Fiber*& ready = worker.ready[(start + i) % count];
+    if (Fiber* first = ready) {
+      ready = nullptr;
+      return first;
+    }
   }
   return nullptr;
+}
+
+// Readies the lanes that wait for the whole threadgroup, and takes the first simdgroup's.
+Fiber* pass_barrier(Worker& worker) {
+  for (u32 simd = 0; simd * kLanes < worker.threads; simd++) {
+    worker.ready[simd] = chain(worker.fibers + simd * kLanes, worker.at_barrier[simd]);
+  }
+  return take_ready(worker, 0);
 }
 
 void gather(Worker& worker, Fiber* fibers, u32 count) {
@@ -106,7 +122,7 @@ void gather(Worker& worker, Fiber* fibers, u32 count) {
 
 // Every simdgroup is finished or waits for the whole threadgroup.
 Fiber* release_threadgroup(Worker& worker) {
-  Fiber* first = resume_simdgroup(worker, 0);
+  Fiber* first = pass_barrier(worker);
   if (!first) return nullptr;
 
   if (worker.job->checked || first->wait == Wait::group_gather) {
@@ -128,6 +144,7 @@ Fiber* release_threadgroup(Worker& worker) {
 }
 
 // Completes a simdgroup's earliest operation, unless that needs the whole threadgroup.
+// Returns its lanes if they are to go on at once.
 Fiber* release_lanes(Worker& worker, Simdgroup simd) {
   u32 active = active_lanes(worker, simd);
   Fiber& first = simd.lanes[active ? __builtin_ctz(active) : 0];
@@ -150,6 +167,9 @@ Fiber* release_lanes(Worker& worker, Simdgroup simd) {
       break;
     default:
       exchange(worker, simd.lanes, active);
+      if (worker.job->checked) break;
+      worker.ready[first.index / kLanes] = chain(simd.lanes, active);
+      return nullptr;
   }
   return chain(simd.lanes, active);
 }
@@ -169,7 +189,7 @@ bool is_repeated_mma(const Fiber* lanes) {
     multiply_matrices(worker, simd.lanes);
   } else {
     next = release_lanes(worker, simd);
-    if (!next) next = resume_simdgroup(worker, simd.lanes->index + kLanes);
+    if (!next) next = take_ready(worker, self.index / kLanes + 1);
     if (!next) next = release_threadgroup(worker);
     if (!next) return __sim_switch(&self.stack_pointer, worker.host_stack_pointer, 0);
   }
@@ -245,7 +265,7 @@ void run_threadgroup(Worker& worker, u64 group) {
   }
   memset(worker.threadgroup_memory, 0xff, job.threadgroup_bytes);
   begin_history(worker);
-  worker.current = resume_simdgroup(worker, 0);
+  worker.current = pass_barrier(worker);
   __sim_switch(&worker.host_stack_pointer, worker.current->stack_pointer, 0);
 }
 

@@ -76,6 +76,7 @@ struct Worker {
   u64 group;
   u32 position[3], size[3], threads;
   u32 at_barrier[kMaxThreads / kLanes];  // each simdgroup's lanes that the next release resumes
+  Fiber* ready[kMaxThreads / kLanes];    // each simdgroup's chain of lanes that can run now
   u32 guarded_stacks;
   bool gathering;  // the current fiber may touch the other fibers' stacks
 

@@ -32,41 +32,41 @@ template <typename T> using __word = enable_if_t<sizeof(T) <= 4, T>;
 template <typename T> using __word_integer = enable_if_t<sizeof(T) == 4 && __is_integral(T), T>;
 template <typename T> using __word_number = enable_if_t<sizeof(T) == 4, T>;
 
-#define __SIM_FETCH(space, name, Operand)                                                      \
-  template <typename T>                                                                        \
+// Clang's built-ins move only integers by value.
+template <typename T> using __bits = conditional_t<sizeof(T) == 1, uchar, uint>;
+
+#define __SIM_FETCH(space, name, Operand)                                                          \
+  template <typename T>                                                                            \
   T atomic_fetch_##name##_explicit(volatile space atomic<T>* at, Operand<T> value, memory_order) { \
     return __atomic_fetch_##name(&at->__stored, value, memory_order_relaxed);                      \
   }
 
-#define __SIM_ATOMICS(space, Addend)                                                            \
-  template <typename T>                                                                         \
-  __word<T> atomic_load_explicit(const volatile space atomic<T>* at, memory_order) {            \
-    T value;                                                                                    \
-    __atomic_load(&at->__stored, &value, memory_order_relaxed);                                     \
-    return value;                                                                               \
-  }                                                                                             \
-  template <typename T>                                                                         \
-  void atomic_store_explicit(volatile space atomic<T>* at, __word<T> value, memory_order) {     \
-    __atomic_store(&at->__stored, &value, memory_order_relaxed);                                    \
-  }                                                                                             \
-  template <typename T>                                                                         \
-  T atomic_exchange_explicit(volatile space atomic<T>* at, __word<T> value, memory_order) {     \
-    T before;                                                                                   \
-    __atomic_exchange(&at->__stored, &value, &before, memory_order_relaxed);                        \
-    return before;                                                                              \
-  }                                                                                             \
-  template <typename T>                                                                         \
-  bool atomic_compare_exchange_weak_explicit(                                                   \
-      volatile space atomic<T>* at, thread __word<T>* expected, __word<T> value,                \
-      memory_order, memory_order) {                                                             \
-    using Bits = conditional_t<sizeof(T) == 1, uchar, uint>;                                    \
-    return __atomic_compare_exchange_n(                                                         \
-        (volatile space Bits*)at, (thread Bits*)expected, as_type<Bits>(value), false,          \
-        memory_order_relaxed, memory_order_relaxed);                                            \
-  }                                                                                             \
-  __SIM_FETCH(space, add, Addend) __SIM_FETCH(space, sub, Addend)                               \
-  __SIM_FETCH(space, min, __word_integer) __SIM_FETCH(space, max, __word_integer)               \
-  __SIM_FETCH(space, and, __word_integer) __SIM_FETCH(space, or, __word_integer)                \
+#define __SIM_ATOMICS(space, Addend)                                                               \
+  template <typename T>                                                                            \
+  __word<T> atomic_load_explicit(const volatile space atomic<T>* at, memory_order) {               \
+    return as_type<T>(__atomic_load_n((const volatile space __bits<T>*)at, memory_order_relaxed)); \
+  }                                                                                                \
+  template <typename T>                                                                            \
+  void atomic_store_explicit(volatile space atomic<T>* at, __word<T> value, memory_order) {        \
+    __atomic_store_n(                                                                              \
+        (volatile space __bits<T>*)at, as_type<__bits<T>>(value), memory_order_relaxed);           \
+  }                                                                                                \
+  template <typename T>                                                                            \
+  T atomic_exchange_explicit(volatile space atomic<T>* at, __word<T> value, memory_order) {        \
+    return as_type<T>(__atomic_exchange_n(                                                         \
+        (volatile space __bits<T>*)at, as_type<__bits<T>>(value), memory_order_relaxed));          \
+  }                                                                                                \
+  template <typename T>                                                                            \
+  bool atomic_compare_exchange_weak_explicit(                                                      \
+      volatile space atomic<T>* at, thread __word<T>* expected, __word<T> value,                   \
+      memory_order, memory_order) {                                                                \
+    return __atomic_compare_exchange_n(                                                            \
+        (volatile space __bits<T>*)at, (thread __bits<T>*)expected, as_type<__bits<T>>(value),     \
+        false, memory_order_relaxed, memory_order_relaxed);                                        \
+  }                                                                                                \
+  __SIM_FETCH(space, add, Addend) __SIM_FETCH(space, sub, Addend)                                  \
+  __SIM_FETCH(space, min, __word_integer) __SIM_FETCH(space, max, __word_integer)                  \
+  __SIM_FETCH(space, and, __word_integer) __SIM_FETCH(space, or, __word_integer)                   \
   __SIM_FETCH(space, xor, __word_integer)
 
 __SIM_ATOMICS(device, __word_number)

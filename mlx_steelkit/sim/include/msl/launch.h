@@ -68,6 +68,10 @@ constexpr auto widened(T value) {
   else return value;
 }
 
+// A temporary, as an object in thread memory.
+template <typename T>
+constexpr thread T& in_thread(thread T&& temporary) { return temporary; }
+
 // A copy of an object in constant memory, which no implicit copy constructor can bind.
 template <typename T>
 T copied(const constant T& object) {

@@ -4,14 +4,16 @@ namespace __sim {
 
 template <typename T>
 constexpr constant bool is_lane_scalar =
-    __is_arithmetic(T) && sizeof(T) <= 4 && !__is_same(T, bool) && !__is_same(T, bfloat);
+    __is_arithmetic(T) && !__is_same(T, bool) && !__is_same(T, bfloat);
 
-// T, if lanes can exchange it: bool, bfloat and 64-bit integers they cannot.
+// T, unless it is bool or bfloat. A 64-bit integer is let in to be refused by name, or it would
+// convert silently to fit the bfloat overloads in MLX's preamble.
 template <typename T>
 using lane_value = metal::enable_if_t<is_lane_scalar<metal::__element<T>>, T>;
 
 template <typename T>
 u32 to_bits(T value) {
+  static_assert(sizeof(T) <= 4, "lanes cannot exchange 64-bit integers");
   if constexpr (__is_integral(T)) return u32(value);
   else return as_type<u32>(float(value));
 }

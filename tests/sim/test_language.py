@@ -1,0 +1,223 @@
+"""Valid MSL compiles and means what it should, checked or not."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from sim.harness import launch
+
+from mlx_steelkit import sim
+
+both_modes = pytest.mark.parametrize("checked", [True, False], ids=["checked", "unchecked"])
+
+
+def failing(claims, header="", setup="", *, checked=True, **inputs):
+    """The claims, each `statements; condition`, that do not hold in a kernel."""
+    lines = [setup]
+    for index, claim in enumerate(claims):
+        statements, _, condition = claim.rpartition(";")
+        lines.append(f"{{ {statements}; out[{index}] = bool({condition}); }}")
+    run = sim.Run(checked=checked)
+    held = launch("\n".join(lines), header, size=len(claims), dtype=mx.int32, run=run, **inputs)
+    return [claim for claim, result in zip(claims, held.tolist(), strict=True) if result != 1]
+
+
+@both_modes
+def test_vectors(checked):
+    claims = [
+        "sizeof(float3) == 16 && alignof(half4) == 8 && sizeof(vec<half, 8>) == 16",
+        "sizeof(packed_float3) == 12 && alignof(packed_half4) == 2",
+        "all(float4(float2(1, 2), 3, 4.0h) == v) && all(float3(2) == 2)",
+        "float4 w = {1, 2, 3, 4}; all(w == v)",
+        "all(v.wzyx == float4(4, 3, 2, 1)) && all(v.xxy == float3(1, 1, 2)) && v.b == 3",
+        "v.zw.yx.x == 4",
+        "float4 w = v; w.xz = w.zx; w.yw += 1; w.a = 9; all(w == float4(3, 3, 1, 9))",
+        "all(v * 2 + v == 3 * v) && all(-v < 0) && !any(v > 4)",
+        "int2 a(7, 8); a %= 4; a <<= 1; a++; all(a == int2(7, 1))",
+        "all(int4(v * 0.6f) == int4(0, 1, 1, 2)) && all(float4(half4(v)) == v)",
+        "all(float4(bfloat4(half4(v))) == v) && all(static_cast<half4>(v) == half4(v))",
+        "packed_float4 p = v; float4 w = p + v; w[3] == 8 && p[1] == 2",
+        "vec<float, 8> e(1); e[7] = 3; (e + e)[7] == 6",
+        "all(select(v, -v, v > 2) == float4(1, 2, -3, -4)) && all(max(v, 2.0f).xy == 2)",
+        "dot(v, v) == 30 && length(float2(3, 4)) == 5 && cross(v.xyz, v.yzw).y == 2",
+        "as_type<uint>(half2(1, 2)) == 0x40003c00 && as_type<uchar4>(0x04030201).z == 3",
+        "all(table[1] == float2(3, 4)) && table[0].yx.x == 2 && table[1][0] == 3",
+        "constexpr int2 c = int2(1, 2) * 2; static_assert(c.y == 4); c[0] == 2",
+        "all(((const device float4*)x)[1].xy == float2(4, 5))",
+        "float4 w = *(const device packed_float4*)(x + 1); w.w == 4",
+        "shared[0] = v; shared[0].xy = 0; shared[0] += 1; shared[0][2] *= 2; shared[0].z == 8",
+        "all(clamp(int2(-3, 9), 0, 5) == int2(0, 5)) && all(floor(v / 2) == float4(0, 1, 1, 2))",
+    ]
+    header = "constant float2 table[] = {float2(1, 2), {3, 4}};\n"
+    setup = "const float4 v(1, 2, 3, 4); threadgroup float4 shared[1];"
+    assert failing(claims, header, setup, checked=checked, x=mx.arange(8.0)) == []
+
+
+@both_modes
+def test_scalars(checked):
+    claims = [
+        "sizeof(1.0) == 4 && sizeof(1.0h) == 2 && sizeof(1.5bf) == 2 && sizeof(1ull) == 8",
+        "0x1bf == 447 && float(1.5bf) == 1.5f",
+        "half h = x[1]; h += 2048.0h; h == 2048.0h",
+        "bfloat b = bfloat(x[1]); bfloat(256) + b + b == bfloat(256)",
+        "bfloat b = 0; b += bfloat(x[3]); float f = b; f == 3",
+        "half h = x[3]; static_cast<half>(bfloat(h)) == 3 && (half)(bfloat)h == 3",
+        "as_type<ushort>(bfloat(1.00390625f * x[1])) == 0x3f80",
+        "as_type<ushort>(bfloat(1.01171875f * x[1])) == 0x3f82",
+        "float(bfloat(long(x[3]))) == 3 && float(exp(bfloat(x[0]))) == 1",
+        "uint s = 33 * x[1]; (1u << s) == 2",
+        "char c = -1; c < 0",
+        "popcount(0xf0u) == 4 && clz(ushort(1)) == 15 && ctz(0u) == 32",
+        "mulhi(0x80000000u, 6u) == 3 && reverse_bits(uchar(1)) == 128 && rotate(1u << 31, 2u) == 2",
+        "extract_bits(0xabcdu, 4, 8) == 0xbc && extract_bits(0xf0, 4, 4) == -1",
+        "insert_bits(0xffffu, 0u, 4, 8) == 0xf00f && addsat(uchar(200), uchar(99)) == 255",
+        "absdiff(-3, 4) == 7 && hadd(3, 4) == 3 && abs(-2) == 2 && median3(3, 1, 2) == 2",
+        "numeric_limits<half>::max() == HALF_MAX && numeric_limits<short>::min() == -32768",
+        "Limits<float>::min == -INFINITY && Limits<uint8_t>::max == 255",
+        "isnan(NAN) && isinf(1 / x[0]) && max(NAN, 1.0f) == 1 && signbit(-x[0])",
+        "int e; frexp(x[6], e) == 0.75f && e == 3 && ldexp(0.75f, e) == 6",
+        "fma(x[1] + 0x1p-23f, x[1] - 0x1p-23f, -1.0f) == -0x1p-46f",
+        "mix(2.0f, 4.0f, 0.5f) == 3 && step(1.0f, 0.5f) == 0 && smoothstep(0.0f, 2.0f, 1.0f) == 0.5",
+        "sinpi(x[3]) == 0 && cospi(x[3]) == -1 && fract(-0.25f) == 0.75f && sign(-x[2]) == -1",
+    ]
+    assert failing(claims, checked=checked, x=mx.arange(8.0)) == []
+
+
+CLASSES = """
+struct Pair { int a, b; };
+constant Pair pairs[] = {{1, 2}, {3, 4}};
+int total(Pair pair) { return pair.a + pair.b; }
+
+struct Counter {
+  static constant constexpr const int kStep = 2;
+  int counts[2];
+  Counter(int start) thread { reset(start); }
+  void reset(int start) thread { counts[0] = counts[1] = start; }
+  thread int& first() { return counts[0]; }
+  thread int* data() thread { return counts; }
+  int space() const thread { return 1; }
+  int space() const threadgroup { return 2; }
+};
+Counter counter(int start) { return Counter(start); }
+
+int space(const device float*) { return 3; }
+int space(const constant int*) { return 4; }
+int space(const thread int*) { return 5; }
+int twice(const thread int& value) { return 2 * value; }
+int factorial(int n) { return n ? n * factorial(n - 1) : 1; }
+
+template <typename T> void exchange(thread T& a, thread T& b) { T kept = a; a = b; b = kept; }
+template <typename T> void fill(thread T* to, T value) { vec<T, 2> both = value; *to = both.y; }
+template <typename T, int N> T last(const thread T (&items)[N]) { return items[N - 1]; }
+struct Bits { uint low : 4, high : 4; };
+
+#define SHARED(name) threadgroup int name[2]
+"""
+
+
+@both_modes
+def test_classes_and_address_spaces(checked):
+    claims = [
+        "Pair p = pairs[1]; Pair q(pairs[0]); q = pairs[i]; total(pairs[1]) + p.a + q.b == 12",
+        "Counter c = counter(3); c.first() += Counter::kStep; c.data()[0] == 5",
+        "counter(0).space() == 1 && ((threadgroup Counter*)a)->space() == 2",
+        "int n = 0; space(x) == 3 && space(&pairs[0].a) == 4 && space(&n) == 5",
+        "twice(i + 2) == 4 && factorial(5) == 120",
+        "Counter c(1); int n = 2; exchange(c.first(), n); n == 1 && c.first() == 2",
+        "Counter c(1); int n; fill(&n, 7); fill(c.data(), 8); n == 7 && c.first() == 8",
+        "float items[] = {1, 2, 3}; last(items) == 3",
+        "pair = Pair{5, 6}; Pair p = pair; total(pair) + p.a == 16",
+        "a[1] = 1; b[0][1] = 2; c = 3; macro[1] = 4; a[1] + b[0][1] + c + macro[1] == 10",
+        "threadgroup int* p = a; threadgroup auto& r = *p; r = 6; a[0] == 6",
+        "ulong(&wide) % 64 == 0",
+        "int local = 1, global = 2, generic = 3, pipe = 4; local + global + generic + pipe == 10",
+        "int sum = 0; auto add = [&](auto n) { sum += n; }; add(2); add(3u); sum == 5",
+        "array<int, 3> items = {1, 2, 3}; items[1] = 5; items[1] + items.size() == 8",
+        "float f = 1; reinterpret_cast<thread uint&>(f) += 1 << 23; f == 2",
+        "float f = 1; int n = (thread int&)f; (thread int&)f = 0; n == 0x3f800000 && f == 0",
+        "Bits bits = {1, 2}; bits.high == 2",
+        "static constexpr int kFour = 4; kFour == 4",
+        "complex64_t z(0, 1); (z * z).real == -1",
+    ]
+    setup = """
+        threadgroup Pair pair;
+        threadgroup int a[2], b[2][2], c;
+        SHARED(macro);
+        alignas(64) threadgroup conditional_t<(2 > 1), char, int> wide[3];
+    """
+    assert failing(claims, CLASSES, setup, checked=checked, x=mx.arange(8.0)) == []
+
+
+FUNCTIONS = {
+    "exp(v)": np.exp,
+    "fast::exp2(v)": np.exp2,
+    "exp10(v)": lambda v: 10**v,
+    "log(v)": np.log,
+    "log2(v)": np.log2,
+    "log10(v)": np.log10,
+    "log1p(v)": np.log1p,
+    "sqrt(v)": np.sqrt,
+    "precise::rsqrt(v)": lambda v: v**-0.5,
+    "sin(v)": np.sin,
+    "cos(v)": np.cos,
+    "tan(v)": np.tan,
+    "asin(v)": np.arcsin,
+    "acos(v)": np.arccos,
+    "atan2(v, 2.0f)": lambda v: np.arctan2(v, 2),
+    "sinh(v)": np.sinh,
+    "cosh(v)": np.cosh,
+    "precise::tanh(v)": np.tanh,
+    "atanh(v)": np.arctanh,
+    "pow(v, 2.5f)": lambda v: v**2.5,
+    "fmod(v, 0.25f)": lambda v: np.fmod(v, 0.25),
+    "cospi(v / 4)": lambda v: np.cos(np.pi * v / 4),
+    "ceil(v * 8)": lambda v: np.ceil(v * 8),
+    "exp(float2(0, v)).y": np.exp,
+}
+
+
+def test_math_matches_numpy():
+    x = mx.random.uniform(0.1, 0.9, (16,))
+    source = "float v = x[i];" + "".join(
+        f"out[{row} * 16 + i] = {call};" for row, call in enumerate(FUNCTIONS)
+    )
+    out = np.array(launch(source, threads=16, size=16 * len(FUNCTIONS), x=x)).reshape(-1, 16)
+    for got, (call, reference) in zip(out, FUNCTIONS.items(), strict=True):
+        np.testing.assert_allclose(got, reference(np.array(x, np.float64)), rtol=1e-6, err_msg=call)
+
+
+@both_modes
+def test_atomics_across_threadgroups(checked):
+    source = """
+        threadgroup atomic_int count;
+        if (thread_index_in_threadgroup == 0) atomic_store_explicit(&count, 0, memory_order_relaxed);
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        atomic_fetch_add_explicit(&count, 1, memory_order_relaxed);
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+
+        atomic_fetch_add_explicit(out, 0.5f, memory_order_relaxed);
+        atomic_fetch_add_explicit(out + 1, atomic_load_explicit(&count, memory_order_relaxed),
+                                  memory_order_relaxed);
+        float seen = atomic_load_explicit(out + 2, memory_order_relaxed);
+        while (seen < i && !atomic_compare_exchange_weak_explicit(
+                   out + 2, &seen, float(i), memory_order_relaxed, memory_order_relaxed)) {}
+    """
+    run = sim.Run(checked=checked)
+    out = launch(source, threads=20000, group=50, size=3, atomic=True, init_value=0, run=run)
+    assert out.tolist() == [10000, 20000 * 50, 19999]
+
+
+def test_text_that_looks_like_code_stays_text():
+    header = (
+        '// größe: threadgroup float a[9999]; double "\r\n'
+        '/* thread */ constant char note[] = "double; threadgroup int x; é \\" {";\r\n'
+        'constant char raw[] = R"(goto "\n})";\r\n'
+        "constant char brace = '{';\r\n"
+    )
+    source = "threadgroup int a[1'0]; // it's {\r\na[9] = note[0] + raw[0]; out[0] = a[9] + brace;"
+    assert launch(source, header).item() == ord("d") + ord("g") + ord("{")
+
+
+def test_byte_order_mark_is_named():
+    with pytest.raises(sim.CompileError, match="ASCII") as caught:
+        launch("out[0] = 1;", "\ufeffconstant int n = 1;\n")
+    assert (caught.value.file, caught.value.line) == ("<header>", 1)

@@ -1,0 +1,155 @@
+"""Simdgroup, quad and matrix functions, with all lanes active or only some."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from sim.harness import launch
+
+from mlx_steelkit import sim
+
+LANES = np.arange(32)
+QUADS = LANES // 4 * 4
+
+
+@pytest.fixture(params=[True, False], ids=["checked", "unchecked"])
+def run(request):
+    return sim.Run(checked=request.param)
+
+
+def per_lane(expressions, run, guard="true", threads=32):
+    """Each expression's value in each lane; -1 where `guard` is false."""
+    source = "".join(
+        f"if ({guard}) out[{row * threads} + i] = int({expression});\n"
+        for row, expression in enumerate(expressions)
+    )
+    size = threads * len(expressions)
+    out = launch(source, threads=threads, size=size, dtype=mx.int32, init_value=-1, run=run)
+    return dict(zip(expressions, out.reshape(-1, threads).tolist(), strict=True))
+
+
+def as_lists(expected, active=True):
+    return {
+        key: np.where(active, value + 0 * LANES, -1).tolist() for key, value in expected.items()
+    }
+
+
+def test_all_lanes(run):
+    expected = {
+        "simd_sum(i)": 496,
+        "simd_max(-int(i))": 0,
+        "simd_min(float(i) - 3)": -3,
+        "simd_product(half(i < 5 ? 2 : 1))": 32,
+        "simd_or(i) + simd_and(i | 2) + simd_xor(i + 1)": 31 + 2 + 32,
+        "simd_sum(float2(1, i)).y": 496,
+        "simd_sum(bfloat(1))": 32,
+        "simd_prefix_inclusive_sum(i)": LANES.cumsum(),
+        "simd_prefix_exclusive_sum(float(i))": LANES.cumsum() - LANES,
+        "simd_broadcast(i, 7)": 7,
+        "simd_shuffle(short(-i), 31 - i)": LANES - 31,
+        "simd_shuffle_xor(bfloat(i), 5)": LANES ^ 5,
+        "simd_shuffle_down(i, 3)": np.where(LANES < 29, LANES + 3, LANES),
+        "simd_shuffle_down(long(i) << 32, 1) >> 32": np.minimum(LANES + 1, 31),
+        "simd_shuffle_up(i, 3)": np.where(LANES >= 3, LANES - 3, LANES),
+        "simd_shuffle_rotate_up(i, 3)": (LANES - 3) % 32,
+        "simd_shuffle_and_fill_down(i, i + 32, 3)": LANES + 3,
+        "simd_shuffle_and_fill_up(i, i + 99, 1, 4)": np.where(LANES % 4, LANES - 1, LANES + 102),
+        "simd_vote::vote_t(simd_ballot(i < 3))": 7,
+        "simd_any(i == 9) + 2 * simd_all(i < 31)": 1,
+        "quad_sum(i)": 4 * QUADS + 6,
+        "quad_broadcast(i, 2)": QUADS + 2,
+        "quad_shuffle_xor(i, 1)": LANES ^ 1,
+        "quad_prefix_inclusive_sum(1)": LANES % 4 + 1,
+        "quad_any(i == 9)": QUADS == 8,
+    }
+    assert per_lane(expected, run) == as_lists(expected)
+
+
+def test_partial_mask(run):
+    active = LANES % 3 == 1
+    expected = {
+        "simd_sum(i)": LANES[active].sum(),
+        "simd_min(i)": 1,
+        "simd_prefix_exclusive_sum(1)": LANES // 3,
+        "simd_broadcast_first(i)": 1,
+        "simd_is_first()": LANES == 1,
+        "simd_all(i % 3 == 1)": 1,
+        "popcount(ulong(simd_active_threads_mask()))": active.sum(),
+        "quad_sum(1)": active.reshape(8, 4).sum(1).repeat(4),
+        "isnan(simd_shuffle(1.0f, 0))": 1,
+    }
+    assert per_lane(expected, run, "i % 3 == 1") == as_lists(expected, active)
+
+
+def test_partial_simdgroup(run):
+    assert per_lane(["simd_sum(1)"], run, threads=40)["simd_sum(1)"] == [32] * 32 + [8] * 8
+
+
+def test_lanes_meet_again_after_diverging(run):
+    header = "int active() { return simd_sum(1); }\n"
+    source = """
+        int n = 0;
+        if (i < 4) n = active(); else if (i < 12) n = active();
+        out[i] = n;
+        out[32 + i] = active();
+
+        int top = 0, inner = 0;
+        for (int step = 0; step < 3; step++) {
+            top += active();
+            if (i % 2) continue;
+            for (uint k = 0; k < i / 16 + 1; k++) inner += active();
+        }
+        out[64 + i] = top;
+        out[96 + i] = inner;
+
+        if (i >= 20) return;
+        out[128 + i] = active();
+    """
+    out = launch(source, header, threads=32, size=160, dtype=mx.int32, init_value=0, run=run)
+    branches, after, top, inner, survivors = out.reshape(5, 32).tolist()
+    assert branches == [4] * 4 + [8] * 8 + [0] * 20
+    assert after == [32] * 32
+    assert top == [96] * 32
+    assert inner == [3 * 16, 0] * 8 + [3 * (16 + 8), 0] * 8
+    assert survivors == [20] * 20 + [0] * 12
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
+def test_matrix_load_multiply_store(run, dtype):
+    source = """
+        threadgroup T staged[64];
+        simdgroup_matrix<T, 8, 8> a, b, product, identity(T(1));
+        simdgroup_load(a, x, 16, ulong2(8, 1));
+        simdgroup_load(b, x, 16, 0, true);
+        simdgroup_multiply_accumulate(product, a, b, make_filled_simdgroup_matrix<T, 8, 8>(2));
+        simdgroup_store(product * identity, staged);
+        simdgroup_barrier(mem_flags::mem_threadgroup);
+        simdgroup_load(a, staged, 8, 0, true);
+        simdgroup_store(a, out);
+    """
+    x = mx.random.randint(-3, 4, (9, 16)).astype(dtype)
+    out = launch(source, threads=32, size=64, dtype=dtype, template=[("T", dtype)], run=run, x=x)
+    assert mx.array_equal(out.reshape(8, 8).T, x[1:, 8:] @ x[:8, :8].T + 2)
+
+
+def test_matrix_lane_layout():
+    source = "simdgroup_float8x8 m; simdgroup_load(m, x); out[i] = m.thread_elements()[1];"
+    bit = [LANES >> index & 1 for index in range(5)]
+    row, column = 4 * bit[4] + 2 * bit[2] + bit[1], 4 * bit[3] + 2 * bit[0]
+    assert launch(source, threads=32, x=mx.arange(64.0)).tolist() == list(8 * row + column + 1)
+
+
+@pytest.mark.parametrize(("scope", "width"), [("simd", 32), ("group", 64)])
+def test_gather_hook_runs_a_collective_once(run, scope, width):
+    source = f"""
+        float mine = i;
+        if (auto table = (thread ulong*)__sim_gather(__sim::Scope::{scope}, ulong(&mine))) {{
+            float total = 0;
+            for (int t = 0; t < {width}; t++) total += *(thread float*)table[t];
+            for (int t = 0; t < {width}; t++) *(thread float*)table[t] = total;
+            __sim_count_mma({width});
+        }}
+        out[i] = mine;
+    """
+    totals = np.arange(64).reshape(-1, width).sum(1).repeat(width)
+    assert launch(source, threads=64, run=run).tolist() == totals.tolist()
+    assert not run.checked or run.launches[0].counters.mma_flops == 64

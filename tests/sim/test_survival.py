@@ -1,0 +1,104 @@
+"""Whatever a kernel does, the interpreter lives and the next launch works."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sim.harness import launch
+
+from mlx_steelkit import sim
+from mlx_steelkit.sim.compiler import toolchain
+
+RECURSION = "int deep(int n) { volatile int a[8]; a[0] = n; return deep(n + 1) + a[0]; }\n"
+DISASTERS = {
+    "endless loop": ("while (true) {}", "timeout"),
+    "endless barriers": ("for (;;) threadgroup_barrier(mem_flags::mem_none);", "timeout"),
+    "recursion": ("out[i] = deep(0);", "stack-overflow"),
+    "huge local": ("volatile int a[1 << 20]; a[i] = 1; out[i] = a[0];", "stack-overflow"),
+    "wild pointer": ("*(volatile device int*)ulong(8 * i + 8) = 1;", "wild-pointer"),
+    "trap": ("__builtin_trap();", "trap"),
+}
+
+
+def healthy(run=None):
+    source = "int a[64]; for (int k = 0; k < 64; k++) a[k] = k; out[i] = simd_sum(a[i]);"
+    return launch(source, threads=64, group=32, run=run).tolist() == [496] * 32 + [1520] * 32
+
+
+@pytest.mark.parametrize("checked", [True, False], ids=["checked", "unchecked"])
+@pytest.mark.parametrize(("source", "kind"), DISASTERS.values(), ids=DISASTERS)
+def test_disaster_is_an_exception(source, kind, checked):
+    run = sim.Run(checked=checked, timeout=0.2 if kind == "timeout" else 60)
+    with pytest.raises(sim.KernelFault) as caught:
+        launch(source, RECURSION, threads=64, group=32, run=run)
+    assert caught.value.kind == kind
+    assert not checked or caught.value.line == 1
+    assert healthy(sim.Run(checked=checked))
+
+
+def test_timeout_is_for_each_threadgroup():
+    source = "float v = 0; for (int k = 0; k < 200000; k++) v += 1; out[i] = v;"
+    out = launch(source, threads=2000, group=1, run=sim.Run(timeout=0.5))
+    assert (out == 200000).all()
+
+
+def test_ctrl_c_stops_a_launch():
+    script = (
+        "import os, signal, threading, time\n"
+        "from sim.harness import launch\n"
+        "from sim.test_survival import healthy\n"
+        "def interrupt():\n"
+        "    while threading.active_count() < 3: time.sleep(0.05)\n"
+        "    os.kill(os.getpid(), signal.SIGINT)\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "threading.Thread(target=interrupt).start()\n"
+        "try: launch('while (true) {}')\n"
+        "except KeyboardInterrupt: print(healthy())\n"
+    )
+    assert python(script) == "True"
+
+
+def python(script, **environment):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def test_launches_from_several_threads():
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(lambda _: healthy(), range(6)))
+
+
+def test_cache_is_reused_and_survives_damage(tmp_path, monkeypatch):
+    script = "from sim.test_survival import healthy; print(healthy())"
+    assert python(script, STEELKIT_CACHE_DIR=str(tmp_path)) == "True"
+    for file in tmp_path.glob("simulator/*"):
+        if file.suffix != ".crc":
+            file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    assert python(script, STEELKIT_CACHE_DIR=str(tmp_path)) == "True"
+
+    monkeypatch.setenv("STEELKIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(toolchain, "attempt", lambda *_: pytest.fail("compiled again"))
+    assert healthy()
+
+
+def test_import_is_light():
+    script = (
+        "import sys, mlx_steelkit.sim\n"
+        "print([m for m in ('numpy', 'ziglang', 'mlx_steelkit.sim.launcher') if m in sys.modules])"
+    )
+    assert python(script) == "[]"
+
+
+def test_missing_compiler_names_the_extra():
+    script = (
+        "import sys; sys.modules['ziglang'] = None\n"
+        "from sim.harness import launch\n"
+        "try: launch('out[0] = 1;')\n"
+        "except ImportError as error: print(error)"
+    )
+    assert "mlx-steelkit[sim]" in python(script)
