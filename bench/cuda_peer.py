@@ -45,7 +45,7 @@ def kernel_times(calls: Mapping[str, Callable[[], None]]) -> dict[str, float]:
     separator = torch.zeros(1, device="cuda")
     for call in calls.values():
         call()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(CALLS):
             for call in calls.values():
                 call()

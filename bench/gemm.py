@@ -18,7 +18,8 @@ import mlx.core as mx
 
 import mlx_steelkit as sk
 from bench import cuda_peer
-from mlx_steelkit.dispatch.chips import local_chip
+from mlx_steelkit.dispatch.chips import MLX_VERSION, local_chip
+from mlx_steelkit.runtime.compare import count_wrong
 from mlx_steelkit.runtime.timing import in_turns
 
 ROUNDS = 15
@@ -104,16 +105,6 @@ def operands(row: Row) -> list[tuple[mx.array, mx.array]]:
     return pairs
 
 
-def verify(result: mx.array, a: mx.array, b: mx.array) -> None:
-    """Every element, against a float32 product of the same values (which TF32 holds exactly)."""
-    a, b = a.astype(mx.float32), b.astype(mx.float32)
-    reference = a @ b
-    bound = 2.0**-8 * mx.abs(reference) + 2.0**-18 * (mx.abs(a) @ mx.abs(b))
-    wrong = mx.sum(~(mx.abs(result - reference) <= bound)).item()
-    if wrong:
-        raise AssertionError(f"{wrong} of {result.size} results are wrong")
-
-
 def extra_bytes(function: Callable[[], mx.array]) -> int:
     """Peak memory beyond the operands and the result."""
     mx.synchronize()
@@ -135,7 +126,8 @@ def measure(row: Row) -> Result:
     a, b = pairs[0]
     with sk.policy("kit"):
         (plan,) = sk.explain(op, a, b)
-        verify(op(a, b), a, b.T if is_linear else b)
+        if wrong := count_wrong(op(a, b), a, b, weight=is_linear):
+            raise AssertionError(f"{row.name}: {wrong} results are wrong")
         extra = extra_bytes(lambda: op(a, b))
 
     wall = in_turns(
@@ -182,7 +174,7 @@ def main() -> int:
     if chip is None:
         parser.error("this benchmark needs an Apple or Hopper GPU")
 
-    print(f"{mx.device_info()['device_name']}, MLX {mx.__version__}, bfloat16, microseconds\n")
+    print(f"{mx.device_info()['device_name']}, MLX {MLX_VERSION}, bfloat16, microseconds\n")
     print(
         "| MxNxK | Wall: kit | stock | auto | speed-up | Kernel: kit | stock | PyTorch | speed-up "
         "| Target | Extra KB | Misses |\n" + "|---" * 12 + "|"

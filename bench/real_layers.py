@@ -1,8 +1,8 @@
 """A real model's linear layers, on the activations of a real prompt: kit against stock.
 
-    python -m bench.real_layers                  capture and compare on this machine
-    python -m bench.real_layers --save FILE      only capture, for a GPU machine with no network
-    python -m bench.real_layers --load FILE      only compare
+python -m bench.real_layers                  capture and compare on this machine
+python -m bench.real_layers --save FILE      only capture, for a GPU machine with no network
+python -m bench.real_layers --load FILE      only compare
 """
 
 import argparse

@@ -27,7 +27,9 @@ class Operand:
     seed: int
 
     def build(self):
-        stored = tuple(n if step else min(n, 1) for n, step in zip(self.shape, self.steps, strict=True))
+        stored = tuple(
+            n if step else min(n, 1) for n, step in zip(self.shape, self.steps, strict=True)
+        )
         values = normal(stored, mx.float32, self.seed)
         if not mx.issubdtype(self.dtype, mx.floating):
             return mx.broadcast_to((3 * values).astype(self.dtype), self.shape)

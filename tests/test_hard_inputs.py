@@ -12,7 +12,9 @@ EVERY_CHIP = [f"m{n}{size}" for n in range(1, 6) for size in ("", "-pro", "-max"
 
 
 def last(count):
-    return lambda grid: [(x, y, 0) for x in range(max(0, grid[0] - count), grid[0]) for y in range(grid[1])]
+    return lambda grid: [
+        (x, y, 0) for x in range(max(0, grid[0] - count), grid[0]) for y in range(grid[1])
+    ]
 
 
 def windows(shape, strides, dtype):

@@ -11,6 +11,7 @@ import mlx.core as mx
 Size = Literal["phone", "base", "pro", "max", "ultra", "unknown", "hopper"]
 
 DEFAULT_MACOS = "26.2"
+MLX_VERSION: str = vars(mx)["__version__"]  # MLX's type stubs leave it out
 
 # GPU cores of a typical part. They only set how far a small problem is split.
 _CORES: dict[Size, int] = {

@@ -1,7 +1,7 @@
 """The problem that an op poses, and the Plan that answers it."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from mlx_steelkit.dispatch.chips import Chip
@@ -94,6 +94,10 @@ class Schedule(NamedTuple):
     tile: Tile
     parts: int = 1  # of K; more than one is split-K
 
+    def __str__(self) -> str:
+        parts = f", K in {self.parts} parts" if self.parts > 1 else ""
+        return f"{self.layer} {self.loop} {self.tile}{parts}"
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -140,9 +144,8 @@ class Plan:
 
         return listing(self) if self.schedule else None
 
+    def as_stock(self, reason: str) -> "Plan":
+        return replace(self, schedule=None, reason=reason)
+
     def __str__(self) -> str:
-        how = "stock"
-        if self.schedule:
-            parts = f" in {self.parts} parts" if self.parts > 1 else ""
-            how = f"{self.layer} {self.kernel}{parts}, {self.loop} loop, tile {self.tile}"
-        return f"{self.op} {self.problem}: {how} ({self.reason})"
+        return f"{self.op} {self.problem}: {self.schedule or 'stock'} ({self.reason})"

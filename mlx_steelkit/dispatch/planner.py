@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mlx_steelkit.dispatch import tables
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import ITEM_BYTES, LOOPS, Gemm, Layer, Plan, Schedule, ceil_div
+from mlx_steelkit.dispatch.plan import ITEM_BYTES, Gemm, Layer, Plan, Schedule, ceil_div
 from mlx_steelkit.dispatch.tables import Row, lookup
 
 # Kernels count rows, columns, K and tiles in int32, and step a little past the last one.
@@ -42,12 +42,19 @@ def why_unsupported(problem: Gemm, chip: Chip) -> str | None:
 def plans(problem: Gemm, chip: Chip, tuned: Schedule | None = None) -> list[Plan]:
     """The plans to try, best first: a tuned schedule, then the tables' choice for each layer."""
     from_tables = _from_tables(problem, chip)
-    if tuned is None or tuned.loop not in LOOPS.get(tuned.layer, ()):
-        return from_tables
-    if tuned.layer not in layers(problem, chip):
+    if tuned is None or tuned.layer not in layers(problem, chip):
         return from_tables
     others = [plan for plan in from_tables if plan.schedule != tuned]
     return [Plan(problem, chip, tuned, "tuned on this chip"), *others]
+
+
+def why_no_layer(layer: Layer, chip: Chip | None) -> str | None:
+    """None if `chip` can run the layer's kernels."""
+    if layer == "hopper":
+        return None if chip and chip.is_hopper else "needs an H100 or H200, and MLX's CUDA back end"
+    if chip is None or chip.is_hopper:
+        return "needs an Apple GPU"
+    return chip.why_no_nax if layer == "nax" else None
 
 
 def layers(problem: Gemm, chip: Chip) -> list[Layer]:

@@ -7,7 +7,7 @@ and no tile holds more accumulators per lane or threadgroup memory than MLX's do
 from dataclasses import dataclass
 
 from mlx_steelkit.dispatch.chips import Chip, Size
-from mlx_steelkit.dispatch.plan import Gemm, Loop, Tile
+from mlx_steelkit.dispatch.plan import Gemm, Layer, Loop, Tile
 
 
 @dataclass(frozen=True)
@@ -88,3 +88,8 @@ HOPPER = (
     Row("up to 16 rows, wide", Tile(16, 128, 128, 4, 1), "cp_async", max_rows=16),
     Row("up to 16 rows", Tile(16, 32, 256, 4, 1), "cp_async", max_rows=16),
 )
+
+BY_LAYER: dict[Layer, tuple[Row, ...]] = {
+    "steel": METAL_GEMV + STEEL_SPLIT_K + STEEL,
+    "hopper": HOPPER_GEMV + HOPPER,
+}

@@ -2,12 +2,13 @@
 
 import json
 import os
+import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import Gemm, Layer, Loop, Schedule, Tile
+from mlx_steelkit.dispatch.plan import LOOPS, Gemm, Schedule, Tile
 from mlx_steelkit.runtime import cache
 
 FORMAT = 1
@@ -32,9 +33,21 @@ def stored(problem: Gemm, chip: Chip) -> Schedule | None:
         return _parse(json.loads(path.read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         warnings.warn(f"mlx_steelkit ignores the tuning result {path}: {error}", stacklevel=2)
         return None
+
+
+def require_writable() -> None:
+    """To be called before a search, whose result would otherwise be lost."""
+    try:
+        folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder()).close()
+    except OSError as error:
+        raise OSError(
+            f"tuning results cannot be stored in {folder()} ({error.strerror}): "
+            "set STEELKIT_CACHE_DIR to a writable folder"
+        ) from error
 
 
 def store(problem: Gemm, chip: Chip, schedule: Schedule, measured: dict[str, Any]) -> Path:
@@ -46,7 +59,7 @@ def store(problem: Gemm, chip: Chip, schedule: Schedule, measured: dict[str, Any
         _parse(json.loads(old))
     except FileNotFoundError:
         pass
-    except ValueError:
+    except (ValueError, RecursionError):
         path.replace(path.with_suffix(f".{cache.digest(old)[:8]}.unread"))
     entry = {
         "format": FORMAT,
@@ -66,7 +79,9 @@ def _parse(entry: Any) -> Schedule:
         schedule = Schedule(entry["layer"], entry["loop"], Tile(**entry["tile"]), entry["parts"])
     except (KeyError, TypeError) as error:
         raise ValueError("it needs layer, loop, parts and a tile of bm, bn, bk, wm, wn") from error
-    if schedule.layer not in get_args(Layer) or schedule.loop not in get_args(Loop):
+    if not any(
+        schedule.layer == layer and schedule.loop in loops for layer, loops in LOOPS.items()
+    ):
         raise ValueError(f"unknown layer or loop: {schedule.layer!r}, {schedule.loop!r}")
     if not all(type(n) is int and 0 < n <= 1024 for n in (*schedule.tile, schedule.parts)):
         raise ValueError("tile sizes and parts must be whole numbers from 1 to 1024")

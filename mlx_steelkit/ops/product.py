@@ -51,23 +51,29 @@ def _prepare(
     shapes, dtypes = zip(*signature, strict=True)
     problem, result = describe(call, shapes, dtypes)
     session = route.session or Session()
-
-    def build(plan: Plan) -> Function:
-        if plan.schedule is None:
-            return _stock(call)
-        launch = executor(plan, call.alpha, call.beta, run=session.run, poison=session.poison)
-        where = stream.stream if stream else None
-        return rules.differentiable(
-            launch, call, lambda inner, *arrays: product(inner, route, where, *arrays)
-        )
-
-    plan = routing.choose(problem, route, on_gpu, build)
+    build = functools.partial(_build, call, route, stream.stream if stream else None)
+    plan = routing.choose(problem, route, on_gpu, None if session.dry else build)
     function = _stock(call) if session.dry else build(plan)
     if plan.schedule and not session.dry:
         wanted, dtype = operand_shapes(plan), getattr(mx, problem.dtype)
         if signature != tuple((shape, dtype) for shape in wanted):
             function = _normalizing(function, wanted, result, dtype)
     return function if session.plans is None else _recording(function, plan, session.plans)
+
+
+def _build(call: Call, route: Route, stream: Stream, plan: Plan) -> Function:
+    if plan.schedule is None:
+        return _stock(call)
+    session = route.session or Session()
+    launch = executor(plan, call.alpha, call.beta, run=session.run, poison=session.poison)
+    return rules.differentiable(
+        launch, call, lambda inner, *arrays: product(inner, route, stream, *arrays)
+    )
+
+
+def as_function(plan: Plan) -> Function:
+    """What a call runs under `plan`, on operands of the plan's own shapes."""
+    return _build(Call(plan.op, ("a", "b", "c"), plan.problem.weight), Route("kit"), None, plan)
 
 
 def forget_plans() -> None:
@@ -92,7 +98,9 @@ def _stock(call: Call) -> Function:
     return function
 
 
-def _normalizing(function: Function, shapes: list[Shape], result: Shape, dtype: mx.Dtype) -> Function:
+def _normalizing(
+    function: Function, shapes: list[Shape], result: Shape, dtype: mx.Dtype
+) -> Function:
     return lambda *arrays: function(*normalize(arrays, shapes, result, dtype)).reshape(result)
 
 

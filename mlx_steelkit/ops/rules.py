@@ -5,6 +5,7 @@ D's shape. MLX differentiates the casts and broadcasts that led there.
 """
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import mlx.core as mx
 
@@ -23,7 +24,7 @@ def differentiable(
     function.vjp(lambda primals, cotangent, _: _vjp(call, reenter, primals, cotangent))
     function.jvp(lambda primals, tangents: _jvp(call, reenter, primals, tangents))
     function.vmap(lambda inputs, axes: (_vmap(call, reenter, inputs, axes), 0))
-    return function
+    return cast(Callable[..., mx.array], function)
 
 
 def _transposed(x: mx.array) -> mx.array:

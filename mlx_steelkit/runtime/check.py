@@ -46,7 +46,9 @@ def check(plan: Plan, run: sim.Run | None = None) -> Failure | None:
     for index, storages in enumerate(_STORAGES):
         small = _miniature(plan, shared_b=index % 2 == 0)
         problem = small.problem
-        values = [random.integers(-2, 3, shape).astype(np.float32) for shape in operand_shapes(small)]
+        values = [
+            random.integers(-2, 3, shape).astype(np.float32) for shape in operand_shapes(small)
+        ]
         dtype = getattr(mx, problem.dtype)
         alpha, beta = (0.5, 2.0) if problem.scaled else (1.0, 1.0)
         a, b, *c = values

@@ -5,6 +5,7 @@ steps down to the next layer, and at last to stock. Metal and Hopper share all o
 """
 
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Callable
 
@@ -24,7 +25,13 @@ Builder = Callable[[Plan], Callable[..., mx.array]]
 _warned: set[tuple[tuple[str, str], ...]] = set()
 
 
-def choose(problem: Gemm, route: Route, on_gpu: bool, build: Builder) -> Plan:
+def foresee(problem: Gemm, chip: Chip, policy: str) -> Plan:
+    """The plan that a call would get, as far as is known without running a kernel."""
+    return choose(problem, Route(policy, Session(chip)), True, None)
+
+
+def choose(problem: Gemm, route: Route, on_gpu: bool, build: Builder | None) -> Plan:
+    """Without `build`, nothing is checked or timed: only recorded verdicts count."""
     session = route.session or Session()
     chip = session.chip or local_chip()
     if route.policy == "stock":
@@ -53,33 +60,43 @@ def _obstacle(problem: Gemm, chip: Chip | None, on_gpu: bool) -> str | None:
     return planner.why_unsupported(problem, chip)
 
 
-def _auto(candidates: list[Plan], session: Session, build: Builder) -> Plan:
+def _auto(candidates: list[Plan], session: Session, build: Builder | None) -> Plan:
     failures: list[tuple[Plan, verdicts.Verdict]] = []
-    chosen = dataclasses.replace(candidates[0], schedule=None, reason="no kit kernel works here")
+    chosen = candidates[0].as_stock("no kit kernel works here")
     for plan in candidates:
         verdict = verdicts.recall(verdicts.key_for(plan, session.run, "check"))
-        if verdict is None and not session.dry:
+        if verdict is None and build:
             verdict = check_and_record(plan, session.run)
         if verdict and verdict["failure"]:
             failures.append((plan, verdict))
             continue
         # The simulator's speed says nothing about a GPU's.
-        chosen = plan if session.run else _faster(plan, session.dry, build)
+        chosen = plan if session.run else _faster(plan, build)
         break
     if not failures:
         return chosen
 
-    why = "; ".join(f"{plan.layer} {plan.kernel}: {_summary(failure)}" for plan, failure in failures)
+    why = "; ".join(
+        f"{plan.layer} {plan.kernel}: {_summary(failure)}" for plan, failure in failures
+    )
     kinds = tuple((plan.layer, failure["failure"]) for plan, failure in failures)
-    if kinds not in _warned and not session.dry:
+    if kinds not in _warned and build:
         _warned.add(kinds)
         warnings.warn(
             f"mlx_steelkit runs {chosen.op} on {chosen.layer}, because a kernel failed its check "
             f"({why}). `steelkit doctor` prints a full report.",
             FallbackWarning,
-            stacklevel=6,
+            stacklevel=_callers_level(),
         )
     return dataclasses.replace(chosen, reason=f"{chosen.reason}; stepped down from {why}")
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside the kit."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").startswith("mlx_steelkit"):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def check_and_record(plan: Plan, run: sim.Run | None) -> verdicts.Verdict:
@@ -101,25 +118,25 @@ def _summary(failure: verdicts.Verdict) -> str:
     return f"{what[failure['failure']]}: {line[:200]}"
 
 
-def _faster(plan: Plan, dry: bool, build: Builder) -> Plan:
+def _faster(plan: Plan, build: Builder | None) -> Plan:
     """`plan`, or stock if stock is faster for problems of this size."""
     key = verdicts.key_for(plan, None, "time", plan.problem.size_class)
     times = verdicts.recall(key)
-    if times is None and dry:
-        return plan
     if times is None:
+        if build is None:
+            return plan
         try:
             times = verdicts.record(key, _race(plan, build))
         except RuntimeError as error:
-            return dataclasses.replace(plan, schedule=None, reason=f"timing failed: {error}")
+            return plan.as_stock(f"timing failed: {error}")
     measured = "kit {kit_us:.0f} us, stock {stock_us:.0f} us".format(**times)
     if times["kit_us"] <= times["stock_us"]:
         return dataclasses.replace(plan, reason=f"{plan.reason}; {measured}")
-    return dataclasses.replace(plan, schedule=None, reason=f"stock is faster here: {measured}")
+    return plan.as_stock(f"stock is faster here: {measured}")
 
 
 def _race(plan: Plan, build: Builder) -> verdicts.Verdict:
     kit = dataclasses.replace(plan, problem=timing.bounded(plan.problem))
-    contestants = {"kit_us": build(kit), "stock_us": build(dataclasses.replace(kit, schedule=None))}
+    contestants = {"kit_us": build(kit), "stock_us": build(kit.as_stock("the baseline"))}
     seconds = timing.in_turns(contestants, timing.fresh_arguments(kit))
     return {name: round(1e6 * value, 1) for name, value in seconds.items()}

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.plan import ITEM_BYTES, Gemm, Plan
-from mlx_steelkit.runtime.execute import operand_shapes
+from mlx_steelkit.runtime.compare import random_operands
 
 Name = TypeVar("Name")
 Arguments = Sequence[Sequence[mx.array]]
@@ -73,13 +73,17 @@ def footprint(problem: Gemm) -> int:
     return (problem.matrices * problem.m * problem.k + b + results) * ITEM_BYTES[problem.dtype]
 
 
+def require_room(problem: Gemm) -> None:
+    """Verifying a result takes float32 copies of everything, several times over."""
+    device = mx.device_info()
+    memory = int(device.get("memory_size", device.get("total_memory", 0)))
+    if memory and 12 * footprint(problem) > memory:
+        raise ValueError(f"{problem} is too large to verify in {memory / 2**30:.0f} GiB of memory")
+
+
 def fresh_arguments(plan: Plan) -> Arguments:
     """Random operands from their own key. Where the op implies no layout, B comes in both."""
-    dtype = getattr(mx, plan.problem.dtype)
-    key = mx.random.key(0)
-    a, b, *c = (
-        mx.random.uniform(-1, 1, shape, dtype, key=key) for shape in operand_shapes(plan)
-    )
+    a, b, *c = random_operands(plan)
     arguments = [(a, b, *c)]
     if not plan.problem.weight:
         by_columns = b.reshape(*b.shape[:-2], b.shape[-1], b.shape[-2]).swapaxes(-1, -2)

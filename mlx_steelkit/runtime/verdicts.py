@@ -9,12 +9,12 @@ import dataclasses
 import functools
 import json
 import platform
+from pathlib import Path
 from typing import Any
-
-import mlx.core as mx
 
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.gemm import Variant, kernels, variant_of
+from mlx_steelkit.dispatch.chips import MLX_VERSION
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.runtime import cache
 
@@ -25,11 +25,15 @@ Verdict = dict[str, Any]
 _known: dict[str, Verdict] = {}
 
 
+def folder() -> Path:
+    return cache.root() / "verdicts"
+
+
 def key_for(plan: Plan, run: sim.Run | None, *question: str) -> str:
     machine = platform.platform()
     if run is not None:
         machine = repr(dataclasses.replace(run, threadgroups=None))
-    return cache.digest(plan.chip, machine, mx.__version__, _source_key(variant_of(plan)), question)
+    return cache.digest(plan.chip, machine, MLX_VERSION, _source_key(variant_of(plan)), question)
 
 
 @functools.lru_cache(maxsize=512)
@@ -40,7 +44,7 @@ def _source_key(variant: Variant) -> str:
 def recall(key: str) -> Verdict | None:
     if key not in _known:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-            entry = json.loads((cache.root() / "verdicts" / f"{key}.json").read_bytes())
+            entry = json.loads((folder() / f"{key}.json").read_bytes())
             if entry["format"] == FORMAT and entry["seal"] == cache.digest(key, entry["verdict"]):
                 _known[key] = entry["verdict"]
     return _known.get(key)
@@ -50,9 +54,10 @@ def record(key: str, verdict: Verdict, *, lasting: bool = True) -> Verdict:
     _known[key] = verdict
     entry = {"format": FORMAT, "verdict": verdict, "seal": cache.digest(key, verdict)}
     if lasting:
-        path = cache.folder("verdicts") / f"{key}.json"
-        with contextlib.suppress(OSError), cache.publishing(path) as scratch:
-            scratch.write_text(json.dumps(entry))
+        with contextlib.suppress(OSError):
+            folder().mkdir(parents=True, exist_ok=True)
+            with cache.publishing(folder() / f"{key}.json") as scratch:
+                scratch.write_text(json.dumps(entry))
     return verdict
 
 

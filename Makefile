@@ -1,0 +1,32 @@
+# Each target first sets up what it needs, in .venv.
+
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.10; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null && echo $$p && break; done)
+# MLX's back end on Linux. The cuda one is of use to the kit only on a Hopper GPU.
+BACKEND ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| grep -qx '9\.0' && echo cuda,sim || echo cpu)
+BIN := .venv/bin
+
+.PHONY: demo test lint check-install
+
+demo: .venv/with-lm
+	$(BIN)/steelkit demo $(ARGS)
+
+test: .venv/with-dev
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+lint: .venv/with-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+check-install: .venv/with-dev
+	$(BIN)/python -m pytest tests/installed/check_*.py
+
+.venv/with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --disable-pip-version-check --editable '.[$(BACKEND),$*]'
+	@touch $@
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Python 3.10 or later is needed: make PYTHON=/path/to/it"; exit 1; }
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,57 @@
+"""The `steelkit` command."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from mlx_steelkit import __version__
+from mlx_steelkit.cli import bench, demo, doctor, emit, explain, tune
+from mlx_steelkit.cli.terminal import Terminal
+
+# Each has configure(parser), and run(arguments, terminal), which returns what --json prints.
+_COMMANDS = {
+    "demo": demo,
+    "doctor": doctor,
+    "explain": explain,
+    "emit": emit,
+    "bench": bench,
+    "tune": tune,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status is 0 on success, 1 on failure and 2 for a bad command line."""
+    arguments = _parser().parse_args(argv)
+    terminal = Terminal(quiet=arguments.json)
+    try:
+        report = {"ok": True} | _COMMANDS[arguments.command].run(arguments, terminal)
+    except BrokenPipeError:
+        # The reader has gone. Keep the interpreter's last flush from raising again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        print(f"steelkit {arguments.command}: {error}", file=sys.stderr)
+        report = {"ok": False, "error": str(error)}
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    return 0 if report["ok"] else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="steelkit", description="Inspect, check, time and tune mlx_steelkit's kernels."
+    )
+    parser.add_argument("--version", action="version", version=f"steelkit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        text = module.__doc__ or ""
+        command = commands.add_parser(
+            name, help=text.partition("\n")[0], description=text, allow_abbrev=False
+        )
+        module.configure(command)
+        command.add_argument("--json", action="store_true", help="print one JSON object instead")
+    return parser

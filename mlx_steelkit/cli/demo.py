@@ -1,0 +1,135 @@
+"""Answer a prompt with a real language model, its linear layers on kit kernels.
+
+They run on this machine's GPU, or in the simulator if it has none. With no network, a small
+built-in model stands in.
+"""
+
+import argparse
+import collections
+import contextlib
+import time
+from collections.abc import Iterator
+
+import mlx.core as mx
+
+from mlx_steelkit.cli import problems
+from mlx_steelkit.cli.speakers import ChatModel, Reciter, Speaker
+from mlx_steelkit.cli.terminal import Report, Terminal
+from mlx_steelkit.dispatch.chips import local_chip
+from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.integrations import models
+from mlx_steelkit.integrations.patching import patch, unpatch
+from mlx_steelkit.runtime.context import Route, Session, current_route, routed, simulate
+
+# Relative to stock's logits, in the 2-norm. Rounding to bfloat16 alone gives about 2%.
+_MAX_LOGIT_ERROR = 0.1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    default = " (default: %(default)s)"
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a hub name or a folder" + default,
+    )
+    parser.add_argument("--prompt", default="What is the capital of France?", help=default)
+    parser.add_argument("--max-tokens", type=problems.count, default=32, help=default)
+    parser.add_argument("--chip", help="simulate this chip, even if there is a GPU")
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
+    if not arguments.prompt.strip():
+        raise ValueError("--prompt is empty")
+    local = local_chip()
+    simulated = arguments.chip or (None if local else "m3-max")
+    with _kit_kernels(simulated):
+        pass  # A bad chip is refused before the download.
+
+    speaker = _speaker(arguments, terminal)
+    if local and local.is_hopper and not simulated:
+        models.narrow_float32(speaker.model)
+    patched = patch(speaker.model)
+    if patched.skipped or not patched.patched:
+        why = next(iter(patched.skipped.values()), "it has no linear layers")
+        raise ValueError(f"not every linear layer of {speaker.name} can run on the kit: {why}")
+
+    start = time.perf_counter()
+    with _kit_kernels(simulated) as plans:
+        tokens, logits = _generate(speaker, arguments.max_tokens, terminal)
+    seconds = time.perf_counter() - start
+
+    terminal.note("Running the same tokens through stock MLX")
+    unpatch(speaker.model)
+    error = _logit_error(logits, speaker.replay(tokens))
+
+    where = f"Metal kernels for {simulated}, simulated on the CPU" if simulated else "this GPU"
+    used = collections.Counter((str(plan.problem), str(plan.schedule)) for plan in plans)
+    answer = speaker.decode(tokens)
+    terminal.say(f"Model:  {speaker.name}, {len(patched.patched)} layers on {where}")
+    terminal.say(f"Prompt: {speaker.prompt}\nAnswer: {answer}\n")
+    terminal.table(("product", "plan", "calls"), ((*key, calls) for key, calls in used.items()))
+    terminal.say(
+        "\nLogit error against stock: {relative:.2%} of their norm; at most {largest:.3g}, on "
+        "logits up to {scale:.3g}.".format(**error)
+    )
+    terminal.say(
+        f"Stock picks the same token at {error['same_tokens']} of {len(tokens)} steps. "
+        f"Generating took {seconds:.1f} s."
+    )
+    ok = error["relative"] <= _MAX_LOGIT_ERROR
+    if not ok:
+        terminal.note("That error is too large for rounding. `steelkit doctor` checks each kernel.")
+    return {
+        "ok": ok,
+        "model": speaker.name,
+        "simulated": simulated,
+        "prompt": speaker.prompt,
+        "answer": answer,
+        "seconds": seconds,
+        "logit_error": error,
+        "plans": [
+            problems.plan_report(plan) | {"calls": calls}
+            for plan, calls in collections.Counter(plans).items()
+        ],
+    }
+
+
+def _speaker(arguments: argparse.Namespace, terminal: Terminal) -> Speaker:
+    terminal.note(f"Loading {arguments.model}")
+    try:
+        return ChatModel(arguments.model, arguments.prompt)
+    except models.OfflineError as error:
+        terminal.note(f"{error}. Running a small built-in model, which recites one sentence.")
+        return Reciter()
+
+
+@contextlib.contextmanager
+def _kit_kernels(simulated: str | None) -> Iterator[list[Plan]]:
+    """Yields the plans of the calls made inside."""
+    with simulate(simulated, checked=False) if simulated else contextlib.nullcontext():
+        session = current_route().session or Session()
+        session.plans = []
+        with routed(Route("kit", session)):
+            yield session.plans
+
+
+def _generate(speaker: Speaker, limit: int, terminal: Terminal) -> tuple[list[int], mx.array]:
+    """Greedy decoding: the tokens, and the logits that chose each."""
+    tokens: list[int] = []
+    logits = []
+    with terminal.progress("generating", limit) as step:
+        while len(tokens) < limit and not (tokens and speaker.is_last(tokens[-1])):
+            step(repr(speaker.decode(tokens)[-40:]) if tokens else "reading the prompt")
+            logits.append(speaker.next_logits(tokens))
+            tokens.append(int(logits[-1].argmax()))
+    return tokens, mx.stack(logits)
+
+
+def _logit_error(kit: mx.array, stock: mx.array) -> Report:
+    kit, stock = kit.astype(mx.float32), stock.astype(mx.float32)
+    return {
+        "relative": float(mx.linalg.norm(kit - stock) / mx.linalg.norm(stock)),
+        "largest": float(mx.abs(kit - stock).max()),
+        "scale": float(mx.abs(stock).max()),
+        "same_tokens": int(mx.sum(mx.equal(kit.argmax(-1), stock.argmax(-1)))),
+    }

@@ -1,0 +1,102 @@
+"""Describe this machine, and check every kernel family against stock MLX.
+
+Paste the output into a bug report. With no GPU, the Metal kernels are checked in the simulator.
+The results replace the first-use verdicts of the kernels checked.
+"""
+
+import argparse
+import importlib.util
+import os
+import platform
+
+import mlx.core as mx
+
+import mlx_steelkit
+from mlx_steelkit import sim
+from mlx_steelkit.cli import problems
+from mlx_steelkit.cli.terminal import Report, Terminal
+from mlx_steelkit.dispatch import catalogue, planner, tuning
+from mlx_steelkit.dispatch.chips import MLX_VERSION, Chip, local_chip, parse_chip
+from mlx_steelkit.dispatch.plan import LOOPS, Plan
+from mlx_steelkit.runtime import cache, compare, routing
+from mlx_steelkit.runtime.execute import executor
+
+_SIMULATED_CHIP = "m5-max"
+_VARIABLES = ("STEELKIT_POLICY", "STEELKIT_CACHE_DIR", "MLX_ENABLE_TF32", "MLX_METAL_GPU_ARCH")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--chip", help="check this chip's kernels in the simulator instead")
+    parser.add_argument("--macos", help="the macOS to simulate, such as 26.2")
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
+    local = local_chip()
+    chip, simulation = local, None
+    if chip is None or arguments.chip or arguments.macos:
+        name = arguments.chip or (local.name if local else _SIMULATED_CHIP)
+        chip = parse_chip(name, arguments.macos)
+        if chip.is_hopper:
+            raise ValueError(f"the simulator runs Metal kernels, so it cannot stand in for {name}")
+        simulation = sim.Run(chip=chip.name, macos="{}.{}".format(*chip.macos))
+
+    machine = _machine(local)
+    layers = {layer: planner.why_no_layer(layer, local) or "available" for layer in LOOPS}
+    for key, value in (machine | {f"{name} layer": text for name, text in layers.items()}).items():
+        terminal.say(f"{key:19} {value}")
+    report: Report = {"machine": machine, "layers": layers}
+    if simulation and importlib.util.find_spec("ziglang") is None:
+        terminal.say("\nNo kernel was checked: the simulator needs mlx_steelkit's [sim] extra.")
+        return report | {"ok": False, "checks": []}
+
+    plans = catalogue.every_family(chip)
+    checks = []
+    with terminal.progress("checking", len(plans)) as step:
+        for plan in plans:
+            step(f"{plan.layer} {plan.kernel} {plan.loop} {plan.problem.dtype}")
+            failure = _failure(plan, simulation)
+            checks.append(problems.plan_report(plan) | {"failure": failure})
+
+    where = f"in the simulator, as {chip.name}" if simulation else "on this machine's GPU"
+    terminal.say(f"\nKernels, checked {where}:")
+    terminal.table(
+        ("layer", "kernel", "loop", "tile", "dtype", "result"),
+        (
+            (p.layer, p.kernel, p.loop, p.tile, p.problem.dtype, "FAILED" if c["failure"] else "ok")
+            for p, c in zip(plans, checks, strict=True)
+        ),
+    )
+    failed = [check for check in checks if check["failure"]]
+    for check in failed:
+        terminal.say("\n{layer} {kernel}, {loop} loop, {problem}:\n{failure}".format(**check))
+    terminal.say(f"\n{len(checks) - len(failed)} of {len(checks)} checks passed")
+    return report | {"ok": not failed, "simulated": simulation is not None, "checks": checks}
+
+
+def _machine(chip: Chip | None) -> dict[str, str]:
+    device = mx.device_info() if mx.is_available(mx.gpu) else {}
+    gpu = ", ".join(str(device[key]) for key in ("device_name", "architecture") if key in device)
+    return {
+        "mlx_steelkit": mlx_steelkit.__version__,
+        "mlx": MLX_VERSION,
+        "python": platform.python_version(),
+        "os": platform.platform(),
+        "gpu": gpu or "none",
+        "chip": chip.name if chip else "none that the kit knows",
+        "cache": str(cache.root()),
+        "tuning results": f"{len(list(tuning.folder().glob('*.json')))} in {tuning.folder()}",
+    } | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def _failure(plan: Plan, simulation: sim.Run | None) -> str | None:
+    """First the first-use check, on whole numbers. Then random values, against MLX."""
+    verdict = routing.check_and_record(plan, simulation)
+    if verdict["failure"]:
+        return f"{verdict['failure']}: {verdict['message']}"
+    arrays = compare.random_operands(plan)
+    try:
+        result = executor(plan, run=simulation, poison=True)(*arrays)
+        wrong = compare.count_wrong(result, *arrays, weight=plan.problem.weight)
+    except (RuntimeError, ValueError) as error:
+        return f"launch: {error}"
+    return f"result: {wrong} of {result.size} results differ from stock" if wrong else None

@@ -1,0 +1,58 @@
+"""Print the complete kernel source for an op and shape, on any chip.
+
+Apple chips get a .metal file that compiles on its own, and Hopper a .cu file.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from mlx_steelkit.cli import problems
+from mlx_steelkit.cli.terminal import Report, Terminal
+from mlx_steelkit.dispatch import catalogue
+from mlx_steelkit.dispatch.chips import Chip
+from mlx_steelkit.runtime import routing
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    problems.add_one_problem(parser, optional=True)
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write it here instead")
+    parser.add_argument(
+        "--all",
+        type=Path,
+        metavar="FOLDER",
+        help="in place of an op and shape: write every row of the chip's tables, in every dtype",
+    )
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
+    chip = problems.named_chip(arguments)
+    if arguments.all is not None:
+        if arguments.op or arguments.output:
+            raise ValueError("--all takes no op, shape or --output")
+        return _emit_all(arguments.all, chip, terminal)
+    if arguments.shape is None:
+        raise ValueError("give an op and a shape, as in `emit linear 16x4096x4096`, or --all")
+
+    problem = problems.problem(arguments.op, arguments.shape, arguments.dtype, arguments.bias)
+    plan = routing.foresee(problem, chip, "kit")
+    source = f"// {plan}\n{plan.source}"
+    if arguments.output:
+        arguments.output.write_text(source)
+    elif not arguments.json:
+        sys.stdout.write(source)
+    return problems.plan_report(plan) | {"source": source}
+
+
+def _emit_all(folder: Path, chip: Chip, terminal: Terminal) -> Report:
+    folder.mkdir(parents=True, exist_ok=True)
+    files = []
+    for plan in catalogue.every_row(chip):
+        tile = str(plan.tile).replace("/", "-")
+        name = "-".join(
+            (plan.layer, plan.kernel, str(plan.loop), tile, plan.op, plan.problem.dtype)
+        )
+        files.append(folder / f"{name}.{'cu' if chip.is_hopper else 'metal'}")
+        files[-1].write_text(f"// {plan}\n{plan.source}")
+    terminal.say(f"wrote {len(files)} files to {folder}")
+    return {"files": [str(file) for file in files]}

@@ -1,0 +1,23 @@
+"""Print the plan for an op and shape, on any chip.
+
+Nothing is compiled or run. Stored tuning results and first-use verdicts count.
+"""
+
+import argparse
+
+from mlx_steelkit.cli import problems
+from mlx_steelkit.cli.terminal import Report, Terminal
+from mlx_steelkit.runtime import routing
+from mlx_steelkit.runtime.context import current_route
+
+configure = problems.add_one_problem
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
+    problem = problems.problem(arguments.op, arguments.shape, arguments.dtype, arguments.bias)
+    plan = routing.foresee(problem, problems.named_chip(arguments), current_route().policy)
+    report = problems.plan_report(plan)
+    for key, value in (report | {"tile": plan.tile}).items():
+        if value is not None:
+            terminal.say(f"{key:8} {value}")
+    return report

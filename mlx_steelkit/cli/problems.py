@@ -1,0 +1,135 @@
+"""Command-line arguments that describe products and chips."""
+
+import argparse
+import re
+
+import mlx.core as mx
+
+from mlx_steelkit.cli.terminal import Report
+from mlx_steelkit.dispatch.chips import MLX_VERSION, Chip, local_chip, parse_chip
+from mlx_steelkit.dispatch.plan import ITEM_BYTES, Gemm, Plan
+from mlx_steelkit.integrations import models
+from mlx_steelkit.ops.shapes import dtype_name
+
+OPS = ("matmul", "addmm", "linear")
+_SHAPE_HELP = "MxNxK for (M, K) @ (K, N), or BxMxNxK for a batch of B products"
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", text.strip()) or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2^31 - 1")
+    return int(text)
+
+
+def counts(text: str) -> list[int]:
+    return [count(part) for part in text.split(",")]
+
+
+def shape(text: str) -> tuple[int, ...]:
+    parts = re.split("[xX\N{MULTIPLICATION SIGN}]", text)
+    if len(parts) not in (3, 4):
+        raise argparse.ArgumentTypeError(f"{text!r} is not MxNxK or BxMxNxK, such as 16x4096x4096")
+    return tuple(map(count, parts))
+
+
+def add_one_problem(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    """For commands that plan, and so work for any chip from any machine."""
+    nargs = "?" if optional else None
+    parser.add_argument("op", choices=OPS, nargs=nargs)
+    parser.add_argument("shape", type=shape, nargs=nargs, help=_SHAPE_HELP)
+    _add_options(parser)
+    parser.add_argument("--chip", help="such as m3-max or h100 (default: this machine's)")
+    parser.add_argument("--macos", help="such as 26.2 (default: this machine's, or 26.2)")
+
+
+def add_many_problems(parser: argparse.ArgumentParser) -> None:
+    """For commands that measure on this machine."""
+    parser.add_argument("shapes", type=shape, nargs="*", metavar="SHAPE", help=_SHAPE_HELP)
+    parser.add_argument("--op", choices=OPS, default="linear", help="(default: %(default)s)")
+    _add_options(parser)
+    parser.add_argument("--model", help="also this model's linear layers: a hub name or a folder")
+    parser.add_argument(
+        "--rows",
+        type=counts,
+        default=[1, 16, 512],
+        metavar="M,M,...",
+        help="token counts for --model (default: 1,16,512)",
+    )
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype", choices=ITEM_BYTES, default="bfloat16", help="(default: %(default)s)"
+    )
+    parser.add_argument("--bias", action="store_true", help="give linear a bias")
+
+
+def problem(op: str, sizes: tuple[int, ...], dtype: str, bias: bool = False) -> Gemm:
+    if bias and op != "linear":
+        raise ValueError(f"--bias goes with linear, not {op}")
+    *batch, m, n, k = sizes
+    return Gemm(
+        op,
+        m,
+        n,
+        k,
+        dtype,
+        tuple(batch),
+        shared_b=op == "linear" or batch in ([], [1]),
+        weight=op == "linear",
+        addend="full" if op == "addmm" else "column" if bias else None,
+    )
+
+
+def many_problems(arguments: argparse.Namespace) -> list[Gemm]:
+    found = [
+        problem(arguments.op, sizes, arguments.dtype, arguments.bias) for sizes in arguments.shapes
+    ]
+    if arguments.model is not None:
+        model, _ = models.load(arguments.model, lazy=True)
+        layers = models.dense_layers(model)
+        if not layers:
+            raise ValueError(f"{arguments.model} has no dense linear layers")
+        found += [
+            problem("linear", (rows, *weight.shape), dtype_name(weight.dtype), has_bias)
+            for weight, has_bias in layers
+            for rows in arguments.rows
+        ]
+    return list(dict.fromkeys(found))
+
+
+def named_chip(arguments: argparse.Namespace) -> Chip:
+    if arguments.chip is not None:
+        return parse_chip(arguments.chip, arguments.macos)
+    chip = local_chip()
+    if chip is None:
+        raise ValueError("this machine has no Apple or Hopper GPU: name one, as in --chip m3-max")
+    return chip if arguments.macos is None else parse_chip(chip.name, arguments.macos)
+
+
+def measurable_chip() -> Chip:
+    chip = local_chip()
+    if chip is None:
+        raise RuntimeError(
+            "timing needs an Apple or Hopper GPU, and this machine has neither. The simulator's "
+            "speed says nothing about a GPU's."
+        )
+    return chip
+
+
+def hardware(chip: Chip) -> str:
+    return f"{mx.device_info().get('device_name', chip.name)}, MLX {MLX_VERSION}"
+
+
+def plan_report(plan: Plan) -> Report:
+    return {
+        "op": plan.op,
+        "problem": str(plan.problem),
+        "chip": plan.chip.name if plan.chip else None,
+        "layer": plan.layer,
+        "kernel": plan.kernel,
+        "loop": plan.loop,
+        "tile": plan.tile._asdict() if plan.tile else None,
+        "parts": plan.parts,
+        "reason": plan.reason,
+    }

@@ -1,0 +1,76 @@
+"""What commands print. Results go to standard output, and progress to standard error."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+Report = dict[str, Any]
+
+# Output that is piped, or pasted into a bug report, is never cut to a screen's width.
+_UNBOUNDED = 10_000
+
+
+class Terminal:
+    """`quiet` leaves standard output to the caller's JSON. No text is read as markup."""
+
+    def __init__(self, quiet: bool) -> None:
+        plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+        self._out = Console(quiet=quiet, **plain)
+        self._err = Console(stderr=True, **plain)
+        if not self._out.is_terminal:
+            self._out.width = _UNBOUNDED
+
+    def say(self, text: str = "") -> None:
+        self._out.print(_printable(text), soft_wrap=True)
+
+    def note(self, text: str) -> None:
+        self._err.print(_printable(text), soft_wrap=True)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for title in header:
+            table.add_column(title, overflow="fold")
+        for row in rows:
+            table.add_row(*(_printable(str(cell)) for cell in row))
+        with self._out.capture() as captured:
+            self._out.print(table)
+        self._out.out("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+    @contextlib.contextmanager
+    def progress(self, title: str, total: int) -> Iterator[Callable[[str], None]]:
+        """Yields a function to call as each step starts: a bar on a terminal, lines in a log."""
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+        )
+        live = self._err.is_terminal
+        with Progress(
+            *columns,
+            TimeElapsedColumn(),
+            console=self._err,
+            transient=True,
+            disable=not live,
+            redirect_stdout=False,
+        ) as bar:
+            task = bar.add_task(title, total=total)
+            started = 0
+
+            def step(what: str) -> None:
+                nonlocal started
+                bar.update(task, completed=started, description=f"{title}: {_printable(what)}")
+                started += 1
+                if not live:
+                    self.note(f"[{started}/{total}] {title}: {what}")
+
+            yield step
+
+
+def _printable(text: str) -> str:
+    """A model's answer or a file's name must not drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

@@ -1,0 +1,53 @@
+"""Search tiles for some shapes, or a model's, and store the winners.
+
+Every candidate is checked before it is timed. A winner then serves all products of its size class
+on this chip. Each is stored as soon as it is found, so an interrupted search loses only one shape.
+"""
+
+import argparse
+
+import mlx.core as mx
+
+from mlx_steelkit.cli import problems
+from mlx_steelkit.cli.terminal import Report, Terminal
+from mlx_steelkit.dispatch import planner, tuning
+from mlx_steelkit.ops.product import as_function, forget_plans
+from mlx_steelkit.runtime import tuner
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    problems.add_many_problems(parser)
+    parser.add_argument(
+        "--budget",
+        type=problems.count,
+        default=24,
+        help="the most candidates to try for each shape (default: %(default)s)",
+    )
+
+
+def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
+    if not arguments.shapes and arguments.model is None:
+        raise ValueError("give shapes, as in `tune 512x4096x4096`, or --model")
+    chip = problems.measurable_chip()
+    classes = {problem.size_class: problem for problem in problems.many_problems(arguments)}
+    for problem in classes.values():
+        if obstacle := planner.why_unsupported(problem, chip):
+            raise ValueError(obstacle)
+    tuning.require_writable()
+
+    rows, results = [], []
+    for problem in classes.values():
+        with terminal.progress(str(problem), arguments.budget) as step:
+            found = tuner.search(problem, chip, as_function, arguments.budget, step)
+        assert found.plan.schedule is not None
+        path = tuning.store(problem, chip, found.plan.schedule, found.microseconds)
+        forget_plans()
+        mx.clear_cache()
+        results.append(problems.plan_report(found.plan) | found.microseconds | {"file": str(path)})
+        times = (f"{value:.1f}" for value in found.microseconds.values())
+        rows.append((f"{problem.op} {problem}", found.plan.schedule, *times))
+
+    terminal.say(problems.hardware(chip) + "\n")
+    terminal.table(("problem", "winner", "winner us", "default us", "stock us"), rows)
+    terminal.say(f"\nStored in {tuning.folder()}")
+    return {"hardware": problems.hardware(chip), "results": results}

@@ -1,0 +1,57 @@
+"""The tile search: from the tables' choices, climb to whichever neighbour is faster."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mlx_steelkit.dispatch import catalogue, planner
+from mlx_steelkit.dispatch.chips import Chip
+from mlx_steelkit.dispatch.plan import Gemm, Plan, Schedule
+from mlx_steelkit.runtime import routing, timing
+
+# A smaller gain than this is within the noise of a wall clock.
+_MIN_GAIN = 1.02
+
+
+class Found(NamedTuple):
+    plan: Plan
+    microseconds: dict[str, float]  # of the winner, the tables' choice and stock, in one race
+
+
+def search(
+    problem: Gemm, chip: Chip, build: routing.Builder, budget: int, step: Callable[[str], None]
+) -> Found:
+    """Tries up to `budget` schedules. `step` hears of each one."""
+    defaults = planner.plans(timing.bounded(problem), chip)
+    arguments = timing.fresh_arguments(defaults[0])
+    queue = catalogue.starting_points(defaults)
+    tried: set[Schedule] = set()
+    first = best = None
+    failure = ""
+    while queue and len(tried) < budget:
+        schedule = queue.pop(0)
+        if schedule in tried:
+            continue
+        tried.add(schedule)
+        step(str(schedule))
+        plan = dataclasses.replace(defaults[0], schedule=schedule, reason="tuned on this chip")
+        # The compiler has the last word on which tiles are legal.
+        if (verdict := routing.check_and_record(plan, None))["failure"]:
+            failure = failure or verdict["message"]
+            continue
+        if best is not None:
+            seconds = timing.in_turns({"new": build(plan), "best": build(best)}, arguments)
+            if seconds["new"] * _MIN_GAIN > seconds["best"]:
+                continue
+        first, best = first or plan, plan
+        starts = [each for each in queue if each in catalogue.starting_points(defaults)]
+        queue = starts + catalogue.neighbours(plan)
+    if first is None or best is None:
+        raise RuntimeError(f"no kit kernel for {problem} passed its check: {failure}")
+
+    plans = {"winner_us": best, "default_us": first, "stock_us": best.as_stock("the baseline")}
+    final = timing.in_turns({name: build(plan) for name, plan in plans.items()}, arguments, 15)
+    if best is first or final["winner_us"] > final["default_us"]:
+        best, final["winner_us"] = first, final["default_us"]
+    microseconds = {name: round(1e6 * value, 1) for name, value in final.items()}
+    return Found(dataclasses.replace(best, problem=problem), microseconds)
