@@ -8,17 +8,18 @@ are stored otherwise are copied first. A tile is (bm, bn, bk, wm, wn).
 import functools
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import mlx.core as mx
 
 from mlx_steelkit import sim
+from mlx_steelkit.dispatch.chips import Chip
+from mlx_steelkit.dispatch.plan import ceil_div
 from mlx_steelkit.sim.compiler.build import mlx_include
 from mlx_steelkit.sim.kernel import Kernel
 
 _KERNELS = "mlx/backend/metal/kernels/"
 _FUNCTION_CONSTANT = re.compile(r"(constant \w+ (\w+))\s*\[\[function_constant\(\d+\)\]\];")
-_UNORDERED_REDUCTION = re.compile(r"mem_none(\);\s+if \(sg[MN] == 0\))")
 _IDS = "thread_index_in_simdgroup, simdgroup_index_in_threadgroup"
 _POSITIONS = "threadgroup_position_in_grid, thread_position_in_threadgroup"
 
@@ -33,6 +34,55 @@ class GemvTile(NamedTuple):
     tm: int
     tn: int
 
+    def outputs(self, transposed: bool) -> int:
+        """Of one threadgroup."""
+        return self.bn * self.sn * self.tn if transposed else self.bm * self.sm * self.tm
+
+
+class Choice(NamedTuple):
+    """`algorithm` names a function below. `parts` is the number of split-K partitions."""
+
+    algorithm: Literal["gemm", "split_k", "gemv", "gemv_wide"]
+    tile: tuple[int, ...] = ()
+    parts: int = 1
+
+
+def choose(chip: Chip, m: int, n: int, k: int, dtype: mx.Dtype, layout: str) -> Choice:
+    """What MLX 0.32.2's host code picks for one aligned product, on a chip without NAX."""
+    half, nt = dtype.size == 2, layout == "nt"
+    if chip.generation >= 15 and half and nt and 2 <= m <= 15 and n > 1 and k % 4 == 0:
+        return Choice("gemv_wide")
+    if min(m, n) == 1:
+        transposed = layout[0] == "t" if n == 1 else layout[1] == "n"
+        return Choice("gemv", gemv_tile(m * n, k, transposed))
+
+    small_chip = chip.size in ("phone", "base")
+    if k >= max(m, n, 128) and ceil_div(m, 16) * ceil_div(n, 16) <= (1024 if small_chip else 2048):
+        steps_per_tile = k // 16 // (ceil_div(m, 32) * ceil_div(n, 32))
+        parts = next((p for p in (2, 4, 8, 16) if p >= steps_per_tile), 32)
+        return Choice("split_k", (16 if m < 40 else 32, 16 if n < 40 else 32, 16, 2, 2), parts)
+
+    square, two_simdgroups = (64, 64, 16, 2, 2), (64, 64, 16, 1, 2)
+    tall, wide = (64, 32, 32, 2, 2), (32, 64, 16, 1, 2)
+    if small_chip or (chip.size == "ultra" and half and m * n < 2**20):
+        return Choice("gemm", tall if nt else two_simdgroups if half else square)
+    if chip.size == "ultra" and half:
+        return Choice("gemm", two_simdgroups if k < 2 * max(m, n) else tall if nt else wide)
+    if chip.size == "ultra" and m * n < 2**20:
+        return Choice("gemm", wide if nt else tall)
+    return Choice("gemm", square)
+
+
+def matmul(run: sim.Run, a: mx.array, b: mx.array, choice: Choice, layout: str = "nn") -> mx.array:
+    match choice.algorithm:
+        case "gemm":
+            return gemm(run, a, b, choice.tile, layout)
+        case "split_k":
+            return split_k(run, a, b, choice.tile, choice.parts, layout)
+        case "gemv":
+            return gemv(run, a, b, GemvTile(*choice.tile), layout)
+    return gemv_wide(run, a, b)
+
 
 def gemm(
     run: sim.Run, a: mx.array, b: mx.array, tile: Sequence[int], layout: str = "nn"
@@ -40,7 +90,7 @@ def gemm(
     """The fused steel GEMM."""
     (m, k), n, (bm, bn, bk, wm, wn) = a.shape, b.shape[1], tile
     a, b = _stored(a, b, layout)
-    tiles_n, tiles_m = -(-n // bn), -(-m // bm)
+    tiles_n, tiles_m = ceil_div(n, bn), ceil_div(m, bm)
     fields = [m, n, k, a.shape[1], b.shape[1], n, tiles_n, tiles_m, 0, 0, 0, 0, k // bk, 0]
     aligned = {"align_M": m % bm == 0, "align_N": n % bn == 0, "align_K": k % bk == 0}
     header = headers("steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_fused.h", **aligned)
@@ -60,7 +110,7 @@ def split_k(
     """Split-K into float32 partials, then the kernel that adds them: two launches."""
     (m, k), n, (bm, bn, bk, wm, wn) = a.shape, b.shape[1], tile
     a, b = _stored(a, b, layout)
-    groups, steps = (-(-n // bn), -(-m // bm), partitions), k // bk // partitions
+    groups, steps = (ceil_div(n, bn), ceil_div(m, bm), partitions), k // bk // partitions
     fields = [m, n, k, a.shape[1], b.shape[1], n, *groups, m * n, steps * bk, 0, steps]
     header = headers("steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_splitk.h")
     header += _constant("GEMMSpiltKParams params", fields)
@@ -104,19 +154,18 @@ def gemv_tile(outputs: int, k: int, transposed: bool) -> GemvTile:
 def gemv(
     run: sim.Run, a: mx.array, b: mx.array, tile: GemvTile | None = None, layout: str = "nn"
 ) -> mx.array:
-    """The matrix-vector kernels, for one row of `a` or one column of `b`."""
+    """The matrix-vector kernels, for one row of `a` or one column of `b`.
+
+    A checked run reports races in them at a ragged edge, where two threads store the same sum,
+    and where simdgroups share a sum behind a barrier that orders no memory.
+    """
     (m, k), n = a.shape, b.shape[1]
     if min(m, n) != 1:
         raise ValueError(f"gemv needs one row or one column, not {m} x {n}")
     a, b = _stored(a, b, layout)
     matrix, vector, transposed = (a, b, layout[0] == "t") if n == 1 else (b, a, layout[1] == "n")
     tile = tile or gemv_tile(m * n, k, transposed)
-    per_group = tile.bn * tile.sn * tile.tn if transposed else tile.bm * tile.sm * tile.tm
-
-    # These kernels add up across simdgroups behind a barrier that orders no memory, which the
-    # simulator reports as a race. The flag changes no count.
-    header = _UNORDERED_REDUCTION.sub(r"mem_threadgroup\1", headers("gemv.h"))
-    header += _constant("int sizes[]", [k, m * n, matrix.shape[1], 1])
+    header = headers("gemv.h") + _constant("int sizes[]", [k, m * n, matrix.shape[1], 1])
     header += _constant("float scale", [1]) + _constant("int64_t no_stride", [0])
     body = (
         f"{'gemv_t' if transposed else 'gemv'}<T, {_list(tile)}, false, false>"
@@ -124,8 +173,23 @@ def gemv(
         f"&no_stride, &no_stride, &no_stride, sizes[3], {_POSITIONS}, "
         "simdgroup_index_in_threadgroup, thread_index_in_simdgroup);"
     )
-    groups, threads = (-(-m * n // per_group), 1, 1), (32, tile.bn, tile.bm)
+    groups, threads = (ceil_div(m * n, tile.outputs(transposed)), 1, 1), (32, tile.bn, tile.bm)
     return _launch(run, "gemv", header, body, [matrix, vector], (m, n), a.dtype, groups, threads)
+
+
+def gemv_wide(run: sim.Run, a: mx.array, b: mx.array) -> mx.array:
+    """The kernel for up to five 16-bit rows, in layout nt. A simdgroup takes one column."""
+    (m, k), n = a.shape, b.shape[1]
+    if not 2 <= m <= 5 or k % 4:
+        raise ValueError(f"gemv_wide needs 2 to 5 rows and K a multiple of 4, not {m} and {k}")
+    body = (
+        f"GemvWide<T, {m}, 32>::run(b, a, nullptr, out, {_list([k, n, m, k, k])}, 1, 0, 0, 0, "
+        "threadgroup_position_in_grid, threadgroups_per_grid, "
+        "simdgroup_index_in_threadgroup, thread_index_in_simdgroup);"
+    )
+    inputs, groups = list(_stored(a, b, "nt")), (1, ceil_div(n, 4), 1)
+    header = headers("gemv.h")
+    return _launch(run, "gemv_wide", header, body, inputs, (m, n), a.dtype, groups, (32, 4, 1))
 
 
 def headers(*names: str, **function_constants: bool) -> str:

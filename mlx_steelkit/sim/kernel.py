@@ -118,6 +118,8 @@ def metal_kernel(
         raise TypeError("input_names and output_names must be lists of strings")
     if not output_names:
         raise ValueError(f"kernel '{name}' needs at least one output")
+    if not isinstance(compile_options, Mapping | None):
+        raise ValueError(f"compile_options must be a dict, not {compile_options!r}")
     for option, value in (compile_options or {}).items():
         if option != "math_mode" or value not in _MATH_MODES:
             raise ValueError(
@@ -161,7 +163,9 @@ def _require_length(argument: str, values: Sequence[object], expected: int) -> N
 def _as_array(name: str, value: Any) -> mx.array:
     if isinstance(value, mx.array):
         return value
-    if isinstance(value, bool | int | float | complex) or hasattr(value, "__dlpack__"):
+    if isinstance(value, bool | int | float | complex) or any(
+        hasattr(value, protocol) for protocol in ("__dlpack__", "__array__")
+    ):
         return mx.array(value)
     raise ValueError(f"input '{name}' must be an array or a scalar, not {type(value).__name__}")
 

@@ -100,7 +100,7 @@ class Signature:
         self.attributes = [name for name in ATTRIBUTES if name in definition.source]
 
         words = ["custom_kernel", definition.name]
-        words += ["", *(_name_of(value) for _, value in template)] if template else []
+        words += [_name_of(value) for _, value in template]
         words += [
             type_name(dtype) + ("s" if scalar else "c" if small else "")
             for dtype, scalar, small in operands
@@ -199,4 +199,4 @@ def _text_of(value: TemplateValue) -> str:
 
 
 def _name_of(value: TemplateValue) -> str:
-    return "ft"[value] if isinstance(value, bool) else _text_of(value).replace("-", "n")
+    return "ft"[value] if isinstance(value, bool) else _text_of(value).replace("-", "_")

@@ -1,5 +1,9 @@
 """One-line launches for the simulator's tests."""
 
+import os
+import subprocess
+import sys
+
 import mlx.core as mx
 
 from mlx_steelkit import sim
@@ -39,6 +43,19 @@ def launch(
         init_value=init_value,
         template=template,
     )[0]
+
+
+def python(*arguments, **environment):
+    """Runs a fresh interpreter that finds the same modules, and returns the finished process."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def printed(script, **environment):
+    result = python("-c", script, **environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
 
 
 def marked_line(text, mark="// here"):

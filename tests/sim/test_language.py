@@ -76,7 +76,8 @@ def test_scalars(checked):
         "isnan(NAN) && isinf(1 / x[0]) && max(NAN, 1.0f) == 1 && signbit(-x[0])",
         "int e; frexp(x[6], e) == 0.75f && e == 3 && ldexp(0.75f, e) == 6",
         "fma(x[1] + 0x1p-23f, x[1] - 0x1p-23f, -1.0f) == -0x1p-46f",
-        "mix(2.0f, 4.0f, 0.5f) == 3 && step(1.0f, 0.5f) == 0 && smoothstep(0.0f, 2.0f, 1.0f) == 0.5",
+        "mix(2.0f, 4.0f, 0.5f) == 3 && step(1.0f, 0.5f) == 0",
+        "smoothstep(0.0f, 2.0f, 1.0f) == 0.5",
         "sinpi(x[3]) == 0 && cospi(x[3]) == -1 && fract(-0.25f) == 0.75f && sign(-x[2]) == -1",
     ]
     assert failing(claims, checked=checked, x=mx.arange(8.0)) == []
@@ -189,7 +190,7 @@ def test_math_matches_numpy():
 def test_atomics_across_threadgroups(checked):
     source = """
         threadgroup atomic_int count;
-        if (thread_index_in_threadgroup == 0) atomic_store_explicit(&count, 0, memory_order_relaxed);
+        if (i % 50 == 0) atomic_store_explicit(&count, 0, memory_order_relaxed);
         threadgroup_barrier(mem_flags::mem_threadgroup);
         atomic_fetch_add_explicit(&count, 1, memory_order_relaxed);
         threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -1,12 +1,9 @@
 """Whatever a kernel does, the interpreter lives and the next launch works."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sim.harness import launch
+from sim.harness import launch, printed
 
 from mlx_steelkit import sim
 from mlx_steelkit.sim.compiler import toolchain
@@ -57,15 +54,7 @@ def test_ctrl_c_stops_a_launch():
         "try: launch('while (true) {}')\n"
         "except KeyboardInterrupt: print(healthy())\n"
     )
-    assert python(script) == "True"
-
-
-def python(script, **environment):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
-    command = [sys.executable, "-c", script]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
+    assert printed(script) == "True"
 
 
 def test_launches_from_several_threads():
@@ -75,11 +64,13 @@ def test_launches_from_several_threads():
 
 def test_cache_is_reused_and_survives_damage(tmp_path, monkeypatch):
     script = "from sim.test_survival import healthy; print(healthy())"
-    assert python(script, STEELKIT_CACHE_DIR=str(tmp_path)) == "True"
-    for file in tmp_path.glob("simulator/*"):
-        if file.suffix != ".crc":
-            file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
-    assert python(script, STEELKIT_CACHE_DIR=str(tmp_path)) == "True"
+    assert printed(script, STEELKIT_CACHE_DIR=str(tmp_path)) == "True"
+    for damage in (lambda data: data[: len(data) // 2], lambda data: data[:64].ljust(len(data))):
+        entries = [file for file in tmp_path.glob("simulator/*") if file.suffix != ".crc"]
+        assert {file.suffix for file in entries} == {".so", ".json", ".h", ".pch"}
+        for file in entries:
+            file.write_bytes(damage(file.read_bytes()))
+        assert printed(script, STEELKIT_CACHE_DIR=str(tmp_path)) == "True"
 
     monkeypatch.setenv("STEELKIT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(toolchain, "attempt", lambda *_: pytest.fail("compiled again"))
@@ -91,7 +82,7 @@ def test_import_is_light():
         "import sys, mlx_steelkit.sim\n"
         "print([m for m in ('numpy', 'ziglang', 'mlx_steelkit.sim.launcher') if m in sys.modules])"
     )
-    assert python(script) == "[]"
+    assert printed(script) == "[]"
 
 
 def test_missing_compiler_names_the_extra():
@@ -101,4 +92,4 @@ def test_missing_compiler_names_the_extra():
         "try: launch('out[0] = 1;')\n"
         "except ImportError as error: print(error)"
     )
-    assert "mlx-steelkit[sim]" in python(script)
+    assert "mlx-steelkit[sim]" in printed(script)

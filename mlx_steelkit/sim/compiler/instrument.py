@@ -81,10 +81,9 @@ class _Instrumenter:
                 self.locals.add(result)
         elif opcode == "ret":
             yield from (_mark(zone, "false") for zone in self.red_zones)
-        elif opcode == "call" or "!llvm.loop" in text:
+        elif (opcode == "call" or "!llvm.loop" in text) and (line := self.module.line(text)):
             # So that a hang, a crash or a fault inside the library has a line.
-            if line := self.module.line(text):
-                yield f"  call void @__sim_at(i32 {line})"
+            yield f"  call void @__sim_at(i32 {line})"
         yield text
 
     def _local(self, text: str, result: str) -> Iterator[str]:

@@ -1,0 +1,110 @@
+"""The simulator agrees with MLX: on its kernels, known to work on Macs, and on its signatures."""
+
+import mlx.core as mx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bench import stock_kernels
+from harness import assert_product, normal
+from mlx_steelkit import sim
+from mlx_steelkit.sim.signature import ATTRIBUTES, Definition, Operand, Signature
+
+TILE = (64, 64, 16, 2, 2)
+
+
+def operands(m, n, k, dtype):
+    return normal((m, k), dtype), normal((k, n), dtype, 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "checked"),
+    [
+        (mx.float32, "nn", True),
+        (mx.float32, "tt", False),
+        (mx.float16, "tn", True),
+        (mx.bfloat16, "nt", True),
+        (mx.bfloat16, "nt", False),
+    ],
+    ids=str,
+)
+def test_steel_gemm(dtype, layout, checked):
+    a, b = operands(67, 131, 45, dtype)
+    assert_product(stock_kernels.gemm(sim.Run(checked=checked), a, b, TILE, layout), a, b)
+
+
+def test_steel_gemm_counts_follow_from_its_tile():
+    run, (a, b) = sim.Run(), operands(128, 192, 48, mx.float32)
+    assert_product(stock_kernels.gemm(run, a, b, TILE), a, b)
+    counters, tiles, steps = run.launches[0].counters, 2 * 3, 48 // 16
+    staged = tiles * steps * 2 * 64 * 16 * 4
+    assert (counters.device_read, counters.device_written) == (staged, 128 * 192 * 4)
+    assert (counters.threadgroup_written, counters.threadgroup_read) == (staged, 2 * staged)
+    assert counters.mma_flops == 2 * 128 * 192 * 48
+
+
+def test_split_k():
+    a, b = operands(20, 35, 300, mx.float16)
+    assert_product(stock_kernels.split_k(sim.Run(), a, b, (16, 16, 16, 2, 2), 4, "nt"), a, b)
+
+
+@pytest.mark.parametrize(
+    ("n", "layout", "racy"),
+    [(64, "nt", None), (64, "nn", None), (70, "nt", "out"), (8, "nt", "tgp_memory")],
+)
+def test_matrix_vector(n, layout, racy):
+    a, b = operands(1, n, 200, mx.bfloat16)
+    assert_product(stock_kernels.gemv(sim.Run(checked=not racy), a, b, layout=layout), a, b)
+    if racy:
+        with pytest.raises(sim.KernelFault) as caught:
+            stock_kernels.gemv(sim.Run(), a, b, layout=layout)
+        assert (caught.value.kind, caught.value.buffer) == ("race", racy)
+
+
+def test_wide_matrix_vector():
+    a, b = operands(3, 10, 1100, mx.bfloat16)
+    assert_product(stock_kernels.gemv_wide(sim.Run(), a, b), a, b)
+
+
+DTYPES = st.sampled_from(
+    [mx.bool_, mx.uint8, mx.int8, mx.uint16, mx.int16, mx.uint32, mx.int32, mx.uint64, mx.int64,
+     mx.float16, mx.bfloat16, mx.float32, mx.complex64]
+)  # fmt: skip
+EXTRAS = [
+    f"{name}_{extra}" for name in ("a", "data", "y") for extra in ("shape", "strides", "ndim")
+]
+
+
+@settings(max_examples=150)
+@given(
+    inputs=st.lists(st.tuples(st.sampled_from([(), (0,), (7,), (2, 4)]), DTYPES), max_size=3),
+    outputs=st.lists(DTYPES, min_size=1, max_size=2),
+    values=st.lists(st.booleans() | st.integers(-(2**31), 2**31 - 1) | DTYPES, max_size=3),
+    extras=st.lists(st.sampled_from(EXTRAS), max_size=3),
+    attributes=st.lists(st.sampled_from([*ATTRIBUTES]), max_size=4),
+    header=st.sampled_from(["", "// grid_size a_shape\n", "constant int n = 1;"]),
+    atomic=st.booleans(),
+)
+def test_signature_is_mlxs(inputs, outputs, values, extras, attributes, header, atomic):
+    """Exporting a function shows the text that MLX would compile, even with no Metal."""
+    names = ("a", "data", "c")[: len(inputs)], ("y", "z")[: len(outputs)]
+    source, template = " ".join(extras + attributes), list(zip("PQR", values, strict=False))
+    arrays = [mx.zeros(shape, dtype) for shape, dtype in inputs]
+    kernel = mx.fast.metal_kernel("probe", *map(list, names), source, header, True, atomic)
+
+    def call(_, *arrays):
+        return kernel(
+            inputs=list(arrays),
+            template=template,
+            output_shapes=[(1,)] * len(outputs),
+            output_dtypes=outputs,
+            grid=(1, 1, 1),
+            threadgroup=(1, 1, 1),
+        )
+
+    events = []
+    mx.export_function(events.append, call, mx.zeros(1), *arrays)
+    (exported,) = [event["arguments"] for event in events if event.get("name") == "CustomKernel"]
+    definition = Definition("probe", *names, source, header, atomic)
+    ours = Signature(definition, [Operand.of(array) for array in arrays], outputs, template)
+    assert [ours.name, ours.text] == exported[:2]

@@ -1,0 +1,134 @@
+"""Removes each barrier and bounds check from the kit's own headers, and expects to be told.
+
+Mutants are found by pattern, so a new kernel is covered once a table row uses it. One that no
+check can catch has to be listed in HARMLESS, with the reason.
+"""
+
+import dataclasses
+import re
+from typing import NamedTuple
+
+import pytest
+
+from mlx_steelkit import sim
+from mlx_steelkit.codegen import includes
+from mlx_steelkit.codegen.gemm import kernels, variant_of
+from mlx_steelkit.dispatch.catalogue import every_row
+from mlx_steelkit.dispatch.chips import parse_chip
+from mlx_steelkit.runtime import execute, launchers
+from mlx_steelkit.runtime.check import check
+
+HARMLESS = {
+    "core/tile.h: lesser(Band, rows)": "with fewer rows than a band, every index lies in the "
+    "first band either way; the clamp only keeps the product small",
+    "gemm/gemv.h: owned.rows <= 0": "it only saves work: run_or_zeros and write check again",
+    "gemm/gemv.h: first < matrix.cols": "it only saves work: add_scaled checks each column",
+    "gemm/mma.h: simdgroup_barrier(mem_none)": "it orders no memory, and only steers the compiler",
+}
+
+TERM = r"(?:[\w.:]+(?:\(\))?)"
+SUM = rf"{TERM}(?: [-+*/] {TERM})*"
+BARRIER = re.compile(r"(?:metal::)?\w+group_barrier\([^;]*\);")
+# An ordering, or the test that a tile is whole. `Ways > 1` only selects code.
+COMPARISON = re.compile(rf"\b(?![A-Z]\w* [<>]=? \d){SUM} (?:[<>]=? {SUM}|== Shape::B[MNK])")
+CLAMP = re.compile(rf"(?<!int )lesser\(({SUM}|\w+\({SUM}\)), ({SUM})\)")
+COMPILE_TIME = re.compile(r"STEELKIT_CONST|static_assert|constexpr|for \(|^\s*(?://|#)")
+LEAVES = re.compile(r"[^;{]*\{?\s*(?:return|continue|break);")
+
+
+class Mutant(NamedTuple):
+    header: str
+    name: str
+    text: str
+
+
+def edits(line, rest):
+    """Matches in one line, each with what stands in its place once the guard is gone."""
+    for found in BARRIER.finditer(line):
+        yield found, ";"
+    for found in CLAMP.finditer(line):
+        yield found, found[2] if found[2].startswith("Shape::") else found[1]
+    if re.search(r"\bif \(|\bconst bool \w+ =", line):
+        for found in COMPARISON.finditer(line):
+            yield found, "false" if LEAVES.match(rest, found.end()) else "true"
+
+
+def mutants():
+    root = includes.header_path("core/platform.h").parents[1]
+    for path in sorted(root.rglob("*.h")):
+        header, seen = path.relative_to(root).as_posix(), []
+        if header.startswith("hopper/"):
+            continue
+        text = includes.read_header(header)
+        for line in re.finditer(r".+", text):
+            if COMPILE_TIME.search(line[0]):
+                continue
+            for found, replacement in edits(line[0].partition("//")[0], text[line.start() :]):
+                guard = found[0].replace("metal::", "").replace("mem_flags::", "").rstrip(";")
+                seen.append(guard)
+                repeat = f" #{seen.count(guard)}" if seen.count(guard) > 1 else ""
+                start, stop = (line.start() + at for at in found.span())
+                mutated = text[:start] + replacement + text[stop:]
+                yield Mutant(header, f"{header}: {guard}{repeat}", mutated)
+
+
+def witnesses():
+    """Ragged float32 plans: fused and split, for each loop, with tiles both tall and wide."""
+    chosen = {}
+    for plan in every_row(parse_chip("m5-max")):
+        if plan.problem.dtype == "float32" and not plan.problem.weight:
+            tile = plan.tile
+            shape = tile.bm <= tile.bn if plan.loop == "gemv" and plan.parts == 1 else None
+            key = (plan.layer, plan.loop, plan.parts, shape)
+            if key not in chosen or plan.loop == "gemv":  # its later rows have several vectors
+                chosen[key] = plan
+    plans = sorted(chosen.values(), key=lambda plan: (plan.parts, plan.loop == "gemv"))
+    # With many parts, the reducer's threads share each sum.
+    deep = next(plan for plan in plans if plan.parts > 1)
+    return [*plans, dataclasses.replace(deep, schedule=deep.schedule._replace(parts=17))]
+
+
+MUTANTS = list(mutants())
+WITNESSES = witnesses()
+
+
+def uses(plan, header):
+    return any(f'"steelkit/{header}"' in source.header for source in kernels(variant_of(plan)))
+
+
+@pytest.fixture(autouse=True)
+def uncached_and_persistent(monkeypatch):
+    # A threadgroup takes several tiles only in a huge grid, and some barriers matter only then.
+    monkeypatch.setattr(execute, "MAX_THREADGROUPS", 1)
+    launchers._build.cache_clear()
+    yield
+    launchers._build.cache_clear()
+
+
+@pytest.mark.parametrize("plan", WITNESSES, ids=lambda plan: str(plan.schedule))
+def test_unmutated_kernels_pass(plan):
+    assert check(plan, sim.Run()) is None
+
+
+@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.name)
+def test_mutant_is_caught_or_harmless(mutant, monkeypatch):
+    plans = [plan for plan in WITNESSES if uses(plan, mutant.header)]
+    assert plans, f"no table row uses {mutant.header}"
+    read = includes.read_header
+    monkeypatch.setattr(
+        includes, "read_header", lambda name: mutant.text if name == mutant.header else read(name)
+    )
+    failure = next(filter(None, (check(plan, sim.Run(timeout=10)) for plan in plans)), None)
+    if mutant.name in HARMLESS:
+        assert failure is None
+    else:
+        assert failure is not None, "nothing caught it: extend the check, or list it in HARMLESS"
+        assert failure.kind == "result", failure.message
+
+
+def test_no_guard_is_overlooked():
+    names = {mutant.name for mutant in MUTANTS}
+    assert names >= HARMLESS.keys()
+    for header in {mutant.header for mutant in MUTANTS}:
+        barriers = [name for name in names if name.startswith(header) and "_barrier" in name]
+        assert len(barriers) == includes.read_header(header).count("group_barrier(")
