@@ -131,6 +131,29 @@ def test_matrix_load_multiply_store(run, dtype):
     assert mx.array_equal(out.reshape(8, 8).T, x[1:, 8:] @ x[:8, :8].T + 2)
 
 
+def test_long_runs_of_multiplies_around_divergent_code(run):
+    """Independent and dependent products, in two simdgroups that take turns at a reduction."""
+    source = """
+        simdgroup_float8x8 a, sums[40];
+        simdgroup_load(a, x + 64 * simdgroup_index_in_threadgroup);
+        if (i % 32 < 4) a.thread_elements()[0] += simd_sum(1.0f) - 4;
+        #pragma unroll
+        for (int n = 0; n < 40; n++) {
+            simdgroup_multiply(sums[n], a, make_filled_simdgroup_matrix<float, 8, 8>(n));
+        }
+        #pragma unroll
+        for (int n = 1; n < 40; n++) {
+            sums[n].thread_elements()[0] *= 2;
+            sums[n].thread_elements()[1] *= 2;
+            simdgroup_multiply_accumulate(sums[0], sums[n], a, sums[0]);
+        }
+        simdgroup_store(sums[0], out + 64 * simdgroup_index_in_threadgroup);
+    """
+    x = mx.random.randint(-3, 4, (2, 8, 8)).astype(mx.float32)
+    out = launch(source, threads=64, size=128, run=run, x=x)
+    assert mx.array_equal(out.reshape(2, 8, 8), 2 * sum(range(40)) * x @ mx.ones((8, 8)) @ x)
+
+
 def test_matrix_lane_layout():
     source = "simdgroup_float8x8 m; simdgroup_load(m, x); out[i] = m.thread_elements()[1];"
     bit = [LANES >> index & 1 for index in range(5)]

@@ -1,7 +1,7 @@
 """The steps from Metal source to a shared library, and their disk cache.
 
     preprocess -> dialect -> parse (with repairs) -> lint -> LLVM IR
-               -> layout, instrument, convergence -> object -> link
+               -> layout, instrument, convergence -> optimise -> batching -> object -> link
 
 The standard library and MLX's preamble take the first two steps once, and are precompiled.
 """
@@ -17,7 +17,18 @@ import mlx.core as mx
 
 from ...runtime import cache
 from ..places import Place
-from . import convergence, diagnostics, dialect, instrument, ir, layout, lint, repairs, toolchain
+from . import (
+    batching,
+    convergence,
+    diagnostics,
+    dialect,
+    instrument,
+    ir,
+    layout,
+    lint,
+    repairs,
+    toolchain,
+)
 from .diagnostics import PREAMBLE_LINE, Finding, Refusal
 from .tokens import Listing, Source
 from .toolchain import Target
@@ -66,8 +77,7 @@ def kernel(program: str, version: int, checked: bool, target: Target | None = No
     code, variables, listing = _compile(program, version, checked, target)
     with tempfile.TemporaryDirectory() as folder:
         compiled, linked = Path(folder, "kernel.o"), Path(folder, "kernel.so")
-        backend = ["clang", *target.flags, "-O0" if checked else "-O2", "-w", "-x", "ir", "-c"]
-        toolchain.run([*backend, "-", "-o", compiled], code)
+        _assemble(code, checked, target, compiled)
         target.link([compiled], linked)
         _publish(library, linked.read_bytes())
     _publish(notes, json.dumps([variables, listing.lines]).encode())
@@ -116,9 +126,19 @@ def _compile(
 
     if checked:
         instrument.instrument(module)
-    collectives = convergence.EXCHANGES | (convergence.RENDEZVOUS if checked else set())
-    convergence.track_paths(module, collectives)
+    convergence.track_paths(module, checked)
     return module.render(metadata=not checked), variables, source.listing()
+
+
+def _assemble(code: str, checked: bool, target: Target, output: Path) -> None:
+    clang = ["clang", *target.flags, "-O0" if checked else "-O2", "-w", "-x", "ir", "-"]
+    if not checked and "@__sim_mma(" in code:
+        optimise = ["-fno-discard-value-names", "-S", "-emit-llvm", "-o", "-"]
+        module = ir.Module(toolchain.run([*clang, *optimise], code))
+        batching.batch_mmas(module)
+        code = module.render(metadata=True)
+        clang += ["-Xclang", "-disable-llvm-passes"]
+    toolchain.run([*clang, "-c", "-o", output], code)
 
 
 def _frontend(checked: bool, target: Target) -> list[str | Path]:

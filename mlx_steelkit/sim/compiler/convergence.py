@@ -13,20 +13,24 @@ from collections import defaultdict
 from .ir import NAME, Function, Module, callee
 
 # What these do depends on which lanes are active.
-EXCHANGES = {"__sim_shuffle", "__sim_ballot", "__sim_combine", "__sim_barrier"}
+_EXCHANGES = {"__sim_shuffle", "__sim_ballot", "__sim_combine"}
 # All lanes must reach these, which only a checked kernel verifies.
-RENDEZVOUS = {"__sim_simd_barrier", "__sim_mma", "__sim_gather", "__sim_uniform"}
+_RENDEZVOUS = {"__sim_simd_barrier", "__sim_mma", "__sim_gather", "__sim_uniform"}
 
 _LABEL = re.compile(rf"({NAME}):")
 _TARGET = re.compile(rf"label %({NAME})")
 
 
-def track_paths(module: Module, collectives: set[str]) -> None:
+def track_paths(module: Module, checked: bool) -> None:
     calls = {
         function.name: {at: name for at, text in enumerate(function.body) if (name := callee(text))}
         for function in module.functions
     }
-    reaching = set(collectives)
+    exchanges = any(not _EXCHANGES.isdisjoint(sites.values()) for sites in calls.values())
+    if not (checked or exchanges):
+        return
+    # A barrier that orders no memory may stand in a branch, and must then precede what follows.
+    reaching = {"__sim_barrier", *_EXCHANGES, *(_RENDEZVOUS if checked else ())}
     while callers := {
         name for name in calls.keys() - reaching if not reaching.isdisjoint(calls[name].values())
     }:

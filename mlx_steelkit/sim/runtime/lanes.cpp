@@ -65,21 +65,26 @@ void combine(Fiber* lanes, u32 active, u32 packed) {
   scan(lanes, active, how, type, width, inclusive);
 }
 
+// Each element is a chain of fused multiply-adds in k order, starting from c.
+void multiply(Product& product) {
+  using Row = float __attribute__((ext_vector_type(8)));
+  auto* a = reinterpret_cast<const float*>(product.a);
+  Row b[8], c[8];
+  __builtin_memcpy(b, product.b, sizeof(b));
+  __builtin_memcpy(c, product.c, sizeof(c));
+#pragma unroll
+  for (u32 i = 0; i < 8; i++) {
+    for (u32 k = 0; k < 8; k++) c[i] = __builtin_elementwise_fma(Row(a[i * 8 + k]), b[k], c[i]);
+  }
+  __builtin_memcpy(product.c, c, sizeof(c));
+}
+
 } // namespace
 
-// Each element is a chain of fused multiply-adds in k order, starting from c.
 void multiply_matrices(Worker& worker, Fiber* lanes) {
-  using Row = float __attribute__((ext_vector_type(8)));
-  auto* a = reinterpret_cast<const float*>(worker.a);
-  auto* b = reinterpret_cast<const Row*>(worker.b);
-  auto* c = reinterpret_cast<Row*>(worker.c);
-  for (u32 i = 0; i < 8; i++) {
-    Row sum = c[i];
-    for (u32 k = 0; k < 8; k++) sum = __builtin_elementwise_fma(Row(a[i * 8 + k]), b[k], sum);
-    c[i] = sum;
-  }
-  for (u32 lane = 0; lane < kLanes; lane++) lanes[lane].result = worker.c[lanes[lane].pair];
-  worker.report->mma_flops += 2 * 8 * 8 * 8;
+  u32 count = lanes->detail;
+  for (u32 i = 0; i < count; i++) multiply(worker.products[lanes->index / kLanes][i]);
+  worker.report->mma_flops += count * 2 * 8 * 8 * 8;
 }
 
 void exchange(Worker& worker, Fiber* lanes, u32 active) {

@@ -257,8 +257,8 @@ void run_threadgroup(Worker& worker, u64 group) {
   for (u32 thread = 0; thread < worker.threads; thread++) {
     worker.fibers[thread] = {
         .stack_pointer = fresh_stack(worker, thread),
-        .index = thread,
-        .pair = matrix_pair(thread % kLanes)};
+        .operands = worker.products[thread / kLanes][0].a + matrix_pair(thread % kLanes),
+        .index = thread};
   }
   for (u32 thread = 0; thread < worker.threads; thread += kLanes) {
     worker.at_barrier[thread / kLanes] = ~0u >> (kLanes - Simdgroup(worker, thread).count);
@@ -331,13 +331,22 @@ u64 __sim_uniform(u64 value) {
   return suspend(Wait::uniform, value);
 }
 
+u64* __sim_operands() {
+  return this_worker().current->operands;
+}
+
+// Completes the first `count` products of this simdgroup.
+u64 __sim_multiply(u32 count) {
+  return suspend(Wait::mma, 0, count);
+}
+
 u64 __sim_mma(u64 a, u64 b, u64 c) {
-  Worker& worker = this_worker();
-  u32 pair = worker.current->pair;
-  worker.a[pair] = a;
-  worker.b[pair] = b;
-  worker.c[pair] = c;
-  return suspend(Wait::mma);
+  u64* operands = __sim_operands();
+  operands[0] = a;
+  operands[kLanes] = b;
+  operands[2 * kLanes] = c;
+  __sim_multiply(1);
+  return operands[2 * kLanes];
 }
 
 u64 __sim_gather(Scope scope, u64 argument) {

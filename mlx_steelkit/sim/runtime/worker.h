@@ -18,31 +18,37 @@ constexpr u64 kStackBytes = 1ul << 18;  // including the guard
 constexpr u64 kGuardBytes = 1ul << 16;
 constexpr u32 kThreadgroupCapacity = 1 << 16;  // 32 KB, and padding between variables
 constexpr u32 kMaxDepth = 62;
+constexpr u32 kMaxBatch = 32;  // MMAs for one switch; see compiler/batching.py
 
 constexpr u32 kOrdersDevice = 1, kOrdersThreadgroup = 2;  // mem_flags
 
-// Why a fiber is suspended.
+// Why a fiber is suspended. Between lanes on equal paths, the earlier reason goes first.
 enum class Wait : u32 {
-  mma,
   shuffle,
   ballot,
   combine,
   uniform,
   simd_barrier,
-  simd_gather,
   group_barrier,
+  mma,
+  simd_gather,
   group_gather,
   finished,
+};
+
+// The row-major operands of an MMA, as pairs of floats. The result replaces c.
+struct alignas(64) Product {
+  u64 a[kLanes], b[kLanes], c[kLanes];
 };
 
 struct alignas(64) Fiber {
   void* stack_pointer;
   Fiber* next;  // the next lane to run before the scheduler is needed
   u64 operand, result;
+  u64* operands;  // this lane's pair in the a of its simdgroup's first Product
   Wait wait;
-  u32 detail;  // source lane, mem_flags or a packed Combine
+  u32 detail;  // source lane, mem_flags, a packed Combine or a count of MMAs
   u32 index;
-  u32 pair;  // where this lane's two elements lie in a row-major 8x8 matrix, in pairs
   u32 line;  // the last source line known to have run
   u32 depth;
   bool reached_end;
@@ -80,7 +86,7 @@ struct Worker {
   u32 guarded_stacks;
   bool gathering;  // the current fiber may touch the other fibers' stacks
 
-  alignas(64) u64 a[kLanes], b[kLanes], c[kLanes];  // MMA operands
+  Product products[kMaxThreads / kLanes][kMaxBatch];
   u64 gathered[kMaxThreads];
   Fiber fibers[kMaxThreads];
   Path paths[kMaxThreads];
