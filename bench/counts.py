@@ -107,7 +107,7 @@ def dense(chip_name: str, m: int, n: int, k: int, dtype_name: str, layout: str) 
         return lambda run: executor(plan, run=run)(*operands(plan))
 
     planned, forced = planner.plans(problem, chip)[0], Plan(problem, chip, schedule, "MLX's choice")
-    how = choice.algorithm
+    how: str = choice.algorithm
     if schedule.loop != "gemv":
         how += f" {schedule.tile}" + (f" in {choice.parts}" if choice.parts > 1 else "")
     return Row(

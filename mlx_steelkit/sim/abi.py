@@ -20,6 +20,8 @@ class Buffer(ctypes.Structure):
         ("item_size", c_uint32),
         ("initialised", c_uint32),
         ("phase", c_uint64),
+        ("readers", c_void_p),
+        ("read_back", c_uint32),
     )
 
 

@@ -134,8 +134,9 @@ def allocate_outputs(
 def shadow(buffer: abi.Buffer) -> mmap.mmap:
     """Gives an output its cells, which take memory only where they are written. Keep the result."""
     elements = buffer.end // buffer.item_size
-    size = 8 * elements + elements // abi.CELLS_PER_PAGE + 1
-    memory, buffer.cells = _sparse_memory(size)
+    size = 24 * elements + elements // abi.CELLS_PER_PAGE + 1
+    memory, buffer.readers = _sparse_memory(size)
+    buffer.cells = buffer.readers + 16 * elements
     buffer.touched = buffer.cells + 8 * elements
     return memory
 

@@ -32,7 +32,7 @@ class _Memory(NamedTuple):
 
     name: str
     space: str
-    index: int
+    element: int
     valid: range
 
 
@@ -70,7 +70,7 @@ class Reporter:
             threadgroup=self._position(fault.party),
             thread=fault.party.thread,
             buffer=memory.name if memory else None,
-            index=memory.index if memory else None,
+            index=memory.element if memory else None,
         )
 
     def unwritten(self, output: Parameter, array: mx.array, runs: Sequence[range]) -> KernelFault:
@@ -115,12 +115,12 @@ class Reporter:
         return fault.text.decode(errors="replace")
 
     def _explain_access(self, fault: abi.Fault, memory: _Memory, action: str, other: str) -> str:
-        action += f" {memory.name}[{memory.index}]"
+        action += f" {memory.name}[{memory.element}]"
         valid = f"indices {memory.valid.start} to {memory.valid.stop - 1}"
         extent = valid if memory.valid else "no elements"
         match fault.kind:
             case FaultKind.ARRAY_INDEX:
-                return f"index {memory.index} of '{memory.name}', which has {extent}"
+                return f"index {memory.element} of '{memory.name}', which has {extent}"
             case FaultKind.OUT_OF_BOUNDS:
                 return f"{action} ({fault.size} bytes), and that {memory.space} array has {extent}"
             case FaultKind.MISALIGNED:

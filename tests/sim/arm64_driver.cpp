@@ -46,6 +46,7 @@ extern "C" void _start() {
     buffer.address = u64(bytes) - buffer.begin;
     if (!buffer.cells) continue;
     buffer.cells = static_cast<u64*>(calloc(shadow_bytes(buffer), 1));
+    buffer.readers = static_cast<u64*>(calloc(shadow_bytes(buffer), 2));
     buffer.touched = reinterpret_cast<u8*>(buffer.cells + buffer.end / buffer.item_size);
   }
 

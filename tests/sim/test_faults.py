@@ -77,6 +77,11 @@ FAULTS = {
     ),
     "one output twice": ("out[i / 2] = 1; // here", "race", 1, "out", 0),
     "output read by another": ("out[i] = 1;\nfloat v = out[0]; // here", "race", 1, "out", 0),
+    "output written after another's read": (
+        "out[i] = 1; threadgroup_barrier(mem_flags::mem_device);\n"
+        "float v = out[63];\nif (i == 63) out[63] = v + 1; // here",
+        "race", 63, "out", 63,
+    ),
     "uninitialised threadgroup": (
         f"{TILE}if (i < 60) t[i] = 0;\n{SYNC}out[i] = t[i]; // here", "uninitialised", 60, "t", 60,
     ),

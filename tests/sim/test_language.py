@@ -45,6 +45,10 @@ def test_vectors(checked):
         "all(((const device float4*)x)[1].xy == float2(4, 5))",
         "float4 w = *(const device packed_float4*)(x + 1); w.w == 4",
         "shared[0] = v; shared[0].xy = 0; shared[0] += 1; shared[0][2] *= 2; shared[0].z == 8",
+        "float4 c; all(sincos(v * 0, c) == 0) && all(c == 1)",
+        "float2x2 m(1, 2, 3, 4); all(m * v.xy == float2(7, 10)) && (v.xy * m).y == 11",
+        "float2x2 m(v.xy, v.zw); m *= m; m += float2x2(1); all((m * 2)[1] == float2(30, 46))",
+        "half2x3 m(1, 2, 3, 4, 5, 6); (transpose(m) - half3x2(1))[1][1] == 4 && sizeof(m) == 16",
         "all(clamp(int2(-3, 9), 0, 5) == int2(0, 5)) && all(floor(v / 2) == float4(0, 1, 1, 2))",
     ]
     header = "constant float2 table[] = {float2(1, 2), {3, 4}};\n"
@@ -72,6 +76,7 @@ def test_scalars(checked):
         "insert_bits(0xffffu, 0u, 4, 8) == 0xf00f && addsat(uchar(200), uchar(99)) == 255",
         "absdiff(-3, 4) == 7 && hadd(3, 4) == 3 && abs(-2) == 2 && median3(3, 1, 2) == 2",
         "numeric_limits<half>::max() == HALF_MAX && numeric_limits<short>::min() == -32768",
+        "numeric_limits<half>::min_exponent == HALF_MIN_EXP && FLT_MANT_DIG == 24",
         "Limits<float>::min == -INFINITY && Limits<uint8_t>::max == 255",
         "isnan(NAN) && isinf(1 / x[0]) && max(NAN, 1.0f) == 1 && signbit(-x[0])",
         "int e; frexp(x[6], e) == 0.75f && e == 3 && ldexp(0.75f, e) == 6",
@@ -205,6 +210,15 @@ def test_atomics_across_threadgroups(checked):
     run = sim.Run(checked=checked)
     out = launch(source, threads=20000, group=50, size=3, atomic=True, init_value=0, run=run)
     assert out.tolist() == [10000, 20000 * 50, 19999]
+
+
+@both_modes
+def test_aligned_vectors_move_through_device_memory(checked):
+    source = "((device float4*)out)[i] = 2 * ((const device float4*)x)[i];"
+    x = mx.arange(64.0)
+    assert mx.array_equal(
+        launch(source, threads=16, size=64, run=sim.Run(checked=checked), x=x), 2 * x
+    )
 
 
 def test_text_that_looks_like_code_stays_text():

@@ -204,7 +204,7 @@ def _preamble(version: int, checked: bool, target: Target) -> tuple[Path, Path]:
     dialect.translate(source, version, checked)
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "preamble.pch")
-        emit = ["-c", "-Xclang", "-emit-pch", "-", "-o", output]
+        emit: list[str | Path] = ["-c", "-Xclang", "-emit-pch", "-", "-o", output]
         toolchain.run(
             [*_frontend(checked, target), *emit], f"#line {PREAMBLE_LINE}\n{source.render()}"
         )
@@ -231,7 +231,7 @@ def _fingerprint() -> str:
     folders = (_INCLUDE, _PACKAGE / "runtime", _PACKAGE / "compiler")
     files = (file for folder in folders for file in sorted(folder.rglob("*")))
     contents = [file.read_bytes() for file in files if file.is_file() and file.suffix != ".pyc"]
-    return cache.digest(contents, mx.__version__, toolchain.zig().stat().st_size)
+    return cache.digest(contents, vars(mx)["__version__"], toolchain.zig().stat().st_size)
 
 
 def _publish(path: Path, content: bytes) -> None:

@@ -64,7 +64,7 @@ class _Instrumenter:
     def rewrite(self, function: Function) -> Iterator[str]:
         for text in function.body:
             instruction = _INSTRUCTION.match(text)
-            result, opcode = instruction.groups() if instruction else (None, None)
+            result, opcode = instruction.groups("") if instruction else ("", "")
             if opcode in _ACCESSES:
                 yield from self._scalar_access(text, result, opcode)
             elif opcode == "alloca":
@@ -74,7 +74,7 @@ class _Instrumenter:
             else:
                 yield from self._other(text, result, opcode)
 
-    def _other(self, text: str, result: str | None, opcode: str | None) -> Iterator[str]:
+    def _other(self, text: str, result: str, opcode: str) -> Iterator[str]:
         if opcode == "getelementptr":
             field = _FIELD.search(text)
             if result and field and field[1] in self.locals:

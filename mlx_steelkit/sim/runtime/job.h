@@ -20,6 +20,8 @@ struct Buffer {
   u32 item_size;
   u32 initialised;
   u64 phase;  // the low bits that `address` would have on a Mac
+  u64* readers;  // outputs only: two cells for each element
+  u32 read_back;  // whether any of those is in use
 };
 
 struct Variable {

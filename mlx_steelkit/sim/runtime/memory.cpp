@@ -93,13 +93,32 @@ void check_threadgroup(Worker& worker, u32 variable, Request request) {
   }
 }
 
-// The last write to an output element. Threadgroups share cells, so each is one atomic word.
+// An access to an output element. Threadgroups share cells, so each is one atomic word.
 struct Cell {
   u64 bytes : 8, atomic : 1, thread : 10, time : 19, group : 26;
 };
 constexpr u32 kLastTime = (1 << 19) - 1, kGroupMask = (1 << 26) - 1;
 
-void check_output(Worker& worker, const Buffer& buffer, Request request) {
+Cell load(const u64* word) {
+  return __builtin_bit_cast(Cell, __atomic_load_n(word, __ATOMIC_RELAXED));
+}
+
+void store(u64* word, Cell cell) {
+  __atomic_store_n(word, __builtin_bit_cast(u64, cell), __ATOMIC_RELAXED);
+}
+
+bool conflicts(const Clock& clock, Cell past, Cell now) {
+  if (!(past.bytes & now.bytes) || (past.atomic && now.atomic)) return false;
+  return past.group != now.group || !ordered(clock, past.time, past.thread, now.thread);
+}
+
+// As in History: the latest reader, and one that the latest is not ordered after.
+void remember_reader(const Clock& clock, u64* readers, Cell now) {
+  if (Cell latest = load(readers); conflicts(clock, latest, now)) store(readers + 1, latest);
+  store(readers, now);
+}
+
+void check_output(Worker& worker, Buffer& buffer, Request request) {
   const Clock& clock = worker.device_clock;
   u32 self = worker.current->index, shift = __builtin_ctz(buffer.item_size);
   Cell now{0, bool(request.mode & kAtomic), self, clock.now < kLastTime ? clock.now : kLastTime,
@@ -108,25 +127,36 @@ void check_output(Worker& worker, const Buffer& buffer, Request request) {
   for (i64 end = request.offset + request.size; request.offset < end;) {
     i64 element = request.offset >> shift, start = element << shift;
     i64 stop = start + buffer.item_size < end ? start + buffer.item_size : end;
-    u32 bytes = (1u << (stop - start)) - (1u << (request.offset - start));
+    now.bytes = (1u << (stop - start)) - (1u << (request.offset - start));
 
+    auto require_after = [&](Cell past, bool writes) {
+      if (!conflicts(clock, past, now)) return;
+      worker.report->fault.other = {past.group, u32(past.thread), 0, writes};
+      refuse(worker, FaultKind::race, request);
+    };
     u64* word = buffer.cells + element;
     u64 seen = __atomic_load_n(word, __ATOMIC_RELAXED);
     for (bool settled = false; !settled;) {
       auto past = __builtin_bit_cast(Cell, seen);
-      bool after = past.group == now.group && ordered(clock, past.time, past.thread, self);
-      if (past.bytes & bytes && !after && !(past.atomic && now.atomic)) {
-        worker.report->fault.other = {past.group, u32(past.thread), 0, true};
-        refuse(worker, FaultKind::race, request);
-      }
-      if (request.mode & kReads && !buffer.initialised && bytes & ~past.bytes) {
+      require_after(past, true);
+      if (request.mode & kReads && !buffer.initialised && now.bytes & ~past.bytes) {
         refuse(worker, FaultKind::uninitialised, request);
       }
       if (!(request.mode & kWrites)) break;
-      now.bytes = past.bytes | bytes;
+      Cell merged = now;
+      merged.bytes |= past.bytes;
       buffer.touched[element / kCellsPerPage] = true;
       settled = __atomic_compare_exchange_n(
-          word, &seen, __builtin_bit_cast(u64, now), false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+          word, &seen, __builtin_bit_cast(u64, merged), false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    }
+
+    u64* readers = buffer.readers + 2 * element;
+    if (!(request.mode & kWrites)) {
+      buffer.read_back = true;
+      remember_reader(clock, readers, now);
+    } else if (buffer.read_back) {
+      require_after(load(readers), false);
+      require_after(load(readers + 1), false);
     }
     request.offset = stop;
   }
@@ -141,14 +171,15 @@ void require_within(Worker& worker, const Request& request, u64 phase, i64 begin
   }
 }
 
-[[gnu::noinline]] u64 access_tagged(Worker& worker, u64 pointer, u64 size, u32 mode, u32 alignment) {
-  const Job& job = *worker.job;
+[[gnu::noinline]]
+u64 access_tagged(Worker& worker, u64 pointer, u64 size, u32 mode, u32 alignment) {
+  Job& job = *worker.job;
   Report& report = *worker.report;
   u32 slot = (pointer >> kTagShift) - 1, variable = slot - kMaxBuffers;
   u64 read = mode & kReads ? size : 0, written = mode & kWrites ? size : 0;
 
   if (slot < job.buffer_count) {
-    const Buffer& buffer = job.buffers[slot];
+    Buffer& buffer = job.buffers[slot];
     Request request{slot, i64(pointer - tagged(slot, buffer.phase)), size, mode, alignment};
     require_within(worker, request, buffer.phase, buffer.begin, buffer.end);
     if (buffer.cells) check_output(worker, buffer, request);

@@ -10,6 +10,12 @@
 #define FLT_MAX 0x1.fffffep127f
 #define FLT_MIN 0x1p-126f
 #define FLT_EPSILON 0x1p-23f
+#define FLT_MANT_DIG 24
+#define FLT_MAX_EXP 128
+#define FLT_MIN_EXP (-125)
+#define HALF_MANT_DIG 11
+#define HALF_MAX_EXP 16
+#define HALF_MIN_EXP (-13)
 #define HALF_MAX 65504.0h
 #define HALF_MIN 0x1p-14h
 #define HALF_EPSILON 0x1p-10h
@@ -71,12 +77,13 @@ struct numeric_limits {
   static constexpr T quiet_NaN() { return T(0); }
 };
 
-#define __SIM_FLOAT_LIMITS(T, significand, smallest, largest)                                      \
+#define __SIM_FLOAT_LIMITS(T, significand, exponent, smallest, largest)                            \
   template <>                                                                                      \
   struct numeric_limits<T> {                                                                       \
     static constexpr constant bool is_integer = false, has_infinity = true, has_quiet_NaN = true; \
     static constexpr constant bool is_signed = true;                                               \
     static constexpr constant int digits = significand;                                            \
+    static constexpr constant int max_exponent = exponent, min_exponent = 3 - exponent;            \
     static constexpr T max() { return T(largest); }                                                \
     static constexpr T min() { return T(smallest); }                                               \
     static constexpr T lowest() { return T(-largest); }                                            \
@@ -86,8 +93,8 @@ struct numeric_limits {
     static constexpr T quiet_NaN() { return T(NAN); }                                              \
   };
 
-__SIM_FLOAT_LIMITS(float, 24, FLT_MIN, FLT_MAX)
-__SIM_FLOAT_LIMITS(half, 11, 0x1p-14f, 65504.0f)
-__SIM_FLOAT_LIMITS(bfloat, 8, FLT_MIN, 0x1.fep127f)
+__SIM_FLOAT_LIMITS(float, 24, 128, FLT_MIN, FLT_MAX)
+__SIM_FLOAT_LIMITS(half, 11, 16, 0x1p-14f, 65504.0f)
+__SIM_FLOAT_LIMITS(bfloat, 8, 128, FLT_MIN, 0x1.fep127f)
 
 } // namespace metal

@@ -84,6 +84,9 @@ inline float __metal_fmedian3(float x, float y, float z, int = 0) {
   inline T ldexp(T x, int exponent) { return T(__metal_ldexp(x, exponent)); }         \
   inline T modf(T x, thread T& whole) { return whole = trunc(x), x - whole; }         \
   inline T sincos(T x, thread T& cosine) { return cosine = cos(x), sin(x); }          \
+  template <int N> vec<T, N> sincos(vec<T, N> x, thread vec<T, N>& cosine) {          \
+    return cosine = cos(x), sin(x);                                                   \
+  }                                                                                   \
   inline int ilogb(T x) { return __builtin_ilogbf(x); }
 
 #define __SIM_MATH_FUNCTIONS                                                                  \
