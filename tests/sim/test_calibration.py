@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import mlx_steelkit as sk
 from bench import stock_kernels
 from harness import assert_product, normal
 from mlx_steelkit import sim
@@ -64,6 +65,18 @@ def test_matrix_vector(n, layout, racy):
 def test_wide_matrix_vector():
     a, b = operands(3, 10, 1100, mx.bfloat16)
     assert_product(stock_kernels.gemv_wide(sim.Run(), a, b), a, b)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(67, 131, 45), (20, 35, 600), (3, 70, 300)])
+def test_unchecked_kit_kernels_give_the_checked_bits(m, n, k):
+    """Unchecked kernels are optimised, batched and scheduled differently."""
+    a, b = operands(m, n, k, mx.bfloat16)
+    results = []
+    for checked in (True, False):
+        with sk.simulate(checked=checked):
+            results.append(sk.matmul(a, b))
+    assert_product(results[0], a, b)
+    assert mx.array_equal(*results)
 
 
 DTYPES = st.sampled_from(
