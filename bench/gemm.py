@@ -22,7 +22,8 @@ from mlx_steelkit.dispatch.chips import MLX_VERSION, local_chip
 from mlx_steelkit.runtime.compare import count_wrong
 from mlx_steelkit.runtime.timing import in_turns
 
-ROUNDS = 15
+ROUNDS = 18
+SHORT_ROUNDS = 150  # where the noisy host sets the time
 # Below this MLX's own overhead hides the kernel, so a row is judged by kernel time as well.
 SHORT_US = 100
 ROTATION_BYTES = 160 * 2**20  # well past any L2
@@ -52,6 +53,7 @@ ROWS = (
     Row(4096, 4096, 4096, "nt", 1.0),
     *(Row(4096, 4096, 4096, layout, 0.95) for layout in ("nn", "tn", "tt")),
     Row(4000, 4040, 4072, "linear", 0.95),
+    Row(4000, 4040, 4072, "nn", 0.95),
     Row(4100, 4100, 4100, "linear", 0.95),
     Row(4094, 4094, 4094, "linear", 0.95),
     Row(4095, 4097, 4093, "linear", 0.95),
@@ -133,7 +135,7 @@ def measure(row: Row) -> Result:
     wall = in_turns(
         {"kit": op, "stock": stock, "auto": op},
         pairs,
-        ROUNDS,
+        SHORT_ROUNDS if row.m * row.n * row.k < 2**34 else ROUNDS,
         around=lambda name: sk.policy("auto" if name == "auto" else "kit"),
     )
     with sk.policy("auto"):

@@ -1,7 +1,8 @@
-// The general loader: the producer warpgroup fills a slab itself, for strides that TMA cannot take.
+// The general loaders: the producer warpgroup fills a Block itself, for strides that TMA cannot take.
 //
-// `source` starts at the corner, with its rows along the slab's lines. Nothing outside its
-// rows and cols is read, and that part of the slab becomes zeros.
+// `source` starts at the corner, with its rows along the slabs' lines. Nothing outside its rows and
+// cols is read, and that part of the block becomes zeros. A fence_async_proxy must come before
+// wgmma reads it.
 #pragma once
 
 #include <steelkit/hopper/slab.h>
@@ -11,123 +12,101 @@ namespace steelkit::hopper {
 
 STEELKIT_CONST int kProducerThreads = 128;
 
-// A thread's place in a panel whose lines are dealt out in pieces of N elements.
-template <typename Slab, int N>
-struct Piece {
+STEELKIT_FUNC void producer_barrier() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kProducerThreads) : "memory");
+}
+
+STEELKIT_FUNC void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// One producer thread's share of a Block: pieces of N elements, from every `Step`th line.
+template <typename Block, int N, int Step = 1>
+struct Pieces {
+  using Slab = typename Block::Slab;
   STEELKIT_CONST int kPerLine = Slab::kWidth / N;
-  STEELKIT_CONST int kLinesPerPass = kProducerThreads / kPerLine;
+  STEELKIT_CONST int kLinesPerPass = kProducerThreads / kPerLine * Step;
   STEELKIT_CONST int kPasses = Slab::kLines / kLinesPerPass;
+  STEELKIT_CONST int kCount = Block::kPanels * kPasses;
 
-  int line;
-  int col;
+  uint index; // of the thread
+  int phase; // the first line
+  uint to; // the block's address
 
-  STEELKIT_FUNC Piece(uint index) : line(index / kPerLine), col(index % kPerLine * N) {}
+  // Asynchronous, from contiguous rows aligned to a piece. `ViaL1` joins the requests for a sector.
+  template <bool ViaL1, int MaxBurst = 16, typename T>
+  STEELKIT_FUNC void copy_async(View<T> source) {
+    constexpr int kBurst = lesser(kCount, MaxBurst);
+    source.col_stride = 1;
+    in_bursts<kBurst>(source, [&](View<T> mine, uint start, auto checked) {
+      walk<kBurst>(mine, start, [&](int, const T* from, int valid, uint at) {
+        const int bytes = checked ? 2 * greater(0, lesser(N, valid)) : 2 * N;
+        if constexpr (ViaL1) {
+          asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(at), "l"(from),
+                       "n"(2 * N), "r"(bytes)
+                       : "memory");
+        } else {
+          asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(at),
+                       "l"(from), "r"(bytes)
+                       : "memory");
+        }
+      });
+    });
+  }
 
-  // The swizzle repeats every eight lines, so at most two offsets need working out.
-  STEELKIT_FUNC uint offset(int pass) const {
-    const int down = pass * kLinesPerPass;
-    return Slab::swizzled((line + down % 8) * Slab::kLineBytes + 2 * col) +
-        down / 8 * 8 * Slab::kLineBytes;
+  // Through registers, from any strides. A burst's loads go ahead of its stores.
+  template <int MaxBurst, typename T>
+  STEELKIT_FUNC void copy_elements(View<T> source) {
+    static_assert(N == 2, "elements go in pairs");
+    constexpr int kBurst = lesser(kCount, MaxBurst);
+    in_bursts<kBurst>(source, [&](View<T> mine, uint start, auto checked) {
+      ushort pairs[kBurst][2];
+      walk<kBurst>(mine, start, [&](int i, const T* from, int valid, uint) {
+        const auto* first = reinterpret_cast<const ushort*>(from);
+        pairs[i][0] = !checked || valid > 0 ? __ldg(first) : 0;
+        pairs[i][1] = !checked || valid > 1 ? __ldg(first + mine.col_stride) : 0;
+      });
+      walk<kBurst>(mine, start, [&](int i, const T*, int, uint at) {
+        asm volatile("st.shared.v2.b16 [%0], {%1, %2};" ::"r"(at), "h"(pairs[i][0]),
+                     "h"(pairs[i][1])
+                     : "memory");
+      });
+    });
+  }
+
+  // Calls body(mine, start, checked) from each `Burst`th piece.
+  template <int Burst, typename T, typename Body>
+  STEELKIT_FUNC void in_bursts(View<T> source, Body body) {
+    const bool whole = source.rows >= Block::kRows && source.cols >= Block::kCols;
+    STEELKIT_ROLLED
+    for (uint first = 0; first < kCount; first += Burst) {
+      // Otherwise the addresses of every path are hoisted out of the K loop together, and spill.
+      asm volatile("" : "+r"(index), "+l"(source.row_stride));
+      const int panel = first / kPasses;
+      const int line = first % kPasses * kLinesPerPass + index / kPerLine * Step + phase;
+      const int col = index % kPerLine * N;
+      const View<T> mine = source.from(Block::row(panel) + line, Block::col(panel) + col);
+      const uint start = to + Block::offset(panel) + line * Slab::kLineBytes + 2 * col;
+      whole ? body(mine, start, Known<false>{}) : body(mine, start, Known<true>{});
+    }
+  }
+
+  // Calls visit(i, from, valid elements, address) for each piece of a burst.
+  template <int Burst, typename T, typename Visit>
+  static STEELKIT_FUNC void walk(View<T> mine, uint start, Visit visit) {
+    const T* from = mine.data;
+    STEELKIT_UNROLL
+    for (int i = 0; i < Burst; ++i) {
+      const int panel = i / kPasses;
+      const int down = i % kPasses * kLinesPerPass;
+      const int row = Block::row(panel) + down;
+      from = down ? from + kLinesPerPass * mine.row_stride : mine.at(row, Block::col(panel));
+      // The swizzle repeats every eight lines, so at most two addresses need working out.
+      const uint at = Slab::swizzled(start + down % 8 * Slab::kLineBytes) +
+          down / 8 * 8 * Slab::kLineBytes + Block::offset(panel);
+      visit(i, from, row < mine.rows ? mine.cols - Block::col(panel) : 0, at);
+    }
   }
 };
-
-template <int Bytes>
-STEELKIT_FUNC void copy_piece(uint to, const void* from, int valid_bytes) {
-  if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(valid_bytes)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes),
-                 "r"(valid_bytes)
-                 : "memory");
-  }
-}
-
-// One panel of contiguous rows aligned to `Bytes`. Barrier::expect_copies tracks its completion.
-template <typename Slab, int Bytes, bool Checked, typename T>
-STEELKIT_FUNC void copy_async(View<T> source, uint panel, int index) {
-  using P = Piece<Slab, Bytes / 2>;
-  const P piece(index);
-  const int bytes = 2 * greater(0, lesser(Bytes / 2, source.cols - piece.col));
-  const T* from = source.data + piece.line * source.row_stride + piece.col;
-  _Pragma("unroll 16")
-  for (int pass = 0; pass < P::kPasses; ++pass) {
-    const bool inside = pass * P::kLinesPerPass < source.rows - piece.line;
-    copy_piece<Bytes>(panel + piece.offset(pass), from, !Checked ? Bytes : inside ? bytes : 0);
-    from += P::kLinesPerPass * source.row_stride;
-  }
-}
-
-// One panel, through registers: of contiguous rows, or if Checked of any strides. The writer then
-// needs fence_async_proxy.
-template <typename Slab, bool Checked, typename T>
-STEELKIT_FUNC void copy_elements(View<T> source, uint panel, int index) {
-  using P = Piece<Slab, 2>;
-  // Loads are issued a burst at a time, ahead of their stores, to cover the latency.
-  constexpr int kBurst = lesser(P::kPasses, 32);
-  const P piece(index);
-  if (!Checked) {
-    source.col_stride = 1;
-  }
-  STEELKIT_ROLLED
-  for (int line = 0; line < Slab::kLines; line += kBurst * P::kLinesPerPass) {
-    const View<T> mine = source.from(line + piece.line, piece.col);
-    const int left_rows = mine.cols > 0 ? mine.rows : 0;
-    const int right_rows = mine.cols > 1 ? mine.rows : 0;
-    const ushort* from = reinterpret_cast<const ushort*>(mine.data);
-
-    ushort pairs[kBurst][2];
-    STEELKIT_UNROLL
-    for (int pass = 0; pass < kBurst; ++pass) {
-      const int down = pass * P::kLinesPerPass;
-      pairs[pass][0] = !Checked || down < left_rows ? __ldg(from) : 0;
-      pairs[pass][1] = !Checked || down < right_rows ? __ldg(from + mine.col_stride) : 0;
-      from += P::kLinesPerPass * mine.row_stride;
-    }
-    STEELKIT_UNROLL
-    for (int pass = 0; pass < kBurst; ++pass) {
-      const uint to = panel + line * Slab::kLineBytes + piece.offset(pass);
-      asm volatile("st.shared.v2.b16 [%0], {%1, %2};" ::"r"(to), "h"(pairs[pass][0]),
-                   "h"(pairs[pass][1])
-                   : "memory");
-    }
-  }
-}
-
-// `Slabs` slabs that follow each other along K. `Bytes` is the rows' alignment; 2 takes any strides.
-template <typename Slab, int Slabs, int Bytes, typename T>
-STEELKIT_FUNC void copy_slabs(View<T> source, uint to, int index) {
-  constexpr int kPanels = Slabs * Slab::kPanels;
-  constexpr int kRows = Slab::kKMajor ? Slab::kLines : Slabs * kSlabDepth;
-  constexpr int kCols = Slab::kKMajor ? Slabs * kSlabDepth : Slab::kPanels * Slab::kWidth;
-  const auto panel = [&](int i) {
-    const int along = i / Slab::kPanels * kSlabDepth;
-    return Slab::kKMajor ? source.from(0, along) : source.from(along, i % Slab::kPanels * Slab::kWidth);
-  };
-
-  if constexpr (Bytes == 16) {
-    if (source.rows >= kRows && source.cols >= kCols) {
-      STEELKIT_UNROLL
-      for (int i = 0; i < kPanels; ++i) {
-        copy_async<Slab, 16, false>(panel(i), to + i * Slab::kPanelBytes, index);
-      }
-      return;
-    }
-  }
-  STEELKIT_ROLLED
-  for (int i = 0; i < kPanels; ++i, to += Slab::kPanelBytes) {
-    View<T> part = panel(i);
-    // Otherwise the addresses of every path are hoisted out of the K loop together, and spill.
-    asm volatile("" : "+r"(index), "+l"(part.row_stride));
-    const bool whole = part.rows >= Slab::kLines && part.cols >= Slab::kWidth && part.col_stride == 1;
-    if constexpr (Bytes == 2) {
-      whole ? copy_elements<Slab, false>(part, to, index) : copy_elements<Slab, true>(part, to, index);
-    } else {
-      whole ? copy_async<Slab, Bytes, false>(part, to, index)
-            : copy_async<Slab, Bytes, true>(part, to, index);
-    }
-  }
-}
 
 } // namespace steelkit::hopper

@@ -1,5 +1,5 @@
-// StageLoader: brings one operand's Extent x BK block into a stage, by the best way that its
-// strides allow: TMA, then cp.async, then element by element.
+// StageLoader: brings one operand's Extent x BK block into a stage, by TMA or by the producer
+// warpgroup's own copies. A block is from (origin, k.begin) of a matrix, and zero from k.end on.
 #pragma once
 
 #include <steelkit/hopper/copy.h>
@@ -9,85 +9,108 @@
 namespace steelkit::hopper {
 
 // Views are Extent-by-K here: A as it is, B transposed. `Expected` is in the same terms.
-// Without `UseTma` no map is built, which gets the first bytes moving sooner in a short kernel.
-template <typename T, int Extent, int BK, Layout Expected, bool UseTma>
+template <typename T, int Extent, int BK, Layout Expected>
 struct StageLoader {
-  STEELKIT_CONST int kSlabs = BK / kSlabDepth;
-  STEELKIT_CONST int kSlabBytes = Slab<Extent, true>::kBytes;
-  STEELKIT_CONST int kBytes = kSlabs * kSlabBytes;
+  STEELKIT_CONST int kPitch = Slab<Extent, true>::kBytes;
+  STEELKIT_CONST int kBytes = BK / kSlabDepth * kPitch;
 
-  static_assert(BK % kSlabDepth == 0, "BK must be a multiple of 64");
+  // TMA and cp.async fetch every sector twice for a row that starts in mid-sector. A large tile is
+  // bound by that traffic, and takes such rows through L1 instead.
+  STEELKIT_CONST int kGoodAlignment = Extent >= 128 ? 32 : 16;
 
-  View<T> first; // the matrix that the map describes
   bool k_major;
-  bool mapped;
 
-  STEELKIT_FUNC StageLoader(View<T> first)
-      : first(first),
-        k_major(!first.template is_column_major<Expected>()),
-        mapped(UseTma && TensorMap::can_describe(first.transposed_if(!k_major))) {}
+  // `first`, here and below, is the batch's first matrix. The map describes it.
+  STEELKIT_FUNC StageLoader(View<T> first) : k_major(!first.template is_column_major<Expected>()) {}
+
+  template <typename Operand>
+  static STEELKIT_FUNC bool can_map(const Operand& operand, bool transpose) {
+    const View<T> first = operand.first.transposed_if(transpose);
+    const View<T> lines = first.transposed_if(!StageLoader(first).k_major);
+    return TensorMap::can_describe(lines) && lines.has_aligned_rows(kGoodAlignment) &&
+        operand.steps_forward_by(8);
+  }
 
   // Called by the one warp that will issue this operand's TMA loads.
-  STEELKIT_FUNC void publish(TensorMap& map, TensorMap& draft, int lane) const {
-    if (mapped && k_major) {
+  STEELKIT_FUNC void publish(View<T> first, TensorMap& map, TensorMap& draft, int lane) const {
+    if (k_major) {
       map.publish<Slab<Extent, true>>(first, draft, lane);
-    } else if (mapped) {
+    } else {
       map.publish<Slab<Extent, false>>(first.transposed(), draft, lane);
     }
   }
 
-  // The block from (origin, k.begin) of `matrix`, zero from k.end on. Every producer thread calls
-  // it, and its warp then arrives on `full`. `map` is null except in the thread that issues.
-  STEELKIT_FUNC void load(
-      View<T> matrix, int origin, Span k, uint stage, Barrier full, const TensorMap* map, int index)
-      const {
-    if (k_major) {
-      load_as<Slab<Extent, true>>(matrix, origin, k, stage, full, map, index);
-    } else {
-      load_as<Slab<Extent, false>>(matrix, origin, k, stage, full, map, index);
-    }
+  // The map's third coordinate for `matrix`; -1 if TMA cannot start its blocks at `origin`.
+  STEELKIT_FUNC int locate(View<T> first, View<T> matrix, int origin) const {
+    return k_major || origin % 8 == 0 ? TensorMap::shift_for(2 * (matrix.data - first.data)) : -1;
+  }
+
+  // Called by one thread, which thereby arrives on `full`.
+  STEELKIT_FUNC void
+  fetch(const TensorMap& map, int shift, int origin, int k, uint stage, Barrier full) const {
+    full.arrive_expecting(kBytes);
+    oriented([&](auto k_major) {
+      using B = Block<Extent, BK, k_major, kPitch>;
+      const int row = k_major ? origin : k;
+      const int col = k_major ? k : origin;
+      STEELKIT_UNROLL
+      for (int i = 0; i < B::kPanels; ++i) {
+        map.load(stage + B::offset(i), row + B::row(i), col + B::col(i), shift, full);
+      }
+    });
+  }
+
+  // By the best way that the strides allow. Every producer thread calls it, and may leave cp.async
+  // copies in flight. `Compact` keeps to two ways and few registers.
+  template <bool Compact>
+  STEELKIT_FUNC void copy(View<T> matrix, int origin, Span k, uint stage, uint index) const {
+    matrix.cols = k.end;
+    oriented([&](auto k_major) {
+      using B = Block<Extent, BK, k_major, kPitch>;
+      View<T> lines = matrix.from(origin, k.begin).transposed_if(!k_major);
+      if constexpr (Compact) {
+        if (lines.has_aligned_rows(16)) {
+          Pieces<B, 8>{index, 0, stage}.template copy_async<false, 4>(lines);
+        } else {
+          Pieces<B, 2>{index, 0, stage}.template copy_elements<4>(lines);
+        }
+      } else if (lines.has_aligned_rows(kGoodAlignment)) {
+        Pieces<B, 8>{index, 0, stage}.template copy_async<false>(lines);
+      } else if (kGoodAlignment > 16 && lines.has_aligned_rows(16)) {
+        for_even_and_odd(lines, [&](int phase, ulong start) {
+          Pieces<B, 8, kGoodAlignment / 16> pieces = {index, phase, stage};
+          start % 32 ? pieces.template copy_async<true>(lines)
+                     : pieces.template copy_async<false>(lines);
+        });
+      } else if (lines.has_aligned_rows(8)) {
+        Pieces<B, 4>{index, 0, stage}.template copy_async<true>(lines);
+      } else if (lines.col_stride == 1) {
+        lines.col_stride = 1; // now a constant
+        for_even_and_odd(lines, [&](int phase, ulong start) {
+          Pieces<B, 2, 2> pieces = {index, phase, stage};
+          start % 4 ? pieces.template copy_elements<32>(lines)
+                    : pieces.template copy_async<true>(lines);
+        });
+      } else {
+        Pieces<B, 2>{index, 0, stage}.template copy_elements<8>(lines);
+      }
+    });
+  }
+
+  // Calls `body` with k_major as a constant.
+  template <typename Body>
+  STEELKIT_FUNC void oriented(Body body) const {
+    k_major ? body(Known<true>{}) : body(Known<false>{});
   }
 
  private:
-  template <typename S>
-  STEELKIT_FUNC void load_as(
-      View<T> matrix, int origin, Span k, uint stage, Barrier full, const TensorMap* map, int index)
-      const {
-    // TMA starts on 16 bytes, and fills with zeros only past the end of the matrix.
-    const int shift = TensorMap::shift_for(2 * (matrix.data - first.data));
-    const bool starts_well = (S::kKMajor ? k.begin : origin) % 8 == 0;
-    const bool ends_well = k.end - k.begin >= BK || k.end == matrix.cols;
-    if (mapped && shift >= 0 && starts_well && ends_well) {
-      if (map) {
-        full.expect_bytes(kBytes);
-        STEELKIT_UNROLL
-        for (int i = 0; i < kSlabs * S::kPanels; ++i) {
-          const int along = k.begin + i / S::kPanels * kSlabDepth;
-          const int across = origin + i % S::kPanels * S::kWidth;
-          map->load(stage + i * S::kPanelBytes, S::kKMajor ? across : along,
-                    S::kKMajor ? along : across, shift, full);
-        }
-      }
-      return;
+  // Every other row is twice as well aligned as the stride.
+  template <typename Body>
+  static STEELKIT_FUNC void for_even_and_odd(View<T> lines, Body body) {
+    STEELKIT_ROLLED
+    for (int phase = 0; phase < 2; ++phase) {
+      body(phase, reinterpret_cast<ulong>(lines.at(phase, 0)));
     }
-
-    matrix.cols = k.end;
-    View<T> lines = matrix.from(origin, k.begin).transposed_if(!S::kKMajor);
-    // Consumers fence for cp.async only when the operand has no map at all.
-    if (mapped || !lines.has_aligned_rows(4)) {
-      copy_slabs<S, kSlabs, 2>(lines, stage, index);
-      fence_async_proxy();
-      return;
-    }
-    lines.col_stride = 1; // now a constant
-    if (!UseTma && lines.has_aligned_rows(16)) {
-      copy_slabs<S, kSlabs, 16>(lines, stage, index);
-    } else if (lines.has_aligned_rows(8)) {
-      copy_slabs<S, kSlabs, 8>(lines, stage, index);
-    } else {
-      copy_slabs<S, kSlabs, 4>(lines, stage, index);
-    }
-    full.expect_copies();
   }
 };
 

@@ -26,8 +26,8 @@ struct Barrier {
   }
 
   // The phase also waits for this many bytes of TMA traffic.
-  STEELKIT_FUNC void expect_bytes(int bytes) const {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address),
+  STEELKIT_FUNC void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address),
                  "r"(bytes)
                  : "memory");
   }
@@ -63,10 +63,10 @@ struct Ring {
   STEELKIT_FUNC Barrier empty(int index) const { return {barriers + 8 * (Stages + index)}; }
 
   // Called by a whole warp, before the threadgroup's first barrier.
-  STEELKIT_FUNC void init(int lane, int producer_warps, int consumer_warps) const {
+  STEELKIT_FUNC void init(int lane, int producers, int consumer_warps) const {
     static_assert(Stages <= 32, "a lane initialises each stage");
     if (lane < Stages) {
-      full(lane).init(producer_warps);
+      full(lane).init(producers);
       empty(lane).init(consumer_warps);
       fence_async_proxy();
     }
@@ -75,6 +75,13 @@ struct Ring {
   // On the first lap the previous phase counts as complete, so producers pass at once.
   STEELKIT_FUNC void wait_empty() const { empty(stage).wait(lap ^ 1); }
   STEELKIT_FUNC void wait_full() const { full(stage).wait(lap); }
+
+  // Called by a whole consumer warp. A negative index stands for no stage.
+  STEELKIT_FUNC void release(int index, int lane) const {
+    if (lane == 0 && index >= 0) {
+      empty(index).arrive();
+    }
+  }
 
   STEELKIT_FUNC void advance() {
     if (++stage == Stages) {

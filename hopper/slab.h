@@ -8,6 +8,13 @@ namespace steelkit::hopper {
 
 STEELKIT_CONST int kSlabDepth = 64;
 
+// A condition that a generic lambda gets as a constant.
+template <bool Value>
+struct Known {
+  STEELKIT_CONST bool value = Value;
+  constexpr operator bool() const { return Value; }
+};
+
 // `Extent` rows of A or columns of B, by 64 steps of K, in the orientation of the source.
 //   K-major:   one panel of Extent lines, each 64 steps of K.
 //   MN-major:  panels of 64 lines, one for each step of K, each line up to 64 of the Extent.
@@ -40,6 +47,24 @@ struct Slab {
     const uint offset = k / kSlabDepth * kBytes + k % kSlabDepth * (KMajor ? 2 : kLineBytes);
     const uint low = start + (offset / 16 + (kPanelStep / 16 << 16));
     return low | ulong(kEightLines / 16 | kSwizzle << 30) << 32;
+  }
+};
+
+// BK steps of K, as slabs that start `Pitch` bytes apart. Rows and columns are the source's.
+template <int Extent, int BK, bool KMajor, int Pitch>
+struct Block {
+  using Slab = hopper::Slab<Extent, KMajor>;
+  STEELKIT_CONST int kPanels = BK / kSlabDepth * Slab::kPanels;
+  STEELKIT_CONST int kRows = KMajor ? Extent : BK;
+  STEELKIT_CONST int kCols = KMajor ? BK : Extent;
+
+  static_assert(BK >= kSlabDepth && (BK & (BK - 1)) == 0, "BK must be a power of two from 64");
+
+  // Where panel i starts, in the source and in shared memory.
+  static STEELKIT_FUNC int row(int i) { return KMajor ? 0 : i / Slab::kPanels * kSlabDepth; }
+  static STEELKIT_FUNC int col(int i) { return (KMajor ? i : i % Slab::kPanels) * Slab::kWidth; }
+  static STEELKIT_FUNC int offset(int i) {
+    return i / Slab::kPanels * Pitch + i % Slab::kPanels * Slab::kPanelBytes;
   }
 };
 

@@ -1,4 +1,8 @@
-// A consumer warp's way out: the epilogue on its 16 x N sums, then whole sectors to device memory.
+// A consumer warp's way out: the epilogue on its 16 x N sums, then whole lines to device memory.
+//
+// Every multiprocessor ends a tile at about the same time, and memory cannot take all of those
+// stores at once. So 16-bit results wait, the first 128 columns in shared memory and the rest in
+// registers, and leave a step at a time while the next tile's wgmmas run.
 #pragma once
 
 #include <steelkit/hopper/wgmma.h>
@@ -7,68 +11,115 @@
 
 namespace steelkit::hopper {
 
-template <int N>
-struct WarpStore {
-  STEELKIT_CONST int kRows = 16;
-  STEELKIT_CONST int kWidth = lesser(N, 64);
+// Predicated by hand: the compiler would branch, and sink each word's load into its branch.
+STEELKIT_FUNC void store_if(bool wanted, void* to, uint4 word) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0;\n"
+               "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
+               "l"(to), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
+}
 
-  // A lane's 16-bit pairs make 16-byte pieces of a row. Staging joins them into full lines.
-  struct alignas(16) Staging {
-    ushort values[kRows][kWidth + 8];
-  };
+STEELKIT_FUNC void store_if(bool wanted, void* to, ushort word) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0;\n"
+               "@wanted st.global.b16 [%1], %2; }" ::"r"(int(wanted)),
+               "l"(to), "h"(word));
+}
+
+// Columns that are staged at a time.
+STEELKIT_FUNC constexpr int staged_width(int n) {
+  return lesser(n, 128);
+}
+
+// A lane's 16-bit pairs make 16-byte pieces of a row. Staging joins them into full lines.
+template <int N>
+struct alignas(16) Staging {
+  ushort values[kWarpRows][staged_width(N) + 8];
+};
+
+// Without `Hold` no registers are spent on that: of 256 columns, the first 128 leave at once.
+template <typename U, int N, bool Hold>
+struct WarpStore {
+  STEELKIT_FUNC WarpStore(Staging<N>& staging, int lane) : staging(staging), lane(lane) {}
 
   // The warp's rows start at row `top` of the tile.
-  template <typename T, typename U, int Axes, typename Epilogue>
-  static STEELKIT_FUNC void run(
-      float (&sums)[N / 2],
-      const Tile<T, U, Axes>& tile,
-      int top,
-      Epilogue epilogue,
-      Staging& staging,
-      int lane) {
-    const int rows = tile.rows - top;
-    if (rows <= 0) {
-      return;
-    }
-    const Output<U> out = {tile.out.at(top, 0), tile.out.row_stride};
+  template <typename Work, typename Epilogue>
+  STEELKIT_FUNC void take(float (&sums)[N / 2], const Work& tile, int top, Epilogue epilogue) {
+    finish();
+    out = {tile.out.at(top, 0), tile.out.row_stride};
+    rows = tile.rows - top;
+    cols = tile.cols;
 
     STEELKIT_UNROLL
-    for (int left = 0; left < N; left += kWidth) {
+    for (int left = 0; left < N; left += kChunk) {
       // Positions are clamped, not tested, so that the epilogue's loads can be issued together.
-      float y[kWidth / 2];
+      float y[kChunk / 2];
       STEELKIT_UNROLL
-      for (int i = 0; i < kWidth / 2; ++i) {
-        const int row = top + lesser(row_of(i, lane), rows - 1);
-        const int col = lesser(left + col_of(i, lane), tile.cols - 1);
+      for (int i = 0; i < kChunk / 2; ++i) {
+        const int row = lesser(top + row_of(i), tile.rows - 1);
+        const int col = lesser(left + col_of(i), tile.cols - 1);
         y[i] = epilogue.apply(sums[left / 2 + i], tile.origin.moved(row, col));
       }
-      const Output<U> block = {out.at(0, left), out.row_stride};
-      if constexpr (sizeof(U) == 2) {
-        store_staged(y, block, rows, tile.cols - left, staging, lane);
+      if constexpr (sizeof(U) == 4) {
+        store_pairs(y, left);
       } else {
-        store_pairs(y, block, rows, tile.cols - left, lane);
+        const bool hold = Hold && left >= kWidth;
+        uint packed[kChunk / 4];
+        STEELKIT_UNROLL
+        for (int i = 0; i < kChunk / 4; ++i) {
+          (hold ? held[left % kWidth / 4 + i] : packed[i]) = pack(y[2 * i], y[2 * i + 1]);
+        }
+        if (!hold) {
+          if (left == kWidth) {
+            send();
+          }
+          stage(packed, left % kWidth);
+        }
       }
+    }
+    if (sizeof(U) == 4 || rows <= 0) {
+      cols = 0;
+    }
+  }
+
+  // Sends one staging area's worth on its way, if any is waiting.
+  STEELKIT_FUNC void step() {
+    if constexpr (sizeof(U) == 2) {
+      if (cols > 0) {
+        send();
+        if (Hold && N > kWidth && cols > 0) {
+          stage(held, 0);
+        }
+      }
+    }
+  }
+
+  STEELKIT_FUNC void finish() {
+    STEELKIT_ROLLED
+    while (cols > 0) {
+      step();
     }
   }
 
  private:
-  static STEELKIT_FUNC int row_of(int i, int lane) { return lane / 4 + i / 2 % 2 * 8; }
-  static STEELKIT_FUNC int col_of(int i, int lane) { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
+  STEELKIT_CONST int kWidth = staged_width(N);
+  STEELKIT_CONST int kChunk = lesser(N, 64);
 
-  // Whether rows start on, and `cols` cuts on, multiples of `Count` elements.
-  template <int Count, typename U>
-  static STEELKIT_FUNC bool is_cut_in(Output<U> out, int cols) {
-    return (reinterpret_cast<ulong>(out.data) / sizeof(U) | out.row_stride | cols) % Count == 0;
-  }
+  Staging<N>& staging;
+  int lane;
+  Output<U> out; // with rows and cols: what is waiting
+  int rows;
+  int cols = 0;
+  uint held[kWidth / 4] = {};
 
-  static STEELKIT_FUNC void
-  store_pairs(float (&y)[kWidth / 2], Output<float> out, int rows, int cols, int lane) {
-    const bool paired = is_cut_in<2>(out, cols);
+  STEELKIT_FUNC int row_of(int i) const { return lane / 4 + i / 2 % 2 * 8; }
+  STEELKIT_FUNC int col_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
+
+  STEELKIT_FUNC void store_pairs(float (&y)[kChunk / 2], int left) const {
+    const bool paired = (reinterpret_cast<ulong>(out.data) / 4 | out.row_stride | cols) % 2 == 0;
     STEELKIT_UNROLL
-    for (int i = 0; i < kWidth / 2; i += 2) {
-      const int col = col_of(i, lane);
-      float* to = out.at(row_of(i, lane), col);
-      if (row_of(i, lane) < rows && col < cols) {
+    for (int i = 0; i < kChunk / 2; i += 2) {
+      const int col = left + col_of(i);
+      float* to = out.at(row_of(i), col);
+      if (row_of(i) < rows && col < cols) {
         if (paired) {
           *reinterpret_cast<float2*>(to) = make_float2(y[i], y[i + 1]);
         } else {
@@ -81,7 +132,6 @@ struct WarpStore {
     }
   }
 
-  template <typename U>
   static STEELKIT_FUNC uint pack(float low, float high) {
     uint pair;
     if constexpr (kIsBfloat<U>) {
@@ -92,38 +142,51 @@ struct WarpStore {
     return pair;
   }
 
-  template <typename U>
-  static STEELKIT_FUNC void store_staged(
-      float (&y)[kWidth / 2], Output<U> out, int rows, int cols, Staging& staging, int lane) {
+  template <int Count>
+  STEELKIT_FUNC void stage(uint (&pairs)[Count], int left) {
     STEELKIT_UNROLL
-    for (int i = 0; i < kWidth / 2; i += 8) {
+    for (int i = 0; i < Count; i += 4) {
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       shared_address(&staging.values[lane % 16][2 * i + lane / 16 * 8])),
-                   "r"(pack<U>(y[i], y[i + 1])), "r"(pack<U>(y[i + 2], y[i + 3])),
-                   "r"(pack<U>(y[i + 4], y[i + 5])), "r"(pack<U>(y[i + 6], y[i + 7]))
+                       shared_address(&staging.values[lane % 16][left + 4 * i + lane / 16 * 8])),
+                   "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3])
                    : "memory");
     }
-    __syncwarp();
-    if (is_cut_in<8>(out, cols)) {
-      drain<uint4>(staging, out, rows, cols, lane);
-    } else {
-      drain<ushort>(staging, out, rows, cols, lane);
-    }
-    __syncwarp();
   }
 
-  template <typename Word, typename U>
-  static STEELKIT_FUNC void drain(Staging& staging, Output<U> out, int rows, int cols, int lane) {
+  STEELKIT_FUNC void send() {
+    __syncwarp();
+    const ulong starts = reinterpret_cast<ulong>(out.data) / 2 | out.row_stride;
+    (starts | cols) % 8 == 0 ? drain<uint4>() : drain<ushort>();
+    __syncwarp();
+    out.data += kWidth;
+    cols -= kWidth;
+  }
+
+  // The warp covers kDown rows with kAcross words from each lane. Four loads go ahead of their stores.
+  template <typename Word>
+  STEELKIT_FUNC void drain() const {
     constexpr int kCount = sizeof(Word) / 2;
-    constexpr int kPerRow = kWidth / kCount;
-    _Pragma("unroll 4")
-    for (int pass = 0; pass < kRows * kPerRow / kLanes; ++pass) {
-      const uint word = pass * kLanes + lane;
-      const int row = word / kPerRow;
-      const int col = word % kPerRow * kCount;
-      const Word value = *reinterpret_cast<const Word*>(&staging.values[row][col]);
-      if (row < rows && col < cols) {
-        *reinterpret_cast<Word*>(out.at(row, col)) = value;
+    constexpr int kLanesPerRow = lesser(kLanes, kWidth / kCount);
+    constexpr int kAcross = kWidth / kCount / kLanesPerRow;
+    constexpr int kDown = kLanes / kLanesPerRow;
+    constexpr int kBurst = lesser(4, kWarpRows / kDown * kAcross);
+    const int col = uint(lane) % kLanesPerRow * kCount;
+    int row = uint(lane) / kLanesPerRow;
+    U* to = out.at(row, col);
+
+    STEELKIT_ROLLED
+    for (; row < kWarpRows; row += kBurst / kAcross * kDown) {
+      Word words[kBurst];
+      STEELKIT_UNROLL
+      for (int i = 0; i < kBurst; ++i) {
+        words[i] = reinterpret_cast<const Word*>(
+            &staging.values[row + i / kAcross * kDown][col])[i % kAcross * kLanes];
+      }
+      STEELKIT_UNROLL
+      for (int i = 0; i < kBurst; ++i) {
+        const int across = i % kAcross * kLanes * kCount;
+        store_if(row + i / kAcross * kDown < rows && col + across < cols, to + across, words[i]);
+        to += (i + 1) % kAcross ? 0 : kDown * out.row_stride;
       }
     }
   }

@@ -41,6 +41,8 @@
 
 namespace steelkit::hopper {
 
+STEELKIT_CONST int kWarpRows = 16;
+
 template <typename T>
 constexpr bool kIsBfloat = false;
 template <>

@@ -77,7 +77,7 @@ struct Tensor {
     Tensor tensor = {{data, strides.from_last(1, 0), strides.from_last(0, 0), rows, cols}, {}};
     STEELKIT_UNROLL
     for (int axis = Axes - 1; axis >= 0; --axis) {
-      tensor.batch_strides[axis] = strides.from_last(axis + 2, 0);
+      tensor.batch_strides[axis] = batch.extents[axis] > 1 ? strides.from_last(axis + 2, 0) : 0;
       // A lone row's stride is arbitrary. Make it the step to the next matrix, so that they stack.
       if (rows == 1 && batch.extents[axis] > 1) {
         tensor.first.row_stride = tensor.batch_strides[axis];
@@ -108,6 +108,16 @@ struct Tensor {
       step *= batch.extents[axis];
     }
     return even;
+  }
+
+  // Whether every matrix starts a multiple of `step` elements after the first.
+  STEELKIT_FUNC bool steps_forward_by(int step) const thread {
+    bool all = true;
+    STEELKIT_UNROLL
+    for (int axis = 0; axis < Axes; ++axis) {
+      all = all && batch_strides[axis] >= 0 && batch_strides[axis] % step == 0;
+    }
+    return all;
   }
 
   // Whether the whole batch reads as one tall matrix.

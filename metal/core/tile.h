@@ -60,6 +60,8 @@ struct Span {
 // for r < rows and c < cols, with k running over the wiring's spans, all of them within `depth`.
 template <typename T, typename U, int Axes>
 struct Tile {
+  using Result = U;
+
   View<T> a;
   View<T> b;
   Position<Axes> origin;

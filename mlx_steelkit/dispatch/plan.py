@@ -73,8 +73,10 @@ class Gemm:
         products = 1 if self.shared_b else self.matrices
         sizes = (1 << (size - 1).bit_length() for size in (products, self.rows, self.n, self.k))
         layout = "weight" if self.weight else "any"
-        # Rows that are not multiples of 16 bytes take other loaders.
-        ragged = "-ragged" if self.n % 8 or self.k % 8 else ""
+        # Rows that are not multiples of 128 bytes straddle cache lines, and below 16 and again
+        # below 4 they take other loaders.
+        unit = math.gcd(self.n, self.k, 64)
+        ragged = "" if unit == 64 else "-by8" if unit >= 8 else "-even" if unit > 1 else "-odd"
         return f"{self.dtype}-{layout}-{'x'.join(map(str, sizes))}{ragged}"
 
     def tiles(self, tile: Tile) -> int:

@@ -58,6 +58,9 @@ def why_no_layer(layer: Layer, chip: Chip | None) -> str | None:
 
 
 def layers(problem: Gemm, chip: Chip) -> list[Layer]:
+    """Those that take the problem, best first."""
+    if why_unsupported(problem, chip):
+        return []
     return ["hopper"] if chip.is_hopper else ["steel"]
 
 

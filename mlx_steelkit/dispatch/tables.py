@@ -74,11 +74,13 @@ STEEL_SPLIT_K = (
 )
 
 HOPPER_GEMV = (
-    Row("one row", Tile(1, 32, 256, 1, 8), "gemv", max_rows=1),
-    Row("one column", Tile(32, 1, 256, 8, 1), "gemv", max_cols=1),
+    Row("one row", Tile(1, 8, 256, 1, 8), "gemv", weight=True, max_rows=1),
+    Row("one row, in any layout", Tile(1, 16, 256, 1, 8), "gemv", max_rows=1),
+    Row("one column", Tile(16, 1, 256, 8, 1), "gemv", max_cols=1),
 )
 
-# Every row that matches is a candidate here: the one that finishes its last wave first wins.
+# Every row that matches is a candidate here: the one that finishes its last wave first wins,
+# and a tie goes to the earlier row.
 HOPPER = (
     Row("the widest tile", Tile(128, 256, 64, 8, 1), "tma"),
     Row("a square tile", Tile(128, 128, 64, 8, 1), "tma"),

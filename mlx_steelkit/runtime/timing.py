@@ -46,11 +46,17 @@ def in_turns(
         result_bytes = functions[names[0]](*arguments[0]).nbytes
     calls = max(len(arguments[:2]), min(_MAX_CALLS, MEMORY_BUDGET // max(1, result_bytes)))
     samples: dict[Name, list[float]] = {name: [] for name in names}
-    for turn in range(rounds + 1):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    # Clocks fall as a chip heats, so no function may always follow the same one.
+    for order in itertools.islice(itertools.cycle(_orders(names)), rounds + 1):
+        for name in order:
             samples[name].append(timed(name, calls))
     # The first round compiles and allocates.
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def _orders(names: list[Name]) -> list[list[Name]]:
+    rotations = [names[first:] + names[:first] for first in range(len(names))]
+    return rotations + [order[::-1] for order in rotations]
 
 
 def bounded(problem: Gemm) -> Gemm:
