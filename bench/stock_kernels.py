@@ -6,6 +6,7 @@ are stored otherwise are copied first. A tile is (bm, bn, bk, wm, wn).
 """
 
 import functools
+import math
 import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -21,6 +22,8 @@ from mlx_steelkit.sim.kernel import Kernel
 _KERNELS = "mlx/backend/metal/kernels/"
 _FUNCTION_CONSTANT = re.compile(r"(constant \w+ (\w+))\s*\[\[function_constant\(\d+\)\]\];")
 _IDS = "thread_index_in_simdgroup, simdgroup_index_in_threadgroup"
+_NAX_IDS = "simdgroup_index_in_threadgroup, threadgroup_position_in_grid"
+_NAX = "steel/gemm/gemm_nax.h"
 _POSITIONS = "threadgroup_position_in_grid, thread_position_in_threadgroup"
 
 
@@ -42,13 +45,13 @@ class GemvTile(NamedTuple):
 class Choice(NamedTuple):
     """`algorithm` names a function below. `parts` is the number of split-K partitions."""
 
-    algorithm: Literal["gemm", "split_k", "gemv", "gemv_wide"]
+    algorithm: Literal["gemm", "split_k", "gemv", "gemv_wide", "nax_gemm", "nax_split_k"]
     tile: tuple[int, ...] = ()
     parts: int = 1
 
 
 def choose(chip: Chip, m: int, n: int, k: int, dtype: mx.Dtype, layout: str) -> Choice:
-    """What MLX 0.32.2's host code picks for one aligned product, on a chip without NAX."""
+    """What MLX 0.32.2's host code picks for one aligned product."""
     half, nt = dtype.size == 2, layout == "nt"
     if chip.generation >= 15 and half and nt and 2 <= m <= 15 and n > 1 and k % 4 == 0:
         return Choice("gemv_wide")
@@ -57,6 +60,8 @@ def choose(chip: Chip, m: int, n: int, k: int, dtype: mx.Dtype, layout: str) -> 
         return Choice("gemv", gemv_tile(m * n, k, transposed))
 
     small_chip = chip.size in ("phone", "base")
+    if chip.why_no_nax is None and (half or chip.tf32):
+        return _choose_nax(m, n, k, small_chip)
     if k >= max(m, n, 128) and ceil_div(m, 16) * ceil_div(n, 16) <= (1024 if small_chip else 2048):
         steps_per_tile = k // 16 // (ceil_div(m, 32) * ceil_div(n, 32))
         parts = next((p for p in (2, 4, 8, 16) if p >= steps_per_tile), 32)
@@ -73,10 +78,22 @@ def choose(chip: Chip, m: int, n: int, k: int, dtype: mx.Dtype, layout: str) -> 
     return Choice("gemm", square)
 
 
+def _choose_nax(m: int, n: int, k: int, small_chip: bool) -> Choice:
+    longer, widest = max(m, n), (128, 128, 512, 4, 4)
+    if k >= 3 * longer or (longer <= 1024 and k > 2 * longer):
+        depth = k // 2 if k <= 1024 else 1024 if k <= 2048 else 2048 if k <= 4096 else 4096
+        tile = (64, 64, 256, 2, 2) if m + n < 1024 or k <= 4096 else widest
+        return Choice("nax_split_k", tile, ceil_div(k, depth))
+    bk = 64 if k >= 8192 and k > m + n else 256
+    return Choice("nax_gemm", widest if small_chip else (64, 128, bk, 2, 4))
+
+
 def matmul(run: sim.Run, a: mx.array, b: mx.array, choice: Choice, layout: str = "nn") -> mx.array:
     match choice.algorithm:
-        case "gemm":
-            return gemm(run, a, b, choice.tile, layout)
+        case "gemm" | "nax_gemm":
+            return gemm(run, a, b, choice.tile, layout, nax=choice.algorithm == "nax_gemm")
+        case "nax_split_k":
+            return nax_split_k(run, a, b, choice.tile, choice.parts, layout)
         case "split_k":
             return split_k(run, a, b, choice.tile, choice.parts, layout)
         case "gemv":
@@ -85,20 +102,29 @@ def matmul(run: sim.Run, a: mx.array, b: mx.array, choice: Choice, layout: str =
 
 
 def gemm(
-    run: sim.Run, a: mx.array, b: mx.array, tile: Sequence[int], layout: str = "nn"
+    run: sim.Run,
+    a: mx.array,
+    b: mx.array,
+    tile: Sequence[int],
+    layout: str = "nn",
+    nax: bool = False,
 ) -> mx.array:
-    """The fused steel GEMM."""
+    """The fused GEMM. With `nax`, it takes the M5's fragment layout for granted."""
     (m, k), n, (bm, bn, bk, wm, wn) = a.shape, b.shape[1], tile
     a, b = _stored(a, b, layout)
     tiles_n, tiles_m = ceil_div(n, bn), ceil_div(m, bm)
     fields = [m, n, k, a.shape[1], b.shape[1], n, tiles_n, tiles_m, 0, 0, 0, 0, k // bk, 0]
     aligned = {"align_M": m % bm == 0, "align_N": n % bn == 0, "align_K": k % bk == 0}
-    header = headers("steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_fused.h", **aligned)
+    if nax:
+        header = headers(_NAX, "steel/gemm/kernels/steel_gemm_fused_nax.h", **aligned)
+    else:
+        header = headers("steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_fused.h", **aligned)
+    ids = _NAX_IDS if nax else f"{_IDS}, {_POSITIONS}"
     # The kernel reads its addmm parameters even when there is no addend.
     header += _constant("GEMMParams params", fields) + _constant("GEMMAddMMParams addmm", [])
     body = (
         f"gemm<T, {_list(tile)}, {_transposes(layout)}>"
-        f"(a, b, nullptr, out, &params, &addmm, nullptr, nullptr, {_IDS}, {_POSITIONS});"
+        f"(a, b, nullptr, out, &params, &addmm, nullptr, nullptr, {ids});"
     )
     groups = (tiles_n, tiles_m, 1)
     return _launch(run, "gemm", header, body, [a, b], (m, n), a.dtype, groups, (32, wn, wm))
@@ -121,17 +147,63 @@ def split_k(
     )
     shape, threads = (partitions, m, n), (32, wn, wm)
     partials = _launch(run, "split_k", header, body, [a, b], shape, mx.float32, groups, threads)
+    return _accumulate(run, partials, a.dtype)
 
+
+def nax_split_k(
+    run: sim.Run, a: mx.array, b: mx.array, tile: Sequence[int], partitions: int, layout: str = "nn"
+) -> mx.array:
+    """Split-K on neural accelerators, in partitions of equal length."""
+    (m, k), n, (bm, bn, bk, wm, wn) = a.shape, b.shape[1], tile
+    a, b = _stored(a, b, layout)
+    tiles, depth = (ceil_div(n, bn), ceil_div(m, bm), partitions), ceil_div(k, partitions)
+    fields = [m, n, k, a.shape[1], b.shape[1], n, *tiles, m * n, depth, 0, depth // bk]
+    aligned = {"align_M": m % bm == 0, "align_N": n % bn == 0}
+    header = headers(_NAX, "steel/gemm/kernels/steel_gemm_splitk_nax.h", **aligned)
+    header += _constant("GEMMSpiltKParams params", fields)
     body = (
-        "gemm_splitk_accum<float, T>(a, out, params.split_k_partitions, "
-        "params.split_k_partition_stride, params.ldc, thread_position_in_grid.xy);"
+        f"gemm_splitk_nax<T, {_list(tile)}, {_transposes(layout)}>(a, b, out, &params, {_NAX_IDS});"
+    )
+    shape, groups, threads = (partitions, m, n), (math.prod(tiles), 1, 1), (32, wn, wm)
+    partials = _launch(run, "nax_split_k", header, body, [a, b], shape, mx.float32, groups, threads)
+    return _accumulate(run, partials, a.dtype)
+
+
+def nax_thin(run: sim.Run, a: mx.array, b: mx.array, k_groups: int) -> mx.array:
+    """The kernel for few rows, in layout nt, whose B and edges go through inline tensors.
+
+    Each of `k_groups` simdgroups takes a part of K for one 16 x 32 block of the result.
+    """
+    (m, k), n = a.shape, b.shape[1]
+    tiles_n, tiles_m, steps = ceil_div(n, 32), ceil_div(m, 16), ceil_div(k, 64 * k_groups)
+    header = headers(_NAX, "steel/gemm/kernels/steel_gemm_thin_nax.h")
+    header += _constant(
+        "GEMMParams params", [m, n, k, k, k, n, tiles_n, tiles_m, 0, 0, 0, 0, steps]
+    )
+    body = (
+        f"gemm_thin_nax<T, 1, 2, 1, 1, {k_groups}, true>"
+        f"(a, b, nullptr, out, &params, nullptr, {_NAX_IDS});"
+    )
+    inputs, groups = list(_stored(a, b, "nt")), (tiles_n * tiles_m, 1, 1)
+    return _launch(
+        run, "nax_thin", header, body, inputs, (m, n), a.dtype, groups, (32, k_groups, 1)
+    )
+
+
+def _accumulate(run: sim.Run, partials: mx.array, dtype: mx.Dtype) -> mx.array:
+    parts, m, n = partials.shape
+    header = headers("steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_splitk.h")
+    header += _constant("int sizes[]", [parts, m * n, n])
+    body = (
+        "gemm_splitk_accum<float, T>"
+        "(a, out, sizes[0], sizes[1], sizes[2], thread_position_in_grid.xy);"
     )
     return _kernel("split_k_accumulate", header, body, 1).launch(
         run,
         inputs=[partials],
-        template=[("T", a.dtype)],
+        template=[("T", dtype)],
         output_shapes=[(m, n)],
-        output_dtypes=[a.dtype],
+        output_dtypes=[dtype],
         grid=(n, m, 1),
         threadgroup=(32, 32, 1),
     )[0]

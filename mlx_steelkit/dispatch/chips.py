@@ -1,6 +1,7 @@
 """Chips: what a name or an architecture string says about a GPU."""
 
 import functools
+import os
 import platform
 import re
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Chip:
     cores: int
     generation: int = 0
     macos: tuple[int, int] = (0, 0)
+    tf32: bool = True  # float32 operands may lose precision in neural accelerators
 
     @property
     def is_hopper(self) -> bool:
@@ -72,7 +74,14 @@ def parse_chip(name: str, macos: str | None = None) -> Chip:
             f"chip must be m1 to m5 (alone or with -pro, -max or -ultra), a14 to a19, h100, h200 "
             f"or an architecture such as applegpu_g16s, not {name!r}"
         )
-    return Chip(text, size, _CORES[size], generation, version)
+    return Chip(text, size, _CORES[size], generation, version, _mlx_allows_tf32())
+
+
+@functools.cache
+def _mlx_allows_tf32() -> bool:
+    """MLX reads the variable once, with C's atoi: "true" and "" are 0."""
+    number = re.match(r"\s*[-+]?\d+", os.environ.get("MLX_ENABLE_TF32", "1"), re.ASCII)
+    return number is not None and int(number[0]) != 0
 
 
 def parse_macos(text: str) -> tuple[int, int]:

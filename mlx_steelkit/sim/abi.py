@@ -35,6 +35,7 @@ class Job(ctypes.Structure):
         ("grid", c_uint32 * 3),
         ("group", c_uint32 * 3),
         ("checked", c_uint32),
+        ("m5_layout", c_uint32),
         ("buffer_count", c_uint32),
         ("variable_count", c_uint32),
         ("threadgroup_bytes", c_uint32),

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from .errors import CompileError, Triple
 from .places import Places
-from .run import Run, current, metal_version
+from .run import MacOS, Run, current
 from .signature import Definition, Operand, Signature, TemplateValue, is_identifier
 
 if TYPE_CHECKING:
@@ -83,8 +83,8 @@ class Kernel:
                     f"kernel '{definition.name}' binds {len(signature.parameters)} buffers, "
                     f"shapes and strides included, and Metal allows {MAX_BUFFERS}"
                 )
-            version = metal_version(run.macos)
-            self._variants[key] = launcher.Variant(signature, version, run.checked, self._places)
+            macos = MacOS.parse(run.macos)
+            self._variants[key] = launcher.Variant(signature, macos, run.checked, self._places)
 
         return self._variants[key].launch(
             run,

@@ -13,7 +13,7 @@ from .compiler import build
 from .compiler.diagnostics import Refusal
 from .errors import Triple
 from .places import Places
-from .run import Counters, Launch, Run
+from .run import Counters, Launch, MacOS, Run
 from .signature import Parameter, Signature
 
 __all__ = ["Variant", "allocate_outputs", "bind_inputs"]
@@ -22,13 +22,13 @@ __all__ = ["Variant", "allocate_outputs", "bind_inputs"]
 class Variant:
     """A compiled signature."""
 
-    def __init__(self, signature: Signature, version: int, checked: bool, places: Places) -> None:
+    def __init__(self, signature: Signature, macos: MacOS, checked: bool, places: Places) -> None:
         self.name = signature.definition.name
         self.parameters = signature.parameters
         self.checked = checked
         self.places = places
         try:
-            self.module = build.kernel(signature.program, version, checked)
+            self.module = build.kernel(signature.program, macos, checked)
         except Refusal as refusal:
             raise refusal.as_error(self.name, places) from None
         workers.runtime()
@@ -46,7 +46,7 @@ class Variant:
     ) -> list[mx.array]:
         x, y, z = (max(1, min(sizes)) for sizes in zip(threadgroup, grid, strict=True))
         job = prepare_job(self.module, self.checked, grid, (x, y, z))
-        job.entry = self._entry
+        job.entry, job.m5_layout = self._entry, run.fragment_layout == "m5"
         groups = faults.grid_in_threadgroups(job)
         job.group_count = math.prod(groups)
         if run.threadgroups is not None:

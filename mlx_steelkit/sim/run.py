@@ -3,11 +3,30 @@
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from .errors import Triple
 
 # The Metal version that MLX asks for, from each macOS on.
 _METAL_VERSIONS = {14: 310, 15: 320, 26: 400, 27: 410}
+# The releases that changed what a kernel may do, as 100 * major + minor.
+_RELEASES = (1400, 1500, 2600, 2601, 2602, 2604, 2700)
+
+
+class MacOS(NamedTuple):
+    """All that compilation takes from a macOS version."""
+
+    release: int
+    metal: int  # the value of __METAL_VERSION__
+
+    @classmethod
+    def parse(cls, text: str) -> "MacOS":
+        parts = text.split(".") if isinstance(text, str) else []
+        if not parts or not all(part.isdecimal() for part in parts) or int(parts[0]) < 14:
+            raise ValueError(f'macos must be a version from 14 on, such as "26.2", not {text!r}')
+        version = (*map(int, parts), 0)
+        release = max(each for each in _RELEASES if divmod(each, 100) <= version)
+        return cls(release, _METAL_VERSIONS[release // 100])
 
 
 @dataclass(frozen=True)
@@ -50,7 +69,9 @@ class Run:
     Args:
         chip: The chip that the dispatcher plans for. The simulator itself ignores it.
         checked: Check and count every access. Unchecked launches are several times faster.
-        macos: Selects the Metal version.
+        macos: Selects the Metal version, and the element types of tensor operations.
+        fragment_layout: Where cooperative tensors keep their elements: as on an "m5", or as on
+            the chips before it, "m1-m4". Right code works under both.
         threadgroups: Given the grid in threadgroups, returns the positions of those to run.
         timeout: The seconds that one threadgroup may take, or None for no limit.
         allow_unwritten: Record output elements that were never written, instead of raising.
@@ -59,13 +80,18 @@ class Run:
     chip: str = "m3-max"
     checked: bool = True
     macos: str = "26.2"
+    fragment_layout: Literal["m5", "m1-m4"] = "m5"
     threadgroups: Callable[[Triple], Iterable[Triple]] | None = None
     timeout: float | None = 60.0
     allow_unwritten: bool = False
     launches: list[Launch] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
-        metal_version(self.macos)
+        MacOS.parse(self.macos)
+        if self.fragment_layout not in ("m5", "m1-m4"):
+            raise ValueError(
+                f'fragment_layout must be "m5" or "m1-m4", not {self.fragment_layout!r}'
+            )
         if self.threadgroups is not None and not callable(self.threadgroups):
             raise TypeError(
                 "threadgroups must be a function from the grid to the positions to run, "
@@ -89,11 +115,3 @@ def current() -> Run | None:
     """The innermost Run that this thread or task has entered."""
     entered = _entered.get()
     return entered[-1] if entered else None
-
-
-def metal_version(macos: str) -> int:
-    """The value of __METAL_VERSION__ on that macOS."""
-    parts = macos.split(".") if isinstance(macos, str) else []
-    if not parts or not all(part.isdecimal() for part in parts) or int(parts[0]) < 14:
-        raise ValueError(f'macos must be a version from 14 on, such as "26.2", not {macos!r}')
-    return _METAL_VERSIONS[max(major for major in _METAL_VERSIONS if major <= int(parts[0]))]

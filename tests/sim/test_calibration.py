@@ -50,6 +50,41 @@ def test_split_k():
 
 
 @pytest.mark.parametrize(
+    ("dtype", "layout", "macos"),
+    [(mx.bfloat16, "nt", "26.2"), (mx.float16, "tn", "27")],
+    ids=str,
+)
+def test_nax_gemm_is_right_under_the_m5_layout_alone(dtype, layout, macos):
+    (a, b), tile = operands(67, 131, 300, dtype), (64, 128, 256, 2, 4)
+    assert_product(stock_kernels.gemm(sim.Run(macos=macos), a, b, tile, layout, nax=True), a, b)
+    older = sim.Run(macos=macos, fragment_layout="m1-m4")
+    with pytest.raises(AssertionError, match="elements are off"):
+        assert_product(stock_kernels.gemm(older, a, b, tile, layout, nax=True), a, b)
+
+
+def test_nax_split_k():
+    """In an edge tile, whole and ragged simdgroups run two copies of the loop and its barrier."""
+    (a, b), tile = operands(20, 64, 600, mx.float16), (64, 64, 256, 2, 2)
+    assert_product(stock_kernels.nax_split_k(sim.Run(), a, b, tile, 2), a, b)
+    b = b[:, :35]
+    assert_product(stock_kernels.nax_split_k(sim.Run(checked=False), a, b, tile, 2), a, b)
+    with pytest.raises(sim.KernelFault, match="divergent-barrier"):
+        stock_kernels.nax_split_k(sim.Run(), a, b, tile, 2)
+
+
+@pytest.mark.parametrize("layout", ["m5", "m1-m4"])
+def test_thin_nax_gemm(layout):
+    """It asks for its indices. At a K tail it keeps a static k, which a checked run refuses."""
+    a, b = operands(9, 64, 192, mx.bfloat16)
+    assert_product(stock_kernels.nax_thin(sim.Run(fragment_layout=layout), a, b, 2), a, b)
+    a, b = operands(32, 64, 150, mx.bfloat16)
+    unchecked = sim.Run(fragment_layout=layout, checked=False)
+    assert_product(stock_kernels.nax_thin(unchecked, a, b, 2), a, b)
+    with pytest.raises(sim.KernelFault, match="static k reads past"):
+        stock_kernels.nax_thin(sim.Run(fragment_layout=layout), a, b, 2)
+
+
+@pytest.mark.parametrize(
     ("n", "layout", "racy"),
     [(64, "nt", None), (64, "nn", None), (70, "nt", "out"), (8, "nt", "tgp_memory")],
 )

@@ -22,6 +22,7 @@ from bench import stock_kernels
 from mlx_steelkit import sim
 from mlx_steelkit.sim import abi, launcher, workers
 from mlx_steelkit.sim.compiler import build, toolchain
+from mlx_steelkit.sim.run import MacOS
 from mlx_steelkit.sim.signature import Definition, Signature
 
 ARM64 = toolchain.Target("aarch64", "linux")
@@ -76,9 +77,9 @@ def on_arm64(driver, monkeypatch):
     launches = []
 
     class Emulated(launcher.Variant):
-        def __init__(self, signature, version, checked, places):
-            super().__init__(signature, version, checked, places)
-            self.module = build.kernel(signature.program, version, checked, ARM64)
+        def __init__(self, signature, macos, checked, places):
+            super().__init__(signature, macos, checked, places)
+            self.module = build.kernel(signature.program, macos, checked, ARM64)
 
         def launch(self, *arguments):
             launches.append(self.name)
@@ -152,7 +153,7 @@ def test_macos_libraries_build_and_lack_no_symbol(cpu):
     runtime, needed = mach_o_symbols(build.runtime_library(target), cpu)
     assert "___sim_work" in runtime
     for checked in (True, False):
-        module = build.kernel(signature.program, 400, checked, target)
+        module = build.kernel(signature.program, MacOS.parse("26"), checked, target)
         defined, wanted = mach_o_symbols(module.library, cpu)
         assert "___sim_entry" in defined and "___sim_barrier" in wanted
         needed |= wanted - runtime

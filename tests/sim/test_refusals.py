@@ -169,7 +169,7 @@ def test_float64_input_is_refused():
         ("struct S { int a; thread int& get() { return a; } };", "26.2", "27"),
         ("struct S { void m() {} }; void f(device S* s) { s->m(); }", "27", "26.2"),
         ("static_assert(__METAL_VERSION__ == 400);", "26.0", "15"),
-        ("void f() { int x; remove_addrspace_t<decltype(x)> y; }", "27", "26.2"),
+        ("void f() { int x; remove_addrspace_t<decltype(x)> y; }", "26.2", "15"),
         ("void f() { int x; static_assert(is_same_v<decltype(x), int>); }", "26.2", "27"),
     ],
 )

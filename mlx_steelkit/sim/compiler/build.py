@@ -17,6 +17,7 @@ import mlx.core as mx
 
 from ...runtime import cache
 from ..places import Place
+from ..run import MacOS
 from . import (
     batching,
     convergence,
@@ -65,16 +66,16 @@ class Module:
     listing: Listing
 
 
-def kernel(program: str, version: int, checked: bool, target: Target | None = None) -> Module:
+def kernel(program: str, macos: MacOS, checked: bool, target: Target | None = None) -> Module:
     """Raises Refusal for what Metal would not compile."""
     target = target or toolchain.host()
-    library = _entry(".so", program, version, checked, target)
+    library = _entry(".so", program, macos, checked, target)
     notes = library.with_suffix(".json")
     if _is_intact(library) and _is_intact(notes):
         variables, lines = json.loads(notes.read_bytes())
         return Module(library, [layout.Variable(*fields) for fields in variables], Listing(lines))
 
-    code, variables, listing = _compile(program, version, checked, target)
+    code, variables, listing = _compile(program, macos, checked, target)
     with tempfile.TemporaryDirectory() as folder:
         compiled, linked = Path(folder, "kernel.o"), Path(folder, "kernel.so")
         _assemble(code, checked, target, compiled)
@@ -102,10 +103,13 @@ def runtime_library(target: Target | None = None) -> Path:
 
 
 def _compile(
-    program: str, version: int, checked: bool, target: Target
+    program: str, macos: MacOS, checked: bool, target: Target
 ) -> tuple[str, list[layout.Variable], Listing]:
+    version = macos.metal
     macros, precompiled = _preamble(version, checked, target)
-    source = Source(_preprocess(program, version, ["-include", macros]))
+    flags: list[str | Path] = ["-include", macros, f"-D__SIM_MACOS={macos.release}"]
+    flags += ["-D__HAVE_INT4B_FORMAT_TYPE__"] if macos.release >= 2604 else []
+    source = Source(_preprocess(program, version, flags))
     translation = dialect.translate(source, version, checked)
     _refuse(translation.findings, source)
 

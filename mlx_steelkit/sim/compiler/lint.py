@@ -30,6 +30,13 @@ _FLOAT_CONVERSION = re.compile(r"__bf16'? <FloatingCast>$", re.MULTILINE)
 _HALF_CONVERSION = re.compile(r"'half' <FloatingCast>\n[^'\n]*'(?:[^']*':')?__bf16'")
 _COMPOUND_ASSIGNMENT = re.compile(r"__bf16'? lvalue '.=' .*ComputeResultTy='float'")
 _UNQUALIFIED_METHOD = re.compile(r"-CXXMethodDecl [^'\n]*'[^'(\n]*__generic [^'(\n]*[*&]\(")
+_TENSOR = re.compile(
+    r"(?:(?:const|__private) )*(?:metal::array<)?metal::(?:cooperative_)?tensor<.*>"
+)
+_AGGREGATE = re.compile(
+    r"-(?:FieldDecl .*tensor<|VarDecl .*array<.*tensor<|"
+    r"(?:InitList|CXXConstruct)Expr [^'\n]*'[^'\n]*\]')"
+)
 
 
 class _Node:
@@ -93,6 +100,7 @@ def check(dump: str, source: Source, version: int) -> list[Finding]:
     rules = [_mixed_spaces(tree, source, version), _implicit_bfloat(tree), _static_locals(tree)]
     rules += [_missing_spaces(tree, source)] if version < 410 else [_generic_this(tree, source)]
     rules += [_lambdas(tree)] if version < 320 else []
+    rules += [_aggregated_tensors(tree)] if "__blank_tensor" in dump else []
     findings = set()
     for rule in rules:
         for node, message in rule:
@@ -212,10 +220,19 @@ def _implicit_bfloat(tree: _Tree) -> Objections:
 
 def _static_locals(tree: _Tree) -> Objections:
     for node in tree.find(r"-VarDecl [^'\n]*'[^'\n]*__global(?! [^'\n]*[*&])"):
+        if _space(node.type) != "__global":  # only a template argument is
+            continue
         if node.parent.kind != "DeclStmt":
             yield node, "a program-scope or static member variable must be in constant space"
         elif "const" not in node.type:
             yield node, "a static local variable must be constant"
+
+
+def _aggregated_tensors(tree: _Tree) -> Objections:
+    for node in tree.find(_AGGREGATE):
+        element = node.child if node.kind == "InitListExpr" else node
+        if _TENSOR.fullmatch(element.type) or "__blank_tensor" in element.text:
+            yield node, "a tensor cannot be a member of a struct or an array"
 
 
 def _lambdas(tree: _Tree) -> Objections:

@@ -32,6 +32,7 @@ struct Job {
   void (*entry)();
   u32 grid[3], group[3];  // in threads
   u32 checked;
+  u32 m5_layout;  // of cooperative tensors
   u32 buffer_count, variable_count, threadgroup_bytes;
   const u64* chosen;  // linear indices of the threadgroups to run, or null for all
   u64 group_count;

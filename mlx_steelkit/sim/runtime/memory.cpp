@@ -15,7 +15,6 @@ namespace __sim {
 namespace {
 
 constexpr u64 kTagShift = 56, kBias = 1ul << 55;
-constexpr u32 kWrites = 1, kAtomic = 2, kReads = 4;  // as in compiler/instrument.py
 
 // Words on both sides of a local array hold this, xor their own address.
 constexpr u64 kRedZone = 0xfff7'5afe'7ff7'ed2eul;
@@ -214,6 +213,15 @@ struct SanitizerSite {
 
 } // namespace
 
+u64 untagged(const Worker& worker, u64 pointer) {
+  u32 slot = (pointer >> kTagShift) - 1;
+  if (slot < worker.job->buffer_count) {
+    const Buffer& buffer = worker.job->buffers[slot];
+    return buffer.address + (pointer - tagged(slot, buffer.phase));
+  }
+  return pointer >> kTagShift ? u64(worker.threadgroup_memory) + (pointer - tagged(slot, 0)) : pointer;
+}
+
 void reset_history(Worker& worker) {
   worker.threadgroup_clock = {};
   memset(worker.granule, 16, sizeof(worker.granule));
@@ -316,3 +324,7 @@ u64 __sim_unwritten(const Buffer* buffer, u64* boundaries, u64 capacity) {
 }
 
 } // extern "C"
+
+u64 __sim::access(u64 pointer, u32 size, u32 mode) {
+  return __sim_access(pointer, size, mode, size, 0);
+}

@@ -19,7 +19,9 @@ constexpr u64 kGuardBytes = 1ul << 16;
 constexpr u32 kThreadgroupCapacity = 1 << 16;  // 32 KB, and padding between variables
 constexpr u32 kMaxDepth = 62;
 constexpr u32 kMaxBatch = 32;  // MMAs for one switch; see compiler/batching.py
+constexpr int kMaxTile = 512;  // rows or columns of a tensor operation
 
+constexpr u32 kWrites = 1, kAtomic = 2, kReads = 4;  // as in compiler/instrument.py
 constexpr u32 kOrdersDevice = 1, kOrdersThreadgroup = 2;  // mem_flags
 
 // Why a fiber is suspended. Between lanes on equal paths, the earlier reason goes first.
@@ -39,6 +41,15 @@ enum class Wait : u32 {
 // The row-major operands of an MMA, as pairs of floats. The result replaces c.
 struct alignas(64) Product {
   u64 a[kLanes], b[kLanes], c[kLanes];
+};
+
+// The same for a tensor operation.
+struct alignas(64) Tiles {
+  float left[kMaxTile * kMaxTile], right[kMaxTile * kMaxTile];
+  union {
+    float sums[kMaxTile * kMaxTile];
+    int integer_sums[kMaxTile * kMaxTile];
+  };
 };
 
 struct alignas(64) Fiber {
@@ -87,6 +98,7 @@ struct Worker {
   bool gathering;  // the current fiber may touch the other fibers' stacks
 
   Product products[kMaxThreads / kLanes][kMaxBatch];
+  Tiles tiles;
   u64 gathered[kMaxThreads];
   Fiber fibers[kMaxThreads];
   Path paths[kMaxThreads];
@@ -133,6 +145,8 @@ void multiply_matrices(Worker& worker, Fiber* lanes);
 void exchange(Worker& worker, Fiber* lanes, u32 active);
 
 // memory.cpp
+u64 access(u64 pointer, u32 size, u32 mode);  // one element, as the current thread
+u64 untagged(const Worker& worker, u64 pointer);  // with no check or count
 void reset_history(Worker& worker);
 void begin_history(Worker& worker);
 void fence(Worker& worker, Scope scope, u32 flags);

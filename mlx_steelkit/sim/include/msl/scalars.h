@@ -5,6 +5,9 @@
 
 #define METAL_FUNC inline __attribute__((always_inline))
 #define __HAVE_BFLOAT__ 1
+#if __METAL_VERSION__ >= 400
+#define __HAVE_TENSOR__ 1
+#endif
 
 typedef __bf16 bfloat;
 typedef signed char int8_t;

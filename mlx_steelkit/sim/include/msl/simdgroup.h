@@ -144,6 +144,7 @@ __SIM_LANE_FUNCTIONS(__metal_simd, simd, 32)
 __SIM_PREFIXES(__metal_simd, inclusive_prefix, exclusive_prefix)
 inline float __metal_simd_xor(float x) { return as_type<float>(__metal_simd_xor(as_type<uint>(x))); }
 inline ushort __metal_get_simdgroup_size(ushort) { return 32; }
+inline ushort __metal_get_thread_index_in_simdgroup(ushort) { return __sim_lane(); }
 
 namespace metal {
 

@@ -31,11 +31,14 @@ template <typename T> struct __spaceless<device T> { using type = T; };
 template <typename T> struct __spaceless<constant T> { using type = T; };
 template <typename T> struct __spaceless<threadgroup T> { using type = T; };
 
+#if __METAL_VERSION__ >= 400
+template <typename T> struct remove_addrspace : __spaceless<T> {};
+template <typename T> using remove_addrspace_t = typename __spaceless<T>::type;
+#endif
+
 // The type of a local variable carries its address space only from Metal 4.1 on.
 #if __METAL_VERSION__ >= 410
 template <typename T> using __seen = T;
-template <typename T> struct remove_addrspace : __spaceless<T> {};
-template <typename T> using remove_addrspace_t = typename __spaceless<T>::type;
 #else
 template <typename T> using __seen = typename __plain<T>::type;
 #endif

@@ -1,0 +1,1 @@
+#include <MetalPerformancePrimitives/MPPTensorOpsMatMul2d.h>

@@ -1,0 +1,142 @@
+// Cooperative tensors: where their elements are, and the operations on a single one.
+//
+// With lane bits b4..b0, let r = 4 b4 + 2 b2 + b1 and c = 4 b3 + 2 b0.
+//   M5     16x16 blocks of the matrix as stored. A lane has rows r and r + 8, from column 2 c on.
+//   Older  8x8 blocks of the matrix as multiplied. A lane has row r, from column c on.
+// Blocks go in row-major order. Each simdgroup takes an equal run of them, which is a guess:
+// only the layouts within one simdgroup are known.
+
+#include <string.h>
+
+#include "tensors.h"
+
+namespace __sim {
+namespace {
+
+constexpr Place kNowhere = {-1, -1};
+
+// An M5 multiplies strict float32 on its ordinary ALUs, in the older layout.
+bool has_m5_layout(const Job& job, Sharing sharing) {
+  return job.m5_layout && !sharing.strict_float;
+}
+
+Place in_blocks(int size, int columns, int rows, u32 simdgroups, u32 thread, u32 slot) {
+  u32 run = size / 4, slots = size * size / kLanes, lane = thread % kLanes;
+  u32 across = (columns + size - 1) / size, blocks = across * ((rows + size - 1) / size);
+  u32 block = slot / slots;
+  if (simdgroups > 1) {
+    u32 each = (blocks + simdgroups - 1) / simdgroups;
+    if (block >= each) return kNowhere;
+    block += thread / kLanes * each;
+  }
+  u32 r = (lane >> 2 & 4) | (lane >> 1 & 3), runs = (lane >> 2 & 2) | (lane & 1);
+  int row = block / across * size + r + slot % slots / run * 8;
+  int column = block % across * size + runs * run + slot % run;
+  return row < rows && column < columns ? Place{column, row} : kNowhere;
+}
+
+template <int Size>
+Place place_in(Sharing sharing, u32 thread, u32 slot) {
+  int columns = sharing.columns, rows = sharing.rows;
+  // A lane holds the result for each row or column that it has a part of.
+  if (sharing.role == Role::per_row) {
+    int row = in_blocks(8, 8, rows, 1, thread, 2 * slot).row;
+    return {row, 0};
+  }
+  if (sharing.role == Role::per_column) {
+    u32 run = Size / 4, spread = slot / run * (Size * Size / kLanes) + slot % run;
+    return {in_blocks(Size, columns, Size, 1, thread, spread).column, 0};
+  }
+  if (Size == 16 || !sharing.transposed) {
+    return in_blocks(Size, columns, rows, sharing.simdgroups, thread, slot);
+  }
+  Place multiplied = in_blocks(Size, rows, columns, sharing.simdgroups, thread, slot);
+  return {multiplied.row, multiplied.column};
+}
+
+// Of the lanes that hold a copy of a reduction's result, one stores it.
+bool stores(Sharing sharing, u32 thread) {
+  u32 copies = sharing.role == Role::per_row ? 0b01001 : sharing.role == Role::per_column ? 0b10110 : 0;
+  return (thread & copies) == 0;
+}
+
+double combined(Combine how, double a, double b) {
+  if (how == Combine::sum) return a + b;
+  return a != a || (how == Combine::max ? a < b : b < a) ? b : a;
+}
+
+} // namespace
+
+[[gnu::flatten]] Place place_of(const Job& job, Sharing sharing, u32 thread, u32 slot) {
+  return has_m5_layout(job, sharing) ? place_in<16>(sharing, thread, slot)
+                                     : place_in<8>(sharing, thread, slot);
+}
+
+} // namespace __sim
+
+using namespace __sim;
+
+extern "C" {
+
+int __sim_place(u64 sharing, u32 slot) {
+  const Worker& worker = this_worker();
+  Place at = place_of(*worker.job, __builtin_bit_cast(Sharing, sharing), worker.current->index, slot);
+  return at.column < 0 ? -1 : at.column | at.row << 16;
+}
+
+bool __sim_same_places(u64 sharing, u64 other) {
+  const Job& job = *this_worker().job;
+  return has_m5_layout(job, __builtin_bit_cast(Sharing, sharing)) ==
+         has_m5_layout(job, __builtin_bit_cast(Sharing, other));
+}
+
+// Outside the tensor, a load gives zero and a store is dropped. A load repeats an axis of extent 1.
+void __sim_transfer(u64 own, u64 other, bool store) {
+  const Worker& worker = this_worker();
+  const auto &slots = *reinterpret_cast<const Operand*>(own);
+  const auto &memory = *reinterpret_cast<const Operand*>(other);
+  Sharing sharing = sharing_of(slots);
+  u32 thread = worker.current->index, size = bits_of(slots.format) / 8;
+  if (worker.job->checked) require_addressable(memory, sharing.rows);
+
+  for (int slot = 0; slot < sharing.capacity(); slot++) {
+    Place at = place_of(*worker.job, sharing, thread, slot);
+    if (at.column < 0 || (store && !stores(sharing, thread))) continue;
+    if (!store) at = {memory.columns == 1 ? 0 : at.column, memory.rows == 1 ? 0 : at.row};
+    auto* held = reinterpret_cast<u8*>(slots.address) + slot * size;
+    if (at.column >= memory.columns || at.row >= memory.rows) {
+      if (!store) memset(held, 0, size);
+      continue;
+    }
+    u64 address = memory.address + (i64(at.row) * memory.stride + at.column) * size;
+    if (worker.job->checked) address = access(address, size, store ? kWrites : kReads);
+    auto* stored = reinterpret_cast<u8*>(address);
+    memcpy(store ? stored : held, store ? held : stored, size);
+  }
+}
+
+void __sim_reduce(u64 table) {
+  const Job& job = *this_worker().job;
+  const Reduction& first = call_of<Reduction>(table, 0);
+  Format format = first.source.format;
+  Sharing from = sharing_of(first.source), to = sharing_of(first.results);
+
+  double totals[kMaxTile];
+  for (double& total : totals) total = decode(format, first.identity, 0);
+  for (u32 lane = 0; lane < kLanes; lane++) {
+    for (int slot = 0; slot < from.capacity(); slot++) {
+      Place at = place_of(job, from, lane, slot);
+      if (at.column < 0) continue;
+      double& total = totals[to.role == Role::per_row ? at.row : at.column];
+      total = combined(first.how, total, decode(format, call_of<Reduction>(table, lane).source.address, slot));
+    }
+  }
+  for (u32 lane = 0; lane < kLanes; lane++) {
+    for (int slot = 0; slot < to.capacity(); slot++) {
+      int index = place_of(job, to, lane, slot).column;
+      if (index >= 0) encode(format, call_of<Reduction>(table, lane).results.address, slot, totals[index]);
+    }
+  }
+}
+
+} // extern "C"
