@@ -15,6 +15,8 @@ _CUDA_TYPES = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat
 _LOOPS: dict[Loop, tuple[str, str]] = {
     "gemv": ("gemm/gemv.h", "GemvLoop<T, Shape, Expected>"),
     "staged": ("gemm/mainloop.h", "SteelLoop<T, Shape, Expected, Whole>"),
+    "fragments": ("nax/fragment_loop.h", "nax::FragmentLoop<T, Shape, Expected, Whole>"),
+    "whole_tile": ("nax/tile_loop.h", "nax::TileLoop<T, Shape, Expected, Whole>"),
     "tma": ("hopper/mainloop.h", "hopper::PipelinedLoop<T, Shape, Expected, true>"),
     "cp_async": ("hopper/mainloop.h", "hopper::PipelinedLoop<T, Shape, Expected, false>"),
 }

@@ -32,7 +32,8 @@ def every_row(chip: Chip) -> list[Plan]:
         deep = Gemm("matmul", bm + 3, bn + 3, 3 * bk + 3, dtype)
         for problem, parts in ((whole, 1), (ragged, 1), (deep, 3)):
             if schedule.layer in planner.layers(problem, chip):
-                plans.append(Plan(problem, chip, schedule._replace(parts=parts), "a table row"))
+                split = schedule._replace(parts=parts)
+                plans.append(planner.scheduled(problem, chip, split, "a table row"))
     return plans
 
 
@@ -78,6 +79,8 @@ def _fits(schedule: Schedule, problem: Gemm) -> bool:
     if not all(0 < size <= 1024 for size in (*schedule.tile, schedule.parts, 32 * wm * wn)):
         return False
     if schedule.loop == "gemv" and min(problem.rows, problem.n) > 2 * min(bm, bn):
+        return False
+    if schedule.layer == "nax" and (bm % (16 * wm) or bn % (32 * wn) or bk % 32):
         return False
     return (
         bm * bn <= _MAX_ACCUMULATORS * 32 * wm * wn

@@ -23,6 +23,12 @@ class Splitting(NamedTuple):
 
 GEMV_SPLITTING = Splitting(threadgroups_per_core=2, min_depth=2048, max_parts=64)
 STEEL_SPLITTING = Splitting(threadgroups_per_core=16, min_depth=128, max_parts=32)
+NAX_SPLITTING = Splitting(threadgroups_per_core=8, min_depth=512, max_parts=32)
+
+_METAL: dict[Layer, tuple[tuple[Row, ...], tuple[Row, ...], Splitting]] = {
+    "steel": (tables.STEEL, tables.STEEL_SPLIT_K, STEEL_SPLITTING),
+    "nax": (tables.NAX, tables.NAX_SPLIT_K, NAX_SPLITTING),
+}
 
 
 def why_unsupported(problem: Gemm, chip: Chip) -> str | None:
@@ -45,7 +51,14 @@ def plans(problem: Gemm, chip: Chip, tuned: Schedule | None = None) -> list[Plan
     if tuned is None or tuned.layer not in layers(problem, chip):
         return from_tables
     others = [plan for plan in from_tables if plan.schedule != tuned]
-    return [Plan(problem, chip, tuned, "tuned on this chip"), *others]
+    return [scheduled(problem, chip, tuned, "tuned on this chip"), *others]
+
+
+def scheduled(problem: Gemm, chip: Chip, schedule: Schedule, reason: str) -> Plan:
+    """A plan whose reason also owns up to any loss of precision."""
+    if schedule.layer == "nax" and not problem.half:
+        reason += "; float32 is multiplied as TF32, as MLX does unless MLX_ENABLE_TF32=0"
+    return Plan(problem, chip, schedule, reason)
 
 
 def why_no_layer(layer: Layer, chip: Chip | None) -> str | None:
@@ -61,7 +74,10 @@ def layers(problem: Gemm, chip: Chip) -> list[Layer]:
     """Those that take the problem, best first."""
     if why_unsupported(problem, chip):
         return []
-    return ["hopper"] if chip.is_hopper else ["steel"]
+    if chip.is_hopper:
+        return ["hopper"]
+    takes_nax = chip.why_no_nax is None and (problem.half or chip.tf32)
+    return ["nax", "steel"] if takes_nax else ["steel"]
 
 
 def _from_tables(problem: Gemm, chip: Chip) -> list[Plan]:
@@ -69,12 +85,12 @@ def _from_tables(problem: Gemm, chip: Chip) -> list[Plan]:
         return [_hopper(problem, chip)]
     if row := lookup(tables.METAL_GEMV, problem, chip):
         return [_plan(problem, chip, "steel", row, _parts(problem, chip, row, GEMV_SPLITTING))]
-    return [_metal(problem, chip, "steel", tables.STEEL, tables.STEEL_SPLIT_K, STEEL_SPLITTING)]
+    return [_metal(problem, chip, layer) for layer in layers(problem, chip)]
 
 
 def _plan(problem: Gemm, chip: Chip, layer: Layer, row: Row, parts: int) -> Plan:
     reason = row.reason + ("; K is split to fill the chip" if parts > 1 else "")
-    return Plan(problem, chip, Schedule(layer, row.loop, row.tile, parts), reason)
+    return scheduled(problem, chip, Schedule(layer, row.loop, row.tile, parts), reason)
 
 
 def _parts(problem: Gemm, chip: Chip, row: Row, splitting: Splitting) -> int:
@@ -85,14 +101,8 @@ def _parts(problem: Gemm, chip: Chip, row: Row, splitting: Splitting) -> int:
     return max(1, min(to_fill, problem.k // splitting.min_depth, splitting.max_parts))
 
 
-def _metal(
-    problem: Gemm,
-    chip: Chip,
-    layer: Layer,
-    fused: tuple[Row, ...],
-    split: tuple[Row, ...],
-    splitting: Splitting,
-) -> Plan:
+def _metal(problem: Gemm, chip: Chip, layer: Layer) -> Plan:
+    fused, split, splitting = _METAL[layer]
     fused_row, split_row = lookup(fused, problem, chip), lookup(split, problem, chip)
     assert fused_row and split_row, "every table ends in a row without conditions"
     parts = _parts(problem, chip, split_row, splitting)

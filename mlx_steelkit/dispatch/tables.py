@@ -73,6 +73,21 @@ STEEL_SPLIT_K = (
     Row("a small result", Tile(32, 32, 16, 2, 2)),
 )
 
+# A simdgroup has at most 32 x 32 sums. Here bk is how far simdgroups run between two barriers.
+# MLX's tile for small chips has 512 threads, so the tuner is left to find it.
+NAX = (
+    Row("up to 16 rows", Tile(16, 128, 128, 1, 4), "fragments", max_rows=16),
+    Row("up to 32 rows", Tile(32, 128, 128, 1, 4), "fragments", max_rows=32),
+    Row("up to 32 columns", Tile(128, 32, 128, 4, 1), "fragments", max_cols=32),
+    Row("a small result", Tile(64, 64, 128, 2, 2), "whole_tile", max_outputs=_LARGE // 4),
+    Row("the default tile", Tile(64, 128, 256, 2, 4), "fragments"),
+)
+
+NAX_SPLIT_K = (
+    Row("up to 16 rows", Tile(16, 64, 128, 1, 2), "fragments", max_rows=16),
+    Row("a small result", Tile(64, 64, 256, 2, 2), "fragments"),
+)
+
 HOPPER_GEMV = (
     Row("one row", Tile(1, 8, 256, 1, 8), "gemv", weight=True, max_rows=1),
     Row("one row, in any layout", Tile(1, 16, 256, 1, 8), "gemv", max_rows=1),
@@ -93,5 +108,6 @@ HOPPER = (
 
 BY_LAYER: dict[Layer, tuple[Row, ...]] = {
     "steel": METAL_GEMV + STEEL_SPLIT_K + STEEL,
+    "nax": NAX_SPLIT_K + NAX,
     "hopper": HOPPER_GEMV + HOPPER,
 }

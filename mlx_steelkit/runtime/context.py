@@ -90,7 +90,8 @@ def simulate(
     """Runs kit calls on the CPU, through the Metal kernels that `chip` would get. Implies "kit".
 
     Yields the `sim.Run`, whose `launches` hold each kernel's plan and, if `checked`, its counters.
-    `threadgroups` picks the ones to run from a grid. `options` are `sim.Run`'s other fields.
+    `threadgroups` picks the ones to run from a grid. `options` are `sim.Run`'s other fields,
+    such as `fragment_layout`.
     """
     target = parse_chip(chip, macos)
     if target.is_hopper:

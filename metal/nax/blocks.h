@@ -1,0 +1,67 @@
+// How both main loops walk a tile's operands: one branch on their layouts, then K block by block.
+#pragma once
+
+#include <steelkit/core/tile.h>
+
+namespace steelkit {
+namespace nax {
+
+// Strides that no other path takes.
+using Strided = Layouts<Layout::Any, Layout::Any>;
+
+// `view` with its contiguous axis, if it has one, along the rows.
+template <Layout Expected, typename T>
+STEELKIT_FUNC View<T> lines_of(View<T> view) {
+  return view.transposed_if(view.template is_column_major<Expected>());
+}
+
+// Calls body(Layouts<A, B>()) with the way that `a` and `b` lie. Only a Layout::Any in `Expected`
+// compiles both ways.
+template <typename Expected, typename T, typename Body>
+STEELKIT_FUNC void with_layouts(View<T> a, View<T> b, Body body) {
+  if constexpr (Expected::A == Layout::Any) {
+    if (a.template is_column_major<Layout::Any>()) {
+      with_layouts<Layouts<Layout::ColumnMajor, Expected::B>>(a, b, body);
+    } else {
+      with_layouts<Layouts<Layout::RowMajor, Expected::B>>(a, b, body);
+    }
+  } else if constexpr (Expected::B == Layout::Any) {
+    if (b.template is_column_major<Layout::Any>()) {
+      with_layouts<Layouts<Expected::A, Layout::ColumnMajor>>(a, b, body);
+    } else {
+      with_layouts<Layouts<Expected::A, Layout::RowMajor>>(a, b, body);
+    }
+  } else {
+    body(Expected());
+  }
+}
+
+// The `rows` x `cols` of `view` from (row, col) on. The pointer moves in 64 bits.
+template <typename T>
+STEELKIT_FUNC View<T> window(View<T> view, int row, int col, int rows, int cols) {
+  return {view.at(row, col), view.row_stride, view.col_stride, rows, cols};
+}
+
+// Calls body(k, depth) for blocks of at most BK steps that cover the tile's spans.
+template <int BK, typename Wiring, typename Body>
+STEELKIT_FUNC void each_block(Wiring wiring, typename Wiring::Work tile, Body body) {
+  for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
+    STEELKIT_ROLLED
+    for (int k = span.begin; k < span.end; k += BK) {
+      // Nothing is shared but the cache: this keeps the simdgroups on the same part of it.
+      metal::threadgroup_barrier(metal::mem_flags::mem_none);
+      body(k, lesser(span.end - k, BK));
+    }
+  }
+}
+
+// Writes the sum at `cell` of the tile through the epilogue, if the result has such a place.
+template <typename Whole, typename Work, typename Epilogue>
+STEELKIT_FUNC void write_result(Work tile, Epilogue epilogue, GridCell cell, float sum) {
+  if ((Whole::M || cell.row < tile.rows) && (Whole::N || cell.col < tile.cols)) {
+    tile.out.write(cell.row, cell.col, epilogue.apply(sum, tile.origin.moved(cell.row, cell.col)));
+  }
+}
+
+} // namespace nax
+} // namespace steelkit

@@ -1,0 +1,163 @@
+// Fragments: a matrix in one simdgroup's registers, in the pieces that a neural accelerator takes.
+//
+// Layout: unspecified. A cooperative tensor cannot be a member, so the values are a plain array in
+// its slot order, and each() asks a tensor which element a slot stands for.
+// Bounds: load_unsafe reads the whole matrix; load_safe only what the View has of it.
+#pragma once
+
+#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
+#include <steelkit/core/tile.h>
+
+namespace steelkit {
+namespace nax {
+
+// Always accumulating, and always relaxed: float32 operands keep 10 fraction bits.
+STEELKIT_FUNC constexpr auto descriptor(int m, int n, int k, Layout a, Layout b) {
+  using Descriptor = mpp::tensor_ops::matmul2d_descriptor;
+  return Descriptor(
+      m, n, k, a == Layout::ColumnMajor, b == Layout::ColumnMajor, true,
+      Descriptor::mode::multiply_accumulate);
+}
+
+// A tensor counts along its contiguous axis first.
+template <Layout L, typename Cooperative>
+STEELKIT_FUNC GridCell cell_of(const thread Cooperative& tensor, int slot) {
+  const auto index = tensor.get_multidimensional_index(ushort(slot));
+  return L == Layout::ColumnMajor ? GridCell{index[0], index[1]} : GridCell{index[1], index[0]};
+}
+
+enum class Role { Left, Right, Sum };
+
+// One step of the hardware, with both inputs in registers: 16 x 32 sums += (16 x 16) (16 x 32).
+// A and B say how the operands lie in memory, so that a lane's slots are adjacent there.
+template <typename T, Layout A = Layout::RowMajor, Layout B = Layout::RowMajor>
+struct Atom {
+  using Element = T;
+
+  static STEELKIT_FUNC constexpr int rows(Role) { return 16; }
+  static STEELKIT_FUNC constexpr int cols(Role role) { return role == Role::Left ? 16 : 32; }
+
+  static STEELKIT_FUNC constexpr Layout layout(Role role) {
+    return role == Role::Left ? A : role == Role::Right ? B : Layout::RowMajor;
+  }
+
+  static STEELKIT_FUNC auto op() {
+    constexpr auto kShape = descriptor(16, 32, 16, A, B);
+    return mpp::tensor_ops::matmul2d<kShape, metal::execution_simdgroup>();
+  }
+
+  template <Role R>
+  static STEELKIT_FUNC auto tensor() {
+    if constexpr (R == Role::Left) {
+      return op().template get_left_input_cooperative_tensor<T, T, float>();
+    } else if constexpr (R == Role::Right) {
+      return op().template get_right_input_cooperative_tensor<T, T, float>();
+    } else {
+      using Left = decltype(tensor<Role::Left>());
+      using Right = decltype(tensor<Role::Right>());
+      return op().template get_destination_cooperative_tensor<Left, Right, float>();
+    }
+  }
+};
+
+template <typename Atom_, Role R, int Rows, int Cols>
+struct Fragments {
+  using Atom = Atom_;
+  using Element = metal::conditional_t<R == Role::Sum, float, typename Atom::Element>;
+
+  STEELKIT_CONST int kDown = Rows / Atom::rows(R);
+  STEELKIT_CONST int kAcross = Cols / Atom::cols(R);
+  STEELKIT_CONST int kSlots = Atom::rows(R) * Atom::cols(R) / kLanes; // of one fragment
+
+  static_assert(
+      Rows > 0 && Cols > 0 && Rows % Atom::rows(R) == 0 && Cols % Atom::cols(R) == 0,
+      "a simdgroup takes rows and depth in multiples of 16, and columns in multiples of 32");
+
+  Element values[kDown * kAcross * kSlots];
+
+  // Calls visit(i, cell) for each of this lane's values[i]. Unrolled, so that i is a constant.
+  template <typename Visit>
+  static STEELKIT_FUNC void each(Visit visit) {
+    const auto tensor = Atom::template tensor<R>();
+    STEELKIT_UNROLL
+    for (int piece = 0; piece < kDown * kAcross; ++piece) {
+      const int top = piece / kAcross * Atom::rows(R);
+      const int left = piece % kAcross * Atom::cols(R);
+      STEELKIT_UNROLL
+      for (int slot = 0; slot < kSlots; ++slot) {
+        const GridCell cell = cell_of<Atom::layout(R)>(tensor, slot);
+        visit(piece * kSlots + slot, GridCell{top + cell.row, left + cell.col});
+      }
+    }
+  }
+
+  STEELKIT_FUNC void load_unsafe(View<Element> source) thread {
+    each([&](int i, GridCell at) { values[i] = *address(source, at); });
+  }
+
+  // What `source` lacks becomes zero.
+  STEELKIT_FUNC void load_safe(View<Element> source) thread {
+    each([&](int i, GridCell at) {
+      const bool inside = at.row < source.rows && at.col < source.cols;
+      values[i] = inside ? *address(source, at) : Element(0);
+    });
+  }
+
+  // These copy one fragment to and from a cooperative tensor, for the compiler to elide.
+  template <typename Cooperative>
+  STEELKIT_FUNC void lend(int row, int col, thread Cooperative& tensor) const thread {
+    STEELKIT_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      tensor[slot] = values[(row * kAcross + col) * kSlots + slot];
+    }
+  }
+
+  template <typename Cooperative>
+  STEELKIT_FUNC void take(int row, int col, const thread Cooperative& tensor) thread {
+    STEELKIT_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      values[(row * kAcross + col) * kSlots + slot] = tensor[slot];
+    }
+  }
+
+ private:
+  // A known unit stride lets the compiler merge adjacent slots into one vector load.
+  static STEELKIT_FUNC const device Element* address(View<Element> source, GridCell at) {
+    const long down = Atom::layout(R) == Layout::ColumnMajor ? 1 : source.row_stride;
+    const long across = Atom::layout(R) == Layout::RowMajor ? 1 : source.col_stride;
+    return source.data + at.row * down + at.col * across;
+  }
+};
+
+// Float32 sums, for operands of any layout. Apple does not promise that transposing an input
+// leaves the sums where they are, nor that every slot holds one; the first-use check tests both.
+template <typename T, int Rows, int Cols>
+using Sums = Fragments<Atom<T>, Role::Sum, Rows, Cols>;
+
+// sums += a b. Every thread of the simdgroup must call it.
+template <typename T, typename Step, int Rows, int Cols, int Depth>
+STEELKIT_FUNC void multiply_add(
+    thread Sums<T, Rows, Cols>& sums,
+    const thread Fragments<Step, Role::Left, Rows, Depth>& a,
+    const thread Fragments<Step, Role::Right, Depth, Cols>& b) {
+  using Grid = Sums<T, Rows, Cols>;
+  STEELKIT_UNROLL
+  for (int piece = 0; piece < Grid::kDown * Grid::kAcross; ++piece) {
+    const int m = piece / Grid::kAcross;
+    const int n = piece % Grid::kAcross;
+    auto left = Step::template tensor<Role::Left>();
+    auto right = Step::template tensor<Role::Right>();
+    auto total = Step::template tensor<Role::Sum>();
+    sums.lend(m, n, total);
+    STEELKIT_UNROLL
+    for (int k = 0; k < Depth / Step::cols(Role::Left); ++k) {
+      a.lend(m, k, left);
+      b.lend(k, n, right);
+      Step::op().run(left, right, total);
+    }
+    sums.take(m, n, total);
+  }
+}
+
+} // namespace nax
+} // namespace steelkit

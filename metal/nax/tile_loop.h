@@ -1,0 +1,124 @@
+// The nax layer's "whole_tile" loop: all simdgroups run one BM x BN operation together, and it
+// reads device memory itself.
+//
+// Each K block gets fresh tensors, whose extents stop at the tile's edge and the span's end. A
+// tensor's own offsets, which wrap at 2 GiB, then stay small.
+#pragma once
+
+#include <metal_tensor>
+#include <steelkit/nax/fragment_loop.h>
+
+namespace steelkit {
+namespace nax {
+
+// Larger row strides are reported to give wrong results on macOS 26.3.
+STEELKIT_CONST int kMaxTensorStride = 65535;
+
+// Whether a tensor can describe these lines: contiguous, in order, apart, and not too far apart.
+template <typename T>
+STEELKIT_FUNC bool is_tensor(View<T> lines) {
+  const bool apart = lines.cols <= lines.row_stride;
+  const bool near = lines.row_stride <= kMaxTensorStride;
+  return lines.col_stride == 1 && apart && near;
+}
+
+// `view`, laid out as L, with the extents that are known at compile time in its type.
+template <Layout L, size_t Rows, size_t Cols, typename T>
+STEELKIT_FUNC auto as_tensor(View<T> view) {
+  using Sizes = metal::dextents<int, 2>;
+  constexpr bool kByColumns = L == Layout::ColumnMajor;
+  const View<T> lines = view.transposed_if(kByColumns);
+  // matmul2d takes no const elements, even to read them.
+  metal::tensor<device T, Sizes, metal::tensor_inline> whole(
+      (device T*)lines.data,
+      Sizes(lines.cols, lines.rows),
+      metal::array<int, 2>{1, int(lines.row_stride)});
+  return whole.template slice<kByColumns ? Rows : Cols, kByColumns ? Cols : Rows>(0, 0);
+}
+
+template <typename T, typename Shape, typename Expected, typename Whole>
+struct TileLoop {
+  using Fallback = FragmentLoop<T, Shape, Expected, Whole>;
+  using Storage = typename Fallback::Storage;
+
+  STEELKIT_CONST int kThreads = Shape::kThreads;
+
+  template <typename Wiring, typename Epilogue>
+  static STEELKIT_FUNC void
+  run(Wiring wiring, Epilogue epilogue, threadgroup Storage&, Worker worker) {
+    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+      const typename Wiring::Work tile = wiring.tile(i);
+      if (is_tensor(lines_of<Expected::A>(tile.a)) && is_tensor(lines_of<Expected::B>(tile.b))) {
+        with_layouts<Expected>(tile.a, tile.b, [&](auto layouts) {
+          auto sums = destination(layouts);
+          each(sums, [&](int slot, GridCell) { sums[slot] = 0; });
+          accumulate(layouts, sums, wiring, tile);
+          each(sums, [&](int slot, GridCell at) {
+            write_result<Whole>(tile, epilogue, at, sums[slot]);
+          });
+        });
+      } else {
+        typename Fallback::Accumulator sums = {};
+        Fallback::accumulate(Strided(), sums, wiring, tile, worker);
+        Fallback::store(sums, tile, epilogue, worker);
+      }
+    }
+  }
+
+  // A cooperative tensor for the tile's sums. Its type depends on the operands' layouts.
+  template <typename Found>
+  static STEELKIT_FUNC auto destination(Found) {
+    using A = decltype(as_tensor<Found::A, Shape::BM, kDepth>(View<T>()));
+    using B = decltype(as_tensor<Found::B, kDepth, Shape::BN>(View<T>()));
+    return op<Found>().template get_destination_cooperative_tensor<A, B, float>();
+  }
+
+  // Calls visit(slot, cell) for each of this thread's sums.
+  template <typename Cooperative, typename Visit>
+  static STEELKIT_FUNC void each(const thread Cooperative& sums, Visit visit) {
+    STEELKIT_UNROLL
+    for (ushort slot = 0; slot < sums.get_capacity(); ++slot) {
+      if (sums.is_valid_element(slot)) {
+        visit(slot, cell_of<Layout::RowMajor>(sums, slot));
+      }
+    }
+  }
+
+  // sums += the tile's product. Every thread of the threadgroup must call it.
+  template <typename Found, typename Cooperative, typename Wiring>
+  static STEELKIT_FUNC void
+  accumulate(Found, thread Cooperative& sums, Wiring wiring, typename Wiring::Work tile) {
+    const bool all_rows = Whole::M || tile.rows == Shape::BM;
+    const bool all_cols = Whole::N || tile.cols == Shape::BN;
+    each_block<Shape::BK>(wiring, tile, [&](int k, int depth) {
+      const View<T> a = window(tile.a, tile.origin.row, k, tile.rows, depth);
+      const View<T> b = window(tile.b, k, tile.origin.col, depth, tile.cols);
+      if (all_rows && all_cols) {
+        add_block<Found, Shape::BM, Shape::BN>(sums, a, b);
+      } else {
+        add_block<Found, metal::dynamic_extent, metal::dynamic_extent>(sums, a, b);
+      }
+    });
+  }
+
+ private:
+  // A static k would read past the end of a short block.
+  STEELKIT_CONST size_t kDepth = Whole::K ? Shape::BK : metal::dynamic_extent;
+
+  template <typename Found>
+  static STEELKIT_FUNC auto op() {
+    constexpr auto kShape = descriptor(Shape::BM, Shape::BN, int(kDepth), Found::A, Found::B);
+    return mpp::tensor_ops::matmul2d<kShape, metal::execution_simdgroups<Shape::WM * Shape::WN>>();
+  }
+
+  // Static extents spare the operation its edge checks.
+  template <typename Found, size_t Rows, size_t Cols, typename Cooperative>
+  static STEELKIT_FUNC void add_block(thread Cooperative& sums, View<T> a, View<T> b) {
+    auto left = as_tensor<Found::A, Rows, kDepth>(a);
+    auto right = as_tensor<Found::B, kDepth, Cols>(b);
+    op<Found>().run(left, right, sums);
+  }
+};
+
+} // namespace nax
+} // namespace steelkit
