@@ -124,6 +124,8 @@ def _same_schedule(choice: stock_kernels.Choice, m: int, transposed: bool) -> Sc
         return Schedule(
             "steel", "gemv", Tile(1, tile.outputs(transposed), 256, 1, tile.bm * tile.bn)
         )
+    if choice.algorithm.startswith("nax"):
+        return Schedule("nax", "fragments", Tile(*choice.tile), choice.parts)
     return Schedule("steel", "staged", Tile(*choice.tile), choice.parts)
 
 
@@ -144,6 +146,14 @@ ROWS = [
     dense("m3-max", 1, 576, 1536, "bfloat16", "nt"),
     dense("m3-max", 1, 4096, 4096, "float16", "nn"),
     dense("m3-max", 4, 4096, 4096, "bfloat16", "nt"),
+    dense("m5-max", 2048, 14336, 4096, "bfloat16", "nt"),
+    dense("m5", 2048, 4096, 4096, "float16", "nt"),
+    dense("m5-max", 4096, 4096, 4096, "float32", "nn"),
+    dense("m5-max", 512, 512, 576, "float16", "nn"),
+    dense("m5-max", 16, 1536, 576, "bfloat16", "nt"),
+    dense("m5-max", 67, 131, 45, "bfloat16", "nn"),
+    dense("m5-max", 128, 1024, 4096, "bfloat16", "nt"),
+    dense("m5-max", 2048, 4096, 14336, "bfloat16", "nt"),
 ]
 
 

@@ -1,13 +1,16 @@
 """Where kit kernels run in tests, and how their results are judged."""
 
 import contextlib
+import os
 from dataclasses import dataclass
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlx_steelkit as sk
+from mlx_steelkit.dispatch import chips
 from mlx_steelkit.dispatch.chips import local_chip, parse_chip
 from mlx_steelkit.runtime.context import Route, Session, current_route, routed
 
@@ -20,6 +23,7 @@ class Target:
     """A simulated chip, always checked, or this machine's GPU when `name` is "gpu"."""
 
     name: str
+    fragment_layout: str = "m5"
 
     @property
     def chip(self):
@@ -36,7 +40,9 @@ class Target:
         with contextlib.ExitStack() as stack:
             session = Session(poison=True)
             if self.name != "gpu":
-                stack.enter_context(sk.simulate(self.name, **simulation))
+                stack.enter_context(
+                    sk.simulate(self.name, fragment_layout=self.fragment_layout, **simulation)
+                )
                 session = current_route().session
             session.plans, session.schedule = plans, schedule
             stack.enter_context(routed(Route("kit", session)))
@@ -46,7 +52,7 @@ class Target:
             assert all(plan in launched for plan in plans if plan.layer != "stock")
 
     def __repr__(self):
-        return self.name
+        return self.name if self.fragment_layout == "m5" else f"{self.name}:{self.fragment_layout}"
 
 
 def launched_plans(run):
@@ -55,14 +61,27 @@ def launched_plans(run):
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(local_chip() is None, reason="needs a GPU")]
 GPU = Target("gpu")
+M5 = ("m5-max", "m5-max:m1-m4")  # under each fragment layout
 
 
 def on(*simulated, gpu=True):
     """Parametrizes a test's `target` over simulated chips and the GPU."""
-    targets = [pytest.param(Target(name), id=name) for name in simulated]
+    targets = [pytest.param(Target(*name.split(":")), id=name) for name in simulated]
     if gpu:
         targets.append(pytest.param(GPU, id="gpu", marks=needs_gpu))
     return pytest.mark.parametrize("target", targets)
+
+
+@contextlib.contextmanager
+def tf32_variable(value):
+    """Chips are read as in a process that started with MLX_ENABLE_TF32 so, or unset for None."""
+    others = {name: text for name, text in os.environ.items() if name != "MLX_ENABLE_TF32"}
+    chosen = {} if value is None else {"MLX_ENABLE_TF32": value}
+    with (
+        mock.patch.dict(os.environ, others | chosen, clear=True),
+        mock.patch.object(chips, "_mlx_allows_tf32", chips._mlx_allows_tf32.__wrapped__),
+    ):
+        yield
 
 
 def f64(x):
@@ -72,6 +91,23 @@ def f64(x):
 def normal(shape, dtype, seed=0):
     values = np.random.default_rng([seed, *shape]).standard_normal(shape, dtype=np.float32)
     return mx.array(values).astype(dtype)
+
+
+def sparse_ones(shape, last_rows):
+    """A giant bfloat16 matrix whose last rows are ones. Its other pages are never touched."""
+    rows, depth = shape
+    fill = sk.sim.metal_kernel(
+        "fill", ["one"], ["out"], "out[first + thread_position_in_grid.x] = one[0];",
+        header=f"constant long first = {(rows - last_rows) * depth};\n",
+    )  # fmt: skip
+    with sk.sim.Run(threadgroups=lambda grid: [(x, 0, 0) for x in range(grid[0])]):
+        return fill(
+            inputs=[mx.ones((1,), mx.bfloat16)],
+            output_shapes=[shape],
+            output_dtypes=[mx.bfloat16],
+            grid=(last_rows * depth, 1, 1),
+            threadgroup=(1024, 1, 1),
+        )[0]
 
 
 def exact_and_bound(a, b, c=None, alpha=1.0, beta=1.0, *, dtype, plan=None):

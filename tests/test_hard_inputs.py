@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlx_steelkit as sk
-from harness import GPU, assert_product, f64, needs_gpu, normal, on
+from harness import GPU, assert_product, f64, needs_gpu, normal, on, sparse_ones, tf32_variable
 from mlx_steelkit.runtime import execute
 
 EVERY_CHIP = [f"m{n}{size}" for n in range(1, 6) for size in ("", "-pro", "-max", "-ultra")]
@@ -23,7 +23,7 @@ def windows(shape, strides, dtype):
     return mx.as_strided(normal((span,), dtype), shape, strides)
 
 
-@on("m3-max")
+@on("m3-max", "m5-max")
 @pytest.mark.parametrize("batch_stride", [128, 1], ids=["stacked", "batched"])
 def test_element_count_past_2_to_the_31(target, batch_stride):
     dtype = target.dtypes[0]
@@ -34,33 +34,21 @@ def test_element_count_past_2_to_the_31(target, batch_stride):
     assert_product(result[-2:], a[-2:], b, plan=plans[0])
 
 
-@on("m3-max")
+@on("m3-max", "m5-max")
 @pytest.mark.parametrize("columns", [1, 24])
 def test_row_offset_past_2_to_the_31(target, columns, monkeypatch):
     rows, depth, dtype = 25000, 131072, mx.bfloat16
     if target is GPU:
         a = mx.contiguous(mx.ones((rows, depth), dtype))
     else:
-        # Only the rows that will be read are written, so the other pages are never touched.
-        fill = sk.sim.metal_kernel(
-            "fill", ["one"], ["out"], "out[first + thread_position_in_grid.x] = one[0];",
-            header=f"constant long first = {(rows - 8) * depth};\n",
-        )  # fmt: skip
-        with sk.sim.Run(threadgroups=lambda grid: [(x, 0, 0) for x in range(grid[0])]):
-            (a,) = fill(
-                inputs=[mx.ones((1,), dtype)],
-                output_shapes=[(rows, depth)],
-                output_dtypes=[dtype],
-                grid=(8 * depth, 1, 1),
-                threadgroup=(1024, 1, 1),
-            )
+        a = sparse_ones((rows, depth), last_rows=8)
     monkeypatch.setattr("mlx_steelkit.dispatch.planner._parts", lambda *_: 1)
     with target.kit(threadgroups=last(1)):
         result = sk.matmul(a, mx.ones((depth, columns), dtype))
     assert (f64(result if target is GPU else result[-8:]) == depth).all()
 
 
-@on("m3-max")
+@on("m3-max", "m5-max")
 def test_empty_k_gives_beta_c(target):
     c, a, b = (mx.ones(shape, mx.float16) for shape in ((2, 2), (2, 0), (0, 2)))
     with target.kit():
@@ -78,7 +66,19 @@ def test_either_side_of_mlxs_dispatch_threshold(target):
         assert_product(result[-1:, -8:], x[-1:], w[-8:].T)
 
 
-@on("m3-max")
+@on("m5-max", gpu=False)
+def test_float32_loses_precision_only_where_mlx_would(target):
+    a, b = normal((8, 256), mx.float32), normal((256, 1024), mx.float32)
+    with tf32_variable("0"), target.kit():
+        assert_product(sk.matmul(a, b), a, b)
+    with tf32_variable(None), target.kit() as plans:
+        relaxed = sk.matmul(a, b)
+    assert_product(relaxed, a, b, plan=plans[0])
+    with pytest.raises(AssertionError, match="elements are off"):
+        assert_product(relaxed, a, b)
+
+
+@on("m3-max", "m5-max")
 def test_the_stride_of_a_length_one_axis_is_ignored(target):
     b = normal((64, 40), mx.float16)
     for row_stride in (0, 1, 7, 64):
@@ -87,7 +87,7 @@ def test_the_stride_of_a_length_one_axis_is_ignored(target):
             assert_product(sk.matmul(a, b), a, b)
 
 
-@on("m3-max")
+@on("m3-max", "m5-max")
 @pytest.mark.parametrize("rows", [1, 31, 32])
 def test_bfloat16_is_never_narrowed_to_float16(target, rows):
     x, w = 1e5 * normal((rows, 64), mx.bfloat16), 1e-3 * normal((48, 64), mx.bfloat16)
@@ -95,7 +95,7 @@ def test_bfloat16_is_never_narrowed_to_float16(target, rows):
         assert_product(sk.linear(x, w), x, w.T)
 
 
-@on("m3-max")
+@on("m3-max", "m5-max")
 def test_permuted_batch_views(target):
     a = normal((84, 3, 3, 64), mx.float16).swapaxes(1, 2)[:5]
     b = normal((84, 3, 3, 64), mx.float16, 1).transpose(0, 2, 3, 1)[:5]
@@ -103,7 +103,7 @@ def test_permuted_batch_views(target):
         assert_product(sk.matmul(a, b), a, b)
 
 
-@on("m3-max")
+@on("m3-max", "m5-max")
 def test_one_kernel_name_at_two_dtypes_in_one_eval(target):
     cases = [(normal((40, 24), dtype), normal((24, 40), dtype)) for dtype in target.dtypes]
     with target.kit() as plans:
@@ -113,7 +113,7 @@ def test_one_kernel_name_at_two_dtypes_in_one_eval(target):
         assert_product(result, a, b, plan=plan)
 
 
-@on("m3-max")
+@on("m3-max", "m5-max")
 def test_sizes_past_16_bits(target):
     for m, n, k in ((65541, 5, 3), (5, 65541, 3), (5, 5, 65541)):
         a, b = normal((m, k), mx.bfloat16), normal((k, n), mx.bfloat16)
@@ -121,7 +121,7 @@ def test_sizes_past_16_bits(target):
             assert_product(sk.matmul(a, b), a, b)
 
 
-@on("m3-max")
+@on("m3-max", "m5-max")
 def test_nan_and_infinity_stay_in_their_rows_and_columns(target):
     a, b = normal((21, 37), mx.float16), normal((37, 45), mx.float16)
     a[20, 36], b[0, 44] = mx.nan, mx.inf
@@ -131,7 +131,7 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(target):
     assert np.isnan(f64(result[20])).all() and np.isinf(f64(result[:20, 44])).all()
 
 
-@on("m3-max")
+@on("m3-max", "m5-max")
 def test_beta_zero_ignores_nan_in_c(target):
     a, b = normal((9, 8), mx.float16), normal((8, 9), mx.float16)
     with target.kit():
@@ -139,7 +139,7 @@ def test_beta_zero_ignores_nan_in_c(target):
     assert_product(result, a, b, alpha=2.0)
 
 
-@on("m3-max")
+@on("m3-max", "m5-max")
 @pytest.mark.parametrize("sizes", [(70, 70, 20), (1, 70, 20), (40, 40, 700)])
 def test_threadgroups_take_several_tiles_when_the_grid_is_capped(target, sizes, monkeypatch):
     monkeypatch.setattr(execute, "MAX_THREADGROUPS", 2)

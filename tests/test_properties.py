@@ -6,17 +6,31 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
-from harness import UNIT_ROUNDOFF, assert_within, exact_and_bound, f64, on
+from harness import M5, UNIT_ROUNDOFF, assert_within, exact_and_bound, f64, on
 from strategies import products
 
 scales = st.sampled_from([(1.0, 1.0), (0.5, -2.0), (0.0, 1.0), (1.0, 0.0)])
+every_op = pytest.mark.parametrize("op", ["matmul", "addmm", "linear"])
 
 
 @on("m1", "m3-max")
-@pytest.mark.parametrize("op", ["matmul", "addmm", "linear"])
+@every_op
 @pytest.mark.parametrize("stream", range(3))
 def test_products_agree_with_float64_and_mlx(target, op, stream):
-    @seed(f"{target} {op} {stream}")
+    assert_agreement(target, op, stream)
+
+
+@on(*M5, gpu=False)
+@every_op
+def test_nax_products_agree_under_both_layouts(target, op):
+    assert "nax" in assert_agreement(target, op, 0)
+
+
+def assert_agreement(target, op, stream):
+    """Returns the layers that ran."""
+    layers = set()
+
+    @seed(f"{target.name} {op} {stream}")
     @given(products(target.dtypes, op), scales)
     def agree(operands, scale):
         a, b, c = (operand and operand.build() for operand in operands)
@@ -27,6 +41,7 @@ def test_products_agree_with_float64_and_mlx(target, op, stream):
             else:
                 result = sk.matmul(a, b) if c is None else sk.addmm(c, a, b, alpha, beta)
         (plan,) = plans
+        layers.add(plan.layer)
         assert (plan.layer == "stock") == (result.size == 0 or a.shape[-1] == 0)
 
         exact, bound, magnitude = exact_and_bound(
@@ -43,3 +58,4 @@ def test_products_agree_with_float64_and_mlx(target, op, stream):
             assert_within(result, f64(stock), 2 * bound + rounding)
 
     agree()
+    return layers

@@ -25,6 +25,7 @@ X, W = normal((70, 40), mx.bfloat16), normal((90, 40), mx.bfloat16, 1)
 # For each layer: a header, text in it, and text that gives wrong sums instead.
 SABOTAGE = {
     "steel": ("gemm/mma.h", "Fragment::of(0, 0)", "Fragment::of(0, 1)"),
+    "nax": ("nax/blocks.h", "epilogue.apply(sum,", "epilogue.apply(sum + 1,"),
     "hopper": ("hopper/wgmma.h", "sums[N / 2] = {}", "sums[N / 2] = {1}"),
 }
 KINDS = ("compile error", "launch refused", "wrong result")
@@ -74,6 +75,28 @@ def assert_steps_down(kind, to, compiled):
 def test_steel_steps_down_to_stock(kind, compiled):
     with a_mac("m3-max"), broken("steel", kind):
         assert_steps_down(kind, "stock", compiled)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_nax_steps_down_to_steel(kind):
+    """Eagerly only: the simulator could not run steel's kernel under mx.compile."""
+    with a_mac("m5-max") as run, broken("nax", kind):
+        assert_steps_down(kind, "steel", compiled=False)
+    assert "staged" in run.launches[-1].kernel
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("kinds", [KINDS[:2], KINDS[1:], KINDS[::-2]], ids=str)
+def test_nax_and_steel_step_down_to_stock(kinds, compiled):
+    with a_mac("m5-max"), broken("nax", kinds[0]), broken("steel", kinds[1]):
+        assert_steps_down(f"nax fused: {kinds[0]}", "stock", compiled)
+        assert f"steel fused: {kinds[1]}" in sk.explain(sk.linear, X, W)[0].reason
+
+
+def test_a_sound_m5_runs_nax():
+    with a_mac("m5-max") as run, kit_wins():
+        assert_product(sk.linear(X, W), X, W.T)
+        assert layer_now() == "nax" and "whole_tile" in run.launches[-1].kernel
 
 
 @needs_gpu[0]

@@ -14,8 +14,9 @@ from mlx_steelkit.dispatch.plan import Gemm, Plan, Schedule
 from mlx_steelkit.runtime.check import check
 
 METAL_TABLES = {"METAL_GEMV": "steel", "STEEL": "steel", "STEEL_SPLIT_K": "steel"}
+METAL_TABLES |= {"NAX": "nax", "NAX_SPLIT_K": "nax"}
 HOPPER_TABLES = {"HOPPER_GEMV": "hopper", "HOPPER": "hopper"}
-CHIPS = ["a17", "m1", "m2-pro", "m3-max", "m2-ultra", "unknown"]
+CHIPS = ["a17", "m1", "m2-pro", "m3-max", "m2-ultra", "m5", "unknown"]
 
 
 def schedules(names):
@@ -49,7 +50,9 @@ def test_every_row_is_exact_in_every_layout(target, schedule, weight):
     else:
         dtype = "bfloat16" if target.chip.is_hopper else "float32"
         problem = Gemm("addmm", 3, 3, 3, dtype, (2,), addend="full", scaled=True)
-    run = None if target is GPU else sk.sim.Run(chip=target.name)
+    # A row's two forms take the two fragment layouts between them.
+    layout = "m5" if weight else "m1-m4"
+    run = None if target is GPU else sk.sim.Run(chip=target.name, fragment_layout=layout)
     assert check(Plan(problem, target.chip, schedule, "a table row"), run) is None
 
 
@@ -90,6 +93,24 @@ SWEEPS = [
 @on("m3-max")
 @pytest.mark.parametrize(("axis", "sizes", "limit"), SWEEPS)
 def test_both_sides_of_every_threshold(target, axis, sizes, limit):
+    assert_both_sides(target, axis, sizes, limit)
+
+
+@on("m5-max", gpu=False)
+@pytest.mark.parametrize(
+    ("axis", "sizes", "limit"),
+    [
+        ("m", (0, 512, 24), 520),
+        ("n", (70, 0, 24), 40),
+        ("m", (0, 9, 1030), 20),
+        ("k", (9, 9, 0), 8200),
+    ],
+)
+def test_both_sides_of_every_nax_threshold(target, axis, sizes, limit):
+    assert_both_sides(target, axis, sizes, limit)
+
+
+def assert_both_sides(target, axis, sizes, limit):
     problem = Gemm("linear", *sizes, "bfloat16", weight=True)
     sides = sides_of_thresholds(target.chip, problem, axis, limit)
     assert sides or target.chip.is_hopper

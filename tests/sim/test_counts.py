@@ -10,6 +10,8 @@ SMALL = {
     "split_k": counts.dense("m3-max", 16, 64, 512, "bfloat16", "nt"),
     "gemv": counts.dense("m3-max", 1, 64, 512, "bfloat16", "nt"),
     "gemv_wide": counts.dense("m3-max", 4, 32, 512, "bfloat16", "nt"),
+    "nax_gemm": counts.dense("m5-max", 67, 131, 45, "bfloat16", "nn"),
+    "nax_split_k": counts.dense("m5-max", 64, 64, 512, "bfloat16", "nt"),
 }
 
 

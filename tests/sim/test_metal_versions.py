@@ -21,6 +21,11 @@ def cases():
         for row, group in itertools.groupby(plans, lambda plan: plan.schedule._replace(parts=1)):
             forms = list(group)
             yield pytest.param(forms[next(turns) % len(forms)], macos, id=f"{metal}-{row}")
+    # Every form of each nax loop, under the version that the other tests do not use.
+    plans = every_row(parse_chip("m5-max", MACOS["4.1"]))
+    forms = {(p.loop, p.op): p for p in plans if p.layer == "nax" and p.problem.dtype == "bfloat16"}
+    for (loop, op), plan in forms.items():
+        yield pytest.param(plan, MACOS["4.1"], id=f"4.1-{loop}-{op}")
 
 
 @pytest.mark.parametrize(("plan", "macos"), list(cases()))

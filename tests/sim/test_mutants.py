@@ -8,6 +8,7 @@ import dataclasses
 import re
 from typing import NamedTuple
 
+import mlx.core as mx
 import pytest
 
 from mlx_steelkit import sim
@@ -15,8 +16,9 @@ from mlx_steelkit.codegen import includes
 from mlx_steelkit.codegen.gemm import kernels, variant_of
 from mlx_steelkit.dispatch.catalogue import every_row
 from mlx_steelkit.dispatch.chips import parse_chip
+from mlx_steelkit.dispatch.plan import LOOPS, Gemm, Plan, Schedule, Tile
 from mlx_steelkit.runtime import execute, launchers
-from mlx_steelkit.runtime.check import check
+from mlx_steelkit.runtime.check import Failure, check
 
 HARMLESS = {
     "core/tile.h: lesser(Band, rows)": "with fewer rows than a band, every index lies in the "
@@ -24,6 +26,9 @@ HARMLESS = {
     "gemm/gemv.h: owned.rows <= 0": "it only saves work: run_or_zeros and write check again",
     "gemm/gemv.h: first < matrix.cols": "it only saves work: add_scaled checks each column",
     "gemm/mma.h: simdgroup_barrier(mem_none)": "it orders no memory, and only steers the compiler",
+    "nax/blocks.h: threadgroup_barrier(mem_none)": "it orders no memory, and only helps the cache",
+    "nax/fragment_loop.h: rows > 0": "it only saves work: load_safe checks each row",
+    "nax/fragment_loop.h: cols > 0": "it only saves work: load_safe checks each column",
 }
 
 TERM = r"(?:[\w.:]+(?:\(\))?)"
@@ -76,7 +81,7 @@ def witnesses():
     """Ragged float32 plans: fused and split, for each loop, with tiles both tall and wide."""
     chosen = {}
     for plan in every_row(parse_chip("m5-max")):
-        if plan.problem.dtype == "float32" and not plan.problem.weight:
+        if plan.layer == "steel" and plan.problem.dtype == "float32" and not plan.problem.weight:
             tile = plan.tile
             shape = tile.bm <= tile.bn if plan.loop == "gemv" and plan.parts == 1 else None
             key = (plan.layer, plan.loop, plan.parts, shape)
@@ -88,8 +93,31 @@ def witnesses():
     return [*plans, dataclasses.replace(deep, schedule=deep.schedule._replace(parts=17))]
 
 
+def nax_witnesses():
+    """16-bit, which takes nax whatever MLX_ENABLE_TF32 says, on a small tile."""
+    problem, tile = Gemm("addmm", 3, 3, 3, "bfloat16", addend="full"), Tile(32, 64, 64, 2, 2)
+    return [
+        Plan(problem, parse_chip("m5-max"), Schedule("nax", loop, tile), "a witness")
+        for loop in LOOPS["nax"]
+    ]
+
+
 MUTANTS = list(mutants())
-WITNESSES = witnesses()
+WITNESSES = witnesses() + nax_witnesses()
+
+
+def first_failure(plan, run):
+    """The first-use check, then the strides that are too costly or too rare for it."""
+    if (failure := check(plan, run)) or plan.loop != "whole_tile":
+        return failure
+    plan = dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, k=8))
+    a, b, c = (mx.ones(shape, mx.bfloat16) for shape in execute.operand_shapes(plan))
+    try:
+        for strided in (a[::-1], mx.ones((3, 65536), a.dtype)[:, :8]):
+            execute.executor(plan, run=run)(strided, b, c)
+    except sim.KernelFault as fault:
+        return Failure("result", str(fault))
+    return None
 
 
 def uses(plan, header):
@@ -107,7 +135,7 @@ def uncached_and_persistent(monkeypatch):
 
 @pytest.mark.parametrize("plan", WITNESSES, ids=lambda plan: str(plan.schedule))
 def test_unmutated_kernels_pass(plan):
-    assert check(plan, sim.Run()) is None
+    assert first_failure(plan, sim.Run()) is None
 
 
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.name)
@@ -118,7 +146,7 @@ def test_mutant_is_caught_or_harmless(mutant, monkeypatch):
     monkeypatch.setattr(
         includes, "read_header", lambda name: mutant.text if name == mutant.header else read(name)
     )
-    failure = next(filter(None, (check(plan, sim.Run(timeout=10)) for plan in plans)), None)
+    failure = next(filter(None, (first_failure(plan, sim.Run(timeout=10)) for plan in plans)), None)
     if mutant.name in HARMLESS:
         assert failure is None
     else:
