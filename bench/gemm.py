@@ -10,6 +10,7 @@ import itertools
 import json
 import math
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -172,6 +173,7 @@ def main() -> int:
     parser.add_argument("--only", default="", help="rows whose name contains this text")
     parser.add_argument("--json", help="also write the results to this file")
     arguments = parser.parse_args()
+    warnings.simplefilter("error", sk.FallbackWarning)
     chip = local_chip()
     if chip is None:
         parser.error("this benchmark needs an Apple or Hopper GPU")

@@ -103,6 +103,7 @@ HOPPER = (
     Row("a small tile", Tile(64, 64, 128, 4, 1), "cp_async"),
     Row("a narrow tile", Tile(64, 32, 128, 4, 1), "cp_async"),
     Row("up to 16 rows, wide", Tile(16, 128, 128, 4, 1), "cp_async", max_rows=16),
+    Row("up to 16 rows, deep", Tile(16, 32, 512, 4, 1), "cp_async", max_rows=16),
     Row("up to 16 rows", Tile(16, 32, 256, 4, 1), "cp_async", max_rows=16),
 )
 
