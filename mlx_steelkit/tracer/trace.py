@@ -1,0 +1,132 @@
+"""Traces a user's function for one call."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_steelkit.dtypes import is_floating
+from mlx_steelkit.tracer import captures, graph
+from mlx_steelkit.tracer.captures import Function
+from mlx_steelkit.tracer.graph import Shape, Unfusable
+from mlx_steelkit.tracer.lowering import Source, lower
+from mlx_steelkit.tracer.program import Program
+from mlx_steelkit.tracer.tracers import is_traced
+
+Signature = tuple[tuple[Shape, mx.Dtype], ...]
+
+
+@dataclass(eq=False)
+class Trace:
+    """`function(*sums, *operands)` as it stood at the call. Its arguments are the operands, and
+    then the arrays that it captured. It holds none of them."""
+
+    what: str  # names the function in errors
+    function: Function  # a snapshot
+    sums: int
+    shape: Shape
+    operands: int
+    signature: Signature  # of the arguments
+    is_pure: bool  # it can reach nothing but its arguments
+    blanks: Sequence[mx.array] = ()  # what the snapshot has captured
+    program: Program | None = None
+    obstacle: str | None = None  # why there is no program
+    sources: list[Source] = field(default_factory=list)
+
+    def inputs(self, arguments: Sequence[mx.array]) -> list[mx.array]:
+        """The program's inputs."""
+        return [source.read(arguments) for source in self.sources]
+
+    def __call__(self, *arrays: mx.array) -> Any:
+        """The function in MLX's own operations, given the sums and the arguments."""
+        own = self.sums + self.operands
+        function = self.function
+        if self.blanks:
+            function = captures.snapshot(function, self.blanks, arrays[own:])
+        return function(*map(widened, arrays[:own]))
+
+    def placeholders(self) -> list[mx.array]:
+        # Real shapes: on scalars, a reduction would pass for element-wise.
+        arrays = [mx.zeros(self.shape) for _ in range(self.sums)]
+        arrays += [mx.zeros(shape, dtype) for shape, dtype in self.signature]
+        own = self.sums + self.operands
+        return [*map(widened, arrays[:own]), *arrays[own:]]
+
+    def require_unchanged(self) -> None:
+        """A gradient runs the function again, perhaps after state that it reads has moved on."""
+        if self.is_pure:
+            return
+        program, sources = _lower(self, literal=False)
+        if program != self.program or not all(map(_same, sources, self.sources)):
+            raise ValueError(
+                f"{self.what} reads state that changed between the call and its gradient. "
+                "Pass that value in operands=."
+            )
+
+
+def widened(x: mx.array) -> mx.array:
+    return x.astype(mx.float32) if is_floating(x) else x
+
+
+def trace(
+    what: str, function: Function, sums: int, shape: Shape, operands: Sequence[mx.array]
+) -> tuple[Trace, list[mx.array]]:
+    """The trace and its arguments. Raises unless `function` is element-wise."""
+    found = captures.find(function)
+    arguments = [*operands, *found.arrays]
+    signature = tuple([(x.shape, x.dtype) for x in arguments])
+    # A function whose key is complete would trace as it did before.
+    slot = [] if found.key is None else _slot((what, found.key, sums, shape, signature))
+    if slot:
+        return slot[0], arguments
+
+    blanks = [mx.zeros(x.shape, x.dtype) for x in found.arrays]
+    snapshot = captures.snapshot(function, found.arrays, blanks)
+    is_pure = found.key is not None
+    traced = Trace(what, snapshot, sums, shape, len(operands), signature, is_pure, blanks)
+    try:
+        slot.append(_complete(traced, found.is_literal))
+        return traced, arguments
+    except graph.BranchError:
+        if not found.arrays:
+            raise
+    # It may only want the value of an array that it captured. Leave those where they are.
+    own = signature[: len(operands)]
+    traced = Trace(what, function, sums, shape, len(operands), own, is_pure=False)
+    return _complete(traced, literal=False), list(operands)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slot(key: Hashable) -> list[Trace]:
+    return []
+
+
+def _complete(traced: Trace, literal: bool) -> Trace:
+    try:
+        traced.program, traced.sources = _lower(traced, literal)
+    except Unfusable as why:
+        traced.obstacle = f"{traced.what.partition('] ')[2]} {why}"
+    return traced
+
+
+def _lower(traced: Trace, literal: bool) -> tuple[Program, list[Source]]:
+    placeholders = traced.placeholders()
+    exported = graph.export(traced, placeholders, traced.what)
+    graph.require_elementwise(exported, traced.sums, traced.what)
+    if not traced.is_pure and is_traced(traced(*placeholders)):
+        if is_traced(mx.zeros(1)):
+            raise Unfusable("reads objects, which cannot be vetted while mx.compile is disabled")
+        raise Unfusable(
+            "captured an array that mx.grad, mx.vmap or mx.compile is tracing: pass it in operands="
+        )
+    return lower(exported, traced.sums, [dtype for _, dtype in traced.signature], literal)
+
+
+def _same(left: Source, right: Source) -> bool:
+    if isinstance(left.origin, int) or isinstance(right.origin, int):
+        return left == right
+    return left.views == right.views and bool(
+        mx.array_equal(left.origin, right.origin, equal_nan=True)
+    )

@@ -1,0 +1,38 @@
+"""Tells whether one of MLX's transforms is following an array, without evaluating it."""
+
+import itertools
+
+import mlx.core as mx
+
+_runs = itertools.count()
+_last = 0
+
+
+def _note(*arrays: mx.array) -> tuple[()]:
+    global _last
+    _last = next(_runs) + 1
+    return ()
+
+
+# A compiled function runs its Python for a new rank or dtype, and every time for a tracer.
+_probe = mx.compile(_note, shapeless=True)
+
+
+def any_traced(*arrays: mx.array) -> bool:
+    """False is certain. True may only be a first call, another thread's, or compile disabled."""
+    before = _last
+    _probe(*arrays)
+    return _last != before
+
+
+def is_traced(x: mx.array) -> bool:
+    """As certain as can be, unless mx.compile is disabled."""
+    runs: list[mx.array] = []
+    probe = mx.compile(lambda x: runs.append(x) or ())  # type: ignore[func-returns-value]
+    # A process's very first compiled function traces twice.
+    for _ in range(2 if any_traced(x) else 0):
+        probe(x)
+    before = len(runs)
+    if before:
+        probe(x)
+    return len(runs) > before
