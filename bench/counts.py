@@ -21,7 +21,8 @@ from bench import stock_kernels
 from mlx_steelkit import sim
 from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import Gemm, Plan, Schedule, Tile, ceil_div
+from mlx_steelkit.dispatch.plan import Plan, Schedule, Tile
+from mlx_steelkit.dispatch.problem import Gemm, ceil_div
 from mlx_steelkit.runtime.execute import executor, operand_shapes
 
 LIMIT = 1.05

@@ -129,7 +129,7 @@ def measure(row: Row) -> Result:
     a, b = pairs[0]
     with sk.policy("kit"):
         (plan,) = sk.explain(op, a, b)
-        if wrong := count_wrong(op(a, b), a, b, weight=is_linear):
+        if wrong := count_wrong(plan.problem, op(a, b), (a, b)):
             raise AssertionError(f"{row.name}: {wrong} results are wrong")
         extra = extra_bytes(lambda: op(a, b))
 

@@ -15,7 +15,7 @@ import mlx.core as mx
 
 from mlx_steelkit import sim
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import ceil_div
+from mlx_steelkit.dispatch.problem import ceil_div
 from mlx_steelkit.sim.compiler.build import mlx_include
 from mlx_steelkit.sim.kernel import Kernel
 

@@ -1,4 +1,4 @@
-// The general loaders: the producer warpgroup fills a Block itself, for strides that TMA cannot take.
+// The general loaders: the producer warpgroup fills a Block, for strides that TMA cannot take.
 //
 // `source` starts at the corner, with its rows along the slabs' lines. Nothing outside its rows and
 // cols is read, and that part of the block becomes zeros. A fence_async_proxy must come before

@@ -9,10 +9,14 @@
 namespace steelkit::hopper {
 
 // Views are Extent-by-K here: A as it is, B transposed. `Expected` is in the same terms.
-template <typename T, int Extent, int BK, Layout Expected>
+// The slabs of a gated product's two `Sides` alternate, so that wgmma reads each pair as one.
+template <typename T, int Extent, int BK, Layout Expected, int Sides = 1>
 struct StageLoader {
-  STEELKIT_CONST int kPitch = Slab<Extent, true>::kBytes;
-  STEELKIT_CONST int kBytes = BK / kSlabDepth * kPitch;
+  STEELKIT_CONST int kSlabBytes = Slab<Extent, true>::kBytes;
+  STEELKIT_CONST int kPitch = Sides * kSlabBytes;
+  STEELKIT_CONST int kBytes = BK / kSlabDepth * kSlabBytes; // of one side
+
+  static_assert(Sides == 1 || Expected == Layout::RowMajor, "a gated product needs weights");
 
   // TMA and cp.async fetch every sector twice for a row that starts in mid-sector. A large tile is
   // bound by that traffic, and takes such rows through L1 instead.
@@ -93,6 +97,18 @@ struct StageLoader {
         });
       } else {
         Pieces<B, 2>{index, 0, stage}.template copy_elements<8>(lines);
+      }
+    });
+  }
+
+  // Zeroes a block's first `steps` of K, fewer than eight.
+  STEELKIT_FUNC void clear_front(int steps, uint stage, uint index) const {
+    oriented([&](auto k_major) {
+      using S = Slab<Extent, k_major>;
+      STEELKIT_ROLLED
+      for (uint i = index; i < steps * Extent; i += kProducerThreads) {
+        const uint at = S::swizzled(stage + S::offset(i % Extent, i / Extent));
+        asm volatile("st.shared.b16 [%0], 0;" ::"r"(at) : "memory");
       }
     });
   }

@@ -8,6 +8,8 @@
 #define constant
 
 #define STEELKIT_FUNC __forceinline__
+#define STEELKIT_CALLED __noinline__
+#define STEELKIT_PRECISE(name) ::name##f
 #define STEELKIT_CONST static constexpr
 #define STEELKIT_UNROLL _Pragma("unroll")
 #define STEELKIT_ROLLED _Pragma("unroll 1")
@@ -26,7 +28,28 @@ using ushort = unsigned short;
 using uint = unsigned int;
 using ulong = unsigned long;
 
+using half = __half;
+using bfloat = __nv_bfloat16;
+
+template <typename To>
+STEELKIT_FUNC To as_type(uint bits) {
+  return __uint_as_float(bits);
+}
+
 namespace metal {
+
+namespace fast {
+
+STEELKIT_FUNC float divide(float x, float y) {
+  return __fdividef(x, y);
+}
+
+STEELKIT_FUNC float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+} // namespace fast
 
 enum class mem_flags { mem_none, mem_threadgroup };
 

@@ -18,7 +18,8 @@ struct Barrier {
   uint address;
 
   STEELKIT_FUNC void init(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
+                 : "memory");
   }
 
   STEELKIT_FUNC void arrive() const {

@@ -32,6 +32,12 @@ struct Slab {
   static_assert(Extent >= 16 && Extent <= 256 && (Extent & (Extent - 1)) == 0,
                 "BM and BN must be powers of two from 16 to 256");
 
+  // Of step `k` of row or column `i`, before the swizzle.
+  static STEELKIT_FUNC uint offset(uint i, uint k) {
+    return KMajor ? i * kLineBytes + 2 * k
+                  : i / kWidth * kPanelBytes + k * kLineBytes + 2 * (i % kWidth);
+  }
+
   // The swizzle spans a line: address bits 7 and up flip the 16-byte chunk within it.
   static STEELKIT_FUNC uint swizzled(uint offset) {
     return offset ^ (offset >> 3 & (kLineBytes - 16));

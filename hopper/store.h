@@ -8,6 +8,7 @@
 #include <steelkit/hopper/wgmma.h>
 #include <steelkit/hopper/pipeline.h>
 #include <steelkit/core/tile.h>
+#include <steelkit/gemm/transforms.h>
 
 namespace steelkit::hopper {
 
@@ -40,9 +41,9 @@ template <typename U, int N, bool Hold>
 struct WarpStore {
   STEELKIT_FUNC WarpStore(Staging<N>& staging, int lane) : staging(staging), lane(lane) {}
 
-  // The warp's rows start at row `top` of the tile.
-  template <typename Work, typename Epilogue>
-  STEELKIT_FUNC void take(float (&sums)[N / 2], const Work& tile, int top, Epilogue epilogue) {
+  // The warp's rows start at row `top` of the tile. A second side's sums follow the first's.
+  template <int Count, typename Work, typename Epilogue>
+  STEELKIT_FUNC void take(float (&sums)[Count], const Work& tile, int top, Epilogue epilogue) {
     finish();
     out = {tile.out.at(top, 0), tile.out.row_stride};
     rows = tile.rows - top;
@@ -56,7 +57,9 @@ struct WarpStore {
       for (int i = 0; i < kChunk / 2; ++i) {
         const int row = lesser(top + row_of(i), tile.rows - 1);
         const int col = lesser(left + col_of(i), tile.cols - 1);
-        y[i] = epilogue.apply(sums[left / 2 + i], tile.origin.moved(row, col));
+        const float first = sums[left / 2 + i];
+        const float last = sums[Count - N / 2 + left / 2 + i];
+        y[i] = transform<2 * Count / N>(epilogue, first, last, tile.origin.moved(row, col));
       }
       if constexpr (sizeof(U) == 4) {
         store_pairs(y, left);
@@ -142,14 +145,14 @@ struct WarpStore {
     return pair;
   }
 
+  // No memory clobber, so that an epilogue's loads may rise above it: send() has the barriers.
   template <int Count>
   STEELKIT_FUNC void stage(uint (&pairs)[Count], int left) {
     STEELKIT_UNROLL
     for (int i = 0; i < Count; i += 4) {
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                        shared_address(&staging.values[lane % 16][left + 4 * i + lane / 16 * 8])),
-                   "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3])
-                   : "memory");
+                   "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3]));
     }
   }
 
@@ -162,7 +165,7 @@ struct WarpStore {
     cols -= kWidth;
   }
 
-  // The warp covers kDown rows with kAcross words from each lane. Four loads go ahead of their stores.
+  // The warp covers kDown rows, with kAcross words a lane. Four loads go ahead of their stores.
   template <typename Word>
   STEELKIT_FUNC void drain() const {
     constexpr int kCount = sizeof(Word) / 2;

@@ -60,6 +60,7 @@ struct alignas(128) TensorMap {
         "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(this),
         "r"(at)
         : "memory");
+    fence_async_proxy(); // the draft's place may be a stage
   }
 
   // One panel, from (row, col). Whatever lies outside the matrix arrives as zeros.

@@ -51,7 +51,8 @@ constexpr bool kIsBfloat<__nv_bfloat16> = true;
 template <typename T, int N>
 struct WarpgroupMMA {
   static_assert(sizeof(T) == 2, "wgmma operands must be float16 or bfloat16");
-  static_assert(N == 32 || N == 64 || N == 128 || N == 256, "BN must be 32, 64, 128 or 256");
+  static_assert(N == 32 || N == 64 || N == 128 || N == 256,
+                "BN must be 32, 64, 128 or 256, or half of that in a gated product");
 
   float sums[N / 2] = {};
 
@@ -67,6 +68,14 @@ struct WarpgroupMMA {
     STEELKIT_WGMMA(64, 32, "%32, %33, 1, 1, 1, %34, %35")
     STEELKIT_WGMMA(128, 64, "%64, %65, 1, 1, 1, %66, %67")
     STEELKIT_WGMMA(256, 128, "%128, %129, 1, 1, 1, %130, %131")
+  }
+
+  // Neither may have wgmmas in flight.
+  STEELKIT_FUNC void add_scaled(const WarpgroupMMA& other, float scale) {
+    STEELKIT_UNROLL
+    for (int i = 0; i < N / 2; ++i) {
+      sums[i] += scale * other.sums[i];
+    }
   }
 
   STEELKIT_FUNC void commit() {

@@ -12,7 +12,9 @@ from mlx_steelkit import sim
 from mlx_steelkit.dispatch.plan import Plan, Tile
 from mlx_steelkit.errors import FallbackWarning, UnsupportedError
 from mlx_steelkit.integrations.patching import PatchReport, patch, unpatch
-from mlx_steelkit.ops.dense import addmm, linear, matmul
+from mlx_steelkit.ops.dense import addmm, matmul
+from mlx_steelkit.ops.layers import gated_linear, linear, moe
+from mlx_steelkit.ops.sparse import block_masked_mm, gather_mm, segmented_mm
 from mlx_steelkit.runtime.context import explain, policy, simulate
 
 __version__ = "0.1.0"
@@ -24,11 +26,16 @@ __all__ = [
     "Tile",
     "UnsupportedError",
     "addmm",
+    "block_masked_mm",
     "explain",
+    "gated_linear",
+    "gather_mm",
     "linear",
     "matmul",
+    "moe",
     "patch",
     "policy",
+    "segmented_mm",
     "sim",
     "simulate",
     "unpatch",

@@ -10,8 +10,9 @@ import pytest
 import mlx_steelkit as sk
 from harness import assert_product, needs_gpu, normal
 from machines import a_mac, clock, edited_header, kit_wins, no_gpu
+from mlx_steelkit import catalogue
 from mlx_steelkit.cli import main
-from mlx_steelkit.dispatch import catalogue, tuning
+from mlx_steelkit.dispatch import tuning
 from mlx_steelkit.dispatch.chips import parse_chip
 from mlx_steelkit.ops.product import forget_plans
 
@@ -122,8 +123,9 @@ def test_explain_and_emit_give_the_librarys_plan(steelkit, tmp_path, chip, rows)
 
 
 def test_emit_writes_every_row(steelkit, tmp_path):
+    chip = parse_chip("m5-max")
     files = steelkit("emit --chip m5-max --json --all", tmp_path / "all")["files"]
-    assert len(set(files)) == len(catalogue.every_row(parse_chip("m5-max")))
+    assert len(set(files)) == len(catalogue.every_row(chip)) + len(catalogue.every_wiring(chip))
     assert sorted(files) == sorted(map(str, (tmp_path / "all").glob("*.metal")))
 
 
@@ -134,12 +136,16 @@ def test_doctor_checks_every_family(steelkit):
     assert report["layers"]["steel"] == "available"
     assert "neural accelerators" in report["layers"]["nax"]
     kernels = {check["kernel"] for check in report["checks"]}
-    assert kernels == {"fused", "split_k", "gemv", "gemv_split_k"}
+    assert kernels == {
+        *("fused", "split_k", "gemv", "gemv_split_k", "gated_fused", "gated_gemv"),
+        *("masked", "gather", "sorted_gather", "segmented"),
+    }
 
 
 def test_doctor_reports_a_broken_kernel(steelkit):
     plans = [plan for plan in catalogue.every_family(parse_chip("m1")) if plan.parts == 1]
-    few = mock.patch.object(catalogue, "every_family", lambda _: [plans[0], plans[-1]])
+    staged = next(plan for plan in plans if plan.loop == "staged")
+    few = mock.patch.object(catalogue, "every_family", lambda _: [plans[0], staged])
     with no_gpu(), few, edited_header(*WRONG_SUMS):
         printed = steelkit("doctor --chip m1", status=1)
     assert "in the simulator" in printed.out and "1 of 2 checks passed" in printed.out

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from mlx_steelkit.dispatch import catalogue
+from mlx_steelkit import catalogue
 from mlx_steelkit.dispatch.chips import parse_chip
 from nvrtc import compile_for_hopper
 

@@ -8,10 +8,12 @@ import pytest
 
 import mlx_steelkit as sk
 from harness import M5, assert_product, f64, normal, on, sparse_ones, tf32_variable
+from mlx_steelkit import catalogue
 from mlx_steelkit.codegen.includes import flatten
-from mlx_steelkit.dispatch import catalogue, planner
+from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import Gemm, Schedule
+from mlx_steelkit.dispatch.plan import Schedule
+from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.runtime.execute import executor
 
 TILE = sk.Tile(32, 64, 64, 2, 2)

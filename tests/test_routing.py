@@ -17,7 +17,7 @@ from harness import assert_product, needs_gpu, normal
 from machines import a_mac, clock, edited_header, forget_everything, kit_wins, refused_launches
 from mlx_steelkit.codegen import gemm
 from mlx_steelkit.dispatch.chips import local_chip
-from mlx_steelkit.dispatch.plan import Gemm
+from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.runtime import cache, check, timing, verdicts
 
 X, W = normal((70, 40), mx.bfloat16), normal((90, 40), mx.bfloat16, 1)
@@ -176,7 +176,7 @@ CHANGES = {
     "chip": lambda: a_mac("m4-max"),
     "os": lambda: a_mac(macos="26.3"),
     "mlx": lambda: mock.patch.object(verdicts, "MLX_VERSION", "0.99.0"),
-    "source": lambda: edited_header("gemm/mma.h", "// sums += A B.", "// Adds A B."),
+    "source": lambda: edited_header("gemm/mma.h", "// sums += scale A B.", "// Adds A B."),
 }
 
 

@@ -10,7 +10,8 @@ import mlx_steelkit as sk
 from harness import GPU, Target, assert_product, needs_gpu, normal, on
 from mlx_steelkit.dispatch import planner, tables
 from mlx_steelkit.dispatch.chips import local_chip, parse_chip
-from mlx_steelkit.dispatch.plan import Gemm, Plan, Schedule
+from mlx_steelkit.dispatch.plan import Plan, Schedule
+from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.runtime.check import check
 
 METAL_TABLES = {"METAL_GEMV": "steel", "STEEL": "steel", "STEEL_SPLIT_K": "steel"}

@@ -21,7 +21,7 @@ FORMAT_1 = {
     "parts": 2,
     "measured": {"problem": "128x128x64 bfloat16", "winner_us": 20.0},
 }
-X, W = normal((100, 64), mx.bfloat16), normal((72, 64), mx.bfloat16, 1)
+X, W = normal((100, 64), mx.bfloat16), normal((128, 64), mx.bfloat16, 1)
 
 
 def save(text, encoding="utf-8"):

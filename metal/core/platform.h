@@ -5,6 +5,9 @@
 #include <metal_stdlib>
 
 #define STEELKIT_FUNC inline __attribute__((always_inline))
+// For a function too long to be copied into every use.
+#define STEELKIT_CALLED __attribute__((noinline))
+#define STEELKIT_PRECISE(name) metal::precise::name
 #define STEELKIT_CONST static constant constexpr const
 #define STEELKIT_UNROLL _Pragma("clang loop unroll(full)")
 #define STEELKIT_ROLLED _Pragma("clang loop unroll(disable)")
@@ -29,6 +32,12 @@ STEELKIT_FUNC constexpr int lesser(int a, int b) {
 
 STEELKIT_FUNC constexpr int greater(int a, int b) {
   return a < b ? b : a;
+}
+
+// An integer of any type, brought into [-1, limit].
+template <typename Int>
+STEELKIT_FUNC int clamped(Int value, int limit) {
+  return value < Int(0) ? -1 : uint64_t(value) > uint64_t(limit) ? limit : int(value);
 }
 
 // Who is running: threadgroup `group` of `groups`, and the thread's place in it.

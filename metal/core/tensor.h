@@ -34,9 +34,14 @@ struct Position {
   BatchIndex<Axes> batch;
   int row;
   int col;
+  int choice; // the B that a gather picked, or -1 if an index was out of range
+
+  STEELKIT_FUNC Position placed(int new_row, int new_col) const thread {
+    return {batch, new_row, new_col, choice};
+  }
 
   STEELKIT_FUNC Position moved(int rows, int cols) const thread {
-    return {batch, row + rows, col + cols};
+    return placed(row + rows, col + cols);
   }
 };
 
@@ -86,6 +91,27 @@ struct Tensor {
     return tensor;
   }
 
+  // An array of matrices as MLX describes it. With `Transpose` it is stored (..., cols, rows).
+  template <bool Transpose = false>
+  static STEELKIT_FUNC Tensor of(const device T* data, Extents shape, Strides strides) {
+    const int rows = shape.from_last(1, 1);
+    Tensor tensor = of(data, strides, Batch<Axes>::of(shape), rows, shape.from_last(0, 1));
+    tensor.first = tensor.first.transposed_if(Transpose);
+    return tensor;
+  }
+
+  // A contiguous (batch, rows, cols), which needs no strides bound.
+  static STEELKIT_FUNC Tensor packed(const device T* data, Batch<Axes> batch, int rows, int cols) {
+    Tensor tensor = {{data, cols, 1, rows, cols}, {}};
+    long step = long(rows) * cols;
+    STEELKIT_UNROLL
+    for (int axis = 0; axis < Axes; ++axis) {
+      tensor.batch_strides[axis] = step;
+      step *= batch.extents[axis];
+    }
+    return tensor;
+  }
+
   STEELKIT_FUNC View<T> matrix(BatchIndex<Axes> index) const thread {
     View<T> view = first;
     STEELKIT_UNROLL
@@ -95,8 +121,8 @@ struct Tensor {
     return view;
   }
 
-  STEELKIT_FUNC float operator[](Position<Axes> at) const thread {
-    return float(*matrix(at.batch).at(at.row, at.col));
+  STEELKIT_FUNC T get(Position<Axes> at) const thread {
+    return *matrix(at.batch).at(at.row, at.col);
   }
 
   // Whether matrix i starts i * step elements after the first.
@@ -123,18 +149,6 @@ struct Tensor {
   // Whether the whole batch reads as one tall matrix.
   STEELKIT_FUNC bool stacks(Batch<Axes> batch) const thread {
     return is_spaced_by(first.rows * first.row_stride, batch);
-  }
-};
-
-// One value per column of the result, such as a bias.
-template <typename T>
-struct PerColumn {
-  const device T* data;
-  long stride;
-
-  template <int Axes>
-  STEELKIT_FUNC float operator[](Position<Axes> at) const thread {
-    return float(data[at.col * stride]);
   }
 };
 

@@ -5,6 +5,7 @@
 //   count()              how many tiles there are
 //   tile(i)              one of them
 //   span(tile, k)        the tile's first K span at or after k; empty when there is none
+//   kScaled              whether a span's scale can be other than 1
 // A layer's main loop does the work: run(wiring, epilogue, storage, worker).
 #pragma once
 
@@ -12,14 +13,16 @@
 
 namespace steelkit {
 
-// A threadgroup computes BM x BN results, BK steps at a time, on WM x WN simdgroups.
-template <int BM_, int BN_, int BK_, int WM_, int WN_>
+// A threadgroup computes BM x BN results, BK steps at a time, on WM x WN simdgroups. A gated
+// product has two Sides, and so two sums for each result.
+template <int BM_, int BN_, int BK_, int WM_, int WN_, int Sides = 1>
 struct TileShape {
   STEELKIT_CONST int BM = BM_;
   STEELKIT_CONST int BN = BN_;
   STEELKIT_CONST int BK = BK_;
   STEELKIT_CONST int WM = WM_;
   STEELKIT_CONST int WN = WN_;
+  STEELKIT_CONST int kSides = Sides;
   STEELKIT_CONST int kThreads = WM * WN * kLanes;
 
   static_assert(BM > 0 && BN > 0 && BK > 0 && WM > 0 && WN > 0, "tile sizes must be positive");
@@ -42,28 +45,29 @@ struct Aligned {
   STEELKIT_CONST bool K = K_;
 };
 
-// The half-open range [begin, end) of K.
+// The half-open range [begin, end) of K, and a factor for its part of the sum.
 struct Span {
   int begin;
   int end;
+  float scale = 1;
 
   STEELKIT_FUNC bool empty() const thread {
     return begin >= end;
   }
 
   STEELKIT_FUNC Span from(int k) const thread {
-    return {greater(begin, k), end};
+    return {greater(begin, k), end, scale};
   }
 };
 
 // out[r, c] = epilogue(sum over k of a[origin.row + r, k] * b[k, origin.col + c], origin + (r, c))
 // for r < rows and c < cols, with k running over the wiring's spans, all of them within `depth`.
-template <typename T, typename U, int Axes>
+template <typename T, typename U, int Axes, int Sides = 1>
 struct Tile {
   using Result = U;
 
   View<T> a;
-  View<T> b;
+  View<T> b[Sides];
   Position<Axes> origin;
   int rows;
   int cols;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <steelkit/core/tile.h>
+#include <steelkit/gemm/transforms.h>
 
 namespace steelkit {
 
@@ -15,6 +16,7 @@ struct GemvLoop {
   STEELKIT_CONST bool kFewRows = Shape::BM <= Shape::BN;
   STEELKIT_CONST int kVectors = kFewRows ? Shape::BM : Shape::BN;
   STEELKIT_CONST int kLines = kFewRows ? Shape::BN : Shape::BM;
+  STEELKIT_CONST int kSides = Shape::kSides;
   STEELKIT_CONST int kRun = 16 / sizeof(T);
 
   static_assert(kLines % kSimdgroups == 0, "the tile's long side must divide among the simdgroups");
@@ -22,6 +24,9 @@ struct GemvLoop {
       kLines % kRun == 0 && kLanes % (kLines / kRun) == 0,
       "the tile's long side must be a power of two, of 16 to 512 bytes");
   static_assert(Shape::BK % kRun == 0, "BK must be a multiple of 16 bytes");
+  static_assert(
+      kSides == 1 || (kFewRows && Expected::B == Layout::ColumnMajor),
+      "a gated product needs few rows, and weights");
 
   struct Storage {
     float sums[kSimdgroups][kVectors][kLines];
@@ -33,17 +38,18 @@ struct GemvLoop {
     for (int i = worker.group; i < wiring.count(); i += worker.groups) {
       const typename Wiring::Work tile = wiring.tile(i);
       View<T> a = tile.a.from(tile.origin.row, 0);
-      View<T> b = tile.b.from(0, tile.origin.col);
+      View<T> b = tile.b[0].from(0, tile.origin.col);
+      View<T> up = tile.b[kSides - 1].from(0, tile.origin.col);
       a.rows = tile.rows;
-      b.cols = tile.cols;
+      b.cols = up.cols = tile.cols;
 
       const bool k_is_contiguous = kFewRows ? b.template is_column_major<Expected::B>()
                                             : !a.template is_column_major<Expected::A>();
-      const View<T> sides[2] = {a, b.transposed()};
-      const View<T> vectors = sides[kFewRows ? 0 : 1];
-      const View<T> matrix = sides[kFewRows ? 1 : 0];
+      const View<T> operands[2] = {a, b.transposed()};
+      const View<T> vectors = operands[kFewRows ? 0 : 1];
+      const View<T> matrix = operands[kFewRows ? 1 : 0];
       if (k_is_contiguous) {
-        dot_products(wiring, tile, vectors, matrix, epilogue, worker);
+        dot_products(wiring, tile, vectors, matrix, up.transposed(), epilogue, worker);
       } else {
         scaled_sums(wiring, tile, vectors, matrix.transposed(), epilogue, storage, worker);
       }
@@ -53,11 +59,11 @@ struct GemvLoop {
  private:
   template <typename Work, typename Epilogue>
   static STEELKIT_FUNC void
-  write(const thread Work& tile, Epilogue epilogue, int vector, int line, float y) {
+  write(const thread Work& tile, Epilogue epilogue, int vector, int line, float y, float up) {
     const int row = kFewRows ? vector : line;
     const int col = kFewRows ? line : vector;
     if (row < tile.rows && col < tile.cols) {
-      tile.out.write(row, col, epilogue.apply(y, tile.origin.moved(row, col)));
+      tile.out.write(row, col, transform<kSides>(epilogue, y, up, tile.origin.moved(row, col)));
     }
   }
 
@@ -70,56 +76,66 @@ struct GemvLoop {
       const thread typename Wiring::Work& tile,
       View<T> vectors,
       View<T> matrix,
+      View<T> up, // a gated product's second matrix
       Epilogue epilogue,
       Worker worker) {
     const int first = worker.simdgroup * kOwned;
-    const View<T> owned = matrix.from(first, 0);
-    if (owned.rows <= 0) {
+    const View<T> owned[2] = {matrix.from(first, 0), up.from(first, 0)};
+    if (owned[0].rows <= 0) {
       return;
     }
 
-    float sums[kVectors][kOwned] = {};
+    float sums[kVectors][kSides * kOwned] = {};
     for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
       int rest = span.begin;
       if (vectors.from(0, span.begin).template has_runs<kRun>() &&
-          owned.from(0, span.begin).template has_runs<kRun>()) {
+          owned[0].from(0, span.begin).template has_runs<kRun>() &&
+          owned[kSides - 1].from(0, span.begin).template has_runs<kRun>()) {
         rest = span.end - (span.end - span.begin) % kRun;
         STEELKIT_STREAMING
         for (int k = span.begin + worker.lane * kRun; k < rest; k += kLanes * kRun) {
-          add_products<kRun>(sums, vectors, owned, k);
+          add_products<kRun>(sums, vectors, owned, k, span.scale);
         }
       }
       STEELKIT_STREAMING
       for (int k = rest + worker.lane; k < span.end; k += kLanes) {
-        add_products<1>(sums, vectors, owned, k);
+        add_products<1>(sums, vectors, owned, k, span.scale);
       }
     }
 
     // Lane i keeps total i, so that the epilogue is compiled once and the stores are adjacent.
     static_assert(kVectors * kOwned <= kLanes, "a simdgroup can own at most 32 results");
-    float mine = 0;
+    float mine[kSides] = {};
     STEELKIT_UNROLL
     for (int i = 0; i < kVectors * kOwned; ++i) {
-      const float total = metal::simd_sum(sums[i / kOwned][i % kOwned]);
-      mine = worker.lane == i ? total : mine;
+      STEELKIT_UNROLL
+      for (int side = 0; side < kSides; ++side) {
+        const float total = metal::simd_sum(sums[i / kOwned][side * kOwned + i % kOwned]);
+        mine[side] = worker.lane == i ? total : mine[side];
+      }
     }
-    write(tile, epilogue, worker.lane / kOwned, first + worker.lane % kOwned, mine);
+    const int line = first + worker.lane % kOwned;
+    write(tile, epilogue, worker.lane / kOwned, line, mine[0], mine[kSides - 1]);
   }
 
   template <int N>
-  static STEELKIT_FUNC void
-  add_products(thread float (&sums)[kVectors][kOwned], View<T> vectors, View<T> owned, int k) {
-    Run<T, N> lines[kOwned];
+  static STEELKIT_FUNC void add_products(
+      thread float (&sums)[kVectors][kSides * kOwned],
+      View<T> vectors,
+      const thread View<T> (&owned)[2],
+      int k,
+      float scale) {
+    Run<T, N> lines[kSides * kOwned];
     STEELKIT_UNROLL
-    for (int line = 0; line < kOwned; ++line) {
-      lines[line] = owned.template run_or_zeros<N>(line, k);
+    for (int line = 0; line < kSides * kOwned; ++line) {
+      lines[line] = owned[line / kOwned].template run_or_zeros<N>(line % kOwned, k);
     }
     STEELKIT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Run<T, N> x = vectors.template run_or_zeros<N>(v, k);
       STEELKIT_UNROLL
-      for (int i = 0; i < kOwned * N; ++i) {
-        sums[v][i / N] += float(x.values[i % N]) * float(lines[i / N].values[i % N]);
+      for (int i = 0; i < kSides * kOwned * N; ++i) {
+        sums[v][i / N] += scale * float(x.values[i % N]) * float(lines[i / N].values[i % N]);
       }
     }
   }
@@ -142,7 +158,7 @@ struct GemvLoop {
 
     float sums[kVectors][kRun] = {};
     for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
-      const Span mine = {span.begin + worker.index() / kAcross, span.end};
+      const Span mine = {span.begin + worker.index() / kAcross, span.end, span.scale};
       if (as_vector) {
         add_scaled<true>(sums, vectors, matrix, first, mine);
       } else if (first < matrix.cols) {
@@ -170,7 +186,7 @@ struct GemvLoop {
       for (int simdgroup = 0; simdgroup < kSimdgroups; ++simdgroup) {
         total += storage.sums[simdgroup][i / kLines][i % kLines];
       }
-      write(tile, epilogue, i / kLines, i % kLines, total);
+      write(tile, epilogue, i / kLines, i % kLines, total, 0);
     }
   }
 
@@ -192,7 +208,7 @@ struct GemvLoop {
       }
       STEELKIT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const float x = float(vectors.template run_or_zeros<1>(v, k).values[0]);
+        const float x = span.scale * float(vectors.template run_or_zeros<1>(v, k).values[0]);
         STEELKIT_UNROLL
         for (int i = 0; i < kRun; ++i) {
           sums[v][i] += x * float(run.values[i]);

@@ -36,7 +36,8 @@ enum class Advance { Right, Down };
 
 // `Source` is the layout to vectorize for; Layout::Any compiles both and picks by the strides.
 // Other strides go through one small rolled loop.
-template <typename T, int Rows, int Cols, int Threads, Advance Step, Layout Source = Layout::RowMajor>
+template <
+    typename T, int Rows, int Cols, int Threads, Advance Step, Layout Source = Layout::RowMajor>
 struct BlockLoader {
   STEELKIT_CONST int kStride = padded<T>(Cols);
   STEELKIT_CONST int kSize = Rows * kStride;

@@ -23,7 +23,7 @@ struct SteelLoop {
 
   struct alignas(16) Storage {
     T a[LoaderA::kSize];
-    T b[LoaderB::kSize];
+    T b[Shape::kSides * LoaderB::kSize];
   };
 
   static_assert(sizeof(Storage) <= 32768, "the padded A and B tiles exceed 32 KB: lower BK");
@@ -38,27 +38,20 @@ struct SteelLoop {
 
       MMA mma(worker.simdgroup, worker.lane);
       for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
-        const View<T> b = tile.b.from(span.begin, tile.origin.col);
         LoaderA load_a(tile.a.from(tile.origin.row, span.begin), storage.a, worker.index());
-        LoaderB load_b(b.transposed_if(kTransposeB), storage.b, worker.index());
+        LoaderB load_b = loader_for(0, tile, span, storage, worker);
+        LoaderB load_up = loader_for(Shape::kSides - 1, tile, span, storage, worker);
 
         for (int left = span.end - span.begin; left > 0; left -= Shape::BK) {
           const int depth = Whole::K ? Shape::BK : lesser(left, Shape::BK);
           metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-          if (rows == Shape::BM && depth == Shape::BK) {
-            load_a.load_unsafe();
-          } else {
-            load_a.load_safe(rows, depth);
-          }
-          if (cols == Shape::BN && depth == Shape::BK) {
-            load_b.load_unsafe();
-          } else {
-            load_b.load_safe(kTransposeB ? cols : depth, kTransposeB ? depth : cols);
+          load<Shape::BM, false>(load_a, rows, depth);
+          load<Shape::BN, !kTransposeB>(load_b, cols, depth);
+          if (Shape::kSides == 2) {
+            load<Shape::BN, !kTransposeB>(load_up, cols, depth);
           }
           metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-          mma.mma(storage.a, storage.b);
-          load_a.next();
-          load_b.next();
+          mma.mma(storage.a, storage.b, span.scale);
         }
       }
 
@@ -68,6 +61,25 @@ struct SteelLoop {
         mma.store_result_safe(tile.out, rows, cols, epilogue, tile.origin);
       }
     }
+  }
+
+ private:
+  template <typename Work>
+  static STEELKIT_FUNC LoaderB loader_for(
+      int side, const thread Work& tile, Span span, threadgroup Storage& storage, Worker worker) {
+    const View<T> b = tile.b[side].from(span.begin, tile.origin.col);
+    return LoaderB(b.transposed_if(kTransposeB), storage.b + side * LoaderB::kSize, worker.index());
+  }
+
+  // The next block: `extent` rows of A or columns of B, by `depth`.
+  template <int Extent, bool DepthIsRows, typename Loader>
+  static STEELKIT_FUNC void load(thread Loader& loader, int extent, int depth) {
+    if (extent == Extent && depth == Shape::BK) {
+      loader.load_unsafe();
+    } else {
+      loader.load_safe(DepthIsRows ? depth : extent, DepthIsRows ? extent : depth);
+    }
+    loader.next();
   }
 };
 

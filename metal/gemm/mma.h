@@ -2,6 +2,7 @@
 //
 // Layout: simdgroup (i, j) of WM x WN owns the (i, j)th block of TM x TN fragments. Operand tiles
 // are BlockLoader's: A is BM x BK and B is BK x BN (BN x BK with TransposeB), in padded rows.
+// A gated product's second B tile follows its first.
 // Bounds: store_result writes the whole tile; store_result_safe only the given corner of it.
 #pragma once
 
@@ -44,31 +45,34 @@ struct BlockMMA {
     a_offset = row * kARow + Fragment::col(lane);
     b_offset = Fragment::row(lane) * kBRow + col * kBCol;
     STEELKIT_UNROLL
-    for (int i = 0; i < TM * TN; ++i) {
+    for (int i = 0; i < TM * kAcross; ++i) {
       sums[i] = Fragment::of(0, 0);
     }
   }
 
-  // sums += A B. Every thread of the simdgroup must call it.
-  STEELKIT_FUNC void mma(const threadgroup T* a_tile, const threadgroup T* b_tile) thread {
+  // sums += scale A B. Every thread of the simdgroup must call it.
+  STEELKIT_FUNC void
+  mma(const threadgroup T* a_tile, const threadgroup T* b_tile, float scale = 1) thread {
     STEELKIT_UNROLL
     for (int k = 0; k < Shape::BK; k += Fragment::kSize) {
       // Stops the compiler from hoisting every step's fragments into registers at once.
       metal::simdgroup_barrier(metal::mem_flags::mem_none);
 
-      Fragment::Matrix b[TN];
+      Fragment::Matrix b[kAcross];
       STEELKIT_UNROLL
-      for (int n = 0; n < TN; ++n) {
-        const threadgroup T* pair = b_tile + b_offset + k * kBRow + n * Fragment::kSize * kBCol;
+      for (int n = 0; n < kAcross; ++n) {
+        const threadgroup T* side = b_tile + n / TN * kBSize;
+        const threadgroup T* pair = side + b_offset + k * kBRow + n % TN * Fragment::kSize * kBCol;
         b[n] = Fragment::of(float(pair[0]), float(pair[kBCol]));
       }
       STEELKIT_UNROLL
       for (int m = 0; m < TM; ++m) {
         const threadgroup T* pair = a_tile + a_offset + m * Fragment::kSize * kARow + k;
-        const Fragment::Matrix a = Fragment::of(float(pair[0]), float(pair[1]));
+        const Fragment::Matrix a = Fragment::of(scale * float(pair[0]), scale * float(pair[1]));
         STEELKIT_UNROLL
-        for (int n = 0; n < TN; ++n) {
-          metal::simdgroup_multiply_accumulate(sums[m * TN + n], a, b[n], sums[m * TN + n]);
+        for (int n = 0; n < kAcross; ++n) {
+          const int i = m * kAcross + n;
+          metal::simdgroup_multiply_accumulate(sums[i], a, b[n], sums[i]);
         }
       }
     }
@@ -83,7 +87,8 @@ struct BlockMMA {
 
   template <typename U, typename Epilogue = TransformNone, int Axes = 0>
   STEELKIT_FUNC void store_result_safe(
-      Output<U> out, int rows, int cols, Epilogue epilogue = {}, Position<Axes> origin = {}) thread {
+      Output<U> out, int rows, int cols, Epilogue epilogue = {}, Position<Axes> origin = {})
+      thread {
     store<true>(out, rows, cols, epilogue, origin);
   }
 
@@ -91,8 +96,10 @@ struct BlockMMA {
   STEELKIT_CONST int kARow = padded<T>(Shape::BK);
   STEELKIT_CONST int kBRow = TransposeB ? 1 : padded<T>(Shape::BN);
   STEELKIT_CONST int kBCol = TransposeB ? padded<T>(Shape::BK) : 1;
+  STEELKIT_CONST int kBSize = TransposeB ? Shape::BN * kBCol : Shape::BK * kBRow;
+  STEELKIT_CONST int kAcross = Shape::kSides * TN;
 
-  Fragment::Matrix sums[TM * TN];
+  Fragment::Matrix sums[TM * kAcross];
   int row; // of this lane's first element, in the tile
   int col;
   int a_offset;
@@ -109,8 +116,10 @@ struct BlockMMA {
       for (int i = 0; i < 2 * TN; ++i) {
         const int across = i / 2 * Fragment::kSize + i % 2;
         if (!Checked || (r < rows && col + across < cols)) {
-          const float y = sums[m * TN + i / 2].thread_elements()[i % 2];
-          line[across] = U(epilogue.apply(y, origin.moved(r, col + across)));
+          const float first = sums[m * kAcross + i / 2].thread_elements()[i % 2];
+          const float last = sums[(m + 1) * kAcross - TN + i / 2].thread_elements()[i % 2];
+          const Position<Axes> at = origin.moved(r, col + across);
+          line[across] = U(transform<Shape::kSides>(epilogue, first, last, at));
         }
       }
     }

@@ -8,12 +8,13 @@ namespace steelkit {
 template <typename Operands, typename U, typename Shape, int Band>
 struct Fused {
   using Work = typename Operands::template TileOf<U>;
+  STEELKIT_CONST bool kScaled = false;
 
   Operands product;
   device U* result; // contiguous (batch, M, N)
 
   STEELKIT_FUNC int count() const thread {
-    return product.batch.count * product.template tiles_per_matrix<Shape>();
+    return product.template tiles<Shape>();
   }
 
   STEELKIT_FUNC Work tile(int index) const thread {

@@ -53,7 +53,7 @@ struct Reducer {
       for (int other = 1; other < Ways; ++other) {
         sum += storage.sums[other][slot];
       }
-      const Position<Axes> at = {batch.index(element / n / m), element / n % m, element % n};
+      const Position<Axes> at = {batch.index(element / n / m), element / n % m, element % n, 0};
       result[element] = U(epilogue.apply(sum, at));
     }
   }

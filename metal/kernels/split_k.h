@@ -11,6 +11,9 @@ template <typename Operands, typename Shape, int Band>
 struct SplitK {
   using Plane = Fused<Operands, float, Shape, Band>;
   using Work = typename Plane::Work;
+  STEELKIT_CONST bool kScaled = false;
+
+  static_assert(Shape::kSides == 1, "a gated product keeps both sums in registers: do not split it");
 
   Operands product;
   device float* partials; // contiguous (parts, batch, M, N)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <steelkit/core/tile.h>
+#include <steelkit/gemm/transforms.h>
 
 namespace steelkit {
 namespace nax {
@@ -42,24 +43,24 @@ STEELKIT_FUNC View<T> window(View<T> view, int row, int col, int rows, int cols)
   return {view.at(row, col), view.row_stride, view.col_stride, rows, cols};
 }
 
-// Calls body(k, depth) for blocks of at most BK steps that cover the tile's spans.
-template <int BK, typename Wiring, typename Body>
-STEELKIT_FUNC void each_block(Wiring wiring, typename Wiring::Work tile, Body body) {
-  for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
-    STEELKIT_ROLLED
-    for (int k = span.begin; k < span.end; k += BK) {
-      // Nothing is shared but the cache: this keeps the simdgroups on the same part of it.
-      metal::threadgroup_barrier(metal::mem_flags::mem_none);
-      body(k, lesser(span.end - k, BK));
-    }
+// Calls body(k, depth) for blocks of at most BK steps that cover `span`.
+template <int BK, typename Body>
+STEELKIT_FUNC void each_block(Span span, Body body) {
+  STEELKIT_ROLLED
+  for (int k = span.begin; k < span.end; k += BK) {
+    // Nothing is shared but the cache: this keeps the simdgroups on the same part of it.
+    metal::threadgroup_barrier(metal::mem_flags::mem_none);
+    body(k, lesser(span.end - k, BK));
   }
 }
 
-// Writes the sum at `cell` of the tile through the epilogue, if the result has such a place.
-template <typename Whole, typename Work, typename Epilogue>
-STEELKIT_FUNC void write_result(Work tile, Epilogue epilogue, GridCell cell, float sum) {
+// Writes the sums at `cell` of the tile through the epilogue, if the result has such a place.
+template <typename Whole, int Sides, typename Work, typename Epilogue>
+STEELKIT_FUNC void
+write_result(Work tile, Epilogue epilogue, GridCell cell, float first, float last) {
   if ((Whole::M || cell.row < tile.rows) && (Whole::N || cell.col < tile.cols)) {
-    tile.out.write(cell.row, cell.col, epilogue.apply(sum, tile.origin.moved(cell.row, cell.col)));
+    const auto at = tile.origin.moved(cell.row, cell.col);
+    tile.out.write(cell.row, cell.col, transform<Sides>(epilogue, first, last, at));
   }
 }
 

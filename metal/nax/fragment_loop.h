@@ -13,6 +13,7 @@ namespace nax {
 template <typename T, typename Shape, typename Expected, typename Whole>
 struct FragmentLoop {
   STEELKIT_CONST int kThreads = Shape::kThreads;
+  STEELKIT_CONST int kSides = Shape::kSides;
   STEELKIT_CONST int SM = Shape::BM / Shape::WM;
   STEELKIT_CONST int SN = Shape::BN / Shape::WN;
 
@@ -20,7 +21,9 @@ struct FragmentLoop {
   static_assert(Shape::BN % (32 * Shape::WN) == 0, "BN must be a multiple of 32 * WN");
   static_assert(Shape::BK % 32 == 0, "BK must be a multiple of 32");
 
-  using Accumulator = Sums<T, SM, SN>;
+  struct Accumulator {
+    Sums<T, SM, SN> sides[kSides];
+  };
 
   struct Storage {};
 
@@ -31,8 +34,9 @@ struct FragmentLoop {
       const typename Wiring::Work tile = wiring.tile(i);
       Accumulator sums = {};
       if (lines_of<Expected::A>(tile.a).col_stride == 1 &&
-          lines_of<Expected::B>(tile.b).col_stride == 1) {
-        with_layouts<Expected>(tile.a, tile.b, [&](auto layouts) {
+          lines_of<Expected::B>(tile.b[0]).col_stride == 1 &&
+          lines_of<Expected::B>(tile.b[kSides - 1]).col_stride == 1) {
+        with_layouts<Expected>(tile.a, tile.b[0], [&](auto layouts) {
           accumulate(layouts, sums, wiring, tile, worker);
         });
       } else {
@@ -46,36 +50,59 @@ struct FragmentLoop {
   template <typename Found, typename Wiring>
   static STEELKIT_FUNC void accumulate(
       Found, thread Accumulator& sums, Wiring wiring, typename Wiring::Work tile, Worker worker) {
-    const GridCell first = corner(worker);
-    const int rows = Whole::M ? SM : tile.rows - first.row;
-    const int cols = Whole::N ? SN : tile.cols - first.col;
-    each_block<Shape::BK>(wiring, tile, [&](int k, int depth) {
-      if (rows > 0 && cols > 0) {
-        add_block<Found>(
-            sums,
-            window(tile.a, tile.origin.row + first.row, k, rows, depth),
-            window(tile.b, k, tile.origin.col + first.col, depth, cols));
+    for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
+      if constexpr (Wiring::kScaled) {
+        // Scaling an operand would round it, so each span is summed apart.
+        Accumulator part = {};
+        add_span<Found>(part, tile, span, worker);
+        STEELKIT_UNROLL
+        for (int i = 0; i < kSides * kValues; ++i) {
+          sums.sides[i / kValues].values[i % kValues] +=
+              span.scale * part.sides[i / kValues].values[i % kValues];
+        }
+      } else {
+        add_span<Found>(sums, tile, span, worker);
       }
-    });
+    }
   }
 
   template <typename Work, typename Epilogue>
   static STEELKIT_FUNC void
   store(const thread Accumulator& sums, Work tile, Epilogue epilogue, Worker worker) {
     const GridCell first = corner(worker);
-    Accumulator::each([&](int i, GridCell at) {
-      write_result<Whole>(tile, epilogue, {first.row + at.row, first.col + at.col}, sums.values[i]);
+    Sums<T, SM, SN>::each([&](int i, GridCell at) {
+      const GridCell cell = {first.row + at.row, first.col + at.col};
+      write_result<Whole, kSides>(
+          tile, epilogue, cell, sums.sides[0].values[i], sums.sides[kSides - 1].values[i]);
     });
   }
 
  private:
+  STEELKIT_CONST int kValues = SM * SN / kLanes;
+
   static STEELKIT_FUNC GridCell corner(Worker worker) {
     return {worker.simdgroup / Shape::WN * SM, worker.simdgroup % Shape::WN * SN};
   }
 
-  // sums += a b. The strided path is kept small: half the step, and one way to load.
+  template <typename Found, typename Work>
+  static STEELKIT_FUNC void add_span(thread Accumulator& sums, Work tile, Span span, Worker worker) {
+    const GridCell first = corner(worker);
+    const int rows = Whole::M ? SM : tile.rows - first.row;
+    const int cols = Whole::N ? SN : tile.cols - first.col;
+    each_block<Shape::BK>(span, [&](int k, int depth) {
+      if (rows > 0 && cols > 0) {
+        const View<T> b[2] = {
+            window(tile.b[0], k, tile.origin.col + first.col, depth, cols),
+            window(tile.b[kSides - 1], k, tile.origin.col + first.col, depth, cols)};
+        add_block<Found>(sums, window(tile.a, tile.origin.row + first.row, k, rows, depth), b);
+      }
+    });
+  }
+
+  // sums += a b, for each side. The strided path is kept small: half the step, and one way to load.
   template <typename Found>
-  static STEELKIT_FUNC void add_block(thread Accumulator& sums, View<T> a, View<T> b) {
+  static STEELKIT_FUNC void
+  add_block(thread Accumulator& sums, View<T> a, const thread View<T> (&b)[2]) {
     using Step = Atom<T, Found::A, Found::B>;
     constexpr bool kStrided = Found::A == Layout::Any;
     constexpr int SK = kStrided ? 16 : 32;
@@ -84,18 +111,22 @@ struct FragmentLoop {
     for (int k = 0; k < a.cols; k += SK) {
       const bool unchecked = !kStrided && (Whole::K || k + SK <= a.cols);
       Fragments<Step, Role::Left, SM, SK> left;
-      Fragments<Step, Role::Right, SK, SN> right;
       if (unchecked && a.rows >= SM) {
         left.load_unsafe(a.from(0, k));
       } else {
         left.load_safe(a.from(0, k));
       }
-      if (unchecked && b.cols >= SN) {
-        right.load_unsafe(b.from(k, 0));
-      } else {
-        right.load_safe(b.from(k, 0));
+      STEELKIT_UNROLL
+      for (int side = 0; side < kSides; ++side) {
+        Fragments<Step, Role::Right, SK, SN> right;
+        const int cols = b[side].cols;
+        if (unchecked && cols >= SN) {
+          right.load_unsafe(b[side].from(k, 0));
+        } else {
+          right.load_safe(b[side].from(k, 0));
+        }
+        multiply_add(sums.sides[side], left, right);
       }
-      multiply_add(sums, left, right);
     }
   }
 };

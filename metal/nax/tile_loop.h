@@ -42,19 +42,23 @@ struct TileLoop {
   using Storage = typename Fallback::Storage;
 
   STEELKIT_CONST int kThreads = Shape::kThreads;
+  STEELKIT_CONST int kSides = Shape::kSides;
 
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
   run(Wiring wiring, Epilogue epilogue, threadgroup Storage&, Worker worker) {
     for (int i = worker.group; i < wiring.count(); i += worker.groups) {
       const typename Wiring::Work tile = wiring.tile(i);
-      if (is_tensor(lines_of<Expected::A>(tile.a)) && is_tensor(lines_of<Expected::B>(tile.b))) {
-        with_layouts<Expected>(tile.a, tile.b, [&](auto layouts) {
+      if (is_tensor(lines_of<Expected::A>(tile.a)) && is_tensor(lines_of<Expected::B>(tile.b[0])) &&
+          is_tensor(lines_of<Expected::B>(tile.b[kSides - 1]))) {
+        with_layouts<Expected>(tile.a, tile.b[0], [&](auto layouts) {
+          // Tensors cannot form an array. With one side, the compiler drops the second.
           auto sums = destination(layouts);
-          each(sums, [&](int slot, GridCell) { sums[slot] = 0; });
-          accumulate(layouts, sums, wiring, tile);
+          auto up = destination(layouts);
+          each(sums, [&](int slot, GridCell) { sums[slot] = up[slot] = 0; });
+          accumulate(layouts, sums, up, wiring, tile);
           each(sums, [&](int slot, GridCell at) {
-            write_result<Whole>(tile, epilogue, at, sums[slot]);
+            write_result<Whole, kSides>(tile, epilogue, at, sums[slot], up[slot]);
           });
         });
       } else {
@@ -84,21 +88,26 @@ struct TileLoop {
     }
   }
 
-  // sums += the tile's product. Every thread of the threadgroup must call it.
+  // sums += the tile's product, and `up` a gated one's second. Every thread must call it.
   template <typename Found, typename Cooperative, typename Wiring>
-  static STEELKIT_FUNC void
-  accumulate(Found, thread Cooperative& sums, Wiring wiring, typename Wiring::Work tile) {
-    const bool all_rows = Whole::M || tile.rows == Shape::BM;
-    const bool all_cols = Whole::N || tile.cols == Shape::BN;
-    each_block<Shape::BK>(wiring, tile, [&](int k, int depth) {
-      const View<T> a = window(tile.a, tile.origin.row, k, tile.rows, depth);
-      const View<T> b = window(tile.b, k, tile.origin.col, depth, tile.cols);
-      if (all_rows && all_cols) {
-        add_block<Found, Shape::BM, Shape::BN>(sums, a, b);
-      } else {
-        add_block<Found, metal::dynamic_extent, metal::dynamic_extent>(sums, a, b);
+  static STEELKIT_FUNC void accumulate(
+      Found, thread Cooperative& sums, thread Cooperative& up, Wiring wiring, typename Wiring::Work tile) {
+    static_assert(kSides == 1 || !Wiring::kScaled, "a gated product takes no scaled spans");
+    for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
+      each_block<Shape::BK>(span, [&](int k, int depth) {
+        // Scaling an operand would round it, so a scaled span is summed apart, in `up`.
+        add_side<Found>(Wiring::kScaled ? up : sums, tile, 0, k, depth);
+        if (kSides == 2) {
+          add_side<Found>(up, tile, kSides - 1, k, depth);
+        }
+      });
+      if (Wiring::kScaled) {
+        each(sums, [&](int slot, GridCell) {
+          sums[slot] += span.scale * up[slot];
+          up[slot] = 0;
+        });
       }
-    });
+    }
   }
 
  private:
@@ -109,6 +118,17 @@ struct TileLoop {
   static STEELKIT_FUNC auto op() {
     constexpr auto kShape = descriptor(Shape::BM, Shape::BN, int(kDepth), Found::A, Found::B);
     return mpp::tensor_ops::matmul2d<kShape, metal::execution_simdgroups<Shape::WM * Shape::WN>>();
+  }
+
+  template <typename Found, typename Cooperative, typename Work>
+  static STEELKIT_FUNC void add_side(thread Cooperative& sums, Work tile, int side, int k, int depth) {
+    const View<T> a = window(tile.a, tile.origin.row, k, tile.rows, depth);
+    const View<T> b = window(tile.b[side], k, tile.origin.col, depth, tile.cols);
+    if ((Whole::M || tile.rows == Shape::BM) && (Whole::N || tile.cols == Shape::BN)) {
+      add_block<Found, Shape::BM, Shape::BN>(sums, a, b);
+    } else {
+      add_block<Found, metal::dynamic_extent, metal::dynamic_extent>(sums, a, b);
+    }
   }
 
   // Static extents spare the operation its edge checks.

@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import Gemm
+from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.ops.product import as_function
 from mlx_steelkit.runtime import compare, routing, timing
 
@@ -70,7 +70,7 @@ def _measure(problem: Gemm, chip: Chip) -> Report:
         kit, stock = as_function(plan), as_function(plan.as_stock("the baseline"))
         arguments = timing.fresh_arguments(plan)
         for arrays in arguments[:2]:
-            if wrong := compare.count_wrong(kit(*arrays), *arrays, weight=problem.weight):
+            if wrong := compare.count_wrong(problem, kit(*arrays), arrays):
                 raise RuntimeError(f"{wrong} of {problem.outputs} results differ from stock")
         seconds = timing.in_turns({"kit": kit, "stock": stock}, arguments, rounds=15)
     except (RuntimeError, ValueError) as error:

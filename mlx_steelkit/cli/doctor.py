@@ -12,13 +12,13 @@ import platform
 import mlx.core as mx
 
 import mlx_steelkit
-from mlx_steelkit import sim
+from mlx_steelkit import catalogue, sim
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
-from mlx_steelkit.dispatch import catalogue, planner, tuning
+from mlx_steelkit.dispatch import planner, tuning
 from mlx_steelkit.dispatch.chips import MLX_VERSION, Chip, local_chip, parse_chip
 from mlx_steelkit.dispatch.plan import LOOPS, Plan
-from mlx_steelkit.runtime import cache, compare, routing
+from mlx_steelkit.runtime import cache, compare, routing, samples
 from mlx_steelkit.runtime.execute import executor
 
 _SIMULATED_CHIP = "m5-max"
@@ -93,10 +93,10 @@ def _failure(plan: Plan, simulation: sim.Run | None) -> str | None:
     verdict = routing.check_and_record(plan, simulation)
     if verdict["failure"]:
         return f"{verdict['failure']}: {verdict['message']}"
-    arrays = compare.random_operands(plan)
+    arrays = samples.random_operands(plan.problem)
     try:
         result = executor(plan, run=simulation, poison=True)(*arrays)
-        wrong = compare.count_wrong(result, *arrays, weight=plan.problem.weight)
+        wrong = compare.count_wrong(plan.problem, result, arrays)
     except (RuntimeError, ValueError) as error:
         return f"launch: {error}"
     return f"result: {wrong} of {result.size} results differ from stock" if wrong else None

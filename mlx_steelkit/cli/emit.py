@@ -7,9 +7,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from mlx_steelkit import catalogue
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
-from mlx_steelkit.dispatch import catalogue
 from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.runtime import routing
 
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--all",
         type=Path,
         metavar="FOLDER",
-        help="in place of an op and shape: write every row of the chip's tables, in every dtype",
+        help="in place of an op and shape: write every row of the chip's tables, and every wiring",
     )
 
 
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     if arguments.shape is None:
         raise ValueError("give an op and a shape, as in `emit linear 16x4096x4096`, or --all")
 
-    problem = problems.problem(arguments.op, arguments.shape, arguments.dtype, arguments.bias)
+    problem = problems.one_problem(arguments)
     plan = routing.foresee(problem, chip, "kit")
     source = f"// {plan}\n{plan.source}"
     if arguments.output:
@@ -47,11 +47,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
 def _emit_all(folder: Path, chip: Chip, terminal: Terminal) -> Report:
     folder.mkdir(parents=True, exist_ok=True)
     files = []
-    for plan in catalogue.every_row(chip):
+    for plan in catalogue.every_row(chip) + catalogue.every_wiring(chip):
+        op = f"{plan.op}_traced" if plan.problem.program else plan.op
         tile = str(plan.tile).replace("/", "-")
-        name = "-".join(
-            (plan.layer, plan.kernel, str(plan.loop), tile, plan.op, plan.problem.dtype)
-        )
+        name = "-".join((plan.layer, plan.kernel, str(plan.loop), tile, op, plan.problem.dtype))
         files.append(folder / f"{name}.{'cu' if chip.is_hopper else 'metal'}")
         files[-1].write_text(f"// {plan}\n{plan.source}")
     terminal.say(f"wrote {len(files)} files to {folder}")

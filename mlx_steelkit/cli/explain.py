@@ -14,7 +14,7 @@ configure = problems.add_one_problem
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
-    problem = problems.problem(arguments.op, arguments.shape, arguments.dtype, arguments.bias)
+    problem = problems.one_problem(arguments)
     plan = routing.foresee(problem, problems.named_chip(arguments), current_route().policy)
     report = problems.plan_report(plan)
     for key, value in (report | {"tile": plan.tile}).items():

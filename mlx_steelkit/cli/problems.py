@@ -7,12 +7,13 @@ import mlx.core as mx
 
 from mlx_steelkit.cli.terminal import Report
 from mlx_steelkit.dispatch.chips import MLX_VERSION, Chip, local_chip, parse_chip
-from mlx_steelkit.dispatch.plan import ITEM_BYTES, Gemm, Plan
+from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dispatch.problem import ITEM_BYTES, Gemm
+from mlx_steelkit.dtypes import dtype_name
 from mlx_steelkit.integrations import models
-from mlx_steelkit.ops.shapes import dtype_name
+from mlx_steelkit.ops.examples import OPS, problem
 
-OPS = ("matmul", "addmm", "linear")
-_SHAPE_HELP = "MxNxK for (M, K) @ (K, N), or BxMxNxK for a batch of B products"
+_SHAPE_HELP = "MxNxK for (M, K) @ (K, N), or BxMxNxK for a batch of B, or B experts or segments"
 
 
 def count(text: str) -> int:
@@ -61,24 +62,11 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=ITEM_BYTES, default="bfloat16", help="(default: %(default)s)"
     )
-    parser.add_argument("--bias", action="store_true", help="give linear a bias")
+    parser.add_argument("--bias", action="store_true", help="give linear or gated_linear a bias")
 
 
-def problem(op: str, sizes: tuple[int, ...], dtype: str, bias: bool = False) -> Gemm:
-    if bias and op != "linear":
-        raise ValueError(f"--bias goes with linear, not {op}")
-    *batch, m, n, k = sizes
-    return Gemm(
-        op,
-        m,
-        n,
-        k,
-        dtype,
-        tuple(batch),
-        shared_b=op == "linear" or batch in ([], [1]),
-        weight=op == "linear",
-        addend="full" if op == "addmm" else "column" if bias else None,
-    )
+def one_problem(arguments: argparse.Namespace) -> Gemm:
+    return problem(arguments.op, arguments.shape, arguments.dtype, arguments.bias)
 
 
 def many_problems(arguments: argparse.Namespace) -> list[Gemm]:

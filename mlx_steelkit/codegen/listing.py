@@ -2,15 +2,24 @@
 
 import re
 
-from mlx_steelkit.codegen.gemm import KernelSource, kernels, type_name, variant_of
+from mlx_steelkit.codegen.gemm import kernels
 from mlx_steelkit.codegen.includes import flatten
+from mlx_steelkit.codegen.source import KernelSource, type_name
+from mlx_steelkit.codegen.variant import variant_of
 from mlx_steelkit.dispatch.plan import Plan
 
 # Stands in for the preamble of mx.fast.cuda_kernel.
 _CUDA_PREAMBLE = """\
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+using int8_t = signed char;
+using int16_t = short;
+using int32_t = int;
 using int64_t = long long;
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned int;
+using uint64_t = unsigned long long;
 template <typename Int>
 struct PerDimension {
   Int values[10];

@@ -1,25 +1,19 @@
-"""The problem that an op poses, and the Plan that answers it."""
+"""The Plan that answers a problem."""
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from mlx_steelkit.dispatch.chips import Chip
+from mlx_steelkit.dispatch.problem import Gemm
 
 Layer = Literal["steel", "nax", "hopper", "stock"]
 Loop = Literal["gemv", "staged", "fragments", "whole_tile", "tma", "cp_async"]
-Addend = Literal["column", "full"]
 
 LOOPS: dict[Layer, tuple[Loop, ...]] = {
     "steel": ("staged", "gemv"),
     "nax": ("fragments", "whole_tile"),
     "hopper": ("tma", "cp_async", "gemv"),
 }
-ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-
-
-def ceil_div(n: int, d: int) -> int:
-    return -(-n // d)
 
 
 class Tile(NamedTuple):
@@ -33,59 +27,6 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         return "{}x{}x{}/{}x{}".format(*self)
-
-
-@dataclass(frozen=True)
-class Gemm:
-    """alpha * A B + beta * C, with A (*batch, m, k)."""
-
-    op: str
-    m: int
-    n: int
-    k: int
-    dtype: str
-    batch: tuple[int, ...] = ()
-    shared_b: bool = True  # B has no batch axes
-    weight: bool = False  # B is stored (n, k), and both operands are expected row-major
-    addend: Addend | None = None  # C is (n,), or has the result's shape
-    scaled: bool = False  # alpha or beta is not 1
-
-    @property
-    def matrices(self) -> int:
-        return math.prod(self.batch)
-
-    @property
-    def rows(self) -> int:
-        """Rows of one product, given that a batch sharing B stacks into one."""
-        return self.m * self.matrices if self.shared_b else self.m
-
-    @property
-    def outputs(self) -> int:
-        return self.matrices * self.m * self.n
-
-    @property
-    def half(self) -> bool:
-        return ITEM_BYTES[self.dtype] == 2
-
-    @property
-    def size_class(self) -> str:
-        """Problems of one class share timings and tuning: each size within a factor of two."""
-        products = 1 if self.shared_b else self.matrices
-        sizes = (1 << (size - 1).bit_length() for size in (products, self.rows, self.n, self.k))
-        layout = "weight" if self.weight else "any"
-        # Rows that are not multiples of 128 bytes straddle cache lines, and below 16 and again
-        # below 4 they take other loaders.
-        unit = math.gcd(self.n, self.k, 64)
-        ragged = "" if unit == 64 else "-by8" if unit >= 8 else "-even" if unit > 1 else "-odd"
-        return f"{self.dtype}-{layout}-{'x'.join(map(str, sizes))}{ragged}"
-
-    def tiles(self, tile: Tile) -> int:
-        products = 1 if self.shared_b else self.matrices
-        return products * ceil_div(self.rows, tile.bm) * ceil_div(self.n, tile.bn)
-
-    def __str__(self) -> str:
-        batch = f"{self.matrices} x " if self.matrices != 1 else ""
-        return f"{batch}{self.m}x{self.n}x{self.k} {self.dtype}"
 
 
 class Schedule(NamedTuple):
@@ -132,12 +73,13 @@ class Plan:
 
     @property
     def kernel(self) -> str:
-        """One of "fused", "split_k", "gemv", "gemv_split_k" and "stock"."""
+        """The wiring, such as "fused", "split_k", "gemv" or "masked", perhaps after "gated_"."""
         if self.schedule is None:
             return "stock"
+        dense = "split_k" if self.parts > 1 else "fused"
         if self.loop == "gemv":
-            return "gemv_split_k" if self.parts > 1 else "gemv"
-        return "split_k" if self.parts > 1 else "fused"
+            dense = "gemv_split_k" if self.parts > 1 else "gemv"
+        return "gated_" * self.problem.gated + (self.problem.wiring_name or dense)
 
     @property
     def source(self) -> str | None:

@@ -1,16 +1,20 @@
-"""Plans for a dense product: a pure function of the problem and the chip."""
+"""Plans for a product: a pure function of the problem and the chip."""
 
+import math
 from typing import NamedTuple
 
 from mlx_steelkit.dispatch import tables
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import ITEM_BYTES, Gemm, Layer, Plan, Schedule, ceil_div
-from mlx_steelkit.dispatch.tables import Row, lookup
+from mlx_steelkit.dispatch.plan import Layer, Plan, Schedule
+from mlx_steelkit.dispatch.problem import ITEM_BYTES, Gemm, Masking, ceil_div
+from mlx_steelkit.dispatch.tables import Row
 
 # Kernels count rows, columns, K and tiles in int32, and step a little past the last one.
 MAX_EXTENT = 2**31 - 2**24
 # MLX hands CUDA kernels ten axes, and split-K's partials add one to a result's.
 MAX_HOPPER_BATCH_AXES = 7
+# Float32 sums for each thread that a table's tile may hold: what MLX's own kernels do on Metal.
+_ACCUMULATORS: dict[Layer, int] = {"steel": 64, "nax": 32, "hopper": 128}
 
 
 class Splitting(NamedTuple):
@@ -35,12 +39,15 @@ def why_unsupported(problem: Gemm, chip: Chip) -> str | None:
     """None if some layer of `chip` takes the problem."""
     if problem.dtype not in ITEM_BYTES:
         return f"no kit kernel takes {problem.dtype}"
+    if problem.result_dtype not in ITEM_BYTES:
+        return f"no kit kernel writes {problem.result_dtype}"
     if chip.is_hopper and not problem.half:
         return f"the hopper layer takes float16 and bfloat16, not {problem.dtype}"
-    if chip.is_hopper and len(problem.batch) > MAX_HOPPER_BATCH_AXES:
+    if chip.is_hopper and max(len(problem.batch), problem.batch_axes) > MAX_HOPPER_BATCH_AXES:
         return f"the hopper layer takes at most {MAX_HOPPER_BATCH_AXES} batch axes"
     most_tiles = problem.matrices * problem.m * ceil_div(problem.n, 16)
-    if max(problem.n, problem.k, most_tiles) > MAX_EXTENT:
+    choices = (math.prod(shape[:-2]) for shape, _ in problem.operands().values())
+    if max(problem.n, problem.k, most_tiles, *choices) > MAX_EXTENT:
         return f"{problem} has too many rows, columns or tiles to count in 32 bits"
     return None
 
@@ -48,7 +55,7 @@ def why_unsupported(problem: Gemm, chip: Chip) -> str | None:
 def plans(problem: Gemm, chip: Chip, tuned: Schedule | None = None) -> list[Plan]:
     """The plans to try, best first: a tuned schedule, then the tables' choice for each layer."""
     from_tables = _from_tables(problem, chip)
-    if tuned is None or tuned.layer not in layers(problem, chip):
+    if tuned is None or tuned.layer not in layers(problem, chip) or not suits(problem, tuned):
         return from_tables
     others = [plan for plan in from_tables if plan.schedule != tuned]
     return [scheduled(problem, chip, tuned, "tuned on this chip"), *others]
@@ -80,10 +87,44 @@ def layers(problem: Gemm, chip: Chip) -> list[Layer]:
     return ["nax", "steel"] if takes_nax else ["steel"]
 
 
+def suits(problem: Gemm, schedule: Schedule) -> bool:
+    """Whether the problem's wiring can run on this schedule at all."""
+    tile, wiring = schedule.tile, problem.wiring
+    if schedule.parts > 1 and (wiring or problem.gated):
+        return False
+    if problem.gated and schedule.loop == "gemv" and tile.bm > tile.bn:
+        return False
+    if problem.gated and schedule.layer == "hopper" and tile.bn > 128:
+        return False
+    if isinstance(wiring, Masking):
+        rows, cols = wiring.out or wiring.lhs, wiring.out or wiring.rhs
+        return not (rows and wiring.block % tile.bm) and not (cols and wiring.block % tile.bn)
+    return True
+
+
+def _rows(table: tuple[Row, ...], layer: Layer, problem: Gemm, chip: Chip) -> list[Row]:
+    """Those that match, and whose sums fit in registers."""
+    # Only steel scales a block as it loads it. The others sum each block apart.
+    scales = isinstance(problem.wiring, Masking) and problem.wiring.scales and layer != "steel"
+    found = []
+    for row in table:
+        bm, bn, _, wm, wn = row.tile
+        height = max(bm, 64) if row.loop in ("tma", "cp_async") else bm  # wgmma's least
+        sums = height * bn * (1 + (problem.gated or scales))
+        fits = sums <= _ACCUMULATORS[layer] * 32 * wm * wn
+        if (
+            fits
+            and row.matches(problem, chip)
+            and suits(problem, Schedule(layer, row.loop, row.tile))
+        ):
+            found.append(row)
+    return found
+
+
 def _from_tables(problem: Gemm, chip: Chip) -> list[Plan]:
     if chip.is_hopper:
         return [_hopper(problem, chip)]
-    if row := lookup(tables.METAL_GEMV, problem, chip):
+    for row in _rows(tables.METAL_GEMV, "steel", problem, chip):
         return [_plan(problem, chip, "steel", row, _parts(problem, chip, row, GEMV_SPLITTING))]
     return [_metal(problem, chip, layer) for layer in layers(problem, chip)]
 
@@ -95,7 +136,7 @@ def _plan(problem: Gemm, chip: Chip, layer: Layer, row: Row, parts: int) -> Plan
 
 def _parts(problem: Gemm, chip: Chip, row: Row, splitting: Splitting) -> int:
     # With a shorter K, the partials would outweigh the operands.
-    if problem.k < max(problem.rows, problem.n):
+    if problem.k < max(problem.rows, problem.n) or problem.wiring or problem.gated:
         return 1
     to_fill = chip.cores * splitting.threadgroups_per_core // problem.tiles(row.tile)
     return max(1, min(to_fill, problem.k // splitting.min_depth, splitting.max_parts))
@@ -103,22 +144,23 @@ def _parts(problem: Gemm, chip: Chip, row: Row, splitting: Splitting) -> int:
 
 def _metal(problem: Gemm, chip: Chip, layer: Layer) -> Plan:
     fused, split, splitting = _METAL[layer]
-    fused_row, split_row = lookup(fused, problem, chip), lookup(split, problem, chip)
-    assert fused_row and split_row, "every table ends in a row without conditions"
+    fused_row = _rows(fused, layer, problem, chip)[0]
+    if problem.wiring or problem.gated:
+        return _plan(problem, chip, layer, fused_row, 1)
+    split_row = _rows(split, layer, problem, chip)[0]
     parts = _parts(problem, chip, split_row, splitting)
     return _plan(problem, chip, layer, split_row if parts > 1 else fused_row, parts)
 
 
 def _hopper(problem: Gemm, chip: Chip) -> Plan:
-    if row := lookup(tables.HOPPER_GEMV, problem, chip):
+    for row in _rows(tables.HOPPER_GEMV, "hopper", problem, chip):
         splitting = GEMV_SPLITTING._replace(min_depth=8192)
         return _plan(problem, chip, "hopper", row, _parts(problem, chip, row, splitting))
     choices = [
         (row, parts)
-        for row in tables.HOPPER
-        if row.matches(problem, chip)
+        for row in _rows(tables.HOPPER, "hopper", problem, chip)
         for parts in (1, min(chip.cores // problem.tiles(row.tile), problem.k // row.tile.bk))
-        if parts > 0
+        if parts > 0 and suits(problem, Schedule("hopper", row.loop, row.tile, parts))
     ]
     row, parts = min(choices, key=lambda choice: _hopper_cost(problem, chip, *choice))
     return _plan(problem, chip, "hopper", row, parts)
@@ -126,9 +168,16 @@ def _hopper(problem: Gemm, chip: Chip) -> Plan:
 
 def _hopper_cost(problem: Gemm, chip: Chip, row: Row, parts: int) -> float:
     """Time, in operand elements loaded by one multiprocessor: some 40,000 to a microsecond."""
-    tile = row.tile
-    depth = ceil_div(ceil_div(problem.k, tile.bk), parts) * tile.bk
-    per_tile = (tile.bm + tile.bn) * depth + 3 * tile.bm * tile.bn
-    waves = ceil_div(problem.tiles(tile) * parts, chip.cores)
+    tile, tiles = row.tile, problem.tiles(row.tile)
+    depth = ceil_div(ceil_div(problem.depth, tile.bk), parts) * tile.bk
+    if isinstance(problem.wiring, Masking) and problem.wiring.block < tile.bk:
+        # A lone block fills a whole stage, and cannot end where TMA would.
+        depth *= tile.bk // problem.wiring.block * (4 if row.loop == "tma" else 1)
+    if problem.sorting:
+        # The bound is seldom reached: half of an expert's last tile is empty, on average.
+        per_expert = max(1, problem.rows / tile.bm + 0.5)
+        tiles = round(per_expert * problem.products) * ceil_div(problem.n, tile.bn)
+    per_tile = (tile.bm + (1 + problem.gated) * tile.bn) * depth + 3 * tile.bm * tile.bn
+    waves = ceil_div(tiles * parts, chip.cores)
     second_launch = 300_000 + 0.1 * parts * problem.outputs if parts > 1 else 0
     return waves * per_tile + second_launch

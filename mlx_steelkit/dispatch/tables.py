@@ -1,4 +1,5 @@
-"""The tile tables: chip class and shape to BM/BN/BK/WM/WN. The first row that matches wins.
+"""The tile tables: chip class and shape to BM/BN/BK/WM/WN. The first row that matches wins,
+unless its tile is too large for a mask's blocks or for a second set of sums.
 
 No Metal row has been timed. The large tiles are the ones that MLX picks on each class of chip,
 and no tile holds more accumulators per lane or threadgroup memory than MLX's do.
@@ -7,7 +8,8 @@ and no tile holds more accumulators per lane or threadgroup memory than MLX's do
 from dataclasses import dataclass
 
 from mlx_steelkit.dispatch.chips import Chip, Size
-from mlx_steelkit.dispatch.plan import Gemm, Layer, Loop, Tile
+from mlx_steelkit.dispatch.plan import Layer, Loop, Tile
+from mlx_steelkit.dispatch.problem import Gemm, Masking
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Row:
     max_rows: int | None = None
     max_cols: int | None = None
     max_outputs: int | None = None
+    narrow: bool = False  # only for masks and gated products, which the other rows may not fit
 
     def matches(self, problem: Gemm, chip: Chip) -> bool:
         limits = (
@@ -34,12 +37,9 @@ class Row:
             (self.sizes is None or chip.size in self.sizes)
             and self.half in (None, problem.half)
             and self.weight in (None, problem.weight)
+            and (problem.gated or isinstance(problem.wiring, Masking) or not self.narrow)
             and all(limit is None or value <= limit for value, limit in limits)
         )
-
-
-def lookup(table: tuple[Row, ...], problem: Gemm, chip: Chip) -> Row | None:
-    return next((row for row in table if row.matches(problem, chip)), None)
 
 
 _SMALL: tuple[Size, ...] = ("phone", "base")
@@ -65,6 +65,7 @@ STEEL = (
     Row("small for an Ultra", Tile(64, 32, 32, 2, 2), sizes=_ULTRA, max_outputs=_LARGE - 1),
     Row("16-bit on an Ultra", Tile(64, 64, 16, 1, 2), sizes=_ULTRA, half=True),
     Row("the default tile", Tile(64, 64, 16, 2, 2)),
+    Row("a mask's small block", Tile(32, 32, 16, 2, 2), narrow=True),
 )
 
 STEEL_SPLIT_K = (
@@ -81,6 +82,9 @@ NAX = (
     Row("up to 32 columns", Tile(128, 32, 128, 4, 1), "fragments", max_cols=32),
     Row("a small result", Tile(64, 64, 128, 2, 2), "whole_tile", max_outputs=_LARGE // 4),
     Row("the default tile", Tile(64, 128, 256, 2, 4), "fragments"),
+    Row("a mask's block", Tile(64, 64, 64, 2, 2), "fragments", narrow=True),
+    Row("two sums for each result", Tile(64, 64, 64, 4, 2), "fragments", narrow=True),
+    Row("a mask's small block", Tile(32, 32, 32, 2, 1), "fragments", narrow=True),
 )
 
 NAX_SPLIT_K = (
@@ -105,6 +109,11 @@ HOPPER = (
     Row("up to 16 rows, wide", Tile(16, 128, 128, 4, 1), "cp_async", max_rows=16),
     Row("up to 16 rows, deep", Tile(16, 32, 512, 4, 1), "cp_async", max_rows=16),
     Row("up to 16 rows", Tile(16, 32, 256, 4, 1), "cp_async", max_rows=16),
+    Row("a mask on the rows", Tile(64, 256, 64, 4, 1), "tma", narrow=True),
+    Row("a narrow pair of blocks", Tile(128, 64, 64, 8, 1), "tma", narrow=True),
+    Row("a mask's block", Tile(64, 64, 64, 4, 1), "tma", narrow=True),
+    Row("a mask's small block on the rows", Tile(32, 128, 64, 4, 1), "cp_async", narrow=True),
+    Row("a mask's small block", Tile(32, 32, 64, 4, 1), "cp_async", narrow=True),
 )
 
 BY_LAYER: dict[Layer, tuple[Row, ...]] = {

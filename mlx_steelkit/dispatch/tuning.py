@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import LOOPS, Gemm, Schedule, Tile
+from mlx_steelkit.dispatch.plan import LOOPS, Schedule, Tile
+from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.runtime import cache
 
 FORMAT = 1

@@ -5,7 +5,7 @@ import functools
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_steelkit.ops.dense import linear
+from mlx_steelkit.ops.layers import linear
 
 
 class Patched:

@@ -1,21 +1,33 @@
-"""Dense products: drop-ins for `mx.matmul` and `mx.addmm`, and the linear layer."""
+"""Drop-ins for `mx.matmul` and `mx.addmm`.
+
+Every product takes three more keywords. `epilogue(y, *operands)` is an element-wise MLX function
+that the kernel applies to each float32 sum. `operands` broadcast to the result. `out_dtype` is the
+result's dtype, which is otherwise the product's own.
+"""
 
 import mlx.core as mx
 
-from mlx_steelkit.ops.product import Call, Stream, product
-from mlx_steelkit.runtime.context import current_route
+from mlx_steelkit.ops.call import Call, Stream
+from mlx_steelkit.ops.fused import Epilogue, Operands, run
 
-_MATMUL = Call("matmul", ("a", "b", "c"))
-_ADDMM = Call("addmm", ("a", "b", "c"))
-_LINEAR = Call("linear", ("x", "w", "bias"), weight=True)
+_MATMUL = Call("matmul")
 
 
-def matmul(a: mx.array, b: mx.array, /, *, stream: Stream = None) -> mx.array:
-    """`a @ b`, with the broadcasting, promotion and 1-d rules of `mx.matmul`.
+def matmul(
+    a: mx.array,
+    b: mx.array,
+    /,
+    *,
+    epilogue: Epilogue | None = None,
+    operands: Operands = (),
+    out_dtype: mx.Dtype | None = None,
+    stream: Stream = None,
+) -> mx.array:
+    """`epilogue(a @ b, *operands)`, with the broadcasting, promotion and 1-d rules of `mx.matmul`.
 
-    Operands of any strides are read in place. Sums are float32.
+    Arrays of any strides are read in place. Sums are float32.
     """
-    return product(_MATMUL, current_route(), stream, a, b)
+    return run(_MATMUL, (a, b), epilogue, operands, out_dtype, stream)
 
 
 def addmm(
@@ -26,20 +38,14 @@ def addmm(
     alpha: float = 1.0,
     beta: float = 1.0,
     *,
+    epilogue: Epilogue | None = None,
+    operands: Operands = (),
+    out_dtype: mx.Dtype | None = None,
     stream: Stream = None,
 ) -> mx.array:
-    """`alpha * (a @ b) + beta * c`, like `mx.addmm`. `c` broadcasts to the product's shape."""
-    call = _ADDMM._replace(alpha=_scalar("alpha", alpha), beta=_scalar("beta", beta))
-    return product(call, current_route(), stream, a, b, c)
-
-
-def linear(x: mx.array, w: mx.array, bias: mx.array | None = None) -> mx.array:
-    """`x @ w.T + bias`, for `x` (..., in), `w` (out, in) and `bias` (out,)."""
-    if getattr(w, "ndim", 2) != 2:
-        raise ValueError(f"[linear] w must be (out, in), but has shape {w.shape}")
-    if bias is None:
-        return product(_LINEAR, current_route(), None, x, w)
-    return product(_LINEAR, current_route(), None, x, w, bias)
+    """`alpha * (a @ b) + beta * c`, like `mx.addmm`, and then the epilogue."""
+    call = Call("addmm", ("a", "b", "c"), False, _scalar("alpha", alpha), _scalar("beta", beta))
+    return run(call, (a, b, c), epilogue, operands, out_dtype, stream)
 
 
 def _scalar(name: str, value: float) -> float:

@@ -1,22 +1,28 @@
-"""The dense product behind matmul, addmm and linear: op -> Plan -> launch.
+"""The product behind every op: Call -> Plan -> launch.
 
 A warm call is one cache look-up. All the rest happens once for each combination of shapes.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.ops import rules
-from mlx_steelkit.ops.shapes import Call, Shape, describe, normalize
-from mlx_steelkit.runtime import routing
+from mlx_steelkit.ops.call import Call, Stream
+from mlx_steelkit.ops.shapes import Form, Signature, describe, normalize
+from mlx_steelkit.runtime import routing, stock
 from mlx_steelkit.runtime.context import Route, Session
-from mlx_steelkit.runtime.execute import executor, operand_shapes
+from mlx_steelkit.runtime.execute import executor
 
-Stream = mx.Stream | mx.Device | mx.DeviceType | None
 Function = Callable[..., mx.array]
+
+
+class Prepared(NamedTuple):
+    plan: Plan
+    function: Function  # takes the arrays as the caller gave them
 
 
 class _StreamKey(str):
@@ -26,87 +32,90 @@ class _StreamKey(str):
 
 
 def product(call: Call, route: Route, stream: Stream, *arrays: mx.array) -> mx.array:
-    """`arrays` are A and B, then C if there is one."""
-    for x in arrays:
-        if not isinstance(x, mx.array):
-            name = next(name for name, y in zip(call.names, arrays, strict=False) if y is x)
-            raise TypeError(f"[{call.op}] {name} must be an mx.array, not {type(x).__name__}")
-    signature = tuple([(x.shape, x.dtype) for x in arrays])
     if stream is None:
-        return _prepare(call, route, signature, mx.default_device() == mx.gpu, None)(*arrays)
-    key = _StreamKey(stream)
-    key.stream = stream
-    with mx.stream(stream):
-        return _prepare(call, route, signature, mx.default_device() == mx.gpu, key)(*arrays)
+        plan, function = prepare(
+            call, route, signature_of(call, arrays), mx.default_device() == mx.gpu
+        )
+        result = function(*arrays)
+    else:
+        with mx.stream(stream):
+            plan, function = prepare_on(call, route, signature_of(call, arrays), stream)
+            result = function(*arrays)
+    if route.session:
+        route.session.record(plan)
+    return result
+
+
+def signature_of(call: Call, arrays: Sequence[mx.array]) -> Signature:
+    signature = tuple([(x.shape, x.dtype) for x in arrays if isinstance(x, mx.array)])
+    if len(signature) < len(arrays):
+        role, x = next(
+            pair
+            for pair in zip(call.roles, arrays, strict=False)
+            if not isinstance(pair[1], mx.array)
+        )
+        raise TypeError(
+            f"[{call.op}] {call.name(role)} must be an mx.array, not {type(x).__name__}"
+        )
+    return signature
+
+
+def prepare_on(call: Call, route: Route, signature: Signature, stream: Stream) -> Prepared:
+    """Inside `with mx.stream(stream)`, unless that is None."""
+    key = None
+    if stream is not None:
+        key = _StreamKey(stream)
+        key.stream = stream
+    return prepare(call, route, signature, mx.default_device() == mx.gpu, key)
+
+
+form_of = functools.lru_cache(maxsize=2048)(describe)
 
 
 @functools.lru_cache(maxsize=2048)
-def _prepare(
-    call: Call,
-    route: Route,
-    signature: tuple[tuple[Shape, mx.Dtype], ...],
-    on_gpu: bool,
-    stream: _StreamKey | None,
-) -> Function:
-    shapes, dtypes = zip(*signature, strict=True)
-    problem, result = describe(call, shapes, dtypes)
-    session = route.session or Session()
+def prepare(
+    call: Call, route: Route, signature: Signature, on_gpu: bool, stream: _StreamKey | None = None
+) -> Prepared:
+    form = form_of(call, signature)
+    problem, dry = form.problem, route.session is not None and route.session.dry
     build = functools.partial(_build, call, route, stream.stream if stream else None)
-    plan = routing.choose(problem, route, on_gpu, None if session.dry else build)
-    function = _stock(call) if session.dry else build(plan)
-    if plan.schedule and not session.dry:
-        wanted, dtype = operand_shapes(plan), getattr(mx, problem.dtype)
-        if signature != tuple((shape, dtype) for shape in wanted):
-            function = _normalizing(function, wanted, result, dtype)
-    return function if session.plans is None else _recording(function, plan, session.plans)
+    plan = routing.choose(problem, route, on_gpu, None if dry else build)
+
+    running = plan.as_stock("a dry run") if dry else plan
+    if running.schedule is None and not (problem.wiring or problem.program or problem.out_dtype):
+        return Prepared(plan, stock.dense(call.weight, call.alpha, call.beta))
+    function = build(running)
+    if any(form.steps) or form.result != (*problem.batch, problem.m, problem.n):
+        function = functools.partial(_normalizing, function, form)
+    return Prepared(plan, function)
+
+
+def _normalizing(function: Function, form: Form, *arrays: mx.array) -> mx.array:
+    result = function(*normalize(arrays, form))
+    return result if result.shape == form.result else result.reshape(form.result)
 
 
 def _build(call: Call, route: Route, stream: Stream, plan: Plan) -> Function:
-    if plan.schedule is None:
-        return _stock(call)
-    session = route.session or Session()
-    launch = executor(plan, call.alpha, call.beta, run=session.run, poison=session.poison)
+    """Takes the problem's operands."""
+    problem, session = plan.problem, route.session or Session()
+    if plan.schedule:
+        launch = executor(plan, call.alpha, call.beta, run=session.run, poison=session.poison)
+    else:
+        launch = stock.composition(problem, call.alpha, call.beta)
+    # A program's rules come from its function. MLX's other wirings each lack some of their own.
+    if problem.program or not (plan.schedule or problem.wiring):
+        return launch
     return rules.differentiable(
-        launch, call, lambda inner, *arrays: product(inner, route, stream, *arrays)
+        launch, call, problem, lambda inner, *arrays: product(inner, route, stream, *arrays)
     )
 
 
 def as_function(plan: Plan) -> Function:
-    """What a call runs under `plan`, on operands of the plan's own shapes."""
-    return _build(Call(plan.op, ("a", "b", "c"), plan.problem.weight), Route("kit"), None, plan)
+    """What a call runs under `plan`, on the problem's own operands."""
+    call = Call(plan.op, tuple(plan.problem.operands()), plan.problem.weight)
+    return _build(call, Route("kit"), None, plan)
 
 
 def forget_plans() -> None:
     """The next call of each shape plans afresh."""
-    _prepare.cache_clear()
-
-
-def _stock(call: Call) -> Function:
-    """MLX's own way to the same result."""
-
-    def function(a: mx.array, b: mx.array, c: mx.array | None = None) -> mx.array:
-        if call.weight:
-            b = b.swapaxes(-1, -2)
-        if c is None:
-            return a @ b
-        if a.ndim > 2 and (a.size == 0 or b.ndim == 1):
-            # mx.addmm flattens A's batch, which fails on these.
-            dtype = mx.result_type(a, b, c)
-            return call.alpha * (a.astype(dtype) @ b) + call.beta * c.astype(dtype)
-        return mx.addmm(c, a, b, call.alpha, call.beta)
-
-    return function
-
-
-def _normalizing(
-    function: Function, shapes: list[Shape], result: Shape, dtype: mx.Dtype
-) -> Function:
-    return lambda *arrays: function(*normalize(arrays, shapes, result, dtype)).reshape(result)
-
-
-def _recording(function: Function, plan: Plan, plans: list[Plan]) -> Function:
-    def recorded(*arrays: mx.array) -> mx.array:
-        plans.append(plan)
-        return function(*arrays)
-
-    return recorded
+    prepare.cache_clear()

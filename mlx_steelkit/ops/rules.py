@@ -1,7 +1,6 @@
-"""The vjp, jvp and vmap rules of D = alpha * A B + beta * C. Each one re-enters the op.
+"""The vjp, jvp and vmap rules of a product with no program. Each one re-enters the op.
 
-Operands arrive normalized: A is (*batch, m, k), B has A's batch axes or none, and C is (n,) or has
-D's shape. MLX differentiates the casts and broadcasts that led there.
+Arrays arrive as the problem's operands. MLX differentiates the casts and broadcasts that led there.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,89 +8,89 @@ from typing import cast
 
 import mlx.core as mx
 
-from mlx_steelkit.ops.shapes import Call
+from mlx_steelkit.dispatch.problem import Gathering, Gemm, Segmenting
+from mlx_steelkit.dtypes import is_floating
+from mlx_steelkit.ops.call import Call, given
+from mlx_steelkit.ops.gradients import Arrays, Backward, Reenter, scaled, scaled_product
+from mlx_steelkit.runtime import stock
+from mlx_steelkit.tracer.tracers import any_traced
 
-# Runs another product under the route of the original call.
-Reenter = Callable[..., mx.array]
-
-_PLAIN = Call("matmul", ("a", "b", "c"))
-
-
-def differentiable(
-    launch: Callable[..., mx.array], call: Call, reenter: Reenter
-) -> Callable[..., mx.array]:
-    function = mx.custom_function(launch)
-    function.vjp(lambda primals, cotangent, _: _vjp(call, reenter, primals, cotangent))
-    function.jvp(lambda primals, tangents: _jvp(call, reenter, primals, tangents))
-    function.vmap(lambda inputs, axes: (_vmap(call, reenter, inputs, axes), 0))
-    return cast(Callable[..., mx.array], function)
+Function = Callable[..., mx.array]
 
 
-def _transposed(x: mx.array) -> mx.array:
-    return x.swapaxes(-1, -2)
+def differentiable(launch: Function, call: Call, problem: Gemm, reenter: Reenter) -> Function:
+    call = call._replace(sorted=problem.sorting is not None)
 
+    def named(arrays: Sequence[mx.array]) -> Arrays:
+        return dict(zip(call.roles, arrays, strict=True))
 
-def _scaled(x: mx.array, factor: float) -> mx.array:
-    return x if factor == 1 else (x.astype(mx.float32) * factor).astype(x.dtype)
+    def vjp(primals: Sequence[mx.array], cotangent: mx.array, _: object) -> tuple[mx.array, ...]:
+        found = Backward(call, problem, reenter, named(primals), cotangent).gradients()
+        # MLX wants one for every input, and would shift the rest to fill a gap.
+        return tuple(found.get(role, mx.zeros_like(x)) for role, x in named(primals).items())
 
-
-def _product(call: Call, reenter: Reenter, alpha: float, a: mx.array, b: mx.array) -> mx.array:
-    """alpha * A B, scaled before it is rounded: A B alone might overflow float16."""
-    if alpha == 1:
-        return reenter(call._replace(alpha=1.0, beta=1.0), a, b)
-    return reenter(call._replace(alpha=alpha, beta=0.0), a, b, mx.zeros((1,), a.dtype))
-
-
-def _vjp(
-    call: Call, reenter: Reenter, primals: Sequence[mx.array], cotangent: mx.array
-) -> tuple[mx.array, ...]:
-    a, b, *c = primals
-    gradient_a = _product(
-        _PLAIN, reenter, call.alpha, cotangent, b if call.weight else _transposed(b)
+    ruled = mx.custom_function(launch)
+    ruled.vjp(vjp)
+    ruled.jvp(
+        lambda primals, tangents: _jvp(call, problem, reenter, named(primals), named(tangents))
     )
-
-    # A shared B sums over the batch as well as the rows.
-    rows, g = (a.flatten(0, -2), cotangent.flatten(0, -2)) if b.ndim == 2 else (a, cotangent)
-    left, right = (g, rows) if call.weight else (rows, g)
-    gradient_b = _product(_PLAIN, reenter, call.alpha, _transposed(left), right)
-
-    if not c:
-        return gradient_a, gradient_b
-    if c[0].ndim == 1:
-        # A product with ones, for its float32 sum.
-        g = cotangent.flatten(0, -2)
-        ones = mx.broadcast_to(mx.array(1, g.dtype), g.shape[:1])
-        return gradient_a, gradient_b, _product(_PLAIN, reenter, call.beta, ones, g)
-    return gradient_a, gradient_b, _scaled(cotangent, call.beta)
+    ruled.vmap(lambda inputs, axes: (_vmap(call, problem, reenter, inputs, axes), 0))
+    # The rules double the host's time for a call, so they are attached only under a transform.
+    return lambda *arrays: cast(Function, ruled if any_traced(*arrays) else launch)(*arrays)
 
 
 def _jvp(
-    call: Call, reenter: Reenter, primals: Sequence[mx.array], tangents: Sequence[mx.array | None]
+    call: Call, problem: Gemm, reenter: Reenter, primals: Arrays, tangents: Arrays
 ) -> mx.array:
-    a, b = primals[:2]
-    terms = []
-    if tangents[0] is not None:
-        terms.append(_product(call, reenter, call.alpha, tangents[0], b))
-    if tangents[1] is not None:
-        terms.append(_product(call, reenter, call.alpha, a, tangents[1]))
-    if len(tangents) == 3 and tangents[2] is not None:
-        shape = (*a.shape[:-1], tangents[2].shape[-1])
-        terms.append(mx.broadcast_to(_scaled(tangents[2], call.beta), shape))
-    return sum(terms[1:], terms[0])
+    """The product is linear in A, in B and in each mask."""
+    factors = {role: x for role, x in primals.items() if role != "c"}
+    dtype = call.out_dtype or primals["a"].dtype
+    total = mx.zeros((*problem.batch, problem.m, problem.n), dtype)
+    for role, tangent in tangents.items():
+        if tangent is None or not is_floating(primals[role]):
+            continue
+        if role != "c":
+            roles, arrays = given(**factors | {role: tangent})
+            total += scaled_product(call._replace(roles=roles), reenter, call.alpha, *arrays)
+        elif "rhs" in primals:
+            total += tangent[stock.clamped(primals["rhs"], 0, len(tangent) - 1)][..., None, :]
+        else:
+            total += scaled(tangent, call.beta)
+    return total.astype(dtype)
 
 
 def _vmap(
-    call: Call, reenter: Reenter, inputs: Sequence[mx.array], axes: Sequence[int | None]
+    call: Call,
+    problem: Gemm,
+    reenter: Reenter,
+    inputs: Sequence[mx.array],
+    axes: Sequence[int | None],
 ) -> mx.array:
     """The mapped axis becomes the outermost batch axis."""
-    rank = inputs[0].ndim - (axes[0] is not None)
-    arrays = []
-    for x, axis in zip(inputs, axes, strict=True):
-        if axis is not None:
-            x = mx.moveaxis(x, axis, 0)
-            x = x.reshape(x.shape[0], *(1,) * (rank + 1 - x.ndim), *x.shape[1:])
-        arrays.append(x)
-    if axes[0] is None and axes[1] is None:
-        # Only C is mapped, and it may not enlarge the product.
-        arrays[0] = mx.broadcast_to(arrays[0], (arrays[2].shape[0], *arrays[0].shape))
-    return reenter(call, *arrays)
+    arrays = dict(zip(call.roles, inputs, strict=True))
+    mapped = {
+        role: mx.moveaxis(arrays[role], axis, 0)
+        for role, axis in zip(call.roles, axes, strict=True)
+        if axis is not None
+    }
+    count = len(next(iter(mapped.values())))
+    if mapped.keys() & _outside_the_batch(problem):
+        each = ((arrays | {role: x[i] for role, x in mapped.items()}) for i in range(count))
+        return mx.stack([reenter(call, *chosen.values()) for chosen in each])
+
+    for role, x in mapped.items():
+        rank = len(problem.batch) + {"lhs": 0, "rhs": 0, "segments": 1}.get(role, 2)
+        arrays[role] = x.reshape(count, *(1,) * (rank + 1 - x.ndim), *x.shape[1:])
+    if not mapped.keys() & {"a", "b", "lhs", "rhs", "segments"}:
+        # An addend or a mask may not enlarge the product.
+        arrays["a"] = mx.broadcast_to(arrays["a"], (count, *arrays["a"].shape))
+    return reenter(call._replace(sorted=False), *arrays.values())
+
+
+def _outside_the_batch(problem: Gemm) -> set[str]:
+    """Operands whose axes are not the result's, so that there is none to map them along."""
+    if isinstance(problem.wiring, Gathering):
+        return ({"a"} if problem.wiring.lhs else set()) | (
+            {"b", "c"} if problem.wiring.rhs else set()
+        )
+    return {"a", "b"} if isinstance(problem.wiring, Segmenting) else set()

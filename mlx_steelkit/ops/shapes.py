@@ -1,94 +1,243 @@
-"""A dense product's arguments: checked, and brought to the one form that kernels take."""
+"""A product's arguments: checked, and brought to the one form that kernels take."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_steelkit.dispatch.plan import Addend, Gemm
+from mlx_steelkit.dispatch.problem import Gathering, Gemm, Masking, Segmenting, Shape, Spread
+from mlx_steelkit.dtypes import dtype_name, dtype_named
+from mlx_steelkit.ops.call import Call
 
-Shape = tuple[int, ...]
+Signature = tuple[tuple[Shape, mx.Dtype], ...]
 
-
-class Call(NamedTuple):
-    """What an op asks for, apart from its arrays: alpha * A B + beta * C."""
-
-    op: str
-    names: tuple[str, str, str]  # of A, B and C, for error messages
-    weight: bool = False  # B is stored (n, k)
-    alpha: float = 1.0
-    beta: float = 1.0
+# With fewer rows for each expert, a table of their ranges would cost more than it saves.
+_MIN_ROWS_TO_SORT = 2
 
 
-def describe(call: Call, shapes: Sequence[Shape], dtypes: Sequence[mx.Dtype]) -> tuple[Gemm, Shape]:
-    """The problem, and the shape of the result as the caller sees it."""
-    a, b = shapes[:2]
-    given = ", ".join(f"{name} {shape}" for name, shape in zip(call.names, shapes, strict=False))
-
-    def refuse(problem: str) -> ValueError:
-        return ValueError(f"[{call.op}] {problem}: got {given}")
-
-    a_name, b_name, c_name = call.names
-    if not a or not b:
-        raise refuse(f"{b_name if a else a_name} must have at least one dimension")
-    m, k = (1, a[0]) if len(a) == 1 else a[-2:]
-    b_k, n = (b[0], 1) if len(b) == 1 else b[:-3:-1] if call.weight else b[-2:]
-    if k != b_k:
-        axis = "last" if call.weight or len(b) == 1 else "second to last"
-        raise refuse(f"the last dimension of {a_name} must match the {axis} of {b_name}")
-    batch = _broadcast(a[:-2], b[:-2])
-    if batch is None:
-        raise refuse(f"the batch dimensions of {a_name} and {b_name} do not broadcast")
-    result = batch + ((m,) if len(a) > 1 else ()) + ((n,) if len(b) > 1 else ())
-
-    addend: Addend | None = None
-    if len(shapes) == 3:
-        c = shapes[2]
-        if _broadcast(c, result) != result:
-            raise refuse(f"{c_name} must broadcast to the result's shape {result}")
-        addend = "column" if math.prod(c[:-1] if len(b) > 1 else c) == 1 else "full"
-
-    dtype = mx.result_type(*dtypes)
-    if not mx.issubdtype(dtype, mx.inexact):
-        kinds = ", ".join(dtype_name(each) for each in dtypes)
-        raise ValueError(f"[{call.op}] needs floating-point or complex input, but got {kinds}")
-
-    problem = Gemm(
-        call.op,
-        m,
-        n,
-        k,
-        dtype_name(dtype),
-        batch,
-        shared_b=math.prod(b[:-2]) == 1,
-        weight=call.weight,
-        addend=addend,
-        scaled=addend is not None and (call.alpha, call.beta) != (1.0, 1.0),
-    )
-    return problem, result
+class Form(NamedTuple):
+    problem: Gemm
+    result: Shape  # as the caller sees it
+    # For each array, the steps to the problem's operand. Only a cast or a sorted batch can copy.
+    steps: list[list[tuple[str, Shape | mx.Dtype]]]
 
 
-def normalize(
-    arrays: Sequence[mx.array], shapes: Sequence[Shape], result: Shape, dtype: mx.Dtype
-) -> list[mx.array]:
-    """Casts, and views each array as its kernel shape. Only axes of length 1 come and go."""
-    a, b, *c = (x if x.dtype == dtype else x.astype(dtype) for x in arrays)
-    if b.ndim == 1 or len(shapes[1]) == 2:
-        b = b.reshape(shapes[1][-2:])
-    if c and len(shapes[2]) == 1:
-        c = [c[0].reshape(-1)]
-    elif c:
-        c = [mx.broadcast_to(c[0], result).reshape(shapes[2])]
-    return [mx.broadcast_to(x, shape) for x, shape in zip((a, b, *c), shapes, strict=True)]
+def describe(call: Call, signature: Signature) -> Form:
+    return _Arguments(call, signature).form()
 
 
-def dtype_name(dtype: mx.Dtype) -> str:
-    return str(dtype).rpartition(".")[2]
+def normalize(arrays: Sequence[mx.array], form: Form) -> list[mx.array]:
+    found = list(arrays)
+    for i, steps in enumerate(form.steps):
+        for name, argument in steps:
+            found[i] = getattr(mx, name)(found[i], argument)
+    return found
 
 
-def _broadcast(left: Shape, right: Shape) -> Shape | None:
+def broadcast(*shapes: Shape) -> Shape | None:
     try:
-        return tuple(mx.broadcast_shapes(left, right))
+        return tuple(mx.broadcast_shapes(*shapes))
     except ValueError:
         return None
+
+
+class _Arguments:
+    def __init__(self, call: Call, signature: Signature) -> None:
+        inputs = [f"x{i}" for i in range(len(signature) - len(call.roles))]
+        self.call, self.inputs = call, inputs
+        roles = (*call.roles, *inputs)
+        self.given = {role: shape for role, (shape, _) in zip(roles, signature, strict=True)}
+        self.dtypes = {role: dtype for role, (_, dtype) in zip(roles, signature, strict=True)}
+        # The shapes with every axis that a 1-d operand leaves out.
+        self.shapes: dict[str, Shape] = dict(self.given)
+
+    def refuse(self, problem: str) -> ValueError:
+        """`problem` names arrays by their roles, in braces."""
+        call = self.call
+        names = {role: call.name(role) for role in call.roles}
+        got = ", ".join(f"{name} {self.given[role]}" for role, name in names.items())
+        return ValueError(f"[{call.op}] {problem.format(**names)}: got {got}")
+
+    def form(self) -> Form:
+        call, shapes = self.call, self.shapes
+        m, n, k = self._sizes()
+        dtype = self._dtype()
+        wiring, batch = self._wiring(dtype)
+        self.kept = (len(self.given["a"]) > 1, len(self.given["b"]) > 1)
+        self.result = batch + (m,) * self.kept[0] + (n,) * self.kept[1]
+
+        addend, up_addend = (self._addend(role, n) for role in ("c", "up_bias"))
+        inputs: list[tuple[Spread, int]] = []
+        for role, kind in zip(
+            self.inputs, call.program.inputs if call.program else (), strict=True
+        ):
+            inputs.append(("table", shapes[role][0]) if kind.is_table else (self._spread(role), 0))
+        problem = Gemm(
+            call.op,
+            m,
+            n,
+            k,
+            dtype,
+            batch,
+            shared_b=math.prod(shapes["b"][:-2]) == 1,
+            weight=call.weight,
+            addend=addend,
+            scaled=addend is not None and (call.alpha, call.beta) != (1.0, 1.0),
+            wiring=wiring,
+            gated="up" in shapes,
+            up_addend=up_addend,
+            program=call.program,
+            inputs=tuple(inputs),
+            out_dtype=self._out_dtype(dtype),
+        )
+        spread = problem.operands()
+        for role in shapes:
+            if (
+                role.startswith("mask_")
+                and broadcast(shapes[role], spread[role].shape) != spread[role].shape
+            ):
+                raise self.refuse(f"{{{role}}} must broadcast to the blocks {spread[role].shape}")
+
+        problem = self._sorted(problem)
+        steps = [
+            self._steps(role, spread[role].shape, *operand)
+            for role, operand in problem.operands().items()
+        ]
+        return Form(problem, self.result, steps)
+
+    def _sizes(self) -> tuple[int, int, int]:
+        shapes, weight = self.shapes, self.call.weight
+        a, b = shapes["a"], shapes["b"]
+        if "segments" in shapes and (len(a), len(b)) != (2, 2):
+            raise self.refuse("{a} and {b} must be matrices")
+        if weight and len(b) != 2 + ("rhs" in shapes):
+            raise self.refuse(
+                "{b} must be " + ("(experts, out, in)" if "rhs" in shapes else "(out, in)")
+            )
+        if weight and "rhs" in shapes and len(a) < 3:
+            raise self.refuse(
+                "with {rhs}, {a} must be (..., M, K); x[:, None] makes each row a matrix"
+            )
+        if shapes.get("up", b) != b:
+            raise self.refuse("{up} must have the shape of {b}")
+        if not a or not b:
+            raise self.refuse(("{b}" if a else "{a}") + " must have at least one dimension")
+
+        if len(a) == 1:
+            shapes["a"] = (1, *a)
+        if len(b) == 1:
+            shapes["b"] = (*b, 1)
+        (m, k), (b_k, n) = shapes["a"][-2:], shapes["b"][-2:][:: -1 if weight else 1]
+        if k != b_k:
+            axis = "last" if weight or len(b) == 1 else "second to last"
+            raise self.refuse(f"the last dimension of {{a}} must match the {axis} of {{b}}")
+        return m, n, k
+
+    def _dtype(self) -> str:
+        dtypes = [
+            self.dtypes[role] for role in ("a", "b", "up", "c", "up_bias") if role in self.given
+        ]
+        dtype = mx.result_type(*dtypes)
+        takes_complex = set(self.call.roles) <= {"a", "b", "c"}
+        if not mx.issubdtype(dtype, mx.inexact if takes_complex else mx.floating):
+            wanted = "floating-point or complex" if takes_complex else "real floating-point"
+            kinds = ", ".join(map(dtype_name, dtypes))
+            raise ValueError(f"[{self.call.op}] needs {wanted} input, but got {kinds}")
+        return dtype_name(dtype)
+
+    def _out_dtype(self, dtype: str) -> str | None:
+        wanted = self.call.out_dtype
+        return None if wanted is None or dtype_name(wanted) == dtype else dtype_name(wanted)
+
+    def _wiring(self, dtype: str) -> tuple[Masking | Gathering | Segmenting | None, Shape]:
+        """And the result's batch."""
+        shapes = self.shapes
+        a_batch, b_batch = shapes["a"][:-2], shapes["b"][:-2]
+        for role in shapes.keys() & {"lhs", "rhs", "segments"}:
+            if not mx.issubdtype(self.dtypes[role], mx.integer):
+                raise self.refuse(
+                    f"{{{role}}} must hold integers, not {dtype_name(self.dtypes[role])}"
+                )
+        if "segments" in shapes:
+            if shapes["segments"][-1:] != (2,):
+                raise self.refuse("{segments} must be (..., 2)")
+            return Segmenting(dtype_name(self.dtypes["segments"])), shapes["segments"][:-1]
+
+        batch = broadcast(shapes.get("lhs", a_batch), shapes.get("rhs", b_batch))
+        if batch is None:
+            left, right = ("lhs" if "lhs" in shapes else "a"), ("rhs" if "rhs" in shapes else "b")
+            raise self.refuse(
+                f"the batch dimensions of {{{left}}} and {{{right}}} do not broadcast"
+            )
+        if shapes.keys() & {"lhs", "rhs"}:
+            for role, operand, own in (("lhs", "a", a_batch), ("rhs", "b", b_batch)):
+                if role in shapes and math.prod(batch) and not math.prod(own):
+                    raise self.refuse(f"{{{operand}}} has no matrices for {{{role}}} to pick")
+            lhs, rhs = (dtype_name(self.dtypes[r]) if r in shapes else None for r in ("lhs", "rhs"))
+            return Gathering(lhs, rhs, a_batch if lhs else (), b_batch if rhs else ()), batch
+
+        masks = {}
+        for role in shapes.keys() & {"mask_out", "mask_lhs", "mask_rhs"}:
+            masks[role[5:]] = "bool" if self.dtypes[role] == mx.bool_ else dtype
+            # A 1-d operand's masks lack its axis too.
+            shape = shapes[role]
+            if len(self.given["b"]) == 1 and role != "mask_lhs":
+                shape = (*shape, 1)
+            if len(self.given["a"]) == 1 and role != "mask_rhs":
+                shape = (*shape[:-1], 1, *shape[-1:])
+            shapes[role] = shape
+        return Masking(self.call.block, **masks) if masks else None, batch
+
+    def _addend(self, role: str, n: int) -> Spread | None:
+        if role not in self.shapes:
+            return None
+        if "rhs" in self.shapes:
+            if self.shapes[role] != (self.shapes["b"][0], n):
+                raise self.refuse(f"with {{rhs}}, {{{role}}} must be (experts, out)")
+            return "expert"
+        if broadcast(self.shapes[role], self.result) != self.result:
+            raise self.refuse(f"{{{role}}} must broadcast to the result's shape {self.result}")
+        return "column" if self._spread(role) in ("scalar", "column") else "full"
+
+    def _spread(self, role: str) -> Spread:
+        """Of an array that broadcasts to the result."""
+        shape = list((1,) * (len(self.result) - len(self.given[role])) + self.given[role])
+        cols = shape.pop() if self.kept[1] else 1
+        rows = shape.pop() if self.kept[0] else 1
+        if all(size == 1 for size in (*shape, rows)):
+            self.shapes[role] = (cols,)
+            return "scalar" if cols == 1 else "column"
+        self.shapes[role] = (*shape, rows, cols)
+        return "row" if cols == 1 else "full"
+
+    def _sorted(self, problem: Gemm) -> Gemm:
+        """Sorted indices make one batch axis of single rows, unless that would repeat A."""
+        wiring, rows = problem.wiring, problem.matrices * problem.m
+        if (
+            self.call.sorted
+            and isinstance(wiring, Gathering)
+            and wiring.lhs is None
+            and math.prod(self.shapes["a"][:-2]) == problem.matrices
+            and rows >= _MIN_ROWS_TO_SORT * wiring.experts > 0
+        ):
+            return replace(problem, batch=(rows,), m=1, wiring=replace(wiring, sorted=True))
+        return problem
+
+    def _steps(
+        self, role: str, spread: Shape, final: Shape, dtype: str
+    ) -> list[tuple[str, Shape | mx.Dtype]]:
+        padded = self.shapes[role]
+        if len(padded) > len(spread):  # a B whose batch is all ones
+            padded = padded[-len(spread) :]
+        if role == "rhs" and math.prod(final) != math.prod(spread):  # an index for each row
+            padded, spread = (*padded, 1), (*spread, self.shapes["a"][-2])
+        steps: list[tuple[str, Shape | mx.Dtype]] = []
+        if self.dtypes[role] != dtype_named(dtype):
+            steps.append(("astype", dtype_named(dtype)))
+        shape = self.given[role]
+        for name, wanted in (("reshape", padded), ("broadcast_to", spread), ("reshape", final)):
+            if wanted != shape:
+                steps.append((name, shape := wanted))
+        return steps

@@ -1,20 +1,24 @@
-"""The first-use check: does this kernel variant compile, launch and give exact results here?
+"""The first-use check: does this kernel variant compile, launch and give right results here?
 
-Inputs are small whole numbers, so every sum is exact and one wrong element shows. They come from
-NumPy, which leaves MLX's random stream alone.
+Inputs are small whole numbers, so every sum is exact and one wrong element shows. The reference is
+computed on the CPU.
 """
 
-import dataclasses
 import itertools
+import math
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_steelkit import sim
-from mlx_steelkit.codegen.gemm import variant_of
-from mlx_steelkit.dispatch.plan import Plan, ceil_div
-from mlx_steelkit.runtime.execute import executor, operand_shapes
+from mlx_steelkit.codegen.variant import variant_of
+from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dispatch.problem import Gathering, Gemm, Masking, Shape, ceil_div
+from mlx_steelkit.dtypes import dtype_named
+from mlx_steelkit.runtime import compare, samples, stock
+from mlx_steelkit.runtime.execute import executor
 
 
 class Storage(NamedTuple):
@@ -28,9 +32,12 @@ _STORAGES = (
     (Storage("rows", 1), Storage("columns", 2)),
     (Storage("columns", 4), Storage("rows", 1)),
     (Storage("rows", 2), Storage("rows", 4)),
+    (Storage("rows", 8), Storage("rows", 8)),
     (Storage("columns", 1), Storage("strided")),
     (Storage("strided"), Storage("columns", 1)),
 )
+# A traced function's operations differ from MLX's in their last places.
+_FUNCTION_TOLERANCE = 1e-3
 
 
 class Failure(NamedTuple):
@@ -41,62 +48,123 @@ class Failure(NamedTuple):
 def check(plan: Plan, run: sim.Run | None = None) -> Failure | None:
     """Runs the plan's variant on small problems. `run` says how to simulate, if that is needed."""
     if run is not None:
-        run = dataclasses.replace(run, threadgroups=None, launches=[])
+        run = replace(run, threadgroups=None, launches=[])
     random = np.random.default_rng(0)
-    for index, storages in enumerate(_STORAGES):
+    for index, (of_a, of_b) in enumerate(_STORAGES):
         small = _miniature(plan, shared_b=index % 2 == 0)
         problem = small.problem
-        values = [
-            random.integers(-2, 3, shape).astype(np.float32) for shape in operand_shapes(small)
-        ]
-        dtype = getattr(mx, problem.dtype)
-        alpha, beta = (0.5, 2.0) if problem.scaled else (1.0, 1.0)
-        a, b, *c = values
-        exact = alpha * (a @ (b.swapaxes(-1, -2) if problem.weight else b)) + beta * sum(c)
+        scales = (0.5, 2.0) if problem.scaled else (1.0, 1.0)
+        values = {role: _values(problem, role, random) for role in problem.operands()}
         try:
-            arrays = map(stored_as, values, (*storages, storages[0]), itertools.repeat(dtype))
-            result = executor(small, alpha, beta, run=run, poison=True)(*arrays)
-            wrong = (result != mx.array(exact, mx.float32).astype(dtype)).sum().item()
-        except (RuntimeError, ValueError, sim.CompileError, sim.KernelFault) as error:
+            arrays = [
+                stored_as(values[role], of_b if role in ("b", "up") else of_a, dtype_named(dtype))
+                for role, (_, dtype) in problem.operands().items()
+            ]
+            result = executor(small, *scales, run=run, poison=True)(*arrays)
+            mx.eval(result)
+        except (RuntimeError, ValueError) as error:
             return _failure(error)
+        with mx.stream(mx.cpu):
+            wrong = _count_wrong(problem, result, values, *scales)
         if wrong:
-            layouts = "A by {}, B by {}".format(*(storage.order for storage in storages))
-            return Failure("result", f"{wrong} of {exact.size} results were wrong ({layouts})")
+            layouts = f"A by {of_a.order}, B by {of_b.order}"
+            return Failure("result", f"{wrong} of {result.size} results were wrong ({layouts})")
     return None
 
 
 def stored_as(values: np.ndarray, storage: Storage, dtype: mx.Dtype) -> mx.array:
-    """`values` as a view into a buffer that holds NaN everywhere else."""
+    """`values` as a view into a buffer that holds NaN, or a stray integer, everywhere else."""
+    if values.ndim == 0:
+        return mx.array(values).astype(dtype)
     if storage.order == "columns" and values.ndim > 1:
         by_rows = storage._replace(order="rows")
         return stored_as(values.swapaxes(-1, -2), by_rows, dtype).swapaxes(-1, -2)
     step = 2 if storage.order == "strided" else 1
     end = storage.offset + values.shape[-1] * step
     window = (..., slice(storage.offset, end, step))
-    buffer = np.full((*values.shape[:-1], ceil_div(end, 8) * 8), np.nan, np.float32)
+    filler = np.float32("nan") if mx.issubdtype(dtype, mx.floating) else np.int64(99)
+    buffer = np.full((*values.shape[:-1], ceil_div(end, 16) * 16), filler)
     buffer[window] = values
-    return mx.array(buffer).astype(dtype)[window]
+    with mx.stream(mx.cpu):
+        stored = mx.array(buffer).astype(dtype)
+    return stored[window]
+
+
+def _values(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarray:
+    shape, dtype = problem.operands()[role]
+    if role == "segments":
+        # Empty, reversed, overlapping and overhanging ones too.
+        low = 0 if dtype.startswith("u") else -9
+        return random.integers(low, min(problem.k + 9, np.iinfo(dtype).max), shape)
+    if (values := samples.structure(problem, role, random)) is not None:
+        if role in ("lhs", "rhs") and values.size > 2:
+            values.flat[-1 if role == "rhs" else 0] = 100  # names no matrix
+        return values
+    is_input = role.startswith("x")
+    return random.integers(1 if is_input else -2, 3, shape)
+
+
+def _count_wrong(
+    problem: Gemm, result: mx.array, values: dict[str, np.ndarray], alpha: float, beta: float
+) -> int:
+    lost = np.zeros(problem.batch, bool)
+    for role in values.keys() & {"lhs", "rhs"}:
+        lost |= values[role] == 100
+        values[role] = np.where(values[role] == 100, 0, values[role])
+    arrays = {
+        role: mx.array(values[role]).astype(dtype_named(dtype))
+        for role, (_, dtype) in problem.operands().items()
+    }
+    sums = stock.sums(problem, arrays, mx.float32, alpha, beta)
+    reference = sums[0]
+    if problem.program is not None:
+        inputs = [x for role, x in arrays.items() if role.startswith("x")]
+        reference = problem.program.evaluate(sums, inputs)
+    reference = mx.where(mx.array(lost)[..., None, None], math.nan, reference)
+    if problem.program is None:
+        exact = reference.astype(result.dtype)
+        return int(mx.sum(~(mx.equal(result, exact) | (mx.isnan(result) & mx.isnan(exact)))))
+    # One 16-bit step of the function may round the other way.
+    narrow = any(
+        node.dtype in ("float16", "bfloat16") and node.args for node in problem.program.nodes
+    )
+    tolerance = 2.0**-6 if narrow else _FUNCTION_TOLERANCE
+    return compare.count_apart(result, reference, tolerance * (1 + mx.abs(reference)))
 
 
 def _miniature(plan: Plan, shared_b: bool) -> Plan:
     """The same variant on 2 x 2 tiles and several K blocks, with edges where it has edge code."""
     assert plan.schedule is not None and plan.chip is not None
-    variant, tile = variant_of(plan), plan.schedule.tile
+    variant, problem, wiring = variant_of(plan), plan.problem, plan.problem.wiring
     parts = {0: 1, 1: 2}.get(variant.ways, 17)
-    blocks = (1, 1, max(2, parts))
+    least = wiring.block if isinstance(wiring, Masking) else 1
+    units = (max(least, size) for size in plan.schedule.tile[:3])
     m, n, k = (
         count * size + (size if whole else min(size, 3))
-        for count, size, whole in zip(blocks, tile[:3], variant.whole, strict=True)
+        for count, size, whole in zip((1, 1, max(2, parts)), units, variant.whole, strict=True)
     )
-    batch = (2, *(1,) * (variant.axes - 1)) if variant.axes else ()
-    problem = dataclasses.replace(
-        plan.problem, m=m, n=n, k=k, batch=batch, shared_b=shared_b or not batch
+    batch = _shrunk(problem.batch, 3 if wiring else 2)
+    if isinstance(wiring, Gathering):
+        wiring = replace(
+            wiring, a_batch=_shrunk(wiring.a_batch, 2), b_batch=_shrunk(wiring.b_batch, 4)
+        )
+        if wiring.sorted:
+            batch, m = (4 * m,), 1
+    # A table's extents are among the inputs, and so are made up too: at most 2 on each axis.
+    inputs = tuple((spread, max(1024, min(length, 16384))) for spread, length in problem.inputs)
+    shared_b = shared_b or math.prod(batch) == 1
+    problem = replace(
+        problem, m=m, n=n, k=k, batch=batch, shared_b=shared_b, wiring=wiring, inputs=inputs
     )
     # Few enough cores that a persistent threadgroup takes several tiles.
-    chip = dataclasses.replace(plan.chip, cores=parts)
+    chip = replace(plan.chip, cores=parts)
     small = Plan(problem, chip, plan.schedule._replace(parts=parts), "the first-use check")
     assert variant_of(small) == variant
     return small
+
+
+def _shrunk(batch: Shape, count: int) -> Shape:
+    return (count, *(1,) * (len(batch) - 1)) if math.prod(batch) > 1 else batch
 
 
 def _failure(error: Exception) -> Failure:

@@ -1,29 +1,38 @@
-"""A kit result against stock MLX's, element by element, on the device that computed it."""
+"""A kit result against stock MLX's, element by element."""
+
+from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.runtime.execute import operand_shapes
+from mlx_steelkit.dispatch.problem import Gemm
+from mlx_steelkit.dtypes import is_floating
+from mlx_steelkit.runtime import stock
 
 
-def random_operands(plan: Plan, seed: int = 0) -> list[mx.array]:
-    """From their own key. Every value is a bfloat16, so that TF32 products of them are exact."""
-    dtype, shapes = getattr(mx, plan.problem.dtype), operand_shapes(plan)
-    keys = mx.random.split(mx.random.key(seed), len(shapes))
-    return [
-        mx.random.uniform(-1, 1, shape, mx.bfloat16, key=key).astype(dtype)
-        for shape, key in zip(shapes, keys, strict=True)
-    ]
+def count_wrong(problem: Gemm, result: mx.array, operands: Sequence[mx.array]) -> int:
+    """How many results are further from stock's, in float32, than rounding explains."""
+    arrays = dict(zip(problem.operands(), operands, strict=True))
+    sizes = {role: mx.abs(x) if is_floating(x) else x for role, x in arrays.items()}
+    sums = stock.sums(problem, arrays, mx.float32)
+    # Float32 sums of mixed signs, in any order.
+    errors = [2.0**-18 * size for size in stock.sums(problem, sizes, mx.float32)]
+    reference, slack = sums[0], errors[0]
+    if problem.program is not None:
+        inputs = operands[len(operands) - len(problem.inputs) :]
+        reference = problem.program.evaluate(sums, inputs)
+        slack = 1e-5 * (1 + mx.abs(reference))
+        for side, error in enumerate(errors):
+            for shift in (-error, error):
+                moved = [y + shift if i == side else y for i, y in enumerate(sums)]
+                slack += mx.abs(problem.program.evaluate(moved, inputs) - reference)
+    return count_apart(result, reference, slack)
 
 
-def count_wrong(
-    result: mx.array, a: mx.array, b: mx.array, c: mx.array | None = None, *, weight: bool = False
-) -> int:
-    """How many results are further from stock's float32 A B + C than rounding explains."""
-    a, b = a.astype(mx.float32), (b.T if weight else b).astype(mx.float32)
-    addend = mx.array(0.0) if c is None else c.astype(mx.float32)
-    reference = a @ b + addend
-    # One rounding to the result's dtype, and float32 sums of mixed signs in any order.
+def count_apart(result: mx.array, reference: mx.array, slack: mx.array) -> int:
+    """Allows `slack` and one rounding to the result's dtype. NaNs and infinities must match."""
     rounding = mx.finfo(result.dtype).eps / 2 * mx.abs(reference) + 2.0**-24
-    summing = 2.0**-18 * (mx.abs(a) @ mx.abs(b) + mx.abs(addend))
-    return int(mx.sum(~(mx.abs(result - reference) <= rounding + summing)))
+    near = mx.isfinite(reference) & (mx.abs(result - reference) <= rounding + slack)
+    same = mx.equal(result, reference.astype(result.dtype)) | (
+        mx.isnan(result) & mx.isnan(reference)
+    )
+    return int(mx.sum(~(near | same)))

@@ -25,6 +25,10 @@ class Session:
     poison: bool = False
     plans: list[Plan] | None = field(default=None, repr=False)  # one is appended for each call
 
+    def record(self, plan: Plan) -> None:
+        if self.plans is not None:
+            self.plans.append(plan)
+
 
 class Route(NamedTuple):
     """Read when an op's Python runs, and bound into its gradient rules."""

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_steelkit import sim
-from mlx_steelkit.codegen.gemm import KernelSource
+from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.runtime import cache
 

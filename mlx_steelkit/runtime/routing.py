@@ -14,7 +14,8 @@ import mlx.core as mx
 from mlx_steelkit import sim
 from mlx_steelkit.dispatch import planner, tuning
 from mlx_steelkit.dispatch.chips import Chip, local_chip
-from mlx_steelkit.dispatch.plan import Gemm, Plan
+from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.errors import FallbackWarning, UnsupportedError
 from mlx_steelkit.runtime import timing, verdicts
 from mlx_steelkit.runtime.context import Route, Session
@@ -30,6 +31,13 @@ def foresee(problem: Gemm, chip: Chip, policy: str) -> Plan:
     return choose(problem, Route(policy, Session(chip)), True, None)
 
 
+def without_kernel(problem: Gemm, route: Route, obstacle: str) -> Plan:
+    """The plan for a call that no kit kernel takes."""
+    if route.policy == "kit":
+        raise UnsupportedError(f"[{problem.op}] {obstacle}")
+    return Plan(problem, (route.session and route.session.chip) or local_chip(), None, obstacle)
+
+
 def choose(problem: Gemm, route: Route, on_gpu: bool, build: Builder | None) -> Plan:
     """Without `build`, nothing is checked or timed: only recorded verdicts count."""
     session = route.session or Session()
@@ -38,15 +46,13 @@ def choose(problem: Gemm, route: Route, on_gpu: bool, build: Builder | None) -> 
         return Plan(problem, chip, None, 'the policy is "stock"')
 
     if obstacle := _obstacle(problem, chip, on_gpu or session.chip is not None):
-        if route.policy == "kit":
-            raise UnsupportedError(f"[{problem.op}] {obstacle}")
-        return Plan(problem, chip, None, obstacle)
+        return without_kernel(problem, route, obstacle)
     assert chip is not None
     if problem.outputs == 0 or problem.k == 0:
         return Plan(problem, chip, None, "an empty product needs no kernel")
 
     if session.schedule:
-        candidates = [Plan(problem, chip, session.schedule, "chosen by the caller")]
+        candidates = [planner.scheduled(problem, chip, session.schedule, "chosen by the caller")]
     else:
         candidates = planner.plans(problem, chip, tuning.stored(problem, chip))
     return candidates[0] if route.policy == "kit" else _auto(candidates, session, build)

@@ -1,18 +1,19 @@
 """Wall-clock timing of lazy MLX calls."""
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from mlx_steelkit.dispatch.plan import ITEM_BYTES, Gemm, Plan
-from mlx_steelkit.runtime.compare import random_operands
+from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dispatch.problem import Gathering, Gemm, Shape
+from mlx_steelkit.dtypes import dtype_named
 
 Name = TypeVar("Name")
 Arguments = Sequence[Sequence[mx.array]]
@@ -61,22 +62,32 @@ def _orders(names: list[Name]) -> list[list[Name]]:
 
 def bounded(problem: Gemm) -> Gemm:
     """The problem, shrunk until it fits the budget. Sizes keep their remainders modulo any tile."""
+    tables = tuple((spread, min(length, 2**16)) for spread, length in problem.inputs)
+    problem = replace(problem, inputs=tables)
     while footprint(problem) > MEMORY_BUDGET:
-        sizes = {"m": problem.m, "n": problem.n, "k": problem.k}
-        name = max(sizes, key=lambda name: sizes[name])
-        if problem.matrices > 2:
-            batch = (max(2, problem.matrices // 2), *(1,) * (len(problem.batch) - 1))
-            problem = dataclasses.replace(problem, batch=batch)
-        else:
+        wiring = problem.wiring
+        if isinstance(wiring, Gathering):
+            wiring = replace(
+                wiring, a_batch=_halved(wiring.a_batch), b_batch=_halved(wiring.b_batch)
+            )
+        smaller = replace(problem, batch=_halved(problem.batch), wiring=wiring)
+        if smaller == problem:
+            sizes = {"m": problem.m, "n": problem.n, "k": problem.k}
+            name = max(sizes, key=lambda name: sizes[name])
             sizes[name] -= math.ceil(sizes[name] / 4096) * 1024
-            problem = dataclasses.replace(problem, m=sizes["m"], n=sizes["n"], k=sizes["k"])
+            smaller = replace(problem, m=sizes["m"], n=sizes["n"], k=sizes["k"])
+        problem = smaller
     return problem
 
 
+def _halved(batch: Shape) -> Shape:
+    count = math.prod(batch)
+    return (max(2, count // 2), *(1,) * (len(batch) - 1)) if count > 2 else batch
+
+
 def footprint(problem: Gemm) -> int:
-    b = problem.n * problem.k * (1 if problem.shared_b else problem.matrices)
-    results = problem.outputs * (2 if problem.addend == "full" else 1)
-    return (problem.matrices * problem.m * problem.k + b + results) * ITEM_BYTES[problem.dtype]
+    arrays = [*problem.operands().values(), ((problem.outputs,), problem.result_dtype)]
+    return sum(math.prod(shape) * dtype_named(dtype).size for shape, dtype in arrays)
 
 
 def require_room(problem: Gemm) -> None:
@@ -89,7 +100,9 @@ def require_room(problem: Gemm) -> None:
 
 def fresh_arguments(plan: Plan) -> Arguments:
     """Random operands from their own key. Where the op implies no layout, B comes in both."""
-    a, b, *c = random_operands(plan)
+    from mlx_steelkit.runtime.samples import random_operands  # it needs NumPy
+
+    a, b, *c = random_operands(plan.problem)
     arguments = [(a, b, *c)]
     if not plan.problem.weight:
         by_columns = b.reshape(*b.shape[:-2], b.shape[-1], b.shape[-2]).swapaxes(-1, -2)

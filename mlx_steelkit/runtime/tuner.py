@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mlx_steelkit.dispatch import catalogue, planner
+from mlx_steelkit import catalogue
+from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import Gemm, Plan, Schedule
+from mlx_steelkit.dispatch.plan import Plan, Schedule
+from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.runtime import routing, timing
 
 # A smaller gain than this is within the noise of a wall clock.
@@ -34,7 +36,7 @@ def search(
             continue
         tried.add(schedule)
         step(str(schedule))
-        plan = dataclasses.replace(defaults[0], schedule=schedule, reason="tuned on this chip")
+        plan = planner.scheduled(defaults[0].problem, chip, schedule, "tuned on this chip")
         # The compiler has the last word on which tiles are legal.
         if (verdict := routing.check_and_record(plan, None))["failure"]:
             failure = failure or verdict["message"]

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from mlx_steelkit import sim
-from mlx_steelkit.codegen.gemm import Variant, kernels, variant_of
+from mlx_steelkit.codegen.gemm import kernels
+from mlx_steelkit.codegen.variant import Variant, variant_of
 from mlx_steelkit.dispatch.chips import MLX_VERSION
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.runtime import cache

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_steelkit import sim
-from mlx_steelkit.dispatch.catalogue import every_row
+from mlx_steelkit.catalogue import every_row
 from mlx_steelkit.dispatch.chips import parse_chip
 from mlx_steelkit.runtime.execute import executor, operand_shapes
 

@@ -12,11 +12,13 @@ import mlx.core as mx
 import pytest
 
 from mlx_steelkit import sim
+from mlx_steelkit.catalogue import every_row
 from mlx_steelkit.codegen import includes
-from mlx_steelkit.codegen.gemm import kernels, variant_of
-from mlx_steelkit.dispatch.catalogue import every_row
+from mlx_steelkit.codegen.gemm import kernels
+from mlx_steelkit.codegen.variant import variant_of
 from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import LOOPS, Gemm, Plan, Schedule, Tile
+from mlx_steelkit.dispatch.plan import LOOPS, Plan, Schedule, Tile
+from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.runtime import execute, launchers
 from mlx_steelkit.runtime.check import Failure, check
 

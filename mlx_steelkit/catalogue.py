@@ -5,7 +5,9 @@ import itertools
 
 from mlx_steelkit.dispatch import planner, tables
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import ITEM_BYTES, Gemm, Plan, Schedule, ceil_div
+from mlx_steelkit.dispatch.plan import Plan, Schedule
+from mlx_steelkit.dispatch.problem import ITEM_BYTES, Gemm, ceil_div
+from mlx_steelkit.ops import examples
 
 # Float32 sums for each thread. Beyond this a tile is certain to spill.
 _MAX_ACCUMULATORS = 128
@@ -37,15 +39,20 @@ def every_row(chip: Chip) -> list[Plan]:
     return plans
 
 
+def every_wiring(chip: Chip, dtype: str = "bfloat16") -> list[Plan]:
+    """The other wirings and a traced epilogue, on each layer as the tables would run them."""
+    return [plan for each in examples.every_wiring(dtype) for plan in planner.plans(each, chip)]
+
+
 def every_family(chip: Chip) -> list[Plan]:
-    """One plan, with edges, for each layer, loop, wiring and dtype."""
+    """One plan, with edges, for each layer and wiring; for dense ones, in each loop and dtype."""
     families: dict[tuple[object, ...], Plan] = {}
     for plan in every_row(chip):
         if plan.op != "linear":
             problem = dataclasses.replace(plan.problem, scaled=False)
             key = (plan.layer, plan.loop, plan.kernel, problem.dtype)
             families[key] = dataclasses.replace(plan, problem=problem)
-    return list(families.values())
+    return [*families.values(), *every_wiring(chip)]
 
 
 def starting_points(defaults: list[Plan]) -> list[Schedule]:
@@ -78,12 +85,14 @@ def _fits(schedule: Schedule, problem: Gemm) -> bool:
     bm, bn, bk, wm, wn = schedule.tile
     if not all(0 < size <= 1024 for size in (*schedule.tile, schedule.parts, 32 * wm * wn)):
         return False
+    if not planner.suits(problem, schedule):
+        return False
     if schedule.loop == "gemv" and min(problem.rows, problem.n) > 2 * min(bm, bn):
         return False
     if schedule.layer == "nax" and (bm % (16 * wm) or bn % (32 * wn) or bk % 32):
         return False
     return (
-        bm * bn <= _MAX_ACCUMULATORS * 32 * wm * wn
+        (1 + problem.gated) * bm * bn <= _MAX_ACCUMULATORS * 32 * wm * wn
         and bm < max(2 * problem.rows, 65)
         and bn < max(2 * problem.n, 65)
         and schedule.parts <= ceil_div(problem.k, bk)

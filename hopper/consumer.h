@@ -1,0 +1,94 @@
+// A consumer warpgroup: it multiplies 64 rows of each stage as it fills, and stores them.
+#pragma once
+
+#include <steelkit/hopper/stages.h>
+
+namespace steelkit::hopper {
+
+// `Mapped` says that TMA fills the stages, which leaves this role more registers.
+template <typename T, typename Shape, typename Expected, bool Mapped>
+struct Consumer : Stages<T, Shape, Expected> {
+  using Base = Stages<T, Shape, Expected>;
+  using Base::a, Base::b, Base::ring, Base::storage;
+
+  STEELKIT_CONST int kWidth = Shape::kSides * Shape::BN;
+  using MMA = WarpgroupMMA<T, kWidth>;
+
+  template <typename Wiring, typename Epilogue>
+  STEELKIT_FUNC void run(const Wiring& wiring, Epilogue epilogue, Worker worker) {
+    if (worker.group >= wiring.count()) {
+      return;
+    }
+    WarpStore<typename Wiring::Work::Result, Shape::BN, Mapped> store(
+        storage.staging[worker.simdgroup], worker.lane);
+    auto next = wiring.tile(worker.group);
+    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+      const auto tile = Mapped ? next : wiring.tile(i);
+      MMA mma;
+      // wgmma takes its operands' orientations as immediates.
+      a.oriented([&](auto a_k_major) {
+        b.oriented([&](auto b_k_major) {
+          using SlabA = Slab<Shape::BM, decltype(a_k_major)::value>;
+          using SlabB = Slab<kWidth, decltype(b_k_major)::value>;
+          int reading = -1;
+          for (Span k = wiring.span(tile, 0); !k.empty(); k = wiring.span(tile, k.end)) {
+            if constexpr (Wiring::kScaled) {
+              MMA part;
+              accumulate<SlabA, SlabB>(part, k, reading, store, worker);
+              settle(part, reading, worker);
+              mma.add_scaled(part, k.scale);
+            } else {
+              accumulate<SlabA, SlabB>(mma, k, reading, store, worker);
+            }
+          }
+          if (Mapped) {
+            // Finding a tile takes divisions. Here the last block's wgmmas hide them.
+            next = wiring.tile(lesser(i + worker.groups, wiring.count() - 1));
+            asm volatile("" : "+r"(next.origin.row), "+r"(next.origin.col), "+l"(next.out.data));
+          }
+          settle(mma, reading, worker);
+        });
+      });
+      store.take(mma.sums, tile, worker.simdgroup * kWarpRows, epilogue);
+    }
+    store.finish();
+  }
+
+  // One block's wgmmas stay in flight while the next block's are issued. `reading` is their stage.
+  template <typename SlabA, typename SlabB, typename Store>
+  STEELKIT_FUNC void accumulate(MMA& mma, Span span, int& reading, Store& store, Worker worker) {
+    const uint stages = shared_address(storage.stages) / 16 & 0x3FFF;
+    const uint first_a = stages + worker.simdgroup / 4 * 512;
+    const uint first_b = stages + Base::offset_of(0) / 16;
+    STEELKIT_ROLLED
+    for (int left = span.end - this->template first_step<Mapped>(span); left > 0; left -= Shape::BK) {
+      const uint offset = ring.stage * (Base::kStageBytes / 16);
+      ring.wait_full();
+      if (!Mapped) {
+        fence_async_proxy();
+      }
+      mma.begin();
+      STEELKIT_UNROLL
+      for (int k = 0; k < Shape::BK; k += 16) {
+        mma.template add<SlabA::kKMajor, SlabB::kKMajor>(
+            SlabA::descriptor(first_a + offset, k), SlabB::descriptor(first_b + offset, k));
+      }
+      mma.commit();
+      mma.template wait<1>();
+      ring.release(reading, worker.lane);
+      reading = ring.stage;
+      if (reading % 2 == 1) {
+        store.step();
+      }
+      ring.advance();
+    }
+  }
+
+  STEELKIT_FUNC void settle(MMA& mma, int& reading, Worker worker) {
+    mma.template wait<0>();
+    ring.release(reading, worker.lane);
+    reading = -1;
+  }
+};
+
+} // namespace steelkit::hopper

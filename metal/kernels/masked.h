@@ -1,0 +1,95 @@
+// The masked wiring: A, B and the result are cut into Block x Block squares, and each square is
+// multiplied by its entry in a mask. A tile's spans are the K blocks that no zero entry hides, so
+// the others are neither loaded nor multiplied.
+#pragma once
+
+#include <steelkit/core/product.h>
+
+namespace steelkit {
+
+struct NoMask {
+  STEELKIT_CONST bool kPresent = false;
+  STEELKIT_CONST bool kScales = false;
+
+  template <int Axes>
+  STEELKIT_FUNC float operator[](Position<Axes>) const thread {
+    return 1;
+  }
+};
+
+// One entry for each square: of bool, or of a floating-point type that scales it.
+template <typename Entry, int Axes>
+struct BlockMask {
+  STEELKIT_CONST bool kPresent = true;
+  STEELKIT_CONST bool kScales = sizeof(Entry) > 1;
+
+  Tensor<Entry, Axes> entries;
+
+  STEELKIT_FUNC float operator[](Position<Axes> at) const thread {
+    return float(entries.get(at));
+  }
+};
+
+template <
+    typename Operands, typename U, typename Shape, int Band,
+    int Block, typename OutMask, typename LeftMask, typename RightMask>
+struct Masked {
+  using Work = typename Operands::template TileOf<U>;
+  STEELKIT_CONST bool kScalesBlocks = LeftMask::kScales || RightMask::kScales;
+  STEELKIT_CONST bool kScaled = kScalesBlocks || OutMask::kScales;
+
+  static_assert(
+      Block % Shape::BM == 0 || !(OutMask::kPresent || LeftMask::kPresent),
+      "BM must divide the block size of a mask on the rows");
+  static_assert(
+      Block % Shape::BN == 0 || !(OutMask::kPresent || RightMask::kPresent),
+      "BN must divide the block size of a mask on the columns");
+
+  Operands product;
+  device U* result; // contiguous (batch, M, N)
+  OutMask out;
+  LeftMask left;
+  RightMask right;
+
+  STEELKIT_FUNC int count() const thread {
+    return product.template tiles<Shape>();
+  }
+
+  STEELKIT_FUNC Work tile(int index) const thread {
+    Work tile = product.template tile<Shape, Band>(index, result);
+    if (entry(out, tile, tile.origin.row, tile.origin.col) == 0) {
+      tile.depth.end = 0;
+    }
+    return tile;
+  }
+
+  STEELKIT_FUNC Span span(const thread Work& tile, int k) const thread {
+    int begin = ceil_div(k, Block) * Block;
+    while (begin < tile.depth.end && factor(tile, begin) == 0) {
+      begin += Block;
+    }
+    if (begin >= tile.depth.end) {
+      return {0, 0};
+    }
+    // Neighbouring blocks join into one span, unless each has a scale of its own.
+    int end = begin + Block;
+    while (!kScalesBlocks && end < tile.depth.end && factor(tile, end) != 0) {
+      end += Block;
+    }
+    const float scale = entry(out, tile, tile.origin.row, tile.origin.col) * factor(tile, begin);
+    return {begin, lesser(end, tile.depth.end), kScaled ? scale : 1};
+  }
+
+  STEELKIT_FUNC float factor(const thread Work& tile, int k) const thread {
+    return entry(left, tile, tile.origin.row, k) * entry(right, tile, k, tile.origin.col);
+  }
+
+  // The entry for the square that holds (row, col) of the mask's matrix.
+  template <typename Mask>
+  static STEELKIT_FUNC float
+  entry(const thread Mask& mask, const thread Work& tile, uint row, uint col) {
+    return mask[tile.origin.placed(row / Block, col / Block)];
+  }
+};
+
+} // namespace steelkit

@@ -1,0 +1,113 @@
+"""A custom kernel's source, and the draft that wirings and epilogues add their parts to."""
+
+import textwrap
+from dataclasses import dataclass, field
+
+from mlx_steelkit.codegen.includes import flatten
+from mlx_steelkit.codegen.variant import Variant
+
+METAL_BUFFERS = 31
+
+_FLOATS = {"float32": "float", "float16": "half", "bfloat16": "bfloat"}
+_CUDA_FLOATS = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}
+
+_WORKER = """\
+const auto worker = steelkit::make_worker(
+    threadgroup_position_in_grid, threadgroups_per_grid,
+    simdgroup_index_in_threadgroup, thread_index_in_simdgroup);"""
+
+
+def type_name(dtype: str, cuda: bool = False) -> str:
+    """Inside namespace steelkit, Metal's names serve CUDA too."""
+    return (_CUDA_FLOATS if cuda else _FLOATS).get(
+        dtype, "bool" if dtype == "bool" else f"{dtype}_t"
+    )
+
+
+def _injected(array: str, body: str) -> list[str]:
+    return [part for part in ("shape", "strides", "ndim") if f"{array}_{part}" in body]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelSource:
+    """The arguments of `mx.fast.metal_kernel` or `cuda_kernel`. Arrays are name to dtype."""
+
+    name: str
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    includes: tuple[str, ...]
+    config: str  # the types that the body uses
+    body: str
+    threads: int
+    shared_bytes: int
+    packed: frozenset[str]  # inputs that must be contiguous
+
+    @property
+    def header(self) -> str:
+        return f'{flatten(self.includes)}#line 1 "{self.name}"\n{self.config}'
+
+    def injected(self, array: str) -> list[str]:
+        """The extra arguments that MLX binds for an input, because the body mentions them."""
+        return _injected(array, self.body)
+
+
+@dataclass
+class Draft:
+    variant: Variant
+    name: str
+    outputs: dict[str, str]
+    inputs: dict[str, str] = field(default_factory=dict)
+    includes: list[str] = field(default_factory=list)
+    config: list[str] = field(default_factory=list)
+    body: list[str] = field(default_factory=list)
+    packed: set[str] = field(default_factory=set)
+
+    def alias(self, **types: str) -> None:
+        self.config += [f"using {name} = {text};" for name, text in types.items()]
+
+    def take(self, role: str) -> str:
+        """Makes an operand an input, and returns its element type."""
+        self.inputs[role] = self.variant.form.operands()[role].dtype
+        return type_name(self.inputs[role])
+
+    def strides(self, role: str) -> str:
+        """Of an input with the result's rank. A constant rank saves a buffer."""
+        return f"{{&{role}_strides[0], {self.variant.rank}}}"
+
+    @property
+    def buffers(self) -> int:
+        body = "\n".join(self.body)
+        return len(self.outputs) + sum(1 + len(_injected(each, body)) for each in self.inputs)
+
+    def finish(self, threads: int, shared_bytes: int = 0) -> KernelSource:
+        """The config must have named a `Loop`, which has the kernel's `Storage`."""
+        assert self.buffers <= METAL_BUFFERS, f"{self.name} would bind {self.buffers} buffers"
+        # Named after the kernel, so that a plan's two kernels can share a translation unit.
+        config = [
+            f"namespace steelkit {{ namespace {self.name} {{",
+            *self.config,
+            f'static_assert(Loop::kThreads == {threads}, "launched with the wrong thread count");',
+            "} }",
+        ]
+        includes, storage = self.includes, "threadgroup config::Loop::Storage storage;"
+        if self.variant.is_cuda:
+            includes = ["hopper/msl.h", *includes]
+            storage = "auto& storage = steelkit::shared_storage<config::Loop::Storage>();"
+            # MLX writes the signature. This is the only way to give it launch bounds.
+            bounds = f"{threads}, 1" if shared_bytes else f"{threads}"
+            config += [
+                "#undef __global__",
+                f"#define __global__ __attribute__((global)) __launch_bounds__({bounds})",
+            ]
+        lines = [f"namespace config = steelkit::{self.name};", storage, _WORKER, *self.body]
+        return KernelSource(
+            f"steelkit_{self.name}",
+            self.inputs,
+            self.outputs,
+            tuple(includes),
+            "\n".join(config) + "\n",
+            textwrap.indent("\n".join(lines), "  ") + "\n",
+            threads,
+            shared_bytes,
+            frozenset(self.packed),
+        )

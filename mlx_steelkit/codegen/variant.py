@@ -1,0 +1,57 @@
+"""All that a plan's source depends on. Sizes are not part of it."""
+
+from typing import NamedTuple
+
+from mlx_steelkit.dispatch.plan import Layer, Loop, Plan, Tile
+from mlx_steelkit.dispatch.problem import Gemm, Masking, Segmenting
+
+# The loops that leave out the edge code of an axis whose tiles are all whole.
+_SPECIALISED = ("staged", "fragments", "whole_tile")
+
+
+class Variant(NamedTuple):
+    layer: Layer
+    loop: Loop
+    tile: Tile
+    form: Gemm  # without its sizes
+    axes: int  # batch axes that the kernel walks
+    rank: int  # of the result, where an input besides A and B has the batch's axes
+    whole: tuple[bool, bool, bool]
+    ways: int  # threads that share one split-K sum; 0 without split-K
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.layer == "hopper"
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.loop in ("tma", "cp_async")
+
+
+def variant_of(plan: Plan) -> Variant:
+    assert plan.schedule is not None
+    layer, loop, tile, parts = plan.schedule
+    problem = plan.problem
+    spreads = {problem.addend, *(spread for spread, _ in problem.inputs)}
+    is_ranked = problem.wiring is not None or spreads & {"row", "full"}
+    return Variant(
+        layer,
+        loop,
+        tile,
+        problem.without_sizes(),
+        # One and two batch axes, the common cases, share a kernel.
+        axes=problem.batch_axes and max(2, problem.batch_axes),
+        rank=len(problem.batch) + 2 if is_ranked else 0,
+        whole=_whole(problem, tile) if loop in _SPECIALISED else (False, False, False),
+        ways=0 if parts == 1 else 8 if parts >= 16 else 1,
+    )
+
+
+def _whole(problem: Gemm, tile: Tile) -> tuple[bool, bool, bool]:
+    wiring = problem.wiring
+    span = wiring.block if isinstance(wiring, Masking) else int(isinstance(wiring, Segmenting))
+    return (
+        problem.m % tile.bm == 0,
+        problem.n % tile.bn == 0,
+        problem.k % tile.bk == 0 and span % tile.bk == 0,
+    )

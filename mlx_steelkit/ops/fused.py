@@ -1,0 +1,202 @@
+"""A product followed by a user's element-wise function.
+
+The kernel is only the forward pass. Derivatives are MLX's own, of the same function applied to the
+product computed again in float32.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import mlx.core as mx
+
+from mlx_steelkit.dispatch.problem import Shape
+from mlx_steelkit.dtypes import dtype_name, dtype_named, is_floating
+from mlx_steelkit.ops.call import Call, Stream, given
+from mlx_steelkit.ops.product import form_of, prepare_on, product, signature_of
+from mlx_steelkit.ops.shapes import broadcast
+from mlx_steelkit.runtime import routing, stock
+from mlx_steelkit.runtime.context import Route, current_route
+from mlx_steelkit.tracer.graph import checked_result
+from mlx_steelkit.tracer.trace import Trace, trace, widened
+from mlx_steelkit.tracer.tracers import any_traced
+
+Epilogue = Callable[..., mx.array]
+Operands = Sequence[mx.array | float]
+
+_STOCK = Route("stock")
+
+
+def run(
+    call: Call,
+    arrays: Sequence[mx.array],
+    function: Epilogue | None,
+    operands: Operands,
+    out_dtype: mx.Dtype | None,
+    stream: Stream = None,
+) -> mx.array:
+    """What every op ends in."""
+    if out_dtype is not None:
+        if not isinstance(out_dtype, mx.Dtype):
+            raise TypeError(f"[{call.op}] out_dtype must be an mx.Dtype, not {out_dtype!r}")
+        call = call._replace(out_dtype=out_dtype)
+    if not isinstance(operands, tuple | list):
+        raise TypeError(f"[{call.op}] operands must be a tuple, not {type(operands).__name__}")
+    if function is None:
+        if operands:
+            raise ValueError(
+                f"[{call.op}] operands are arguments for an epilogue, and there is none"
+            )
+        return product(call, current_route(), stream, *arrays)
+    with contextlib.nullcontext() if stream is None else mx.stream(stream):
+        return _fused(call, current_route(), stream, arrays, function, operands)
+
+
+def _fused(
+    call: Call,
+    route: Route,
+    stream: Stream,
+    arrays: Sequence[mx.array],
+    function: Epilogue,
+    given_operands: Operands,
+) -> mx.array:
+    signature = signature_of(call, arrays)
+    problem, shape, _ = form_of(call, signature)
+    what = f"[{call.op}] {'activation' if problem.gated else 'epilogue'}"
+    if not callable(function):
+        raise TypeError(f"{what} must be a function, not {type(function).__name__}")
+    if "complex" in problem.dtype:
+        raise ValueError(f"{what} takes float32, and the product is {problem.dtype}")
+    operands = [_operand(call, i, x, shape) for i, x in enumerate(given_operands)]
+    traced, arguments = trace(what, function, 1 + problem.gated, shape, operands)
+
+    if traced.program is None:
+        plan = routing.without_kernel(problem, route, str(traced.obstacle))
+    else:
+        inputs = traced.inputs(arguments)
+        signature += tuple([(x.shape, x.dtype) for x in inputs])
+        plan, launch = prepare_on(call._replace(program=traced.program), route, signature, stream)
+    if route.session:
+        route.session.record(plan)
+
+    dtype = dtype_named(problem.result_dtype)
+    if plan.schedule is None or (route.session and route.session.dry):
+        sums = _sums(call, _STOCK, stream, dtype_named(stock.working_dtype(problem)), *arrays)
+        if traced.program and traced.is_pure and mx.default_device() == mx.gpu:
+            return _compiled(_forward, traced, dtype)(*sums, *arguments)
+        result = function(*(y.astype(mx.float32) for y in sums), *map(widened, operands))
+        return checked_result(result, shape, what).astype(dtype)
+
+    if not any_traced(*arrays, *arguments):
+        return launch(*arrays, *inputs)
+    count = len(arrays)
+    fused = mx.custom_function(lambda *xs: launch(*xs[:count], *traced.inputs(xs[count:])))
+    _add_rules(fused, call, route, stream, traced, dtype_named(problem.dtype), dtype)
+    return cast(mx.array, fused(*arrays, *arguments))
+
+
+def _operand(call: Call, index: int, x: Any, shape: Shape) -> mx.array:
+    if isinstance(x, int | float):
+        return mx.array(x)
+    if not isinstance(x, mx.array):
+        raise TypeError(
+            f"[{call.op}] operands[{index}] must be an mx.array or a number, not {type(x).__name__}"
+        )
+    if x.shape != shape[len(shape) - x.ndim :] and broadcast(x.shape, shape) != shape:
+        raise ValueError(
+            f"[{call.op}] operands[{index}] must broadcast to the result's shape {shape}, but has "
+            f"shape {x.shape}. An array to index can be captured instead."
+        )
+    return widened(x) if dtype_name(x.dtype) == "float64" else x
+
+
+def _sums(
+    call: Call, route: Route, stream: Stream, dtype: mx.Dtype, *arrays: mx.array
+) -> list[mx.array]:
+    """The product without the function; two of them if it is gated."""
+    call = call._replace(out_dtype=dtype)
+    if "up" not in call.roles:
+        return [product(call, route, stream, *arrays)]
+    named = dict(zip(call.roles, arrays, strict=True))
+    # Each side must promote as the two do together.
+    x = named["a"].astype(mx.result_type(*(x for role, x in named.items() if role != "rhs")))
+    found = []
+    for b, c in (("b", "c"), ("up", "up_bias")):
+        roles, side = given(a=x, b=named[b], rhs=named.get("rhs"), c=named.get(c))
+        found.append(product(call._replace(op="linear", roles=roles), route, stream, *side))
+    return found
+
+
+def _add_rules(
+    fused: Any,
+    call: Call,
+    route: Route,
+    stream: Stream,
+    traced: Trace,
+    working: mx.Dtype,
+    dtype: mx.Dtype,
+) -> None:
+    count = len(call.roles)
+    sums = functools.partial(_sums, call, route, stream)
+
+    def unfused(*arrays: mx.array) -> mx.array:
+        traced.require_unchanged()
+        return _forward(traced, dtype, *sums(mx.float32, *arrays[:count]), *arrays[count:])
+
+    def vjp(primals: Sequence[mx.array], cotangent: mx.array, _: Any) -> tuple[mx.array, ...]:
+        traced.require_unchanged()
+        backward = functools.partial(_backward, traced, working)
+        if traced.is_pure and mx.default_device() == mx.gpu:
+            backward = _compiled(_backward, traced, working)  # type: ignore[assignment]
+        # The second product is never evaluated unless the derivative reads it.
+        found = backward(*sums(mx.float32, *primals[:count]), *primals[count:], cotangent)
+        of_sums = found[: traced.sums]
+        of_arrays = _gradients(functools.partial(sums, working), primals[:count], of_sums)
+        return (*of_arrays, *found[traced.sums :])
+
+    def jvp(primals: Sequence[mx.array], tangents: Sequence[mx.array | None]) -> mx.array:
+        moved = {i: t for i, t in enumerate(tangents) if t is not None and is_floating(primals[i])}
+        along = _in_terms_of(unfused, primals, list(moved))
+        return mx.jvp(along, [primals[i] for i in moved], list(moved.values()))[1][0]
+
+    fused.vjp(vjp)
+    fused.jvp(jvp)
+    fused.vmap(lambda inputs, axes: (mx.vmap(unfused, tuple(axes))(*inputs), 0))
+
+
+def _forward(traced: Trace, dtype: mx.Dtype, *arrays: mx.array) -> mx.array:
+    return traced(*arrays).astype(dtype)
+
+
+def _backward(traced: Trace, working: mx.Dtype, *arrays: mx.array) -> list[mx.array]:
+    """From the sums, the arguments and a cotangent, to the gradients of the first two."""
+    *primals, cotangent = arrays
+    found = _gradients(functools.partial(_forward, traced, cotangent.dtype), primals, [cotangent])
+    return [x.astype(working) if i < traced.sums else x for i, x in enumerate(found)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(function: Callable[..., Any], traced: Trace, dtype: mx.Dtype) -> Callable[..., Any]:
+    return mx.compile(lambda *arrays: function(traced, dtype, *arrays))
+
+
+def _gradients(
+    function: Callable[..., Any], primals: Sequence[mx.array], cotangents: Sequence[mx.array]
+) -> list[mx.array]:
+    """mx.vjp, with zeros for arrays that are not floating-point."""
+    wanted = [i for i, x in enumerate(primals) if is_floating(x)]
+    along = _in_terms_of(function, primals, wanted)
+    found = mx.vjp(along, [primals[i] for i in wanted], list(cotangents))[1]
+    by_place = dict(zip(wanted, found, strict=True))
+    return [by_place[i] if i in by_place else mx.zeros_like(x) for i, x in enumerate(primals)]
+
+
+def _in_terms_of(
+    function: Callable[..., Any], arrays: Sequence[mx.array], places: Sequence[int]
+) -> Callable[..., Any]:
+    def partial(*chosen: mx.array) -> Any:
+        by_place = dict(zip(places, chosen, strict=True))
+        return function(*(by_place.get(i, x) for i, x in enumerate(arrays)))
+
+    return partial

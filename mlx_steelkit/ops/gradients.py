@@ -1,0 +1,166 @@
+"""Each wiring's gradients, as further products. Those that nobody wants are never evaluated."""
+
+import math
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from mlx_steelkit.dispatch.problem import Gathering, Gemm, Masking, Segmenting, ceil_div
+from mlx_steelkit.dtypes import is_floating
+from mlx_steelkit.ops.call import Call, given
+from mlx_steelkit.runtime.stock import clamped
+
+# Runs another product under the route of the original call.
+Reenter = Callable[..., mx.array]
+Arrays = dict[str, mx.array]
+
+_MATMUL = Call("matmul")
+_SEGMENTED = Call("segmented_mm", ("a", "b", "segments"))
+# Segments may overlap, so their gradients are summed, this many elements' worth at a time.
+_SEGMENT_CHUNK = 2**26
+
+
+def scaled(x: mx.array, factor: float) -> mx.array:
+    return x if factor == 1 else (x.astype(mx.float32) * factor).astype(x.dtype)
+
+
+def scaled_product(call: Call, reenter: Reenter, alpha: float, *arrays: mx.array) -> mx.array:
+    """alpha * A B, scaled before it is rounded: A B alone might overflow float16."""
+    if alpha == 1:
+        return reenter(call._replace(alpha=1.0, beta=1.0), *arrays)
+    call = call._replace(roles=("a", "b", "c"), alpha=alpha, beta=0.0)
+    return reenter(call, *arrays, mx.zeros((1,), arrays[0].dtype))
+
+
+def _transposed(x: mx.array) -> mx.array:
+    return x.swapaxes(-1, -2)
+
+
+class Backward:
+    def __init__(
+        self, call: Call, problem: Gemm, reenter: Reenter, arrays: Arrays, cotangent: mx.array
+    ) -> None:
+        self.call, self.problem, self.reenter, self.arrays = call, problem, reenter, arrays
+        self.a, self.b = arrays["a"], arrays["b"]
+        self.b_transposed = self.b if call.weight else _transposed(self.b)
+        self.g = cotangent.astype(self.a.dtype)
+
+    def gradients(self) -> Arrays:
+        match self.problem.wiring:
+            case Masking(block):
+                return self._masked(block)
+            case Gathering() as wiring:
+                return self._gathered(wiring)
+            case Segmenting():
+                return self._segmented()
+        return self._dense()
+
+    def _for_b(self, a: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
+        """The factors of B's gradient, in B's own layout."""
+        return (_transposed(g), a) if self.call.weight else (_transposed(a), g)
+
+    def _ones(self, *shape: int) -> mx.array:
+        """A product with these is a float32 sum."""
+        return mx.broadcast_to(mx.array(1, self.g.dtype), shape)
+
+    def _dense(self) -> Arrays:
+        a, g, alpha, beta = self.a, self.g, self.call.alpha, self.call.beta
+        rows = g.flatten(0, -2)
+        # A shared B sums over the batch as well as the rows.
+        factors = self._for_b(a.flatten(0, -2), rows) if self.b.ndim == 2 else self._for_b(a, g)
+        found = {
+            "a": scaled_product(_MATMUL, self.reenter, alpha, g, self.b_transposed),
+            "b": scaled_product(_MATMUL, self.reenter, alpha, *factors),
+        }
+        if self.problem.addend == "column":
+            found["c"] = scaled_product(_MATMUL, self.reenter, beta, self._ones(len(rows)), rows)
+        elif self.problem.addend:
+            found["c"] = scaled(g, beta)
+        return found
+
+    def _masked(self, block: int) -> Arrays:
+        def masked(
+            a: mx.array, b: mx.array, *masks: mx.array | None, wide: bool = False
+        ) -> mx.array:
+            roles, arrays = given(a=a, b=b, mask_out=masks[0], mask_lhs=masks[1], mask_rhs=masks[2])
+            out_dtype = mx.float32 if wide else None
+            return self.reenter(
+                Call("block_masked_mm", roles, block=block, out_dtype=out_dtype), *arrays
+            )
+
+        masks = [self.arrays.get(role) for role in ("mask_out", "mask_lhs", "mask_rhs")]
+        out, lhs, rhs = masks
+        lhs_t, rhs_t = (None if mask is None else _transposed(mask) for mask in (lhs, rhs))
+        for_a, for_b = (self.g, self.b_transposed), (_transposed(self.a), self.g)
+        found = {"a": masked(*for_a, lhs, out, rhs_t), "b": masked(*for_b, rhs, lhs_t, out)}
+        # A mask's entry multiplies a block, so its gradient is a dot product over that block.
+        for role, block_of, factors, others in (
+            ("mask_out", self.g, (self.a, self.b), (lhs, rhs)),
+            ("mask_lhs", self.a, for_a, (out, rhs_t)),
+            ("mask_rhs", self.b, for_b, (lhs_t, out)),
+        ):
+            if role in self.arrays and is_floating(self.arrays[role]):
+                terms = block_of * masked(*factors, None, *others, wide=True)
+                found[role] = _block_sums(terms, block).astype(self.arrays[role].dtype)
+        return found
+
+    def _gathered(self, wiring: Gathering) -> Arrays:
+        problem, a, g = self.problem, self.a, self.g
+        lhs, rhs = self.arrays.get("lhs"), self.arrays.get("rhs")
+        if rhs is None:
+            found = {"a": self.reenter(_MATMUL, g, self.b_transposed)}
+        else:
+            gather = Call("gather_mm", ("a", "b", "rhs"), sorted=wiring.sorted)
+            found = {"a": self.reenter(gather, g, self.b_transposed, rhs)}
+
+        if lhs is not None:
+            # Indices that name no matrix add to a spare one at either end.
+            count = math.prod(wiring.a_batch)
+            places = clamped(lhs, -1, count) + 1
+            sums = mx.zeros((count + 2, problem.m, problem.k)).at[places].add(found["a"])
+            found["a"] = sums[1:-1].reshape(a.shape).astype(a.dtype)
+            a = a.reshape(count, problem.m, problem.k)[clamped(lhs, 0, count - 1)]
+        if rhs is None:
+            return found | {"b": self.reenter(_MATMUL, *self._for_b(a, g))}
+
+        # With the rows in their experts' order, each expert's gradient is one segment of them.
+        experts = clamped(rhs, -1, wiring.experts).reshape(-1)
+        a, g = (x.reshape(problem.matrices, *x.shape[-2:]) for x in (a, g))
+        if not wiring.sorted:
+            order = mx.argsort(experts)
+            experts, a, g = experts[order], a[order], g[order]
+        a, g = a.flatten(0, 1), g.flatten(0, 1)
+        starts = mx.searchsorted(experts, mx.arange(wiring.experts + 1)) * problem.m
+        segments = mx.stack([starts[:-1], starts[1:]], axis=-1)
+        found["b"] = self.reenter(_SEGMENTED, *self._for_b(a, g), segments).reshape(self.b.shape)
+        if problem.addend:
+            found["c"] = self.reenter(_SEGMENTED, self._ones(1, len(g)), g, segments)[:, 0]
+        return found
+
+    def _segmented(self) -> Arrays:
+        """dA = sum over segments of G B^T within the segment's columns, and dB likewise."""
+        problem, block = self.problem, 64
+        ends = clamped(self.arrays["segments"], 0, problem.k).reshape(problem.matrices, 2)
+        g = self.g.reshape(problem.matrices, problem.m, problem.n)
+        call = Call("block_masked_mm", ("a", "b", "mask_out"), block=block, out_dtype=mx.float32)
+        steps = mx.arange(problem.k)
+        chunk = max(1, _SEGMENT_CHUNK // max(1, problem.k * max(problem.m, problem.n)))
+
+        def summed(left: mx.array, right: mx.array) -> mx.array:
+            total = mx.zeros((left.shape[1], problem.k))
+            for first in range(0, problem.matrices, chunk):
+                begin, end = (ends[first : first + chunk, i, None, None] for i in (0, 1))
+                touched = (steps[::block] < end) & (steps[::block] + block > begin)
+                terms = self.reenter(call, left[first : first + chunk], right, touched)
+                total += mx.where((begin <= steps) & (steps < end), terms, 0).sum(0)
+            return total.astype(self.a.dtype)
+
+        return {"a": summed(g, self.b_transposed), "b": summed(_transposed(g), self.a).T}
+
+
+def _block_sums(x: mx.array, block: int) -> mx.array:
+    *batch, rows, cols = x.shape
+    x = mx.pad(x, [(0, 0)] * len(batch) + [(0, -rows % block), (0, -cols % block)])
+    return x.reshape(*batch, ceil_div(rows, block), block, ceil_div(cols, block), block).sum(
+        (-3, -1)
+    )

@@ -1,0 +1,101 @@
+"""A problem in MLX's own operations: the stock route, and what kit kernels are checked against."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import mlx.core as mx
+
+from mlx_steelkit.dispatch.problem import ITEM_BYTES, Gathering, Gemm, Masking, Segmenting
+from mlx_steelkit.dtypes import dtype_named
+
+
+def dense(weight: bool, alpha: float = 1.0, beta: float = 1.0) -> Callable[..., mx.array]:
+    """Takes A, B and perhaps C in any shapes that MLX does."""
+
+    def function(a: mx.array, b: mx.array, c: mx.array | None = None) -> mx.array:
+        if weight:
+            b = b.T if b.ndim == 2 else b.swapaxes(-1, -2)
+        if c is None:
+            return a @ b
+        if a.ndim > 2 and (a.size == 0 or b.ndim == 1):
+            # mx.addmm flattens A's batch, which fails on these.
+            dtype = mx.result_type(a, b, c)
+            return alpha * (a.astype(dtype) @ b) + beta * c.astype(dtype)
+        return mx.addmm(c, a, b, alpha, beta)
+
+    return function
+
+
+def composition(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callable[..., mx.array]:
+    """Takes the problem's operands."""
+    roles, dtype = list(problem.operands()), dtype_named(problem.result_dtype)
+    working = dtype_named(working_dtype(problem))
+
+    def function(*arrays: mx.array) -> mx.array:
+        found = sums(problem, dict(zip(roles, arrays, strict=True)), working, alpha, beta)
+        if problem.program is None:
+            return found[0].astype(dtype)
+        tail = _tail(problem.without_sizes(), mx.default_device() == mx.gpu)
+        return tail(found, arrays[len(arrays) - len(problem.inputs) :])
+
+    return function
+
+
+def working_dtype(problem: Gemm) -> str:
+    """MLX rounds a product to its operands' dtype. A result of another needs float32 ones."""
+    narrow = ITEM_BYTES.get(problem.dtype) == 2
+    return "float32" if narrow and problem.out_dtype else problem.dtype
+
+
+@functools.lru_cache(maxsize=256)
+def _tail(form: Gemm, compiled: bool) -> Callable[..., mx.array]:
+    def tail(found: list[mx.array], inputs: list[mx.array]) -> mx.array:
+        assert form.program is not None
+        return form.program.evaluate(found, inputs).astype(dtype_named(form.result_dtype))
+
+    return mx.compile(tail) if compiled else tail
+
+
+def sums(
+    problem: Gemm,
+    arrays: Mapping[str, mx.array],
+    dtype: mx.Dtype,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+) -> list[mx.array]:
+    """The product with its addend, computed in `dtype`; two of them if it is gated."""
+    if problem.wiring and mx.default_device() == mx.cpu and dtype.size == 2:
+        # Some of these kernels exist there in float32 alone.
+        return [each.astype(dtype) for each in sums(problem, arrays, mx.float32)]
+    found = []
+    for b_role, c_role in (("b", "c"), ("up", "up_bias"))[: 1 + problem.gated]:
+        a, b, *c = (arrays[role].astype(dtype) for role in ("a", b_role, c_role) if role in arrays)
+        if problem.wiring is None:
+            found.append(dense(problem.weight, alpha, beta)(a, b, *c))
+            continue
+        y = _wired(problem, a, b.swapaxes(-1, -2) if problem.weight else b, arrays)
+        found.append(y + c[0][mx.stop_gradient(arrays["rhs"])][..., None, :] if c else y)
+    return found
+
+
+def _wired(problem: Gemm, a: mx.array, b: mx.array, arrays: Mapping[str, mx.array]) -> mx.array:
+    if problem.outputs == 0 or problem.k == 0:
+        return mx.zeros((*problem.batch, problem.m, problem.n), a.dtype)
+    match problem.wiring:
+        case Masking(block):
+            out, left, right = map(arrays.get, ("mask_out", "mask_lhs", "mask_rhs"))
+            return mx.block_masked_mm(a, b, block, out, left, right)
+        case Gathering(sorted=is_sorted):
+            lhs, rhs = arrays.get("lhs"), arrays.get("rhs")
+            return mx.gather_mm(a, b, lhs, rhs, sorted_indices=is_sorted)
+        case Segmenting():
+            return mx.segmented_mm(a, b, clamped(arrays["segments"], 0, problem.k))
+    raise AssertionError(problem.wiring)
+
+
+def clamped(indices: mx.array, low: int, high: int) -> mx.array:
+    """Integers of any dtype, as int32 in [low, high]."""
+    indices = mx.stop_gradient(indices)
+    if indices.dtype.size < 4:
+        indices = indices.astype(mx.int32)
+    return mx.maximum(mx.minimum(indices, high).astype(mx.int64), low).astype(mx.int32)
