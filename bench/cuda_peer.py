@@ -37,6 +37,22 @@ def product(m: int, n: int, k: int, layout: str, copies: int) -> Callable[[], No
     return call
 
 
+def gelu_linear(m: int, n: int, k: int, copies: int) -> Callable[[], None]:
+    """cuBLASLt's fused epilogue, which is the tanh form of GELU and so less work than the kit's."""
+    import torch
+
+    def random(*shape: int) -> "torch.Tensor":
+        return (0.3 * torch.randn(*shape, device="cuda")).bfloat16()
+
+    feed = itertools.cycle([(random(n), random(m, k), random(n, k).T) for _ in range(copies)])
+
+    def call() -> None:
+        torch._addmm_activation(*next(feed), use_gelu=True)
+        torch.cuda.synchronize()
+
+    return call
+
+
 def kernel_times(calls: Mapping[str, Callable[[], None]]) -> dict[str, float]:
     """Median microseconds that each call's kernels ran. Calls take turns, and each one waits."""
     import torch

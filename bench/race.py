@@ -1,0 +1,168 @@
+"""Verifies a case, then times the kit, stock MLX and `auto` in turns, beside a PyTorch peer."""
+
+import argparse
+import functools
+import itertools
+import json
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+import mlx_steelkit as sk
+from bench import cuda_peer
+from mlx_steelkit.dispatch.chips import MLX_VERSION, local_chip
+from mlx_steelkit.runtime.timing import in_turns
+
+ROUNDS = 30
+SHORT_ROUNDS = 150  # where the noisy host sets the time
+# Below this MLX's own overhead hides the kernel, so a row is judged by kernel time.
+SHORT_US = 100
+ROTATION_BYTES = 160 * 2**20  # well past any L2
+AUTO_SLACK = 1.05
+
+Function = Callable[..., mx.array]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    target: float | None  # the least speed-up over stock, on Hopper
+    operands: Callable[[], tuple]  # fresh ones on each call
+    kit: Function
+    stock: Mapping[str, Function]  # the ways to the same result; the fastest is the baseline
+    count_wrong: Callable[..., int]  # given the plan, the kit's result and the operands
+    peer: Callable[[int], Callable[[], None]] | None = None  # given how many copies to rotate
+
+
+@dataclass
+class Result:
+    name: str
+    target: float | None
+    plan: str
+    baseline: str
+    auto_layer: str
+    wall_us: dict[str, float]
+    kernel_us: dict[str, float]
+    extra_bytes: int
+    moved_bytes: int  # of the operands and the result
+
+    def misses(self) -> list[str]:
+        wall, target = self.wall_us, self.target or 0
+        is_short = min(wall["kit"], wall["stock"]) < SHORT_US and bool(self.kernel_us)
+        missed = {
+            "wall clock": speedup(wall) < (min(target, 1) if is_short else target),
+            "kernel time": is_short and speedup(self.kernel_us) < target,
+            "auto": wall["auto"] > AUTO_SLACK * min(wall["kit"], wall["stock"]),
+        }
+        return [name for name, is_missed in missed.items() if is_missed]
+
+
+def speedup(times: Mapping[str, float]) -> float:
+    return times["stock"] / times["kit"] if times else math.nan
+
+
+def random(*shape: int) -> mx.array:
+    return (0.3 * mx.random.normal(shape)).astype(mx.bfloat16)
+
+
+def measure(case: Case) -> Result:
+    first = case.operands()
+    size = sum(x.nbytes for _, x in tree_flatten(first) if isinstance(x, mx.array))
+    copies = [first, *(case.operands() for _ in range(math.ceil(ROTATION_BYTES / size) - 1))]
+    mx.eval(copies)
+
+    with sk.policy("kit"):
+        (plan,) = sk.explain(case.kit, *first)
+        result = case.kit(*first)
+        if wrong := case.count_wrong(plan, result, *first):
+            raise AssertionError(f"{case.name}: {wrong} results are wrong")
+        extra = _extra_bytes(lambda: case.kit(*first))
+        trial = in_turns(case.stock, copies, 5)
+    baseline = min(trial, key=trial.__getitem__)
+    stock = case.stock[baseline]
+
+    seconds = in_turns(
+        {"kit": case.kit, "stock": stock, "auto": case.kit},
+        copies,
+        SHORT_ROUNDS
+        if trial[baseline] < 1.5e-6 * SHORT_US
+        else ROUNDS // (1 + (trial[baseline] > 1e-3)),
+        around=lambda name: sk.policy("auto" if name == "auto" else "kit"),
+    )
+    with sk.policy("auto"):
+        auto_layer = sk.explain(case.kit, *first)[0].layer
+
+    kernel = {}
+    if cuda_peer.available():
+        feed = itertools.cycle(copies)
+        calls = {
+            name: functools.partial(lambda function: mx.eval(function(*next(feed))), function)
+            for name, function in (("kit", case.kit), ("stock", stock))
+        }
+        with sk.policy("kit"):
+            peer = {"torch": case.peer(len(copies))} if case.peer else {}
+            kernel = cuda_peer.kernel_times(calls | peer)
+    wall = {name: 1e6 * value for name, value in seconds.items()}
+    moved = size + result.nbytes
+    return Result(
+        case.name, case.target, str(plan), baseline, auto_layer, wall, kernel, extra, moved
+    )
+
+
+def _extra_bytes(function: Callable[[], mx.array]) -> int:
+    """Peak memory beyond the operands and the result."""
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    result = function()
+    mx.eval(result)
+    return mx.get_peak_memory() - before - result.nbytes
+
+
+def _line(result: Result) -> str:
+    wall, kernel = result.wall_us, result.kernel_us
+    cells = [result.name, *(f"{wall[name]:.1f}" for name in ("kit", "stock", "auto"))]
+    cells.append(f"{speedup(wall):.2f}")
+    cells += [f"{kernel[name]:.1f}" if name in kernel else "" for name in ("kit", "stock", "torch")]
+    cells += [f"{speedup(kernel):.2f}", str(result.target or "")]
+    cells.append(f"{result.moved_bytes / kernel.get('kit', wall['kit']) / 1e3:.0f}")
+    cells += [str(round(result.extra_bytes / 1024)), result.baseline, ", ".join(result.misses())]
+    return "| " + " | ".join(cells) + " |"
+
+
+def main(description: str, cases: Sequence[Case]) -> int:
+    """The exit status is 1 if a row misses its target on Hopper."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", default="", help="rows whose name contains this text")
+    parser.add_argument("--list", action="store_true", help="print the rows' names")
+    parser.add_argument("--json", help="also write the results to this file")
+    arguments = parser.parse_args()
+    chosen = [case for case in cases if arguments.only in case.name]
+    if not chosen:
+        parser.error(f"no row's name holds {arguments.only!r}")
+    if arguments.list:
+        print(*(case.name for case in chosen), sep="\n")
+        return 0
+    warnings.simplefilter("error", sk.FallbackWarning)
+    chip = local_chip()
+    if chip is None:
+        parser.error("this benchmark needs an Apple or Hopper GPU")
+
+    print(f"{mx.device_info()['device_name']}, MLX {MLX_VERSION}, bfloat16, microseconds\n")
+    print(
+        "| Case | Wall: kit | stock | auto | speed-up | Kernel: kit | stock | PyTorch | speed-up "
+        "| Target | GB/s | Extra KB | Stock's call | Misses |\n" + "|---" * 14 + "|"
+    )
+    results = []
+    for case in chosen:
+        results.append(measure(case))
+        print(_line(results[-1]), flush=True)
+        mx.clear_cache()
+    if arguments.json:
+        with open(arguments.json, "w") as file:
+            json.dump([asdict(result) for result in results], file, indent=1)
+    return int(chip.is_hopper and any(result.misses() for result in results))
