@@ -38,8 +38,11 @@ STEELKIT_FUNC float power(float x, float y) { return STEELKIT_PRECISE(pow)(x, y)
 STEELKIT_FUNC float divide(float x, float y) { return x / y; }
 STEELKIT_FUNC float floor_divide(float x, float y) { return floor(x / y); }
 
-// Within two units in the last place.
-STEELKIT_FUNC float fast_divide(float x, float y) { return metal::fast::divide(x, y); }
+// Within 2.5 units in the last place. Past 2^126 the hardware's reciprocal is zero.
+STEELKIT_FUNC float fast_divide(float x, float y) {
+  const float scale = abs(y) > 8e37f ? 0.125f : 1.0f;
+  return metal::fast::divide(x * scale, y * scale);
+}
 
 // Takes the divisor's sign, as in Python.
 STEELKIT_FUNC float remainder(float x, float y) {
@@ -64,7 +67,7 @@ STEELKIT_FUNC float polynomial(float x, float sum, float next, Rest... rest) {
 }
 
 STEELKIT_FUNC float sigmoid(float x) {
-  return fast_divide(1.0f, 1.0f + metal::fast::exp2(-1.44269504f * x));
+  return metal::fast::divide(1.0f, 1.0f + metal::fast::exp2(-1.44269504f * x));
 }
 
 // The quotient undoes the rounding of 1 + x.
@@ -123,13 +126,15 @@ STEELKIT_FUNC T divide(T x, T y) {
 template <typename T>
 STEELKIT_FUNC T floor_divide(T x, T y) {
   const T quotient = divide(x, y);
-  const bool rounded_up = y != T(0) && T(quotient * y) != x && is_negative(x) != is_negative(y);
+  const bool rounded_up = y != T(0) && is_negative(x) != is_negative(y) && T(quotient * y) != x;
   return T(quotient - T(rounded_up));
 }
 
 // MSL leaves % undefined for negative operands.
 template <typename T>
-STEELKIT_FUNC T remainder(T x, T y) { return y == T(0) ? T(0) : T(x - floor_divide(x, y) * y); }
+STEELKIT_FUNC T remainder(T x, T y) {
+  return y == T(0) ? T(0) : T(uint64_t(x) - uint64_t(floor_divide(x, y)) * uint64_t(y));
+}
 
 template <typename T>
 STEELKIT_FUNC T power(T base, T exponent) {
@@ -142,7 +147,7 @@ STEELKIT_FUNC T power(T base, T exponent) {
 }
 
 template <typename T>
-STEELKIT_FUNC T shift_left(T x, T by) { return T(x << (by & (sizeof(T) == 8 ? 63 : 31))); }
+STEELKIT_FUNC T shift_left(T x, T by) { return T(uint64_t(x) << (by & (sizeof(T) == 8 ? 63 : 31))); }
 template <typename T>
 STEELKIT_FUNC T shift_right(T x, T by) { return T(x >> (by & (sizeof(T) == 8 ? 63 : 31))); }
 

@@ -8,6 +8,8 @@ from mlx_steelkit.tracer.program import OPERATIONS, Node, Program
 
 # A main loop calls its epilogue from up to 128 places. Past this cost it is not inlined.
 _MAX_INLINED_COST = 100
+# Signed overflow is undefined, so these are done unsigned. Compilers narrow them again.
+_WRAPPING = ("Add", "Subtract", "Multiply", "Negative", "Square")
 
 
 def declare_epilogue(draft: Draft, batch: str, rows: str, cols: str) -> list[str]:
@@ -106,6 +108,8 @@ def _value(node: Node) -> str:
     if node.op in ("Field", "Take"):
         read = f"at({args[0]})" if args else "get(at)"
         return f"{_held_as(node)}(x{node.value}.{read})"
+    if node.op in _WRAPPING and not node.is_float:
+        args = [f"uint64_t({arg})" for arg in args]
     text = OPERATIONS[node.op].expression.format(*args)
     if node.is_float and node.dtype != "float32":
         return f"float({type_name(node.dtype)}(float({text})))"

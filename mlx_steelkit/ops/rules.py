@@ -84,6 +84,9 @@ def _vmap(
     if not mapped.keys() & {"a", "b", "lhs", "rhs", "segments"}:
         # An addend or a mask may not enlarge the product.
         arrays["a"] = mx.broadcast_to(arrays["a"], (count, *arrays["a"].shape))
+    if call.weight and "b" in mapped:
+        # A weight has no batch axes.
+        call, arrays["b"] = call._replace(weight=False), arrays["b"].swapaxes(-1, -2)
     return reenter(call._replace(sorted=False), *arrays.values())
 
 

@@ -115,7 +115,7 @@ class _Walk:
 
     def _visit_parts(self, value: Any, names: frozenset[str]) -> Any:
         if isinstance(value, types.FunctionType):
-            return self._visit_function(value)
+            return self._visit_function(value, names)
         if type(value) is functools.partial:
             names = names | _names_used_by(value.func)
             self.key.append(tuple(value.keywords))
@@ -139,7 +139,7 @@ class _Walk:
             return getattr(value, "_make", type(value))(items)
         return self._visit_attributes(value, names)
 
-    def _visit_function(self, function: types.FunctionType) -> types.FunctionType:
+    def _visit_function(self, function: types.FunctionType, names: frozenset[str]) -> Function:
         code = _read(function.__code__)
         self.key.append(function.__code__)
         if code.has_effects:
@@ -158,10 +158,14 @@ class _Walk:
         cells = [self._visit_cell(cell, code.names) for cell in function.__closure__ or ()]
         defaults = function.__defaults__ and self.visit(function.__defaults__, code.names)
         keywords = function.__kwdefaults__ and self.visit(function.__kwdefaults__, code.names)
+        own = vars(function)
+        self.is_closed &= own.keys() <= {"__wrapped__"} and "__wrapped__" not in names
+        attributes = {name: self.visit(own[name], names) for name in sorted(names & own.keys())}
         if self._replacements is None:
             return function
         copied = types.FunctionType(function.__code__, seen, None, defaults, tuple(cells))
         copied.__kwdefaults__ = keywords
+        vars(copied).update(own | attributes)
         return copied
 
     def _visit_cell(self, cell: types.CellType, names: frozenset[str]) -> types.CellType:
@@ -176,22 +180,25 @@ class _Walk:
         """An mlx.nn.Module is a dict, and keeps its arrays and children as items."""
         if isinstance(value, type) or not isinstance(getattr(value, "__dict__", None), dict):
             return value
+        if hasattr(type(value), "__del__"):  # a copy would release what the original holds
+            return value
         pending = {*names, "__call__"}
         while pending:
             more = _names_used_by(getattr(type(value), pending.pop(), None)) - names
             names, pending = names | more, pending | more
         stores = [vars(value), value] if isinstance(value, dict) else [vars(value)]
         wanted = [(i, name) for i, store in enumerate(stores) for name in sorted(names & {*store})]
-        if not wanted:
+        parts = [self.visit(stores[i][name], names) for i, name in wanted]
+        if not wanted or self._replacements is None:
             return value
         try:
             copied = copy.copy(value)
-        except TypeError:
+        except Exception:  # its own hooks may raise anything
             return value
-        if copied is value:
+        if vars(copied) is vars(value):
             return value
-        for i, name in wanted:
-            (vars(copied), copied)[i][name] = self.visit(stores[i][name], names)
+        for (i, name), part in zip(wanted, parts, strict=True):
+            (vars(copied), copied)[i][name] = part
         return copied
 
 

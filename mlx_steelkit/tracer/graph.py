@@ -1,11 +1,12 @@
 """A function's MLX primitives, from `mx.export_function`, and the check that it is element-wise."""
 
 import contextvars
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -23,6 +24,7 @@ _ELEMENTWISE |= {"Conjugate", "ConvertFP8", "Imag", "Real", "View"}  # though no
 # MLX walks a graph by recursion. A function that returns this soon cannot have overgrown a stack.
 _SAFE_SECONDS = 0.003
 _LARGE_STACK, _SAFE_SECONDS_THERE = 512 * 2**20, 0.25
+_THREAD = "steelkit-tracer"
 _stack_size_lock = threading.Lock()
 
 
@@ -64,19 +66,26 @@ def export(function: Callable[..., Any], placeholders: Sequence[mx.array], what:
         return _export(function, placeholders, what, _SAFE_SECONDS)
     except _TookTooLong:
         pass
-    context = contextvars.copy_context()
-    with ThreadPoolExecutor(1) as pool:
-        with _stack_size_lock:
-            usual = threading.stack_size(_LARGE_STACK)
-            try:
-                again = partial(_export, function, placeholders, what, _SAFE_SECONDS_THERE)
-                future = pool.submit(lambda: context.run(again))
-            finally:
-                threading.stack_size(usual)
+    again = partial(_export, function, placeholders, what, _SAFE_SECONDS_THERE)
+    try:
+        if threading.current_thread().name.startswith(_THREAD):
+            return again()
+        return _large_stack(os.getpid()).submit(contextvars.copy_context().run, again).result()
+    except _TookTooLong:
+        raise Unfusable(f"builds primitives for over {_SAFE_SECONDS_THERE} s") from None
+
+
+@cache
+def _large_stack(process: int) -> Executor:
+    """Kept, since MLX makes a stream for each thread and never frees it."""
+    pool = ThreadPoolExecutor(1, _THREAD)
+    with _stack_size_lock:
+        usual = threading.stack_size(_LARGE_STACK)
         try:
-            return future.result()
-        except _TookTooLong:
-            raise Unfusable(f"builds primitives for over {_SAFE_SECONDS_THERE} s") from None
+            pool.submit(int)  # starts the thread
+        finally:
+            threading.stack_size(usual)
+    return pool
 
 
 def _export(

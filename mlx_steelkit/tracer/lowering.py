@@ -35,8 +35,8 @@ _PICKED_BY_ARGUMENT = {
     "BitwiseBinary": ("And", "Or", "Xor", "LeftShift", "RightShift"),
 }
 _VIEWS = RESHAPES | {"Slice", "Split", "Transpose"}
-# A quotient that is off by a unit in the last place could change these by a whole step.
-_STEPS = {"Floor", "Ceil", "Round", "Remainder", "FloorDivide", "Equal", "NotEqual"}
+_ROUNDINGS = {"Floor", "Ceil", "Round"}
+_STEPS = _ROUNDINGS | {"Remainder", "FloorDivide", "DivMod", "Sign"}
 _SMALL_POWERS = (2, 3, 4)
 
 View = tuple[str, Any]  # a key of _APPLY, and its argument
@@ -90,10 +90,7 @@ class _Lowering:
         self._graph, self._sums, self._dtypes, self._literal = graph, sums, dtypes, literal
         self._arguments = {value.name: i for i, value in enumerate(graph.inputs)}
         self._makers = {value.name: each for each in graph.primitives for value in each.outputs}
-        self._exact = any(
-            each.name in _STEPS or (each.name == "AsType" and "int" in str(each.outputs[0].dtype))
-            for each in graph.primitives
-        )
+        self._exact = _before_steps(graph)
         self._nodes: dict[Node, int] = {}
         self._inputs: dict[Any, tuple[int, Input, Source]] = {}
         self._numbers: dict[str, list[Any]] = {}
@@ -143,7 +140,7 @@ class _Lowering:
 
         primitive = self._makers[value.name]
         name, inputs = primitive.name, primitive.inputs
-        if name in COPIES:
+        if name in COPIES or (name in _ROUNDINGS and "float" not in dtype):
             return self._emit("AsType", dtype, (yield inputs[0], path))
         if name in _VIEWS:
             return (yield inputs[0], path.after(*_views(primitive, value)))
@@ -160,10 +157,15 @@ class _Lowering:
 
         if name in _PICKED_BY_ARGUMENT:
             name = _PICKED_BY_ARGUMENT[name][primitive.arguments[0]]
-        elif name == "Divide" and "float" in dtype and not self._exact:
+        elif name == "DivMod":
+            name = ("FloorDivide", "Remainder")[primitive.outputs.index(value)]
+        elif name == "Divide" and "float" in dtype and value.name not in self._exact:
             name = "FastDivide"
         if name not in OPERATIONS or (name == "Equal" and any(primitive.arguments)):
-            raise Unfusable(f"uses {primitive.name}, which no kernel implements")
+            raise Unfusable(
+                f"uses {primitive.name}, which no kernel implements. An array that does not "
+                "depend on the product can be computed first, and passed in operands="
+            )
         args = []
         for each in inputs:
             args.append((yield each, path))
@@ -240,6 +242,16 @@ class _Lowering:
         index = self._emit("Literal", "int32", value=len(numbers) - 1)
         slot = self._slot(kind, Input(kind, is_table=True), Source(0))
         return self._emit("AsType", dtype, self._emit("Take", kind, index, value=slot))
+
+
+def _before_steps(graph: Graph) -> set[str]:
+    """The values in which a unit in the last place could change the result by a whole step."""
+    found: set[str] = set()
+    for each in reversed(graph.primitives):
+        is_step = each.name in _STEPS or "float" not in dtype_name(each.outputs[0].dtype)
+        if is_step or any(value.name in found for value in each.outputs):
+            found.update(value.name for value in each.inputs)
+    return found
 
 
 def _views(primitive: Primitive, output: Value) -> list[View]:
