@@ -71,6 +71,15 @@ def _fused(
     operands = [_operand(call, i, x, shape) for i, x in enumerate(given_operands)]
     traced, arguments = trace(what, function, 1 + problem.gated, shape, operands)
 
+    dtype = dtype_named(problem.result_dtype)
+
+    def unfused(sums: Sequence[mx.array]) -> mx.array:
+        result = function(*(y.astype(mx.float32) for y in sums), *map(widened, operands))
+        return checked_result(result, shape, what).astype(dtype)
+
+    if not traced.is_vetted and route.policy == "kit":
+        # As when mx.checkpoint runs the call again. Its gradient needs these sums anyway.
+        return unfused(_sums(call, route, stream, mx.float32, *arrays))
     if traced.program is None:
         plan = routing.without_kernel(problem, route, str(traced.obstacle))
     else:
@@ -80,13 +89,11 @@ def _fused(
     if route.session:
         route.session.record(plan)
 
-    dtype = dtype_named(problem.result_dtype)
     if plan.schedule is None or (route.session and route.session.dry):
         sums = _sums(call, _STOCK, stream, dtype_named(stock.working_dtype(problem)), *arrays)
         if traced.program and traced.is_pure and mx.default_device() == mx.gpu:
-            return _compiled(_forward, traced, dtype)(*sums, *arguments)
-        result = function(*(y.astype(mx.float32) for y in sums), *map(widened, operands))
-        return checked_result(result, shape, what).astype(dtype)
+            return _compiled(traced, dtype)(*sums, *arguments)
+        return unfused(sums)
 
     if not any_traced(*arrays, *arguments):
         return launch(*arrays, *inputs)
@@ -146,12 +153,10 @@ def _add_rules(
 
     def vjp(primals: Sequence[mx.array], cotangent: mx.array, _: Any) -> tuple[mx.array, ...]:
         traced.require_unchanged()
-        backward = functools.partial(_backward, traced, working)
-        if traced.is_pure and mx.default_device() == mx.gpu:
-            backward = _compiled(_backward, traced, working)  # type: ignore[assignment]
         # The second product is never evaluated unless the derivative reads it.
-        found = backward(*sums(mx.float32, *primals[:count]), *primals[count:], cotangent)
-        of_sums = found[: traced.sums]
+        again = [*sums(mx.float32, *primals[:count]), *primals[count:]]
+        found = _gradients(functools.partial(_forward, traced, dtype), again, [cotangent])
+        of_sums = [x.astype(working) for x in found[: traced.sums]]
         of_arrays = _gradients(functools.partial(sums, working), primals[:count], of_sums)
         return (*of_arrays, *found[traced.sums :])
 
@@ -169,16 +174,9 @@ def _forward(traced: Trace, dtype: mx.Dtype, *arrays: mx.array) -> mx.array:
     return traced(*arrays).astype(dtype)
 
 
-def _backward(traced: Trace, working: mx.Dtype, *arrays: mx.array) -> list[mx.array]:
-    """From the sums, the arguments and a cotangent, to the gradients of the first two."""
-    *primals, cotangent = arrays
-    found = _gradients(functools.partial(_forward, traced, cotangent.dtype), primals, [cotangent])
-    return [x.astype(working) if i < traced.sums else x for i, x in enumerate(found)]
-
-
 @functools.lru_cache(maxsize=1024)
-def _compiled(function: Callable[..., Any], traced: Trace, dtype: mx.Dtype) -> Callable[..., Any]:
-    return mx.compile(lambda *arrays: function(traced, dtype, *arrays))
+def _compiled(traced: Trace, dtype: mx.Dtype) -> Callable[..., mx.array]:
+    return mx.compile(functools.partial(_forward, traced, dtype))
 
 
 def _gradients(

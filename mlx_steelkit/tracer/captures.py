@@ -114,6 +114,8 @@ class _Walk:
         return value
 
     def _visit_parts(self, value: Any, names: frozenset[str]) -> Any:
+        if value.__class__ is not type(value):
+            return self._visit_wrapper(value, names)
         if isinstance(value, types.FunctionType):
             return self._visit_function(value, names)
         if type(value) is functools.partial:
@@ -138,6 +140,17 @@ class _Walk:
             items = [self.visit(item, names) for item in value]
             return getattr(value, "_make", type(value))(items)
         return self._visit_attributes(value, names)
+
+    def _visit_wrapper(self, wrapper: Any, names: frozenset[str]) -> Any:
+        """What mx.compile and mx.grad return poses as the function inside, so cannot be copied."""
+        inside = _Walk(None)
+        inside._open, inside.key = self._open, self.key
+        if is_function := isinstance(wrapper, types.FunctionType):
+            self.key.append(wrapper)
+            inside._visit_function(wrapper, names)
+        self.is_closed &= is_function and inside.is_closed and inside.is_literal
+        self.is_closed &= not inside.arrays
+        return wrapper
 
     def _visit_function(self, function: types.FunctionType, names: frozenset[str]) -> Function:
         code = _read(function.__code__)

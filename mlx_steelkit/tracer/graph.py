@@ -16,7 +16,7 @@ from mlx_steelkit.tracer.program import OPERATIONS
 Shape = tuple[int, ...]
 
 RESHAPES = frozenset(("Broadcast", "ExpandDims", "Flatten", "Reshape", "Squeeze", "Unflatten"))
-COPIES = frozenset(("Contiguous", "Copy", "Full", "StopGradient"))
+COPIES = frozenset(("Copy", "Full", "StopGradient"))
 LOOKUPS = frozenset(("Gather", "GatherAxis"))
 _ELEMENTWISE = {*OPERATIONS, *COPIES, "BitwiseBinary", "DivMod"}
 _ELEMENTWISE |= {"Conjugate", "ConvertFP8", "Imag", "Real", "View"}  # though no kernel has them
@@ -108,7 +108,8 @@ def _export(
         mx.export_function(events.append, traced, *placeholders)
     except (RuntimeError, ValueError) as error:
         if returned:
-            raise Unfusable(f"has a primitive that MLX cannot export ({error})") from error
+            hint = ". Write ~x as -1 - x" if "BitwiseInvert" in str(error) else ""
+            raise Unfusable(f"has a primitive that MLX cannot export ({error}){hint}") from error
         if "Attempting to eval" in str(error) or "length-1 arrays" in str(error):
             raise BranchError(
                 f"{what} asks for the value of a traced array, as a Python `if`, `and`, `max` or "
@@ -143,7 +144,7 @@ def checked_result(result: Any, shape: Shape, what: str) -> mx.array:
 def require_elementwise(graph: Graph, sums: int, what: str) -> None:
     """Each result may depend only on the product's value at its own position."""
     follows = {value.name for value in graph.inputs[:sums]}
-    extents = _without_ones(graph.output.shape)
+    extents = without_ones(graph.output.shape)
     for primitive in graph.primitives:
         moved = [value.name in follows for value in primitive.inputs]
         if not any(moved):
@@ -153,7 +154,7 @@ def require_elementwise(graph: Graph, sums: int, what: str) -> None:
             or primitive.name in RESHAPES
             or (primitive.name in LOOKUPS and not moved[0])
         )
-        if not keeps_places or any(_without_ones(v.shape) != extents for v in primitive.outputs):
+        if not keeps_places or any(without_ones(v.shape) != extents for v in primitive.outputs):
             raise ValueError(
                 f"{what} must be element-wise, but applies {primitive.name} to the product. "
                 "Reduce or reshape the result afterwards."
@@ -161,5 +162,5 @@ def require_elementwise(graph: Graph, sums: int, what: str) -> None:
         follows.update(value.name for value in primitive.outputs)
 
 
-def _without_ones(shape: Shape) -> Shape:
+def without_ones(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)

@@ -23,6 +23,7 @@ from mlx_steelkit.tracer.graph import (
     Shape,
     Unfusable,
     Value,
+    without_ones,
 )
 from mlx_steelkit.tracer.program import OPERATIONS, Input, Node, Program
 
@@ -154,6 +155,10 @@ class _Lowering:
             for _ in range(1, int(cast(float, self._number(inputs[1])))):
                 power = self._emit("Multiply", dtype if "int" in dtype else "float32", power, base)
             return self._emit("AsType", dtype, power)
+        for one, other in (inputs, inputs[::-1]) if (name, dtype) == ("Add", "float32") else ():
+            maker = self._makers.get(other.name)
+            if maker and maker.name == "Erf" and self._number(one) == 1:
+                return self._emit("OnePlusErf", dtype, (yield maker.inputs[0], path))
 
         if name in _PICKED_BY_ARGUMENT:
             name = _PICKED_BY_ARGUMENT[name][primitive.arguments[0]]
@@ -207,19 +212,18 @@ class _Lowering:
         return (yield table, _Path((), flat))
 
     def _read(self, key: Any, origin: int | mx.array, path: _Path) -> int:
-        views = list(path.views)
-        if path.element is not None:
-            views.append(("reshape", (-1,)))
-        while views and views[-1][0] == "broadcast":
-            views.pop()
-        dtype = _supported(self._dtypes[origin] if isinstance(origin, int) else origin.dtype)
         is_table = path.element is not None
-        slot = self._slot((key, *views), Input(dtype, is_table), Source(origin, tuple(views)))
+        if isinstance(origin, int):
+            shape, dtype = self._graph.inputs[self._sums + origin].shape, self._dtypes[origin]
+        else:
+            shape, dtype = origin.shape, origin.dtype
+        views, kind = _fewest(shape, path.views, is_table), Input(_supported(dtype), is_table)
+        slot = self._slot((key, is_table, views), kind, Source(origin, views))
         if len(self._inputs) - len(self._numbers) > MAX_ARRAYS:
             raise Unfusable(f"reads more than {MAX_ARRAYS} arrays, which is the limit")
         if path.element is None:
-            return self._emit("Field", dtype, value=slot)
-        return self._emit("Take", dtype, path.element, value=slot)
+            return self._emit("Field", kind.dtype, value=slot)
+        return self._emit("Take", kind.dtype, path.element, value=slot)
 
     def _slot(self, key: Any, kind: Input, source: Source) -> int:
         return self._inputs.setdefault(key, (len(self._inputs), kind, source))[0]
@@ -268,6 +272,40 @@ def _views(primitive: Primitive, output: Value) -> list[View]:
         return [("slice", ((None,),) * (axis % len(before)) + (ends,))]
     kind = "broadcast" if primitive.name == "Broadcast" else "reshape"
     return [(kind, output.shape)] if output.shape != before else []
+
+
+def _fewest(shape: Shape, views: Sequence[View], is_table: bool) -> tuple[View, ...]:
+    """The same elements with broadcasts put off, so that equal reads share an input.
+
+    A table ends flat. Anything else is left to broadcast to the result.
+    """
+    kept: list[View] = []
+    own = spread = shape  # what `shape` is yet to be reshaped to, and then broadcast to
+
+    def settle() -> None:
+        kept.extend([("reshape", own)] * (own != shape) + [("broadcast", spread)] * (spread != own))
+
+    for kind, argument in views:
+        if kind == "broadcast":
+            spread = argument
+        elif kind == "reshape" and without_ones(argument) == without_ones(spread):
+            padded = (1,) * (len(spread) - len(own)) + own
+            sizes = iter([size for size, full in zip(padded, spread, strict=True) if full != 1])
+            own, spread = tuple(1 if full == 1 else next(sizes) for full in argument), argument
+        else:
+            settle()
+            kept.append((kind, argument))
+            own = spread = shape = _APPLY[kind](mx.zeros(spread), argument).shape
+    if is_table:
+        if math.prod(own) != math.prod(spread):
+            settle()
+            shape = spread
+        own = (math.prod(spread),)
+    elif own == (1,) * (len(own) - len(shape)) + shape:
+        own = shape
+    spread = own
+    settle()
+    return tuple(kept)
 
 
 def _supported(dtype: mx.Dtype) -> str:

@@ -1,5 +1,6 @@
 """Traces a user's function for one call."""
 
+import contextlib
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class Trace:
     blanks: Sequence[mx.array] = ()  # what the snapshot has captured
     program: Program | None = None
     obstacle: str | None = None  # why there is no program
+    is_vetted: bool = True  # or else it may have captured a tracer, and there was no telling
     sources: list[Source] = field(default_factory=list)
 
     def inputs(self, arguments: Sequence[mx.array]) -> list[mx.array]:
@@ -58,12 +60,18 @@ class Trace:
         """A gradient runs the function again, perhaps after state that it reads has moved on."""
         if self.is_pure:
             return
-        program, sources = _lower(self, literal=False)
-        if program != self.program or not all(map(_same, sources, self.sources)):
-            raise ValueError(
-                f"{self.what} reads state that changed between the call and its gradient. "
-                "Pass that value in operands=."
-            )
+        with contextlib.suppress(Unfusable):
+            exported = graph.export(self, self.placeholders(), self.what)
+            program, sources = self.lowered(exported, literal=False)
+            if program == self.program and all(map(_same, sources, self.sources)):
+                return
+        raise ValueError(
+            f"{self.what} reads state that changed between the call and its gradient. "
+            "Pass that value in operands=."
+        )
+
+    def lowered(self, exported: graph.Graph, literal: bool) -> tuple[Program, list[Source]]:
+        return lower(exported, self.sums, [dtype for _, dtype in self.signature], literal)
 
 
 def widened(x: mx.array) -> mx.array:
@@ -104,24 +112,29 @@ def _slot(key: Hashable) -> list[Trace]:
 
 
 def _complete(traced: Trace, literal: bool) -> Trace:
+    placeholders = traced.placeholders()
     try:
-        traced.program, traced.sources = _lower(traced, literal)
+        exported = graph.export(traced, placeholders, traced.what)
+        graph.require_elementwise(exported, traced.sums, traced.what)
+        if not traced.is_pure:
+            _require_no_tracer(traced, placeholders)
+        traced.program, traced.sources = traced.lowered(exported, literal)
     except Unfusable as why:
         traced.obstacle = f"{traced.what.partition('] ')[2]} {why}"
     return traced
 
 
-def _lower(traced: Trace, literal: bool) -> tuple[Program, list[Source]]:
-    placeholders = traced.placeholders()
-    exported = graph.export(traced, placeholders, traced.what)
-    graph.require_elementwise(exported, traced.sums, traced.what)
-    if not traced.is_pure and is_traced(traced(*placeholders)):
-        if is_traced(mx.zeros(1)):
-            raise Unfusable("reads objects, which cannot be vetted while mx.compile is disabled")
+def _require_no_tracer(traced: Trace, placeholders: Sequence[mx.array]) -> None:
+    if not is_traced(traced(*placeholders)):
+        return
+    if is_traced(mx.zeros(1)):
+        traced.is_vetted = False
         raise Unfusable(
-            "captured an array that mx.grad, mx.vmap or mx.compile is tracing: pass it in operands="
+            "reads objects, which cannot be vetted in a backward pass or with mx.compile disabled"
         )
-    return lower(exported, traced.sums, [dtype for _, dtype in traced.signature], literal)
+    raise Unfusable(
+        "captured an array that mx.grad, mx.vmap or mx.compile is tracing: pass it in operands="
+    )
 
 
 def _same(left: Source, right: Source) -> bool:

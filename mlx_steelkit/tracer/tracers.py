@@ -26,7 +26,7 @@ def any_traced(*arrays: mx.array) -> bool:
 
 
 def is_traced(x: mx.array) -> bool:
-    """As certain as can be, unless mx.compile is disabled."""
+    """Certain, except that every array seems so in a vjp rule or with mx.compile disabled."""
     runs: list[mx.array] = []
     probe = mx.compile(lambda x: runs.append(x) or ())  # type: ignore[func-returns-value]
     # A process's very first compiled function traces twice.
