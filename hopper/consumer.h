@@ -49,9 +49,18 @@ struct Consumer : Stages<T, Shape, Expected> {
           settle(mma, reading, worker);
         });
       });
+      // The second warpgroup's epilogue waits for the first's, and so overlaps its next wgmmas.
+      hand_over(worker.simdgroup >= 4);
       store.take(mma.sums, tile, worker.simdgroup * kWarpRows, epilogue);
+      hand_over(worker.simdgroup < 4);
     }
     store.finish();
+  }
+
+  static STEELKIT_FUNC void hand_over(bool here) {
+    if (Mapped && Base::kConsumerWarps == 8 && here) {
+      asm volatile("bar.sync 2, 256;" ::: "memory");
+    }
   }
 
   // One block's wgmmas stay in flight while the next block's are issued. `reading` is their stage.

@@ -36,7 +36,13 @@ STEELKIT_FUNC To as_type(uint bits) {
   return __uint_as_float(bits);
 }
 
+STEELKIT_FUNC int this_lane() { return thread_index_in_simdgroup; }
+STEELKIT_FUNC uint votes(bool vote) { return __ballot_sync(~0u, vote); }
+
 namespace metal {
+
+STEELKIT_FUNC uint clz(uint bits) { return __clz(bits); }
+STEELKIT_FUNC uint ctz(uint bits) { return __clz(__brev(bits)); }
 
 namespace fast {
 

@@ -48,6 +48,8 @@ struct WarpStore {
     out = {tile.out.at(top, 0), tile.out.row_stride};
     rows = tile.rows - top;
     cols = tile.cols;
+    const auto mine = tile.origin.moved(top + row_of(0), col_of(0));
+    const auto corner = tile.origin.moved(tile.rows - 1, tile.cols - 1);
 
     STEELKIT_UNROLL
     for (int left = 0; left < N; left += kChunk) {
@@ -55,11 +57,11 @@ struct WarpStore {
       float y[kChunk / 2];
       STEELKIT_UNROLL
       for (int i = 0; i < kChunk / 2; ++i) {
-        const int row = lesser(top + row_of(i), tile.rows - 1);
-        const int col = lesser(left + col_of(i), tile.cols - 1);
+        const int row = lesser(mine.row + (row_of(i) - row_of(0)), corner.row);
+        const int col = lesser(mine.col + (left + col_of(i) - col_of(0)), corner.col);
         const float first = sums[left / 2 + i];
         const float last = sums[Count - N / 2 + left / 2 + i];
-        y[i] = transform<2 * Count / N>(epilogue, first, last, tile.origin.moved(row, col));
+        y[i] = transform<2 * Count / N>(epilogue, first, last, mine.placed(row, col));
       }
       if constexpr (sizeof(U) == 4) {
         store_pairs(y, left);

@@ -85,7 +85,9 @@ def tf32_variable(value):
 
 
 def f64(x):
-    return np.array(x.astype(mx.float32)).astype(np.float64)
+    wide = x.astype(mx.float32)
+    mx.eval(wide)  # an error raised inside NumPy's conversion would abort the process
+    return np.array(wide).astype(np.float64)
 
 
 def normal(shape, dtype, seed=0):

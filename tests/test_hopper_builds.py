@@ -14,19 +14,28 @@ pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or importlib.util.find_spec("cuda") is None, reason="needs NVRTC"
 )
 
-# Each row is built three ways, with the two dtypes taking turns.
-PLANS = [
-    plan
-    for plan in catalogue.every_row(parse_chip("h100"))
-    if (plan.problem.dtype == "float16") == (plan.op == "addmm")
-]
+H100 = parse_chip("h100")
 
 
-@pytest.mark.parametrize("plan", PLANS, ids=lambda plan: f"{plan.op} {plan.schedule}")
+def rows():
+    """Each as a layer. The four layouts take long to compile, so they take turns at the rest."""
+    plans = [
+        plan
+        for plan in catalogue.every_row(H100)
+        if (plan.problem.dtype == "float16") == (plan.op == "addmm")
+    ]
+    others = [plan for plan in plans if plan.op != "linear"]
+    return [plan for plan in plans if plan.op == "linear"] + others[::3]
+
+
+PLANS = rows() + catalogue.every_wiring(H100)
+
+
+@pytest.mark.parametrize("plan", PLANS, ids=lambda plan: f"{plan.op} {plan.kernel} {plan.schedule}")
 def test_kernel_compiles(plan):
     cubin, log = compile_for_hopper(plan.source)
     assert cubin.startswith(b"\x7fELF")
-    assert log.count("Compiling entry function") == (2 if plan.parts > 1 else 1)
+    assert log.count("Compiling entry function") == 1 + bool(plan.parts > 1 or plan.problem.sorting)
     # ptxas says so when it serialises wgmma or ignores setmaxnreg.
     assert "Performance Loss" not in log and "ignored" not in log
     if plan.op == "linear":

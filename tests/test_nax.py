@@ -128,6 +128,7 @@ using Shape = TileShape<32, 64, 64, 2, 2>;
 struct Listed {
   using Whole = Fused<Product<float, 0>, float, Shape, 4>;
   using Work = Whole::Work;
+  STEELKIT_CONST bool kScaled = false;
   Whole all;
   const device int* spans;
 
@@ -152,8 +153,10 @@ def test_any_spans_and_an_epilogue_that_reads_only_inside(loop):
         using Loop = nax::{loop}<
             float, Shape, Layouts<Layout::Any, Layout::Any>, Aligned<false, false, false>>;
         threadgroup Loop::Storage storage;
-        const auto product = Product<float, 0>::of<false>(
-            a, {{a_shape, 2}}, {{a_strides, 2}}, b, {{b_shape, 2}}, {{b_strides, 2}});
+        const Product<float, 0> product = {{
+            {{{{1}}, 1}},
+            Tensor<float, 0>::of(a, {{a_shape, 2}}, {{a_strides, 2}}),
+            {{Tensor<float, 0>::of(b, {{b_shape, 2}}, {{b_strides, 2}})}}}};
         const TransformAdd<Tensor<float, 0>> epilogue = {{{{{{c, 69, 1, 99, 69}}}}}};
         Loop::run(Listed{{{{product, out}}, spans}}, epilogue, storage, make_worker(
             threadgroup_position_in_grid, threadgroups_per_grid,

@@ -11,7 +11,7 @@ from harness import GPU, Target, assert_product, needs_gpu, normal, on
 from mlx_steelkit.dispatch import planner, tables
 from mlx_steelkit.dispatch.chips import local_chip, parse_chip
 from mlx_steelkit.dispatch.plan import Plan, Schedule
-from mlx_steelkit.dispatch.problem import Gemm
+from mlx_steelkit.dispatch.problem import Gemm, Masking
 from mlx_steelkit.runtime.check import check
 
 METAL_TABLES = {"METAL_GEMV": "steel", "STEEL": "steel", "STEEL_SPLIT_K": "steel"}
@@ -63,8 +63,10 @@ def test_every_metal_row_can_be_reached():
     for name, m, n, k, dtype, weight in itertools.product(
         CHIPS, sizes, sizes, (64, 4096, 32768), ("float32", "float16"), (False, True)
     ):
-        for plan in planner.plans(Gemm("matmul", m, n, k, dtype, weight=weight), parse_chip(name)):
-            reached.add((plan.tile, plan.reason.partition(";")[0]))
+        for wiring in (None, Masking(64, "bool"), Masking(64, dtype), Masking(32, "bool")):
+            problem = Gemm("matmul", m, n, k, dtype, weight=weight, wiring=wiring)
+            for plan in planner.plans(problem, parse_chip(name)):
+                reached.add((plan.tile, plan.reason.partition(";")[0]))
     rows = {(row.tile, row.reason) for name in METAL_TABLES for row in getattr(tables, name)}
     assert rows == reached
 

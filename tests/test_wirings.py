@@ -87,7 +87,7 @@ def test_masked_products(target, stream):
             k,
             {"masked"},
             lambda a, b, *masks: mx.block_masked_mm(
-                mx.contiguous(a), mx.contiguous(b), block, *masks
+                mx.contiguous(a), mx.contiguous(mx.broadcast_to(b, (*batch, k, n))), block, *masks
             ),
         )
 
@@ -309,6 +309,25 @@ def test_a_false_block_hides_even_nan(target):
     with target.kit():
         result = sk.block_masked_mm(a, b, mask_lhs=mx.array([[True, False], [True, True]]))
     assert (result[:64] == 64).all() and (result[64:] == 128).all()
+
+
+@everywhere
+@pytest.mark.parametrize("policy", ["kit", "stock"])
+def test_each_matrix_of_a_batch_masks_a_shared_operand_alone(target, policy):
+    a, b = mx.ones((2, 33, 5), mx.float16), mx.ones((5, 3), mx.float16)
+    with target.kit(), sk.policy(policy):
+        result = sk.block_masked_mm(a, b, 32, mask_rhs=mx.array([False, True]).reshape(2, 1, 1))
+    assert result[:, 0, 0].tolist() == [0, 5]
+
+
+@everywhere
+def test_masks_over_more_blocks_than_a_simdgroup_has_lanes(target):
+    live = np.zeros((5, 70), bool)
+    live[0], live[1, 69], live[2, 20:66], live[3, 31:33] = True, True, True, True
+    a = mx.broadcast_to(mx.arange(70 * 32) // 32 % 7, (160, 70 * 32)).astype(mx.float16)
+    with target.kit():
+        result = sk.block_masked_mm(a, mx.ones((70 * 32, 8), mx.float16), 32, None, mx.array(live))
+    assert result[::32, 0].tolist() == (32 * live @ (np.arange(70) % 7)).tolist()
 
 
 @everywhere

@@ -23,7 +23,8 @@ struct PerColumn {
   const device T* data;
   long stride;
 
-  STEELKIT_FUNC T at(int index) const thread {
+  // Unsigned, which spares the 64-bit product a third of its instructions.
+  STEELKIT_FUNC T at(uint index) const thread {
     return data[index * stride];
   }
 
@@ -54,7 +55,7 @@ struct PerExpert {
 
   template <int Axes>
   STEELKIT_FUNC T get(Position<Axes> at) const thread {
-    return *values.at(greater(at.choice, 0), at.col);
+    return PerColumn<T>{values.at(greater(at.choice, 0), 0), values.col_stride}.get(at);
   }
 };
 

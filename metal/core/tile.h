@@ -6,6 +6,7 @@
 //   tile(i)              one of them
 //   span(tile, k)        the tile's first K span at or after k; empty when there is none
 //   kScaled              whether a span's scale can be other than 1
+// A simdgroup's lanes call these together, with the same arguments.
 // A layer's main loop does the work: run(wiring, epilogue, storage, worker).
 #pragma once
 

@@ -63,21 +63,24 @@ struct Masked {
     return tile;
   }
 
+  // Looks at 32 blocks at a time.
   STEELKIT_FUNC Span span(const thread Work& tile, int k) const thread {
-    int begin = ceil_div(k, Block) * Block;
-    while (begin < tile.depth.end && factor(tile, begin) == 0) {
-      begin += Block;
+    for (int first = ceil_div(k, Block) * Block; first < tile.depth.end; first += kLanes * Block) {
+      const int mine = first + this_lane() * Block;
+      const bool inside = mine < tile.depth.end;
+      if (const uint live = votes(inside && factor(tile, mine) != 0)) {
+        const int begin = first + metal::ctz(live) * Block;
+        // Neighbouring blocks join into one span, unless each has a scale of its own.
+        const int blocks = kScalesBlocks ? 1 : metal::ctz(~(live >> metal::ctz(live)));
+        const int end = begin + blocks * Block;
+        return {begin, lesser(end, tile.depth.end), kScaled ? scale(tile, begin) : 1};
+      }
     }
-    if (begin >= tile.depth.end) {
-      return {0, 0};
-    }
-    // Neighbouring blocks join into one span, unless each has a scale of its own.
-    int end = begin + Block;
-    while (!kScalesBlocks && end < tile.depth.end && factor(tile, end) != 0) {
-      end += Block;
-    }
-    const float scale = entry(out, tile, tile.origin.row, tile.origin.col) * factor(tile, begin);
-    return {begin, lesser(end, tile.depth.end), kScaled ? scale : 1};
+    return {0, 0};
+  }
+
+  STEELKIT_FUNC float scale(const thread Work& tile, int k) const thread {
+    return entry(out, tile, tile.origin.row, tile.origin.col) * factor(tile, k);
   }
 
   STEELKIT_FUNC float factor(const thread Work& tile, int k) const thread {

@@ -36,8 +36,13 @@ struct TileTable {
     // Expert -1 stands for all indices below the experts, and `experts` for all above.
     for (int lowest = -1; lowest <= experts; lowest += Threads) {
       const int expert = lowest + worker.index();
-      const int begin = first_row_from(expert, indices, rows, experts);
-      const int end = first_row_from(expert + 1, indices, rows, experts);
+      // Two binary searches, side by side, so that their loads overlap.
+      int begin = 0;
+      int end = 0;
+      for (int step = 1 << (31 - metal::clz(uint(rows))); step > 0; step /= 2) {
+        begin += are_below(expert, uint(begin) + step, indices, rows, experts) ? step : 0;
+        end += are_below(expert + 1, uint(end) + step, indices, rows, experts) ? step : 0;
+      }
 
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
       storage.counts[worker.index()] = ceil_div(end - begin, BM);
@@ -63,17 +68,12 @@ struct TileTable {
   }
 
  private:
+  // Whether there are `count` rows, and the last of them belongs to a lower expert.
   template <typename Index>
-  static STEELKIT_FUNC int
-  first_row_from(int expert, PerColumn<Index> indices, int rows, int experts) {
-    int low = 0;
-    for (int high = rows; low < high;) {
-      const int middle = low + (high - low) / 2;
-      const bool before = clamped(indices.at(middle), experts) < expert;
-      low = before ? middle + 1 : low;
-      high = before ? high : middle;
-    }
-    return low;
+  static STEELKIT_FUNC bool
+  are_below(int expert, uint count, PerColumn<Index> indices, uint rows, int experts) {
+    const bool exist = count <= rows;
+    return (clamped(indices.at(exist ? count - 1 : 0), experts) < expert) && exist;
   }
 };
 

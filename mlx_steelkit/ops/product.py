@@ -82,12 +82,17 @@ def prepare(
     plan = routing.choose(problem, route, on_gpu, None if dry else build)
 
     running = plan.as_stock("a dry run") if dry else plan
-    if running.schedule is None and not (problem.wiring or problem.program or problem.out_dtype):
-        return Prepared(plan, stock.dense(call.weight, call.alpha, call.beta))
     function = build(running)
-    if any(form.steps) or form.result != (*problem.batch, problem.m, problem.n):
+    reshapes = any(form.steps) or form.result != (*problem.batch, problem.m, problem.n)
+    if reshapes and not _is_plain_stock(running):
         function = functools.partial(_normalizing, function, form)
     return Prepared(plan, function)
+
+
+def _is_plain_stock(plan: Plan) -> bool:
+    """Whether one of MLX's functions is the whole call, and takes the caller's own arrays."""
+    problem = plan.problem
+    return not (plan.schedule or problem.wiring or problem.program or problem.out_dtype)
 
 
 def _normalizing(function: Function, form: Form, *arrays: mx.array) -> mx.array:
@@ -98,6 +103,8 @@ def _normalizing(function: Function, form: Form, *arrays: mx.array) -> mx.array:
 def _build(call: Call, route: Route, stream: Stream, plan: Plan) -> Function:
     """Takes the problem's operands."""
     problem, session = plan.problem, route.session or Session()
+    if _is_plain_stock(plan):
+        return stock.dense(call.weight, call.alpha, call.beta)
     if plan.schedule:
         launch = executor(plan, call.alpha, call.beta, run=session.run, poison=session.poison)
     else:

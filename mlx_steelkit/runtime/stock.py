@@ -84,6 +84,9 @@ def _wired(problem: Gemm, a: mx.array, b: mx.array, arrays: Mapping[str, mx.arra
     match problem.wiring:
         case Masking(block):
             out, left, right = map(arrays.get, ("mask_out", "mask_lhs", "mask_rhs"))
+            if mx.default_device() == mx.cpu:
+                # There a broadcast operand is masked in place, by every mask of the batch at once.
+                a, b = mx.contiguous(a), mx.contiguous(b)
             return mx.block_masked_mm(a, b, block, out, left, right)
         case Gathering(sorted=is_sorted):
             lhs, rhs = arrays.get("lhs"), arrays.get("rhs")

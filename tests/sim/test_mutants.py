@@ -12,7 +12,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_steelkit import sim
-from mlx_steelkit.catalogue import every_row
+from mlx_steelkit.catalogue import every_row, every_wiring
 from mlx_steelkit.codegen import includes
 from mlx_steelkit.codegen.gemm import kernels
 from mlx_steelkit.codegen.variant import variant_of
@@ -25,7 +25,7 @@ from mlx_steelkit.runtime.check import Failure, check
 HARMLESS = {
     "core/tile.h: lesser(Band, rows)": "with fewer rows than a band, every index lies in the "
     "first band either way; the clamp only keeps the product small",
-    "gemm/gemv.h: owned.rows <= 0": "it only saves work: run_or_zeros and write check again",
+    "gemm/gemv.h: owned[0].rows <= 0": "it only saves work: run_or_zeros and write check again",
     "gemm/gemv.h: first < matrix.cols": "it only saves work: add_scaled checks each column",
     "gemm/mma.h: simdgroup_barrier(mem_none)": "it orders no memory, and only steers the compiler",
     "nax/blocks.h: threadgroup_barrier(mem_none)": "it orders no memory, and only helps the cache",
@@ -33,7 +33,7 @@ HARMLESS = {
     "nax/fragment_loop.h: cols > 0": "it only saves work: load_safe checks each column",
 }
 
-TERM = r"(?:[\w.:]+(?:\(\))?)"
+TERM = r"(?:[\w.:]+(?:\[\d\][\w.]*)?(?:\(\))?)"
 SUM = rf"{TERM}(?: [-+*/] {TERM})*"
 BARRIER = re.compile(r"(?:metal::)?\w+group_barrier\([^;]*\);")
 # An ordering, or the test that a tile is whole. `Ways > 1` only selects code.
@@ -104,22 +104,44 @@ def nax_witnesses():
     ]
 
 
+def wiring_witnesses():
+    wanted = ("masked", "sorted_gather", "gather", "segmented")
+    plans = [plan for plan in every_wiring(parse_chip("m3-max")) if plan.kernel in wanted]
+    return list({plan.kernel: plan for plan in reversed(plans)}.values())
+
+
 MUTANTS = list(mutants())
-WITNESSES = witnesses() + nax_witnesses()
+WITNESSES = witnesses() + nax_witnesses() + wiring_witnesses()
 
 
 def first_failure(plan, run):
-    """The first-use check, then the strides that are too costly or too rare for it."""
-    if (failure := check(plan, run)) or plan.loop != "whole_tile":
+    """The first-use check, then the inputs that are too costly or too rare for it."""
+    if failure := check(plan, run):
         return failure
-    plan = dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, k=8))
-    a, b, c = (mx.ones(shape, mx.bfloat16) for shape in execute.operand_shapes(plan))
     try:
-        for strided in (a[::-1], mx.ones((3, 65536), a.dtype)[:, :8]):
-            execute.executor(plan, run=run)(strided, b, c)
+        if plan.loop == "whole_tile":
+            run_on_rare_strides(plan, run)
+        if plan.problem.sorting:
+            run_on_more_experts_than_threads(plan, run)
     except sim.KernelFault as fault:
         return Failure("result", str(fault))
     return None
+
+
+def run_on_rare_strides(plan, run):
+    plan = dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, k=8))
+    a, b, c = (mx.ones(shape, mx.bfloat16) for shape in execute.operand_shapes(plan))
+    for strided in (a[::-1], mx.ones((3, 65536), a.dtype)[:, :8]):
+        execute.executor(plan, run=run)(strided, b, c)
+
+
+def run_on_more_experts_than_threads(plan, run):
+    for experts, rows in ((300, 9), (3, 40)):
+        wiring = dataclasses.replace(plan.problem.wiring, b_batch=(experts,))
+        problem = dataclasses.replace(plan.problem, n=8, k=8, batch=(rows,), wiring=wiring)
+        plan = dataclasses.replace(plan, problem=problem)
+        a, b, indices = (mx.ones(shape, mx.bfloat16) for shape in execute.operand_shapes(plan))
+        execute.executor(plan, run=run)(a, b, indices.astype(mx.uint32))
 
 
 def uses(plan, header):
@@ -135,7 +157,7 @@ def uncached_and_persistent(monkeypatch):
     launchers._build.cache_clear()
 
 
-@pytest.mark.parametrize("plan", WITNESSES, ids=lambda plan: str(plan.schedule))
+@pytest.mark.parametrize("plan", WITNESSES, ids=lambda plan: f"{plan.kernel} {plan.schedule}")
 def test_unmutated_kernels_pass(plan):
     assert first_failure(plan, sim.Run()) is None
 
