@@ -149,7 +149,7 @@ class Backward:
         def summed(left: mx.array, right: mx.array) -> mx.array:
             total = mx.zeros((left.shape[1], problem.k))
             for first in range(0, problem.matrices, chunk):
-                begin, end = (ends[first : first + chunk, i, None, None] for i in (0, 1))
+                begin, end = (ends[first : first + chunk, i].reshape(-1, 1, 1) for i in (0, 1))
                 touched = (steps[::block] < end) & (steps[::block] + block > begin)
                 terms = self.reenter(call, left[first : first + chunk], right, touched)
                 total += mx.where((begin <= steps) & (steps < end), terms, 0).sum(0)

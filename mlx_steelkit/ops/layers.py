@@ -88,7 +88,8 @@ def moe(
     _check_routing(x, w_gate, w_down, indices, weights, biases)
     gate_bias, up_bias, down_bias = biases or (None,) * 3
     indices = mx.stop_gradient(indices)
-    rows, routed, scales = x[..., None, None, :], indices, weights
+    # Reshapes, because mx.vmap misplaces its axis when indexing adds two.
+    rows, routed, scales = x.reshape(*x.shape[:-1], 1, 1, x.shape[-1]), indices, weights
     sort = indices.size >= _MIN_ROWS_TO_SORT
     if sort:
         order = mx.argsort(indices.reshape(-1))
@@ -111,7 +112,7 @@ def moe(
         w_down,
         down_bias,
         epilogue=None if scales is None else mx.multiply,
-        operands=() if scales is None else (scales[..., None, None],),
+        operands=() if scales is None else (scales.reshape(*scales.shape, 1, 1),),
         indices=routed,
         sorted_indices=sort,
     )

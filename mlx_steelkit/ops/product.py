@@ -92,7 +92,13 @@ def prepare(
 def _is_plain_stock(plan: Plan) -> bool:
     """Whether one of MLX's functions is the whole call, and takes the caller's own arrays."""
     problem = plan.problem
-    return not (plan.schedule or problem.wiring or problem.program or problem.out_dtype)
+    return not (_has_rules(plan) or problem.program or problem.out_dtype)
+
+
+def _has_rules(plan: Plan) -> bool:
+    """MLX's other wirings each lack some of their own, and its addmm's jvp forgets the scales."""
+    problem = plan.problem
+    return bool(plan.schedule or problem.wiring or (problem.scaled and "float" in problem.dtype))
 
 
 def _normalizing(function: Function, form: Form, *arrays: mx.array) -> mx.array:
@@ -109,8 +115,8 @@ def _build(call: Call, route: Route, stream: Stream, plan: Plan) -> Function:
         launch = executor(plan, call.alpha, call.beta, run=session.run, poison=session.poison)
     else:
         launch = stock.composition(problem, call.alpha, call.beta)
-    # A program's rules come from its function. MLX's other wirings each lack some of their own.
-    if problem.program or not (plan.schedule or problem.wiring):
+    # A program's rules come from its function.
+    if problem.program or not _has_rules(plan):
         return launch
     return rules.differentiable(
         launch, call, problem, lambda inner, *arrays: product(inner, route, stream, *arrays)
