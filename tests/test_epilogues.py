@@ -68,7 +68,7 @@ ROUTES = {
         lambda a, b, c: 0.5 * (a @ b) - 2 * c,
         [(2, 20, 16384), (16384, 24), (20, 1)],
     ),
-    "gemv": ("gemv", sk.linear, reference.experts, [(2, 1, 64), (72, 64), (72,)]),
+    "gemv": ("gemv", sk.linear, reference.experts, [(1, 1, 64), (72, 64), (72,)]),
     "gemv_split_k": ("gemv_split_k", sk.matmul, mx.matmul, [(32768,), (32768, 9)]),
     "gated": ("gated_fused", gated, gated_sums, [(2, 70, 24), (72, 24), (72, 24), (72,), (72,)]),
     "masked": (
@@ -161,11 +161,30 @@ def test_the_stock_route_computes_the_same(route):
         run_with_every_spread(route, STORAGES[1])
 
 
+@pytest.mark.parametrize("target", [pytest.param(GPU, marks=needs_gpu)], ids=str)
+@pytest.mark.parametrize("route", ["fused", "gated_sorted_gather"])
+def test_the_stock_routes_compiled_tail(target, route):
+    with target.kit() as plans, sk.policy("stock"):
+        run_with_every_spread(route, STORAGES[1])
+    assert plans[0].layer == "stock"
+
+
 @pytest.mark.parametrize("route", ["gemv", "gated_sorted_gather"])
 def test_a_fused_kernel_passes_its_first_use_check(route):
     with Target("m3-max").kit() as plans, sk.policy("auto"):
         run_with_every_spread(route, STORAGES[0])
     assert [plan.kernel for plan in plans] == [route]
+
+
+def test_the_check_survives_dividing_its_made_up_integers_by_zero():
+    def epilogue(y, count):
+        return y + 100 // (count - 1) + 100 % (count - 2)
+
+    a, b = whole((9, 8)), whole((8, 9))
+    with Target("m3-max").kit() as plans, sk.policy("auto"):
+        result = sk.matmul(a, b, epilogue=epilogue, operands=(8,))
+    assert plans[0].layer == "steel"
+    assert_exact(result, lambda a, b: a @ b + 14 + 4, a, b)
 
 
 @on("m3-max")

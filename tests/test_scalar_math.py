@@ -4,6 +4,8 @@ Many functions share one kernel: each row of the product holds a number that pic
 arguments are operands, so that float32 and integer edge cases reach the GPU unrounded.
 """
 
+import contextlib
+import importlib.util
 import math
 import operator
 
@@ -17,6 +19,7 @@ from hypothesis import strategies as st
 import mlx_steelkit as sk
 from harness import on
 from mlx_steelkit.tracer.program import OPERATIONS
+from nvrtc import compile_for_hopper
 
 EDGES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -2.5, 3.0, 6.0]
 WIDE = np.geomspace(1e-30, 1e30, 41)
@@ -38,32 +41,43 @@ def each_row(functions, finish=lambda value: value.astype(mx.float32)):
     return epilogue
 
 
-def through_a_kernel(target, functions, *operands):
+def through_a_kernel(target, functions, *operands, traps=False):
     """Row i of the result is function i of the operands. Also returns the primitives used."""
     rows = mx.arange(len(functions)).astype(mx.float16)[:, None]
     ones = mx.ones((1, operands[0].shape[-1]), mx.float16)
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
+    arrays = mx.broadcast_to(rows, (*batch, *rows.shape)), ones
+    options = {"epilogue": each_row(list(functions)), "operands": [mx.array(x) for x in operands]}
     with target.kit() as plans:
-        result = sk.matmul(
-            mx.broadcast_to(rows, (*batch, *rows.shape)),
-            ones,
-            epilogue=each_row(list(functions)),
-            operands=[mx.array(x) for x in operands],
-            out_dtype=mx.float32,
-        )
+        result = sk.matmul(*arrays, out_dtype=mx.float32, **options)
     (plan,) = plans
     assert plan.layer != "stock"
+    with mx.stream(mx.cpu):
+        # The stock route and the first-use check run the traced program in the function's place.
+        with sk.policy("stock"):
+            program = sk.matmul(*arrays, out_dtype=mx.float32, **options)
+        function = result
+        if not traps:
+            with uncompiled():
+                sums = mx.matmul(*arrays).astype(mx.float32)
+                function = options["epilogue"](sums, *options["operands"])
+        np.testing.assert_allclose(program, function, rtol=RELATIVE, atol=2.0**-126)
     return np.array(result), {node.op for node in plan.problem.program.nodes}
 
 
-def on_cpu(function, *arrays):
-    """Uncompiled: on a CPU each activation would take seconds to build."""
+@contextlib.contextmanager
+def uncompiled():
+    """On a CPU each activation would take seconds to build."""
     mx.disable_compile()
     try:
-        with mx.stream(mx.cpu):
-            return np.array(function(*map(mx.array, arrays)))
+        yield
     finally:
         mx.enable_compile()
+
+
+def on_cpu(function, *arrays):
+    with uncompiled(), mx.stream(mx.cpu):
+        return np.array(function(*map(mx.array, arrays)))
 
 
 def assert_all_near(names, results, expected, operands, relative, absolute=0.0, signs=True):
@@ -202,7 +216,7 @@ def test_integers_give_mlxs_bits(target, dtypes):
         for dtype in dtypes.split()
         for name, function in INTEGER.items()
     }
-    results, _ = through_a_kernel(target, functions.values(), x, z, shifts)
+    results, _ = through_a_kernel(target, functions.values(), x, z, shifts, traps=True)
     for i, (name, function) in enumerate(functions.items()):
         dtype, op = name.split(maxsplit=1)
         left, right, divisor = x.astype(dtype), z.astype(dtype), z
@@ -229,6 +243,21 @@ def test_booleans_and_mixed_dtypes(target):
     results, _ = through_a_kernel(target, functions.values(), *arrays)
     expected = [on_cpu(f, *arrays) for f in functions.values()]
     assert_all_near(functions, results, expected, arrays, 0.0)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("cuda") is None, reason="needs NVRTC")
+def test_every_operation_compiles_for_hopper():
+    functions = [
+        *of_first({name: f for name, (f, _) in ROUNDED.items()}).values(),
+        *COMMON.values(),
+    ]
+    functions += [f for f, _ in ROUNDED_PAIRS.values()]
+    functions += [lambda x, z, f=f: as_dtype(f, mx.int32)(x, z, 0) for f in INTEGER.values()]
+    x, row = mx.zeros((64,)), mx.zeros((1, 64), mx.float16)
+    options = {"epilogue": each_row(functions), "operands": (x, x), "chip": "h100"}
+    with sk.policy("kit"):
+        (plan,) = sk.explain(sk.matmul, row, row.T @ row, **options)
+    assert compile_for_hopper(plan.source)[0].startswith(b"\x7fELF")
 
 
 NOT_ELEMENTWISE = {"glu", "softmax", "softmin", "log_softmax", "logsoftmax"}

@@ -361,7 +361,17 @@ def test_a_function_keeps_its_side_effects():
         assert calls > before
 
 
-@pytest.mark.parametrize("function", [nn.gelu, lambda y: nn.silu(y) * 2, mx.compile(lambda y: -y)])
+def test_an_activation_modules_settings_are_current():
+    leaky, learned = nn.LeakyReLU(), nn.PReLU(N)
+    for slope in (0.5, 0.25):
+        leaky._negative_slope, learned.weight = slope, mx.full((N,), slope)
+        for module in (leaky, learned):
+            assert_equal(fused(module), np.where(Y > 0, Y, slope * Y))
+
+
+@pytest.mark.parametrize(
+    "function", [nn.gelu, nn.GELU(), nn.PReLU(), lambda y: nn.silu(y) * 2, mx.compile(lambda y: -y)]
+)
 def test_a_pure_function_is_traced_once(function, monkeypatch):
     source = planned(function).source
     monkeypatch.setattr(graph, "export", None)

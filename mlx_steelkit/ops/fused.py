@@ -89,14 +89,12 @@ def _fused(
     if route.session:
         route.session.record(plan)
 
-    if plan.schedule is None or (route.session and route.session.dry):
-        sums = _sums(call, _STOCK, stream, dtype_named(stock.working_dtype(problem)), *arrays)
-        if traced.program and traced.is_pure and mx.default_device() == mx.gpu:
-            return _compiled(traced, dtype)(*sums, *arguments)
-        return unfused(sums)
-
-    if not any_traced(*arrays, *arguments):
+    # Asked twice, so that a first call takes the path of later ones, and gives their bits.
+    if traced.program and not (any_traced(*arrays, *arguments) and any_traced(*arrays, *arguments)):
         return launch(*arrays, *inputs)
+    if plan.schedule is None or (route.session and route.session.dry):
+        working = dtype_named(stock.working_dtype(problem))
+        return unfused(_sums(call, _STOCK, stream, working, *arrays))
     count = len(arrays)
     fused = mx.custom_function(lambda *xs: launch(*xs[:count], *traced.inputs(xs[count:])))
     _add_rules(fused, call, route, stream, traced, dtype_named(problem.dtype), dtype)
@@ -172,11 +170,6 @@ def _add_rules(
 
 def _forward(traced: Trace, dtype: mx.Dtype, *arrays: mx.array) -> mx.array:
     return traced(*arrays).astype(dtype)
-
-
-@functools.lru_cache(maxsize=1024)
-def _compiled(traced: Trace, dtype: mx.Dtype) -> Callable[..., mx.array]:
-    return mx.compile(functools.partial(_forward, traced, dtype))
 
 
 def _gradients(

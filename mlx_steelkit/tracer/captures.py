@@ -19,6 +19,7 @@ import mlx.core as mx
 Function = Callable[..., Any]
 
 _MAX_VISITS = 400
+_ACTIVATIONS = "mlx.nn.layers.activations"
 _PURE_MODULES = ("math", "mlx.core", "mlx.nn")
 _PURE_BUILTINS = "abs bool enumerate float int isinstance len max min pow range round sum zip"
 _EFFECTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "IMPORT_NAME")
@@ -84,7 +85,7 @@ class _Walk:
         self.key: list[Any] = []
         self.is_closed = self.is_literal = True
         self._replacements = replacements
-        self._pure = _pure(sys.modules.get("mlx.nn.layers.activations"))
+        self._pure = _pure(sys.modules.get(_ACTIVATIONS))
         self._open: set[int] = set()
 
     def visit(self, value: Any, names: frozenset[str]) -> Any:
@@ -129,6 +130,11 @@ class _Walk:
             parts = self.visit((value.__func__, value.__self__), _names_used_by(value))
             return types.MethodType(*parts)
 
+        if type(value).__module__ == _ACTIVATIONS:
+            # MLX's own modules read nothing but their settings and parameters.
+            held = sorted({*vars(value), *value} - {"_no_grad"})
+            self.key.append(tuple(held))
+            return self._with_attributes(value, frozenset(held))
         self.is_closed &= type(value) is tuple
         if type(value) in (tuple, list, dict) and len(value) > _MAX_VISITS:
             self.is_closed = False
@@ -190,7 +196,6 @@ class _Walk:
         return types.CellType(self.visit(contents, names))
 
     def _visit_attributes(self, value: Any, names: frozenset[str]) -> Any:
-        """An mlx.nn.Module is a dict, and keeps its arrays and children as items."""
         if isinstance(value, type) or not isinstance(getattr(value, "__dict__", None), dict):
             return value
         if hasattr(type(value), "__del__"):  # a copy would release what the original holds
@@ -199,6 +204,10 @@ class _Walk:
         while pending:
             more = _names_used_by(getattr(type(value), pending.pop(), None)) - names
             names, pending = names | more, pending | more
+        return self._with_attributes(value, names)
+
+    def _with_attributes(self, value: Any, names: frozenset[str]) -> Any:
+        """An mlx.nn.Module is a dict, and keeps its arrays and children as items."""
         stores = [vars(value), value] if isinstance(value, dict) else [vars(value)]
         wanted = [(i, name) for i, store in enumerate(stores) for name in sorted(names & {*store})]
         parts = [self.visit(stores[i][name], names) for i, name in wanted]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_steelkit.dtypes import dtype_named
+from mlx_steelkit.dtypes import dtype_named, is_floating
 
 
 class Operation(NamedTuple):
@@ -27,6 +27,19 @@ def _wrap_index(index: mx.array, extent: mx.array) -> mx.array:
     index = mx.minimum(index, 2**31 - 1) if index.dtype == mx.uint64 else index
     index = index.astype(mx.int64)
     return mx.clip(mx.where(index < 0, index + extent, index), 0, extent - 1)
+
+
+def _never_trapping(divide: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    """A CPU ends the process at an integer x / 0 or lowest / -1. These are a kernel's results."""
+
+    def function(x: mx.array, y: mx.array) -> mx.array:
+        if is_floating(x):
+            return divide(x, y)
+        if mx.issubdtype(x.dtype, mx.signedinteger):
+            x, y = (mx.where(y == -1, -each, each) for each in (x, y))
+        return mx.where(y == 0, 0, divide(x, mx.where(y == 0, 1, y)))
+
+    return function
 
 
 # Keyed by MLX's primitive, or where its arguments pick the operation, by that.
@@ -54,8 +67,8 @@ OPERATIONS: dict[str, Operation] = {
     "RightShift": _call(mx.right_shift, "shift_right", 2, 2),
     "Divide": _call(mx.divide, "divide", 12, 2),
     "FastDivide": _call(mx.divide, "fast_divide", 3, 2),
-    "FloorDivide": _call(mx.floor_divide, "floor_divide", 25, 2),
-    "Remainder": _call(mx.remainder, "remainder", 60, 2),
+    "FloorDivide": _call(_never_trapping(mx.floor_divide), "floor_divide", 25, 2),
+    "Remainder": _call(_never_trapping(mx.remainder), "remainder", 60, 2),
     "Power": _call(mx.power, "power", 70, 2),
     "Maximum": _call(mx.maximum, "maximum", 2, 2),
     "Minimum": _call(mx.minimum, "minimum", 2, 2),
@@ -155,7 +168,10 @@ class Program:
             elif node.op == "Field":
                 value = inputs[node.value]
             elif node.op == "Take":
-                value = inputs[node.value][args[0]]
+                place, table = self.nodes[node.args[0]], inputs[node.value]
+                # A slice launches nothing.
+                at = slice(place.value, place.value + 1) if place.op == "Literal" else args[0]
+                value = table[at]
             else:
                 value = OPERATIONS[node.op].function(*args)
             values.append(value.astype(dtype))
