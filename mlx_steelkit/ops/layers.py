@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from mlx_steelkit.ops.call import Call, given
 from mlx_steelkit.ops.fused import Epilogue, Operands, run
+from mlx_steelkit.tracer.captures import known_pure
 
 _LINEAR = Call("linear", ("a", "b"), weight=True)
 _BIASED = Call("linear", ("a", "b", "c"), weight=True)
@@ -38,6 +39,7 @@ def linear(
     return run(_BIASED, (x, w, bias), epilogue, operands, out_dtype)
 
 
+@known_pure
 def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
     return gate * mx.sigmoid(gate) * up
 

@@ -24,6 +24,7 @@ _PURE_MODULES = ("math", "mlx.core", "mlx.nn")
 _PURE_BUILTINS = "abs bool enumerate float int isinstance len max min pow range round sum zip"
 _EFFECTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "IMPORT_NAME")
 _SIZES = frozenset(("shape", "size", "len"))
+_own: list[Function] = []
 
 
 class Captures(NamedTuple):
@@ -46,6 +47,13 @@ def find(function: Function) -> Captures:
 def snapshot(function: Function, old: Sequence[mx.array], new: Sequence[mx.array]) -> Function:
     """A copy that keeps today's captured values, with the `new` arrays in place of the `old`."""
     return _Walk(dict(zip(map(id, old), new, strict=True))).visit(function, frozenset())
+
+
+def known_pure(function: Function) -> Function:
+    """Spares a function of the kit's own the search for what it captured."""
+    _own.append(function)
+    _pure.cache_clear()
+    return function
 
 
 class _Code(NamedTuple):
@@ -71,7 +79,7 @@ def _read(code: types.CodeType) -> _Code:
 @functools.cache
 def _pure(activations: types.ModuleType | None) -> dict[int, Any]:
     """Functions of their arguments alone, by id."""
-    found = [getattr(builtins, name) for name in _PURE_BUILTINS.split()]
+    found = _own + [getattr(builtins, name) for name in _PURE_BUILTINS.split()]
     for module in filter(None, (math, mx, activations)):
         found += [x for x in vars(module).values() if callable(x) and not isinstance(x, type)]
     return {id(each): each for each in found}
