@@ -55,7 +55,7 @@ def swiglu(m: int, n: int, k: int, target: float) -> race.Case:
     )
 
 
-def masked(size: int, density: float, target: float) -> race.Case:
+def masked(size: int, density: float, baseline: str, target: float) -> race.Case:
     blocks = size // 64
 
     def operands() -> tuple[mx.array, ...]:
@@ -65,15 +65,17 @@ def masked(size: int, density: float, target: float) -> race.Case:
     def zeroed(a: mx.array, b: mx.array, mask: mx.array) -> mx.array:
         return (a.reshape(blocks, 64, blocks, 64) * mask[:, None, :, None]).reshape(a.shape) @ b
 
+    # MLX's own op is slower on CUDA than zeroing the blocks by hand, so each has a row.
+    ways = {
+        "block_masked_mm": lambda a, b, mask: mx.block_masked_mm(a, b, mask_lhs=mask),
+        "multiply, matmul": zeroed,
+    }
     return race.Case(
         f"masked {size}x{size}x{size}, {density:.0%} of left blocks",
         target,
         operands,
         lambda a, b, mask: sk.block_masked_mm(a, b, mask_lhs=mask),
-        {
-            "block_masked_mm": lambda a, b, mask: mx.block_masked_mm(a, b, mask_lhs=mask),
-            "multiply, matmul": zeroed,
-        },
+        {baseline: ways[baseline]},
         _count_wrong,
     )
 
@@ -113,7 +115,8 @@ CASES = (
     gelu(16384, 3072, 768, 1.3),
     swiglu(2048, 14336, 4096, 1.1),
     swiglu(8192, 1536, 576, 1.7),
-    masked(4096, 0.25, 3),
+    masked(4096, 0.25, "block_masked_mm", 3),
+    masked(4096, 0.25, "multiply, matmul", 3),
     segmented(1024, 1024, 16384, 32, 3),
     sorted_gather(16384, 128, 768, 2048, 4),
 )

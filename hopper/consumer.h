@@ -31,7 +31,7 @@ struct Consumer : Stages<T, Shape, Expected> {
           using SlabA = Slab<Shape::BM, decltype(a_k_major)::value>;
           using SlabB = Slab<kWidth, decltype(b_k_major)::value>;
           int reading = -1;
-          for (Span k = wiring.span(tile, 0); !k.empty(); k = wiring.span(tile, k.end)) {
+          for (Span k = wiring.span(tile, {}); !k.empty(); k = wiring.span(tile, k)) {
             if constexpr (Wiring::kScaled) {
               MMA part;
               accumulate<SlabA, SlabB>(part, k, reading, store, worker);
@@ -49,18 +49,9 @@ struct Consumer : Stages<T, Shape, Expected> {
           settle(mma, reading, worker);
         });
       });
-      // The second warpgroup's epilogue waits for the first's, and so overlaps its next wgmmas.
-      hand_over(worker.simdgroup >= 4);
       store.take(mma.sums, tile, worker.simdgroup * kWarpRows, epilogue);
-      hand_over(worker.simdgroup < 4);
     }
     store.finish();
-  }
-
-  static STEELKIT_FUNC void hand_over(bool here) {
-    if (Mapped && Base::kConsumerWarps == 8 && here) {
-      asm volatile("bar.sync 2, 256;" ::: "memory");
-    }
   }
 
   // One block's wgmmas stay in flight while the next block's are issued. `reading` is their stage.
@@ -69,8 +60,9 @@ struct Consumer : Stages<T, Shape, Expected> {
     const uint stages = shared_address(storage.stages) / 16 & 0x3FFF;
     const uint first_a = stages + worker.simdgroup / 4 * 512;
     const uint first_b = stages + Base::offset_of(0) / 16;
+    const int depth = span.end - this->template first_step<Mapped>(span);
     STEELKIT_ROLLED
-    for (int left = span.end - this->template first_step<Mapped>(span); left > 0; left -= Shape::BK) {
+    for (int left = depth; left > 0; left -= Shape::BK) {
       const uint offset = ring.stage * (Base::kStageBytes / 16);
       ring.wait_full();
       if (!Mapped) {

@@ -29,8 +29,9 @@ struct PipelinedLoop {
 
   // With UseTma, `maps` is device scratch of 128 bytes for each operand of each threadgroup.
   template <typename Wiring, typename Epilogue>
-  static STEELKIT_FUNC void
-  run(const Wiring& given, Epilogue epilogue, Storage& storage, Worker worker, void* maps = nullptr) {
+  static STEELKIT_FUNC void run(
+      const Wiring& given, Epilogue epilogue, Storage& storage, Worker worker,
+      void* maps = nullptr) {
     const bool mapped = UseTma && Shared::LoaderA::can_map(given.product.a, false) &&
         Shared::LoaderB::can_map(given.product.b[0], true) &&
         Shared::LoaderB::can_map(given.product.b[kSides - 1], true);
@@ -55,10 +56,10 @@ struct PipelinedLoop {
       set_registers<216>();
       Consumer<T, Shape, Expected, true>{{wiring.product, storage}}.run(wiring, epilogue, worker);
     } else if (produces) {
-      set_registers<152>();
+      set_registers<136>();
       Fill{{wiring.product, storage}}.copy_blocks(wiring, producer);
     } else {
-      set_registers<176>();
+      set_registers<184>();
       Consumer<T, Shape, Expected, false>{{wiring.product, storage}}.run(wiring, epilogue, worker);
     }
   }

@@ -37,7 +37,7 @@ struct Producer : Stages<T, Shape, Expected> {
       const int of_a = a.locate(product.a.first, tile.a, tile.origin.row);
       const int of_b = b.locate(product.b[0].first, tile.b[0], tile.origin.col);
       const int of_up = b.locate(product.b[kSides - 1].first, tile.b[kSides - 1], tile.origin.col);
-      for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
+      for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
         // TMA fills with zeros only past the end of the matrix.
         const int whole = span.end == tile.a.cols ? span.end : span.end - Shape::BK;
         const int last = (of_a | of_b | of_up) < 0 ? -1 : whole;
@@ -68,7 +68,7 @@ struct Producer : Stages<T, Shape, Expected> {
   STEELKIT_FUNC void copy_blocks(const Wiring& wiring, Worker worker) {
     for (int i = worker.group; i < wiring.count(); i += worker.groups) {
       const auto tile = wiring.tile(i);
-      for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
+      for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
         for (Span k = span; !k.empty(); k.begin += Shape::BK, ring.advance()) {
           copy_block<false>(tile, k, worker.index());
           ring.full(ring.stage).expect_copies();

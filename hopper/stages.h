@@ -55,7 +55,7 @@ struct Stages {
         storage(storage),
         ring{shared_address(&storage.barriers)} {}
 
-  // Where a span's blocks begin. TMA starts contiguous rows on 16 bytes, so it may be a little early.
+  // Where a span's blocks begin. TMA starts contiguous rows on 16 bytes, so perhaps a little early.
   template <bool Mapped>
   STEELKIT_FUNC int first_step(Span span) const {
     return Mapped && (a.k_major || b.k_major) ? span.begin & ~7 : span.begin;

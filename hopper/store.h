@@ -53,6 +53,10 @@ struct WarpStore {
 
     STEELKIT_UNROLL
     for (int left = 0; left < N; left += kChunk) {
+      // This branch also keeps later chunks' operands from loading early, which would spill.
+      if (left > 0 && tile.cols <= left) {
+        break;
+      }
       // Positions are clamped, not tested, so that the epilogue's loads can be issued together.
       float y[kChunk / 2];
       STEELKIT_UNROLL

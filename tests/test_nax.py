@@ -134,10 +134,10 @@ struct Listed {
 
   int count() const thread { return all.count(); }
   Work tile(int i) const thread { return all.tile(i); }
-  Span span(const thread Work& tile, int k) const thread {
+  Span span(const thread Work& tile, Span last) const thread {
     const device int* own = spans + tile.origin.row / Shape::BM * 6;
     for (int i = 0; i < 6; i += 2) {
-      if (own[i + 1] > k) return Span{own[i], own[i + 1]}.from(k);
+      if (own[i + 1] > last.end) return {own[i], own[i + 1]};
     }
     return {0, 0};
   }

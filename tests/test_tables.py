@@ -16,7 +16,7 @@ from mlx_steelkit.runtime.check import check
 
 METAL_TABLES = {"METAL_GEMV": "steel", "STEEL": "steel", "STEEL_SPLIT_K": "steel"}
 METAL_TABLES |= {"NAX": "nax", "NAX_SPLIT_K": "nax"}
-HOPPER_TABLES = {"HOPPER_GEMV": "hopper", "HOPPER": "hopper"}
+HOPPER_TABLES = dict.fromkeys(("HOPPER_GEMV", "HOPPER_EXPERTS", "HOPPER"), "hopper")
 CHIPS = ["a17", "m1", "m2-pro", "m3-max", "m2-ultra", "m5", "unknown"]
 
 

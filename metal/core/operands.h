@@ -1,5 +1,5 @@
-// What epilogues read. An operand has get(at): its element for a position of the result. A Tensor is
-// the general one, and these spare it work.
+// What epilogues read. An operand has get(at): its element for a position of the result. A Tensor
+// is the general one, and these spare it work.
 #pragma once
 
 #include <steelkit/core/tensor.h>

@@ -4,7 +4,7 @@
 //   product              the operands
 //   count()              how many tiles there are
 //   tile(i)              one of them
-//   span(tile, k)        the tile's first K span at or after k; empty when there is none
+//   span(tile, last)     the tile's K span after `last`, or after {} its first; empty at the end
 //   kScaled              whether a span's scale can be other than 1
 // A simdgroup's lanes call these together, with the same arguments.
 // A layer's main loop does the work: run(wiring, epilogue, storage, worker).
@@ -51,6 +51,9 @@ struct Span {
   int begin;
   int end;
   float scale = 1;
+  // A wiring's own note of what lies between `end` and `seen`, for its next call.
+  int seen = 0;
+  uint ahead = 0;
 
   STEELKIT_FUNC bool empty() const thread {
     return begin >= end;

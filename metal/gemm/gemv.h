@@ -86,7 +86,7 @@ struct GemvLoop {
     }
 
     float sums[kVectors][kSides * kOwned] = {};
-    for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
+    for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
       int rest = span.begin;
       if (vectors.from(0, span.begin).template has_runs<kRun>() &&
           owned[0].from(0, span.begin).template has_runs<kRun>() &&
@@ -157,7 +157,7 @@ struct GemvLoop {
     const bool as_vector = first + kRun <= matrix.cols && matrix.template has_runs<kRun>();
 
     float sums[kVectors][kRun] = {};
-    for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
+    for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
       const Span mine = {span.begin + worker.index() / kAcross, span.end, span.scale};
       if (as_vector) {
         add_scaled<true>(sums, vectors, matrix, first, mine);

@@ -37,7 +37,7 @@ struct SteelLoop {
       const int cols = Whole::N ? Shape::BN : tile.cols;
 
       MMA mma(worker.simdgroup, worker.lane);
-      for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
+      for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
         LoaderA load_a(tile.a.from(tile.origin.row, span.begin), storage.a, worker.index());
         LoaderB load_b = loader_for(0, tile, span, storage, worker);
         LoaderB load_up = loader_for(Shape::kSides - 1, tile, span, storage, worker);

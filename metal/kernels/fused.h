@@ -21,8 +21,8 @@ struct Fused {
     return product.template tile<Shape, Band>(index, result);
   }
 
-  STEELKIT_FUNC Span span(const thread Work& tile, int k) const thread {
-    return tile.depth.from(k);
+  STEELKIT_FUNC Span span(const thread Work& tile, Span last) const thread {
+    return tile.depth.from(last.end);
   }
 };
 

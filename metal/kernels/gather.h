@@ -59,8 +59,8 @@ struct Gather {
     return tile;
   }
 
-  STEELKIT_FUNC Span span(const thread Work& tile, int k) const thread {
-    return tile.depth.from(k);
+  STEELKIT_FUNC Span span(const thread Work& tile, Span last) const thread {
+    return tile.depth.from(last.end);
   }
 };
 

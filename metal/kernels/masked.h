@@ -63,20 +63,27 @@ struct Masked {
     return tile;
   }
 
-  // Looks at 32 blocks at a time.
-  STEELKIT_FUNC Span span(const thread Work& tile, int k) const thread {
-    for (int first = ceil_div(k, Block) * Block; first < tile.depth.end; first += kLanes * Block) {
-      const int mine = first + this_lane() * Block;
+  // Reads the masks for 32 blocks at a time. Bit i of `live` is for the ith block from k.
+  STEELKIT_FUNC Span span(const thread Work& tile, Span last) const thread {
+    int k = last.end;
+    int seen = last.seen;
+    uint live = last.ahead;
+    for (; live == 0 && seen < tile.depth.end; seen += kLanes * Block) {
+      k = seen;
+      const int mine = k + this_lane() * Block;
       const bool inside = mine < tile.depth.end;
-      if (const uint live = votes(inside && factor(tile, mine) != 0)) {
-        const int begin = first + metal::ctz(live) * Block;
-        // Neighbouring blocks join into one span, unless each has a scale of its own.
-        const int blocks = kScalesBlocks ? 1 : metal::ctz(~(live >> metal::ctz(live)));
-        const int end = begin + blocks * Block;
-        return {begin, lesser(end, tile.depth.end), kScaled ? scale(tile, begin) : 1};
-      }
+      live = votes(inside && factor(tile, mine) != 0);
     }
-    return {0, 0};
+    if (live == 0) {
+      return {};
+    }
+    const int begin = k + metal::ctz(live) * Block;
+    live >>= metal::ctz(live);
+    // Neighbouring blocks join into one span, unless each has a scale of its own.
+    const int blocks = kScalesBlocks ? 1 : metal::ctz(~live);
+    const int end = begin + blocks * Block;
+    const float weight = kScaled ? scale(tile, begin) : 1;
+    return {begin, lesser(end, tile.depth.end), weight, seen, live >> 1 >> (blocks - 1)};
   }
 
   STEELKIT_FUNC float scale(const thread Work& tile, int k) const thread {

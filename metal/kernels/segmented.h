@@ -25,8 +25,8 @@ struct Segmented {
     return tile;
   }
 
-  STEELKIT_FUNC Span span(const thread Work& tile, int k) const thread {
-    return tile.depth.from(k);
+  STEELKIT_FUNC Span span(const thread Work& tile, Span last) const thread {
+    return tile.depth.from(last.end);
   }
 
   STEELKIT_FUNC int limit(const thread Work& tile, int which) const thread {

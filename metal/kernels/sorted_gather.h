@@ -43,8 +43,8 @@ struct SortedGather {
     return tile;
   }
 
-  STEELKIT_FUNC Span span(const thread Work& tile, int k) const thread {
-    return tile.depth.from(k);
+  STEELKIT_FUNC Span span(const thread Work& tile, Span last) const thread {
+    return tile.depth.from(last.end);
   }
 };
 

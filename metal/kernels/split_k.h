@@ -13,7 +13,7 @@ struct SplitK {
   using Work = typename Plane::Work;
   STEELKIT_CONST bool kScaled = false;
 
-  static_assert(Shape::kSides == 1, "a gated product keeps both sums in registers: do not split it");
+  static_assert(Shape::kSides == 1, "a gated product keeps both sums in registers, unsplit");
 
   Operands product;
   device float* partials; // contiguous (parts, batch, M, N)
@@ -31,8 +31,8 @@ struct SplitK {
     return tile;
   }
 
-  STEELKIT_FUNC Span span(const thread Work& tile, int k) const thread {
-    return tile.depth.from(k);
+  STEELKIT_FUNC Span span(const thread Work& tile, Span last) const thread {
+    return tile.depth.from(last.end);
   }
 
   STEELKIT_FUNC Plane plane(int part) const thread {

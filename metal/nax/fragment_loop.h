@@ -50,7 +50,7 @@ struct FragmentLoop {
   template <typename Found, typename Wiring>
   static STEELKIT_FUNC void accumulate(
       Found, thread Accumulator& sums, Wiring wiring, typename Wiring::Work tile, Worker worker) {
-    for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
+    for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
       if constexpr (Wiring::kScaled) {
         // Scaling an operand would round it, so each span is summed apart.
         Accumulator part = {};
@@ -85,7 +85,8 @@ struct FragmentLoop {
   }
 
   template <typename Found, typename Work>
-  static STEELKIT_FUNC void add_span(thread Accumulator& sums, Work tile, Span span, Worker worker) {
+  static STEELKIT_FUNC void
+  add_span(thread Accumulator& sums, Work tile, Span span, Worker worker) {
     const GridCell first = corner(worker);
     const int rows = Whole::M ? SM : tile.rows - first.row;
     const int cols = Whole::N ? SN : tile.cols - first.col;

@@ -91,9 +91,10 @@ struct TileLoop {
   // sums += the tile's product, and `up` a gated one's second. Every thread must call it.
   template <typename Found, typename Cooperative, typename Wiring>
   static STEELKIT_FUNC void accumulate(
-      Found, thread Cooperative& sums, thread Cooperative& up, Wiring wiring, typename Wiring::Work tile) {
+      Found, thread Cooperative& sums, thread Cooperative& up, Wiring wiring,
+      typename Wiring::Work tile) {
     static_assert(kSides == 1 || !Wiring::kScaled, "a gated product takes no scaled spans");
-    for (Span span = wiring.span(tile, 0); !span.empty(); span = wiring.span(tile, span.end)) {
+    for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
       each_block<Shape::BK>(span, [&](int k, int depth) {
         // Scaling an operand would round it, so a scaled span is summed apart, in `up`.
         add_side<Found>(Wiring::kScaled ? up : sums, tile, 0, k, depth);
@@ -121,7 +122,8 @@ struct TileLoop {
   }
 
   template <typename Found, typename Cooperative, typename Work>
-  static STEELKIT_FUNC void add_side(thread Cooperative& sums, Work tile, int side, int k, int depth) {
+  static STEELKIT_FUNC void
+  add_side(thread Cooperative& sums, Work tile, int side, int k, int depth) {
     const View<T> a = window(tile.a, tile.origin.row, k, tile.rows, depth);
     const View<T> b = window(tile.b[side], k, tile.origin.col, depth, tile.cols);
     if ((Whole::M || tile.rows == Shape::BM) && (Whole::N || tile.cols == Shape::BN)) {

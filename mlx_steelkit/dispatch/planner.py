@@ -156,6 +156,9 @@ def _hopper(problem: Gemm, chip: Chip) -> Plan:
     for row in _rows(tables.HOPPER_GEMV, "hopper", problem, chip):
         splitting = GEMV_SPLITTING._replace(min_depth=8192)
         return _plan(problem, chip, "hopper", row, _parts(problem, chip, row, splitting))
+    if problem.sorting and problem.rows > 16:
+        for row in _rows(tables.HOPPER_EXPERTS, "hopper", problem, chip):
+            return _plan(problem, chip, "hopper", row, 1)
     choices = [
         (row, parts)
         for row in _rows(tables.HOPPER, "hopper", problem, chip)

@@ -22,6 +22,7 @@ class Row:
     sizes: tuple[Size, ...] | None = None
     half: bool | None = None
     weight: bool | None = None
+    gated: bool | None = None
     max_rows: int | None = None
     max_cols: int | None = None
     max_outputs: int | None = None
@@ -37,6 +38,7 @@ class Row:
             (self.sizes is None or chip.size in self.sizes)
             and self.half in (None, problem.half)
             and self.weight in (None, problem.weight)
+            and self.gated in (None, problem.gated)
             and (problem.gated or isinstance(problem.wiring, Masking) or not self.narrow)
             and all(limit is None or value <= limit for value, limit in limits)
         )
@@ -98,6 +100,12 @@ HOPPER_GEMV = (
     Row("one column", Tile(16, 1, 256, 8, 1), "gemv", max_cols=1),
 )
 
+# With few rows for each expert, memory sets the time, and it serves 256-byte runs faster than 128.
+HOPPER_EXPERTS = (
+    Row("experts that are read once", Tile(64, 128, 128, 4, 1), "tma", gated=False, max_rows=160),
+    Row("gated experts that are read once", Tile(64, 64, 128, 4, 1), "tma", max_rows=160),
+)
+
 # Every row that matches is a candidate here: the one that finishes its last wave first wins,
 # and a tie goes to the earlier row.
 HOPPER = (
@@ -119,5 +127,5 @@ HOPPER = (
 BY_LAYER: dict[Layer, tuple[Row, ...]] = {
     "steel": METAL_GEMV + STEEL_SPLIT_K + STEEL,
     "nax": NAX_SPLIT_K + NAX,
-    "hopper": HOPPER_GEMV + HOPPER,
+    "hopper": HOPPER_GEMV + HOPPER_EXPERTS + HOPPER,
 }
