@@ -49,7 +49,9 @@ def swiglu(m: int, n: int, k: int, target: float) -> race.Case:
         lambda x, gate, up, _: sk.gated_linear(x, gate, up),
         {
             "two matmuls, compiled tail": lambda x, gate, up, _: tail(x @ gate.T, x @ up.T),
-            "one matmul, compiled tail": lambda x, *ws: tail(*mx.split(x @ ws[2].T, 2, -1)),
+            "one matmul, compiled tail": lambda x, gate, up, both: tail(
+                *mx.split(x @ both.T, 2, -1)
+            ),
         },
         lambda plan, result, *arrays: _count_wrong(plan, result, *arrays[:3]),
     )

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 import mlx_steelkit as sk
 from bench import cuda_peer
@@ -71,7 +70,7 @@ def random(*shape: int) -> mx.array:
 
 def measure(case: Case) -> Result:
     first = case.operands()
-    size = sum(x.nbytes for _, x in tree_flatten(first) if isinstance(x, mx.array))
+    size = sum(x.nbytes for x in first if isinstance(x, mx.array))
     copies = [first, *(case.operands() for _ in range(math.ceil(ROTATION_BYTES / size) - 1))]
     mx.eval(copies)
 

@@ -49,29 +49,18 @@ struct PipelinedLoop {
     const Worker producer = {
         worker.group, worker.groups, worker.simdgroup - kConsumerWarps, worker.lane};
     if (mapped && produces) {
-      set_registers<72>();
+      set_registers<kConsumerWarps, 72>();
       TensorMap* own = static_cast<TensorMap*>(maps) + (1 + kSides) * worker.group;
       Fill{{wiring.product, storage}}.fetch_blocks(wiring, producer, own);
     } else if (mapped) {
-      set_registers<216>();
+      set_registers<kConsumerWarps, 216>();
       Consumer<T, Shape, Expected, true>{{wiring.product, storage}}.run(wiring, epilogue, worker);
     } else if (produces) {
-      set_registers<136>();
+      set_registers<kConsumerWarps, 136>();
       Fill{{wiring.product, storage}}.copy_blocks(wiring, producer);
     } else {
-      set_registers<184>();
+      set_registers<kConsumerWarps, 184>();
       Consumer<T, Shape, Expected, false>{{wiring.product, storage}}.run(wiring, epilogue, worker);
-    }
-  }
-
- private:
-  // Three warpgroups start with 168 registers each. Two have all that a thread can use.
-  template <int Count>
-  static STEELKIT_FUNC void set_registers() {
-    if constexpr (kConsumerWarps == 8 && Count < 168) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count) : "memory");
-    } else if constexpr (kConsumerWarps == 8) {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count) : "memory");
     }
   }
 };

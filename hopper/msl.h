@@ -31,9 +31,12 @@ using ulong = unsigned long;
 using half = __half;
 using bfloat = __nv_bfloat16;
 
-template <typename To>
-STEELKIT_FUNC To as_type(uint bits) {
-  return __uint_as_float(bits);
+template <typename To, typename From>
+STEELKIT_FUNC To as_type(From bits) {
+  static_assert(sizeof(To) == sizeof(From), "as_type keeps the size");
+  To value;
+  memcpy(&value, &bits, sizeof(To));
+  return value;
 }
 
 STEELKIT_FUNC int this_lane() { return thread_index_in_simdgroup; }

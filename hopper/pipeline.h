@@ -14,6 +14,16 @@ STEELKIT_FUNC void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Three warpgroups start with 168 registers each. Two have all that a thread can use.
+template <int ConsumerWarps, int Count>
+STEELKIT_FUNC void set_registers() {
+  if constexpr (ConsumerWarps == 8 && Count < 168) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count) : "memory");
+  } else if constexpr (ConsumerWarps == 8) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count) : "memory");
+  }
+}
+
 struct Barrier {
   uint address;
 

@@ -74,7 +74,7 @@ struct WarpStore {
         uint packed[kChunk / 4];
         STEELKIT_UNROLL
         for (int i = 0; i < kChunk / 4; ++i) {
-          (hold ? held[left % kWidth / 4 + i] : packed[i]) = pack(y[2 * i], y[2 * i + 1]);
+          (hold ? held[left % kWidth / 4 + i] : packed[i]) = pack<U>(y[2 * i], y[2 * i + 1]);
         }
         if (!hold) {
           if (left == kWidth) {
@@ -139,16 +139,6 @@ struct WarpStore {
         }
       }
     }
-  }
-
-  static STEELKIT_FUNC uint pack(float low, float high) {
-    uint pair;
-    if constexpr (kIsBfloat<U>) {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    } else {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    }
-    return pair;
   }
 
   // No memory clobber, so that an epilogue's loads may rise above it: send() has the barriers.

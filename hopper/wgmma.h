@@ -7,8 +7,8 @@
 #include <steelkit/hopper/msl.h>
 
 // Inline PTX cannot loop over its operands, so each width spells out its registers.
-#define STEELKIT_NAMES16 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define STEELKIT_NAMES8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define STEELKIT_NAMES16 STEELKIT_NAMES8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define STEELKIT_NAMES32 STEELKIT_NAMES16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define STEELKIT_NAMES64 STEELKIT_NAMES32 \
@@ -21,22 +21,22 @@
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define STEELKIT_SUMS4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define STEELKIT_SUMS16(i) \
-  STEELKIT_SUMS4(i), STEELKIT_SUMS4(i + 4), STEELKIT_SUMS4(i + 8), STEELKIT_SUMS4(i + 12)
+#define STEELKIT_SUMS8(i) STEELKIT_SUMS4(i), STEELKIT_SUMS4(i + 4)
+#define STEELKIT_SUMS16(i) STEELKIT_SUMS8(i), STEELKIT_SUMS8(i + 8)
 #define STEELKIT_SUMS32(i) STEELKIT_SUMS16(i), STEELKIT_SUMS16(i + 16)
 #define STEELKIT_SUMS64(i) STEELKIT_SUMS32(i), STEELKIT_SUMS32(i + 32)
 #define STEELKIT_SUMS128(i) STEELKIT_SUMS64(i), STEELKIT_SUMS64(i + 64)
 
-#define STEELKIT_WGMMA_AS(type, n, count, inputs)                                        \
+#define STEELKIT_WGMMA_AS(type, n, count, inputs, ...)                                   \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type           \
                " {" STEELKIT_NAMES##count "}, " inputs ";"                               \
                : STEELKIT_SUMS##count(0)                                                 \
-               : "l"(a), "l"(b), "n"(int(!KMajorA)), "n"(int(!KMajorB)))
-#define STEELKIT_WGMMA(n, count, inputs)                     \
+               : __VA_ARGS__)
+#define STEELKIT_WGMMA(n, count, inputs, ...)                \
   if constexpr (N == n && kIsBfloat<T>) {                    \
-    STEELKIT_WGMMA_AS("bf16", n, count, inputs);             \
+    STEELKIT_WGMMA_AS("bf16", n, count, inputs, __VA_ARGS__); \
   } else if constexpr (N == n) {                             \
-    STEELKIT_WGMMA_AS("f16", n, count, inputs);              \
+    STEELKIT_WGMMA_AS("f16", n, count, inputs, __VA_ARGS__); \
   }
 
 namespace steelkit::hopper {
@@ -48,11 +48,21 @@ constexpr bool kIsBfloat = false;
 template <>
 constexpr bool kIsBfloat<__nv_bfloat16> = true;
 
+// Two 16-bit floats in a register.
+template <typename T>
+STEELKIT_FUNC uint pack(float low, float high) {
+  uint pair;
+  if constexpr (kIsBfloat<T>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
 template <typename T, int N>
 struct WarpgroupMMA {
   static_assert(sizeof(T) == 2, "wgmma operands must be float16 or bfloat16");
-  static_assert(N == 32 || N == 64 || N == 128 || N == 256,
-                "BN must be 32, 64, 128 or 256, or half of that in a gated product");
 
   float sums[N / 2] = {};
 
@@ -64,10 +74,26 @@ struct WarpgroupMMA {
   // sums += A B over 16 steps of K, given Slab descriptors.
   template <bool KMajorA, bool KMajorB>
   STEELKIT_FUNC void add(ulong a, ulong b) {
-    STEELKIT_WGMMA(32, 16, "%16, %17, 1, 1, 1, %18, %19")
-    STEELKIT_WGMMA(64, 32, "%32, %33, 1, 1, 1, %34, %35")
-    STEELKIT_WGMMA(128, 64, "%64, %65, 1, 1, 1, %66, %67")
-    STEELKIT_WGMMA(256, 128, "%128, %129, 1, 1, 1, %130, %131")
+    static_assert(N == 32 || N == 64 || N == 128 || N == 256,
+                  "BN must be 32, 64, 128 or 256, or half of that in a gated product");
+#define STEELKIT_INPUTS "l"(a), "l"(b), "n"(int(!KMajorA)), "n"(int(!KMajorB))
+    STEELKIT_WGMMA(32, 16, "%16, %17, 1, 1, 1, %18, %19", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(64, 32, "%32, %33, 1, 1, 1, %34, %35", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(128, 64, "%64, %65, 1, 1, 1, %66, %67", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(256, 128, "%128, %129, 1, 1, 1, %130, %131", STEELKIT_INPUTS)
+#undef STEELKIT_INPUTS
+  }
+
+  // The same with A in registers, and B K-major. a[2 j + h] is the pair of steps from
+  // 8 j + 2 (lane % 4), in row lane / 4 + 8 h of the warp's.
+  STEELKIT_FUNC void add(const uint (&a)[4], ulong b) {
+#define STEELKIT_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+    STEELKIT_WGMMA(16, 8, "{%8, %9, %10, %11}, %12, 1, 1, 1, 0", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, 1, 1, 1, 0", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(256, 128, "{%128, %129, %130, %131}, %132, 1, 1, 1, 0", STEELKIT_INPUTS)
+#undef STEELKIT_INPUTS
   }
 
   // Neither may have wgmmas in flight.

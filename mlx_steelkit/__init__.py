@@ -14,7 +14,9 @@ from mlx_steelkit.errors import FallbackWarning, UnsupportedError
 from mlx_steelkit.integrations.patching import PatchReport, patch, unpatch
 from mlx_steelkit.ops.dense import addmm, matmul
 from mlx_steelkit.ops.layers import gated_linear, linear, moe
+from mlx_steelkit.ops.quantized import gather_qmm, quantized_matmul
 from mlx_steelkit.ops.sparse import block_masked_mm, gather_mm, segmented_mm
+from mlx_steelkit.ops.weights import Quantized
 from mlx_steelkit.runtime.context import explain, policy, simulate
 
 __version__ = "0.1.0"
@@ -23,6 +25,7 @@ __all__ = [
     "FallbackWarning",
     "PatchReport",
     "Plan",
+    "Quantized",
     "Tile",
     "UnsupportedError",
     "addmm",
@@ -30,11 +33,13 @@ __all__ = [
     "explain",
     "gated_linear",
     "gather_mm",
+    "gather_qmm",
     "linear",
     "matmul",
     "moe",
     "patch",
     "policy",
+    "quantized_matmul",
     "segmented_mm",
     "sim",
     "simulate",

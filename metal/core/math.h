@@ -98,6 +98,15 @@ STEELKIT_FUNC float erf(float x) {
   return a < 0.03125f ? x * polynomial(x * x, -0.376126389f, 1.12837917f) : far;
 }
 
+// GELU's 1 + erf(x) has no use for erf's small digits near 0, so a shorter fit serves. Within 7e-7.
+STEELKIT_FUNC float one_plus_erf(float x) {
+  const float a = abs(x);
+  const float fit =
+      polynomial(a, -0.0029441027f, 0.0295898591f, -0.148665431f, -0.918509444f, -1.627889f);
+  const float tail = metal::fast::exp2(a * fit);
+  return x < 0 ? tail : 2.0f - tail;
+}
+
 // x P(w) for w = -log(1 - x^2), with minimax fits in w for the middle and in its root for the tails.
 STEELKIT_FUNC float erfinv(float x) {
   const float w = -log((1.0f - x) * (1.0f + x));

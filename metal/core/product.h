@@ -6,25 +6,27 @@
 namespace steelkit {
 
 // A gated product has two `Sides`: two Bs of one shape, the gate and the up projection.
-template <typename T, int Axes, int Sides = 1>
+// `Right` is a Tensor or a QuantizedTensor.
+template <typename T, int Axes, int Sides = 1, typename Right = Tensor<T, Axes>>
 struct Product {
   using Element = T;
   template <typename U>
-  using TileOf = Tile<T, U, Axes, Sides>;
+  using TileOf = Tile<T, U, Axes, Sides, typename Right::Matrix>;
+  STEELKIT_CONST int kUnit = Right::kUnit;
 
   Batch<Axes> batch; // of the result
   Tensor<T, Axes> a;
-  Tensor<T, Axes> b[Sides];
+  Right b[Sides];
 
   STEELKIT_FUNC int M() const thread { return a.first.rows; }
-  STEELKIT_FUNC int N() const thread { return b[0].first.cols; }
+  STEELKIT_FUNC int N() const thread { return b[0].cols(); }
   STEELKIT_FUNC int K() const thread { return a.first.cols; }
 
   // Treats a batch that shares one B as a single tall A, where the strides allow it. Only the
   // kernel sees strides: a reshape on the host would copy where this leaves the batch alone.
   // Every epilogue operand that varies by row must stack as well.
   STEELKIT_FUNC void stack_rows(bool operands_stack) thread {
-    const bool shares_b = b[0].is_spaced_by(0, batch) && b[Sides - 1].is_spaced_by(0, batch);
+    const bool shares_b = b[0].is_shared(batch) && b[Sides - 1].is_shared(batch);
     if (Axes > 0 && operands_stack && a.stacks(batch) && shares_b) {
       a.first.rows *= batch.count;
       batch.count = 1;

@@ -74,6 +74,9 @@ struct Batch {
 
 template <typename T, int Axes>
 struct Tensor {
+  using Matrix = View<T>;
+  STEELKIT_CONST int kUnit = 1; // as a B, it can be cut at any multiple of this along K
+
   View<T> first;
   long batch_strides[Axes ? Axes : 1];
 
@@ -112,6 +115,10 @@ struct Tensor {
     return tensor;
   }
 
+  STEELKIT_FUNC int cols() const thread {
+    return first.cols;
+  }
+
   STEELKIT_FUNC View<T> matrix(BatchIndex<Axes> index) const thread {
     View<T> view = first;
     STEELKIT_UNROLL
@@ -134,6 +141,11 @@ struct Tensor {
       step *= batch.extents[axis];
     }
     return even;
+  }
+
+  // Whether the whole batch is one matrix, broadcast.
+  STEELKIT_FUNC bool is_shared(Batch<Axes> batch) const thread {
+    return is_spaced_by(0, batch);
   }
 
   // Whether every matrix starts a multiple of `step` elements after the first.

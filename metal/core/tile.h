@@ -66,12 +66,12 @@ struct Span {
 
 // out[r, c] = epilogue(sum over k of a[origin.row + r, k] * b[k, origin.col + c], origin + (r, c))
 // for r < rows and c < cols, with k running over the wiring's spans, all of them within `depth`.
-template <typename T, typename U, int Axes, int Sides = 1>
+template <typename T, typename U, int Axes, int Sides = 1, typename Right = View<T>>
 struct Tile {
   using Result = U;
 
   View<T> a;
-  View<T> b[Sides];
+  Right b[Sides];
   Position<Axes> origin;
   int rows;
   int cols;

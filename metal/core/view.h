@@ -65,7 +65,21 @@ struct View {
     return *reinterpret_cast<const device Run<T, N>*>(start);
   }
 
-  // The same, but zeros below the last row.
+  // From any strides.
+  template <int N>
+  STEELKIT_FUNC Run<T, N> gathered(int row, int col) const thread {
+    if (has_runs<N>()) {
+      return run<N>(row, col);
+    }
+    Run<T, N> found;
+    STEELKIT_UNROLL
+    for (int i = 0; i < N; ++i) {
+      found.values[i] = *at(row, col + i);
+    }
+    return found;
+  }
+
+  // As run(), but zeros below the last row.
   template <int N>
   STEELKIT_FUNC Run<T, N> run_or_zeros(int row, int col) const thread {
     if (row < rows) {
@@ -84,6 +98,12 @@ struct View {
     return row_stride == 1 && rows > 1 && (col_stride != 1 || cols == 1);
   }
 };
+
+// B from (k, col) on, in the orientation that it is stored in: a weight is (N, K).
+template <bool IsWeight, typename T>
+STEELKIT_FUNC View<T> stored_from(View<T> b, int k, int col) {
+  return b.from(k, col).transposed_if(IsWeight);
+}
 
 // A row-major destination.
 template <typename U>

@@ -56,6 +56,31 @@ struct GemvLoop {
     }
   }
 
+  // Where the matrix is contiguous along K, a simdgroup owns this many of its lines.
+  STEELKIT_CONST int kOwned = kLines / kSimdgroups;
+
+  // Adds up the lanes' parts of the simdgroup's results, and writes them.
+  template <typename Work, typename Epilogue>
+  static STEELKIT_FUNC void write_totals(
+      const thread float (&sums)[kVectors][kSides * kOwned],
+      const thread Work& tile,
+      Epilogue epilogue,
+      Worker worker) {
+    // Lane i keeps total i, so that the epilogue is compiled once and the stores are adjacent.
+    static_assert(kVectors * kOwned <= kLanes, "a simdgroup can own at most 32 results");
+    float mine[kSides] = {};
+    STEELKIT_UNROLL
+    for (int i = 0; i < kVectors * kOwned; ++i) {
+      STEELKIT_UNROLL
+      for (int side = 0; side < kSides; ++side) {
+        const float total = metal::simd_sum(sums[i / kOwned][side * kOwned + i % kOwned]);
+        mine[side] = worker.lane == i ? total : mine[side];
+      }
+    }
+    const int line = worker.simdgroup * kOwned + worker.lane % kOwned;
+    write(tile, epilogue, worker.lane / kOwned, line, mine[0], mine[kSides - 1]);
+  }
+
  private:
   template <typename Work, typename Epilogue>
   static STEELKIT_FUNC void
@@ -67,9 +92,7 @@ struct GemvLoop {
     }
   }
 
-  // The matrix is contiguous along K. A simdgroup owns kOwned lines, and its lanes spread along K.
-  STEELKIT_CONST int kOwned = kLines / kSimdgroups;
-
+  // The matrix is contiguous along K. A simdgroup's lanes spread along it.
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void dot_products(
       const thread Wiring& wiring,
@@ -102,20 +125,7 @@ struct GemvLoop {
         add_products<1>(sums, vectors, owned, k, span.scale);
       }
     }
-
-    // Lane i keeps total i, so that the epilogue is compiled once and the stores are adjacent.
-    static_assert(kVectors * kOwned <= kLanes, "a simdgroup can own at most 32 results");
-    float mine[kSides] = {};
-    STEELKIT_UNROLL
-    for (int i = 0; i < kVectors * kOwned; ++i) {
-      STEELKIT_UNROLL
-      for (int side = 0; side < kSides; ++side) {
-        const float total = metal::simd_sum(sums[i / kOwned][side * kOwned + i % kOwned]);
-        mine[side] = worker.lane == i ? total : mine[side];
-      }
-    }
-    const int line = first + worker.lane % kOwned;
-    write(tile, epilogue, worker.lane / kOwned, line, mine[0], mine[kSides - 1]);
+    write_totals(sums, tile, epilogue, worker);
   }
 
   template <int N>

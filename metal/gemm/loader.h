@@ -135,4 +135,10 @@ struct BlockLoader {
   }
 };
 
+// How a main loop stages B. quant/mainloop.h has the alternative.
+struct Dense {
+  template <typename T, int Rows, int Cols, int Threads, Advance Step, Layout Source>
+  using Loader = BlockLoader<T, Rows, Cols, Threads, Step, Source>;
+};
+
 } // namespace steelkit

@@ -7,7 +7,7 @@
 
 namespace steelkit {
 
-template <typename T, typename Shape, typename Expected, typename Whole>
+template <typename T, typename Shape, typename Expected, typename Whole, typename Right = Dense>
 struct SteelLoop {
   STEELKIT_CONST int kThreads = Shape::kThreads;
 
@@ -17,8 +17,10 @@ struct SteelLoop {
   using LoaderA = BlockLoader<T, Shape::BM, Shape::BK, kThreads, Advance::Right, Expected::A>;
   using LoaderB = metal::conditional_t<
       kTransposeB,
-      BlockLoader<T, Shape::BN, Shape::BK, kThreads, Advance::Right>,
-      BlockLoader<T, Shape::BK, Shape::BN, kThreads, Advance::Down, Expected::B>>;
+      typename Right::template Loader<
+          T, Shape::BN, Shape::BK, kThreads, Advance::Right, Layout::RowMajor>,
+      typename Right::template Loader<
+          T, Shape::BK, Shape::BN, kThreads, Advance::Down, Expected::B>>;
   using MMA = BlockMMA<T, Shape, kTransposeB>;
 
   struct alignas(16) Storage {
@@ -67,8 +69,8 @@ struct SteelLoop {
   template <typename Work>
   static STEELKIT_FUNC LoaderB loader_for(
       int side, const thread Work& tile, Span span, threadgroup Storage& storage, Worker worker) {
-    const View<T> b = tile.b[side].from(span.begin, tile.origin.col);
-    return LoaderB(b.transposed_if(kTransposeB), storage.b + side * LoaderB::kSize, worker.index());
+    const auto b = stored_from<kTransposeB>(tile.b[side], span.begin, tile.origin.col);
+    return LoaderB(b, storage.b + side * LoaderB::kSize, worker.index());
   }
 
   // The next block: `extent` rows of A or columns of B, by `depth`.

@@ -40,6 +40,35 @@ struct TransformAxpby {
   }
 };
 
+// D = nvfp4's global scale times A B. Quantizing mapped that value to E2M1's and E4M3's largest.
+struct TransformGlobalScale {
+  PerColumn<float> by_expert;
+
+  template <int Axes>
+  STEELKIT_FUNC float apply(float y, Position<Axes> at) const thread {
+    return y * (by_expert.at(greater(at.choice, 0)) / (6 * 448));
+  }
+};
+
+// D = A B + L R, a LoRA update: L is M x Rank and R is Rank x N, or one such for each expert.
+template <typename L, typename R, int Axes, int Rank>
+struct TransformLowRank {
+  Tensor<L, Axes> left;
+  View<R> right;
+  long expert_stride;
+
+  STEELKIT_FUNC float apply(float y, Position<Axes> at) const thread {
+    const device L* row = left.matrix(at.batch).at(at.row, 0);
+    const device R* column = right.at(0, at.col) + greater(at.choice, 0) * expert_stride;
+    float update = 0;
+    STEELKIT_STREAMING
+    for (int i = 0; i < Rank; ++i, row += left.first.col_stride, column += right.row_stride) {
+      update += float(*row) * float(*column);
+    }
+    return y + update;
+  }
+};
+
 // D = second(first(A B))
 template <typename First, typename Second>
 struct TransformChain {

@@ -39,10 +39,11 @@ struct SplitK {
     return {product, partials + long(part) * product.batch.count * product.M() * product.N()};
   }
 
-  // Where a part begins. Parts are whole BK blocks, and differ by at most one.
+  // Where a part begins. Parts are whole BK blocks, or groups of codes, and differ by at most one.
   STEELKIT_FUNC int cut(int part) const thread {
-    const int blocks = ceil_div(product.K(), Shape::BK);
-    return (part * (blocks / parts) + lesser(part, blocks % parts)) * Shape::BK;
+    constexpr int kUnit = greater(Shape::BK, Operands::kUnit);
+    const int blocks = ceil_div(product.K(), kUnit);
+    return (part * (blocks / parts) + lesser(part, blocks % parts)) * kUnit;
   }
 };
 

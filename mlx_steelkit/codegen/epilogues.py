@@ -1,8 +1,9 @@
-"""The lines that build a kernel's `epilogue`: addends, then a traced function as a struct."""
+"""The lines that build a kernel's `epilogue`: scales and addends, then a traced function."""
 
 import math
 
-from mlx_steelkit.codegen.source import METAL_BUFFERS, Draft, type_name
+from mlx_steelkit.codegen.source import Draft, type_name
+from mlx_steelkit.dispatch.planner import METAL_BUFFERS
 from mlx_steelkit.dispatch.problem import Gathering, Spread
 from mlx_steelkit.tracer.program import OPERATIONS, Node, Program
 
@@ -53,9 +54,37 @@ def declare_epilogue(draft: Draft, batch: str, rows: str, cols: str) -> list[str
         draft.inputs["scales"] = "float32"
         return f"TransformAxpby<{kind}>", f"{{{name}, scales[0], scales[1]}}"
 
-    stages = [addend("c", form.addend)]
-    if form.gated:
-        stages.append(addend("up_bias", form.up_addend))
+    def low_rank(side: str, rank: int) -> tuple[str, str]:
+        left, right, axes = f"{side}_left", f"{side}_right", draft.variant.axes
+        elements = draft.take(left), draft.take(right)
+        draft.packed.add(left)
+        draft.alias(**{f"{side.title()}Left": f"Tensor<{elements[0]}, {axes}>"})
+        first = int(isinstance(form.wiring, Gathering))  # after the experts' axis
+        strides = f"{right}_strides[{first}], {right}_strides[{first + 1}]"
+        kind = f"{side.title()}LowRank"
+        draft.alias(**{kind: "TransformLowRank<{}, {}, {}, {}>".format(*elements, axes, rank)})
+        draft.body.append(
+            f"const config::{kind} {side}_update = {{\n"
+            f"    config::{side.title()}Left::packed({left}, {batch}, {rows}, {rank}),\n"
+            f"    {{{right}, {strides}, 0, 0}}, {f'{right}_strides[0]' if first else 0}}};"
+        )
+        return kind, f"{side}_update"
+
+    def before_function(index: int) -> tuple[str, str]:
+        """A side's global scale, then its low-rank update, then its addend."""
+        side, role = form.sides[index]
+        kind, value = addend(role, (form.addend, form.up_addend)[index])
+        earlier = []
+        if update := form.low_ranks[index]:
+            earlier.append(low_rank(side, update.rank))
+        if form.global_scales[index]:
+            name = operand(f"{side}_global", "column")
+            earlier.append(("TransformGlobalScale", f"{{{name}}}"))
+        for first_kind, first in earlier:
+            kind, value = f"TransformChain<{first_kind}, {kind}>", f"{{{first}, {value}}}"
+        return kind, value
+
+    stages = [before_function(index) for index in range(len(form.sides))]
     if form.program is not None:
         # Strides take a buffer each. When Metal has none to spare, an input is made contiguous.
         names = []

@@ -1,13 +1,13 @@
 """Joins a wiring, a main loop and an epilogue into the header and body of a custom kernel."""
 
 import functools
-from dataclasses import replace
 
 from mlx_steelkit.codegen.epilogues import declare_epilogue
 from mlx_steelkit.codegen.source import Draft, KernelSource
 from mlx_steelkit.codegen.variant import Variant
 from mlx_steelkit.codegen.wirings import declare_product, declare_wiring
 from mlx_steelkit.dispatch.plan import Loop
+from mlx_steelkit.dispatch.problem import Gemm
 
 # Each main loop's header and type.
 _LOOPS: dict[Loop, tuple[str, str]] = {
@@ -17,6 +17,15 @@ _LOOPS: dict[Loop, tuple[str, str]] = {
     "whole_tile": ("nax/tile_loop.h", "nax::TileLoop<T, Shape, Expected, Whole>"),
     "tma": ("hopper/mainloop.h", "hopper::PipelinedLoop<T, Shape, Expected, true>"),
     "cp_async": ("hopper/mainloop.h", "hopper::PipelinedLoop<T, Shape, Expected, false>"),
+}
+_QUANTIZED_LOOPS: dict[Loop, tuple[str, str]] = {
+    "gemv": ("quant/gemv.h", "QuantizedGemvLoop<T, Shape, Format>"),
+    "staged": ("quant/mainloop.h", "QuantizedSteelLoop<T, Shape, Expected, Whole, Format>"),
+    "tma": ("hopper/quant/mainloop.h", "hopper::DecodingLoop<T, Shape, Expected, true, Format>"),
+    "cp_async": (
+        "hopper/quant/mainloop.h",
+        "hopper::DecodingLoop<T, Shape, Expected, false, Format>",
+    ),
 }
 _PRODUCER_THREADS = 128
 _HOPPER_SHARED_BYTES = 227 * 1024
@@ -32,7 +41,10 @@ def kernels(variant: Variant) -> tuple[KernelSource, ...]:
         return _tile_table(variant), _product(variant)
     if not variant.ways:
         return (_product(variant),)
-    bare = replace(form, addend=None, scaled=False, program=None, inputs=(), out_dtype="float32")
+    # The reducer applies all that follows the product.
+    bare = Gemm(
+        "", 0, 0, 0, form.dtype, weight=form.weight, out_dtype="float32", format=form.format
+    )
     return _product(variant._replace(form=bare, rank=0, ways=1)), _reducer(variant)
 
 
@@ -41,12 +53,14 @@ def _product(variant: Variant) -> KernelSource:
     form, tile = variant.form, variant.tile
     kind = form.wiring_name or ("split_k" if variant.ways else "fused")
     name = "{}{}_{}_{}x{}x{}".format("gated_" * form.gated, kind, variant.loop, *tile[:3])
+    name += f"_{form.format}" if form.format else ""
     draft = Draft(variant, name, {"result": form.result_dtype})
     if variant.loop == "tma":
         draft.outputs["maps"] = "uint8"
 
-    header, loop = _LOOPS[variant.loop]
-    layouts = ("RowMajor", "ColumnMajor") if form.weight else ("Any", "Any")
+    header, loop = (_QUANTIZED_LOOPS if form.format else _LOOPS)[variant.loop]
+    layouts = ("RowMajor", "RowMajor") if form.format else ("Any", "Any")
+    layouts = ("RowMajor", "ColumnMajor") if form.weight else layouts
     declare_product(draft)
     draft.includes.append(header)
     draft.alias(

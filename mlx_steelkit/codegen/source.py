@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from mlx_steelkit.codegen.includes import flatten
 from mlx_steelkit.codegen.variant import Variant
-
-METAL_BUFFERS = 31
+from mlx_steelkit.dispatch.planner import METAL_BUFFERS
 
 _FLOATS = {"float32": "float", "float16": "half", "bfloat16": "bfloat"}
 _CUDA_FLOATS = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}

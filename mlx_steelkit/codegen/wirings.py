@@ -6,19 +6,24 @@ from mlx_steelkit.dispatch.problem import Gathering, Masking, Segmenting
 
 def declare_product(draft: Draft) -> None:
     form, axes = draft.variant.form, draft.variant.axes
-    sides = ("b", "up")[: 1 + form.gated]
+    sides = [side for side, _ in form.sides]
     for role in ("a", *sides):
         draft.take(role)
-    draft.alias(
-        T=type_name(form.dtype),
-        Matrices=f"Tensor<T, {axes}>",
-        Operands=f"Product<T, {axes}, {len(sides)}>",
-    )
+    draft.alias(T=type_name(form.dtype), Matrices=f"Tensor<T, {axes}>")
+    right = "Matrices"
+    if form.format:
+        mode, bits, group = form.format
+        right = "Weights"
+        draft.includes.append("quant/tensor.h")
+        draft.alias(
+            Format=f"Affine<T, {bits}, {group}>" if form.format.is_affine else mode.capitalize(),
+            Weights=f"QuantizedTensor<Format, {axes}, {str(form.weight).lower()}>",
+        )
+    draft.alias(Operands=f"Product<T, {axes}, {len(sides)}, {right}>")
     # A has the result's batch axes, unless it is itself picked or cut.
     shaped = next((role for role in ("lhs", "segments") if role in form.operands()), None)
     batch = f"{{&{shaped}_shape[0], {draft.variant.rank}}}" if shaped else "a_extents"
-    of = "of<true>" if form.weight else "of"
-    bs = (f"config::Matrices::{of}({b}, b_extents, {{&{b}_strides[0], b_ndim}})" for b in sides)
+    bs = [_right(draft, side) for side in sides]
     draft.body += [
         "const steelkit::Extents a_extents = {&a_shape[0], a_ndim};",
         "const steelkit::Extents b_extents = {&b_shape[0], b_ndim};",
@@ -27,6 +32,18 @@ def declare_product(draft: Draft) -> None:
         "    config::Matrices::of(a, a_extents, {&a_strides[0], a_ndim}),",
         "    {" + ",\n     ".join(bs) + "}};",
     ]
+
+
+def _right(draft: Draft, side: str) -> str:
+    form = draft.variant.form
+    stored = f"{side}, b_extents, {{&{side}_strides[0], b_ndim}}"
+    if form.format is None:
+        return f"config::Matrices::{'of<true>' if form.weight else 'of'}({stored})"
+    for part in ("scales", "biases" if form.format.is_affine else "scales"):
+        role = f"{side}_{part}"
+        draft.take(role)
+        stored += f",\n         {role}, {{&{role}_strides[0], b_ndim}}"
+    return f"config::Weights::of({stored})"
 
 
 def declare_wiring(draft: Draft, result: str) -> str:

@@ -9,11 +9,17 @@ from mlx_steelkit.dispatch.problem import Gemm
 Layer = Literal["steel", "nax", "hopper", "stock"]
 Loop = Literal["gemv", "staged", "fragments", "whole_tile", "tma", "cp_async"]
 
-LOOPS: dict[Layer, tuple[Loop, ...]] = {
+DENSE_LOOPS: dict[Layer, tuple[Loop, ...]] = {
     "steel": ("staged", "gemv"),
     "nax": ("fragments", "whole_tile"),
     "hopper": ("tma", "cp_async", "gemv"),
 }
+QUANTIZED_LOOPS: dict[Layer, tuple[Loop, ...]] = {
+    "steel": ("staged", "gemv"),
+    "nax": (),
+    "hopper": ("tma", "cp_async"),
+}
+LOOPS = {layer: {*loops, *QUANTIZED_LOOPS[layer]} for layer, loops in DENSE_LOOPS.items()}
 
 
 class Tile(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mlx_steelkit.dispatch import tables
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import Layer, Plan, Schedule
+from mlx_steelkit.dispatch.plan import DENSE_LOOPS, QUANTIZED_LOOPS, Layer, Plan, Schedule
 from mlx_steelkit.dispatch.problem import ITEM_BYTES, Gemm, Masking, ceil_div
 from mlx_steelkit.dispatch.tables import Row
 
@@ -13,6 +13,7 @@ from mlx_steelkit.dispatch.tables import Row
 MAX_EXTENT = 2**31 - 2**24
 # MLX hands CUDA kernels ten axes, and split-K's partials add one to a result's.
 MAX_HOPPER_BATCH_AXES = 7
+METAL_BUFFERS = 31
 # Float32 sums for each thread that a table's tile may hold: what MLX's own kernels do on Metal.
 _ACCUMULATORS: dict[Layer, int] = {"steel": 64, "nax": 32, "hopper": 128}
 
@@ -45,11 +46,21 @@ def why_unsupported(problem: Gemm, chip: Chip) -> str | None:
         return f"the hopper layer takes float16 and bfloat16, not {problem.dtype}"
     if chip.is_hopper and max(len(problem.batch), problem.batch_axes) > MAX_HOPPER_BATCH_AXES:
         return f"the hopper layer takes at most {MAX_HOPPER_BATCH_AXES} batch axes"
+    if not chip.is_hopper and _least_buffers(problem) > METAL_BUFFERS:
+        return f"its arrays need {_least_buffers(problem)} buffers, and Metal binds {METAL_BUFFERS}"
     most_tiles = problem.matrices * problem.m * ceil_div(problem.n, 16)
     choices = (math.prod(shape[:-2]) for shape, _ in problem.operands().values())
     if max(problem.n, problem.k, most_tiles, *choices) > MAX_EXTENT:
         return f"{problem} has too many rows, columns or tiles to count in 32 bits"
     return None
+
+
+def _least_buffers(problem: Gemm) -> int:
+    """A and B bring a shape, strides and a rank. A program's inputs can do without strides."""
+    roles = problem.operands()
+    strided = [role for role in roles if not role.startswith("x") and not role.endswith("_left")]
+    shapes = 4 + len(roles.keys() & {"lhs", "segments"})
+    return len(roles) + len(strided) + shapes + problem.scaled + 1
 
 
 def plans(problem: Gemm, chip: Chip, tuned: Schedule | None = None) -> list[Plan]:
@@ -92,6 +103,12 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
     tile, wiring = schedule.tile, problem.wiring
     if schedule.parts > 1 and (wiring or problem.gated):
         return False
+    if problem.format:
+        return schedule.loop in QUANTIZED_LOOPS[schedule.layer] and (
+            schedule.loop != "gemv" or (problem.weight and tile.bm <= tile.bn)
+        )
+    if schedule.loop not in DENSE_LOOPS[schedule.layer]:
+        return False
     if problem.gated and schedule.loop == "gemv" and tile.bm > tile.bn:
         return False
     if problem.gated and schedule.layer == "hopper" and tile.bn > 128:
@@ -109,7 +126,8 @@ def _rows(table: tuple[Row, ...], layer: Layer, problem: Gemm, chip: Chip) -> li
     found = []
     for row in table:
         bm, bn, _, wm, wn = row.tile
-        height = max(bm, 64) if row.loop in ("tma", "cp_async") else bm  # wgmma's least
+        is_wgmma = row.loop in ("tma", "cp_async") and not problem.format
+        height = max(bm, 64) if is_wgmma else bm
         sums = height * bn * (1 + (problem.gated or scales))
         fits = sums <= _ACCUMULATORS[layer] * 32 * wm * wn
         if (
@@ -124,9 +142,11 @@ def _rows(table: tuple[Row, ...], layer: Layer, problem: Gemm, chip: Chip) -> li
 def _from_tables(problem: Gemm, chip: Chip) -> list[Plan]:
     if chip.is_hopper:
         return [_hopper(problem, chip)]
-    for row in _rows(tables.METAL_GEMV, "steel", problem, chip):
+    gemv = tables.QUANTIZED_GEMV if problem.format else tables.METAL_GEMV
+    for row in _rows(gemv, "steel", problem, chip):
         return [_plan(problem, chip, "steel", row, _parts(problem, chip, row, GEMV_SPLITTING))]
-    return [_metal(problem, chip, layer) for layer in layers(problem, chip)]
+    found = (_metal(problem, chip, layer) for layer in layers(problem, chip))
+    return [plan for plan in found if plan]
 
 
 def _plan(problem: Gemm, chip: Chip, layer: Layer, row: Row, parts: int) -> Plan:
@@ -142,8 +162,13 @@ def _parts(problem: Gemm, chip: Chip, row: Row, splitting: Splitting) -> int:
     return max(1, min(to_fill, problem.k // splitting.min_depth, splitting.max_parts))
 
 
-def _metal(problem: Gemm, chip: Chip, layer: Layer) -> Plan:
+def _metal(problem: Gemm, chip: Chip, layer: Layer) -> Plan | None:
     fused, split, splitting = _METAL[layer]
+    if problem.format:
+        table = tables.QUANTIZED_NAX if layer == "nax" else tables.QUANTIZED_STEEL
+        for row in _rows(table, layer, problem, chip):
+            return _plan(problem, chip, layer, row, _parts(problem, chip, row, splitting))
+        return None
     fused_row = _rows(fused, layer, problem, chip)[0]
     if problem.wiring or problem.gated:
         return _plan(problem, chip, layer, fused_row, 1)
@@ -153,15 +178,16 @@ def _metal(problem: Gemm, chip: Chip, layer: Layer) -> Plan:
 
 
 def _hopper(problem: Gemm, chip: Chip) -> Plan:
-    for row in _rows(tables.HOPPER_GEMV, "hopper", problem, chip):
+    for row in _rows(() if problem.format else tables.HOPPER_GEMV, "hopper", problem, chip):
         splitting = GEMV_SPLITTING._replace(min_depth=8192)
         return _plan(problem, chip, "hopper", row, _parts(problem, chip, row, splitting))
-    if problem.sorting and problem.rows > 16:
+    if problem.sorting and problem.rows > 16 and not problem.format:
         for row in _rows(tables.HOPPER_EXPERTS, "hopper", problem, chip):
             return _plan(problem, chip, "hopper", row, 1)
+    table = tables.QUANTIZED_HOPPER if problem.format else tables.HOPPER
     choices = [
         (row, parts)
-        for row in _rows(tables.HOPPER, "hopper", problem, chip)
+        for row in _rows(table, "hopper", problem, chip)
         for parts in (1, min(chip.cores // problem.tiles(row.tile), problem.k // row.tile.bk))
         if parts > 0 and suits(problem, Schedule("hopper", row.loop, row.tile, parts))
     ]
@@ -180,7 +206,11 @@ def _hopper_cost(problem: Gemm, chip: Chip, row: Row, parts: int) -> float:
         # The bound is seldom reached: half of an expert's last tile is empty, on average.
         per_expert = max(1, problem.rows / tile.bm + 0.5)
         tiles = round(per_expert * problem.products) * ceil_div(problem.n, tile.bn)
-    per_tile = (tile.bm + (1 + problem.gated) * tile.bn) * depth + 3 * tile.bm * tile.bn
+    per_step = tile.bm + (1 + problem.gated) * tile.bn
+    if problem.format:
+        # Decoding a step takes as long as loading this many, and overlaps the MMAs only in part.
+        per_step = (1 + problem.gated) * (70 + 5 * tile.bm // 4)
+    per_tile = per_step * depth + 3 * tile.bm * tile.bn
     waves = ceil_div(tiles * parts, chip.cores)
     second_launch = 300_000 + 0.1 * parts * problem.outputs if parts > 1 else 0
     return waves * per_tile + second_launch

@@ -11,6 +11,11 @@ Shape = tuple[int, ...]
 Spread = Literal["scalar", "column", "row", "full", "expert", "table"]
 
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+# The roles of each side's B and addend. Its other arrays have roles such as "up_scales".
+SIDES = (("b", "c"), ("up", "up_bias"))
+PARTS = ("scales", "biases", "global", "left", "right")
+# nvfp4's global scale is what E2M1's largest value times E4M3's stands for.
+NVFP4_RANGE = 6 * 448
 
 
 def ceil_div(n: int, d: int) -> int:
@@ -20,6 +25,29 @@ def ceil_div(n: int, d: int) -> int:
 class Operand(NamedTuple):
     shape: Shape
     dtype: str
+
+
+class Format(NamedTuple):
+    """Of a quantized B."""
+
+    mode: str
+    bits: int
+    group: int
+
+    @property
+    def is_affine(self) -> bool:
+        return self.mode == "affine"
+
+    def __str__(self) -> str:
+        return f"affine{self.bits}g{self.group}" if self.is_affine else self.mode
+
+
+class LowRank(NamedTuple):
+    """The update `left @ right`, with the dtype of each."""
+
+    rank: int
+    left: str
+    right: str
 
 
 @dataclass(frozen=True)
@@ -76,6 +104,19 @@ class Gemm:
     program: Program | None = None
     inputs: tuple[tuple[Spread, int], ...] = ()  # the program's; the number is a table's length
     out_dtype: str | None = None  # where it is not `dtype`
+    format: Format | None = None  # B's groups run along its last stored axis
+    global_scales: tuple[bool, bool] = (False, False)  # for each side
+    low_ranks: tuple[LowRank | None, LowRank | None] = (None, None)
+
+    @property
+    def sides(self) -> tuple[tuple[str, str], ...]:
+        return SIDES[: 1 + self.gated]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is no more than `mx.matmul` or `mx.addmm`."""
+        extras = (self.wiring, self.program, self.out_dtype, self.format, *self.low_ranks)
+        return not any(extras)
 
     @property
     def result_dtype(self) -> str:
@@ -151,6 +192,7 @@ class Gemm:
             None if unit == 64 else "by8" if unit >= 8 else "even" if unit > 1 else "odd",
             "gated" if self.gated else None,
             self.wiring_name,
+            str(self.format or ""),
         )
         return "-".join(filter(None, parts))
 
@@ -183,13 +225,34 @@ class Gemm:
                 wired["segments"] = Operand((*self.batch, 2), dtype)
 
         found = {"a": Operand((*a_batch, self.m, self.k), self.dtype)}
-        found |= dict.fromkeys(("b", "up")[: 1 + self.gated], Operand(b_batch + b, self.dtype))
-        found |= wired
+        stored = Operand(b_batch + b, self.dtype)
+        if self.format:
+            stored = Operand((*b_batch, b[0], b[1] * self.format.bits // 32), "uint32")
+        found |= {role: stored for role, _ in self.sides} | wired
         for role, spread in (("c", self.addend), ("up_bias", self.up_addend)):
             found |= {role: Operand(self.shape_of(spread), self.dtype)} if spread else {}
+        for side, (role, _) in enumerate(self.sides):
+            parts = self._parts_of_side(side, b_batch + b)
+            found |= {f"{role}_{part}": operand for part, operand in parts.items()}
         for i, (spread, length) in enumerate(self.inputs):
             assert self.program is not None
             found[f"x{i}"] = Operand(self.shape_of(spread, length), self.program.inputs[i].dtype)
+        return found
+
+    def _parts_of_side(self, side: int, b: Shape) -> dict[str, Operand]:
+        """`b` is the shape that B stands for."""
+        found = {}
+        if self.format:
+            groups = (*b[:-1], b[-1] // self.format.group)
+            found["scales"] = Operand(groups, self.dtype if self.format.is_affine else "uint8")
+            found |= {"biases": found["scales"]} if self.format.is_affine else {}
+        picked = isinstance(self.wiring, Gathering) and self.wiring.rhs
+        experts = (math.prod(b[:-2]),) if picked else ()
+        if self.global_scales[side]:
+            found["global"] = Operand(experts or (1,), "float32")
+        if update := self.low_ranks[side]:
+            found["left"] = Operand((*self.batch, self.m, update.rank), update.left)
+            found["right"] = Operand((*experts, update.rank, self.n), update.right)
         return found
 
     def shape_of(self, spread: Spread, length: int = 0) -> Shape:
@@ -212,4 +275,4 @@ class Gemm:
 
     def __str__(self) -> str:
         batch = f"{self.matrices} x " if self.matrices != 1 else ""
-        return f"{batch}{self.m}x{self.n}x{self.k} {self.dtype}"
+        return f"{batch}{self.m}x{self.n}x{self.k} {self.dtype} {self.format or ''}".rstrip()

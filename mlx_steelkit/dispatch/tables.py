@@ -124,6 +124,41 @@ HOPPER = (
     Row("a mask's small block", Tile(32, 32, 64, 4, 1), "cp_async", narrow=True),
 )
 
+# Quantized weights. Up to 32 rows are one tile high, so that each weight is read once.
+QUANTIZED_GEMV = (
+    Row("one row", Tile(1, 8, 512, 1, 2), "gemv", weight=True, max_rows=1),
+    Row("two rows", Tile(2, 8, 256, 1, 2), "gemv", weight=True, max_rows=2),
+    Row("up to 4 rows", Tile(4, 8, 256, 1, 2), "gemv", weight=True, max_rows=4),
+)
+
+# Groups that run along N are up to 128 columns wide.
+QUANTIZED_STEEL = (
+    Row("up to 8 rows", Tile(8, 64, 32, 1, 2), weight=True, max_rows=8),
+    Row("up to 16 rows", Tile(16, 64, 32, 1, 2), weight=True, max_rows=16),
+    Row("up to 32 rows", Tile(32, 64, 32, 2, 2), weight=True, max_rows=32),
+    Row("up to 8 rows, groups along N", Tile(8, 128, 16, 1, 4), weight=False, max_rows=8),
+    Row("up to 32 rows, groups along N", Tile(32, 128, 16, 1, 4), weight=False, max_rows=32),
+    Row("16-bit activations", Tile(64, 64, 32, 2, 2), half=True, gated=False),
+    Row("wide or gated activations", Tile(64, 32, 32, 2, 2)),
+)
+
+QUANTIZED_NAX: tuple[Row, ...] = ()
+
+# Here warps lie along N, and the cheapest matching row wins.
+QUANTIZED_HOPPER = (
+    Row("up to 16 rows", Tile(16, 128, 256, 1, 8), "cp_async", max_rows=16),
+    Row("up to 32 rows", Tile(32, 128, 256, 1, 8), "cp_async", max_rows=32),
+    Row("the tallest tile", Tile(256, 128, 128, 1, 8), "tma"),
+    Row("a square tile", Tile(128, 128, 128, 1, 8), "tma"),
+    Row("a short tile", Tile(64, 128, 256, 1, 8), "tma"),
+)
+
+QUANTIZED_BY_LAYER: dict[Layer, tuple[Row, ...]] = {
+    "steel": QUANTIZED_GEMV + QUANTIZED_STEEL,
+    "nax": QUANTIZED_NAX,
+    "hopper": QUANTIZED_HOPPER,
+}
+
 BY_LAYER: dict[Layer, tuple[Row, ...]] = {
     "steel": METAL_GEMV + STEEL_SPLIT_K + STEEL,
     "nax": NAX_SPLIT_K + NAX,

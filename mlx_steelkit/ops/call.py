@@ -4,16 +4,29 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_steelkit.dispatch.problem import Format
 from mlx_steelkit.tracer.program import Program
 
 Stream = mx.Stream | mx.Device | mx.DeviceType | None
 
+
+def _side_names(side: str, weight: str, prefix: str, lora: str) -> dict[str, str]:
+    parts = {"scales": "scales", "biases": "biases", "global": "global_scale"}
+    names = {f"{side}_{part}": prefix + name for part, name in parts.items()}
+    return names | {side: weight, f"{side}_left": f"{lora}[0]", f"{side}_right": f"{lora}[1]"}
+
+
+_NAMES = {"lhs": "lhs_indices", "rhs": "rhs_indices"}
+_QUANTIZED_NAMES = _NAMES | {"a": "x"} | _side_names("b", "w", "", "")
 # How the ops that take weights name their arguments.
 _LAYER_NAMES = {
-    "linear": {"a": "x", "b": "w", "c": "bias", "rhs": "indices"},
-    "gated_linear": {"a": "x", "b": "w_gate", "up": "w_up", "c": "gate_bias", "rhs": "indices"},
+    "linear": {"a": "x", "c": "bias", "rhs": "indices"} | _side_names("b", "w", "w.", "lora"),
+    "gated_linear": {"a": "x", "c": "gate_bias", "rhs": "indices"}
+    | _side_names("b", "w_gate", "w_gate.", "gate_lora")
+    | _side_names("up", "w_up", "w_up.", "up_lora"),
+    "quantized_matmul": _QUANTIZED_NAMES,
+    "gather_qmm": _QUANTIZED_NAMES,
 }
-_NAMES = {"lhs": "lhs_indices", "rhs": "rhs_indices"}
 
 
 class Call(NamedTuple):
@@ -28,6 +41,7 @@ class Call(NamedTuple):
     sorted: bool = False
     out_dtype: mx.Dtype | None = None
     program: Program | None = None
+    format: Format | None = None
 
     def name(self, role: str) -> str:
         """What the op's caller knows an array as."""

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from mlx_steelkit.dispatch.problem import Shape
+from mlx_steelkit.dispatch.problem import PARTS, SIDES, Shape
 from mlx_steelkit.dtypes import dtype_name, dtype_named, is_floating
 from mlx_steelkit.ops.call import Call, Stream, given
 from mlx_steelkit.ops.product import form_of, prepare_on, product, signature_of
@@ -125,10 +125,11 @@ def _sums(
         return [product(call, route, stream, *arrays)]
     named = dict(zip(call.roles, arrays, strict=True))
     # Each side must promote as the two do together.
-    x = named["a"].astype(mx.result_type(*(x for role, x in named.items() if role != "rhs")))
+    x = named["a"].astype(dtype_named(form_of(call, signature_of(call, arrays)).problem.dtype))
     found = []
-    for b, c in (("b", "c"), ("up", "up_bias")):
-        roles, side = given(a=x, b=named[b], rhs=named.get("rhs"), c=named.get(c))
+    for b, c in SIDES:
+        parts = {f"b_{part}": named.get(f"{b}_{part}") for part in PARTS}
+        roles, side = given(a=x, b=named[b], rhs=named.get("rhs"), c=named.get(c), **parts)
         found.append(product(call._replace(op="linear", roles=roles), route, stream, *side))
     return found
 

@@ -5,10 +5,17 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from mlx_steelkit.dispatch.problem import Gathering, Gemm, Masking, Segmenting, ceil_div
+from mlx_steelkit.dispatch.problem import (
+    NVFP4_RANGE,
+    Gathering,
+    Gemm,
+    Masking,
+    Segmenting,
+    ceil_div,
+)
 from mlx_steelkit.dtypes import is_floating
 from mlx_steelkit.ops.call import Call, given
-from mlx_steelkit.runtime.stock import clamped
+from mlx_steelkit.runtime.stock import clamped, dequantized
 
 # Runs another product under the route of the original call.
 Reenter = Callable[..., mx.array]
@@ -32,6 +39,12 @@ def scaled_product(call: Call, reenter: Reenter, alpha: float, *arrays: mx.array
     return reenter(call, *arrays, mx.zeros((1,), arrays[0].dtype))
 
 
+def low_rank(call: Call, reenter: Reenter, arrays: Arrays, *factors: mx.array) -> mx.array:
+    """The update alone, from these two factors in place of the call's own."""
+    roles, indices = given(rhs=arrays.get("rhs"))
+    return reenter(Call("gather_mm", ("a", "b", *roles), sorted=call.sorted), *factors, *indices)
+
+
 def _transposed(x: mx.array) -> mx.array:
     return x.swapaxes(-1, -2)
 
@@ -44,8 +57,18 @@ class Backward:
         self.a, self.b = arrays["a"], arrays["b"]
         self.b_transposed = self.b if call.weight else _transposed(self.b)
         self.g = cotangent.astype(self.a.dtype)
+        # A quantized B's gradient is summed further, over each group.
+        self.wide = mx.float32 if call.format else None
 
     def gradients(self) -> Arrays:
+        found = self._of_product()
+        if self.call.format:
+            found |= self._of_quantized(found.pop("b"))
+        if "b_left" in self.arrays:
+            found["b_left"], found["b_right"] = self._of_low_rank()
+        return found
+
+    def _of_product(self) -> Arrays:
         match self.problem.wiring:
             case Masking(block):
                 return self._masked(block)
@@ -54,6 +77,45 @@ class Backward:
             case Segmenting():
                 return self._segmented()
         return self._dense()
+
+    def _of_quantized(self, of_weights: mx.array) -> Arrays:
+        format, arrays = self.call.format, self.arrays
+        assert format is not None
+        scales = arrays["b_scales"]
+        if format.is_affine:
+            ones = mx.ones(scales.shape)
+            codes = dequantized(format, self.b, ones, 0 * ones)
+            terms = {"b_scales": of_weights * codes, "b_biases": of_weights}
+            return {
+                role: x.reshape(*scales.shape, format.group).sum(-1).astype(scales.dtype)
+                for role, x in terms.items()
+            }
+        if "b_global" not in arrays:
+            return {}
+        totals = (of_weights * dequantized(format, self.b, scales)).sum((-2, -1))
+        count = arrays["b_global"].size
+        return {"b_global": totals.reshape(count, -1).sum(1) / NVFP4_RANGE}
+
+    def _of_low_rank(self) -> list[mx.array]:
+        # Both factors take the product's dtype here, as the cotangent has.
+        def update(*factors: mx.array) -> mx.array:
+            rounded = (x.astype(self.g.dtype) for x in factors)
+            return low_rank(self.call, self.reenter, self.arrays, *rounded)
+
+        return mx.vjp(update, [self.arrays["b_left"], self.arrays["b_right"]], [self.g])[1]
+
+    def _back_through_b(self) -> mx.array:
+        """G B^T, for each matrix of the result."""
+        call, rhs = self.call, self.arrays.get("rhs")
+        if call.format is None:
+            roles, arrays = given(a=self.g, b=self.b_transposed, rhs=rhs)
+            back = Call("matmul" if rhs is None else "gather_mm", roles, sorted=call.sorted)
+            return scaled_product(back, self.reenter, call.alpha, *arrays)
+        parts = {role: self.arrays.get(role) for role in ("b_scales", "b_biases", "b_global")}
+        roles, arrays = given(a=self.g, b=self.b, rhs=rhs, **parts)
+        op = "quantized_matmul" if rhs is None else "gather_qmm"
+        back = Call(op, roles, not call.weight, sorted=call.sorted, format=call.format)
+        return self.reenter(back, *arrays)
 
     def _for_b(self, a: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
         """The factors of B's gradient, in B's own layout."""
@@ -69,8 +131,10 @@ class Backward:
         # A shared B sums over the batch as well as the rows.
         factors = self._for_b(a.flatten(0, -2), rows) if self.b.ndim == 2 else self._for_b(a, g)
         found = {
-            "a": scaled_product(_MATMUL, self.reenter, alpha, g, self.b_transposed),
-            "b": scaled_product(_MATMUL, self.reenter, alpha, *factors),
+            "a": self._back_through_b(),
+            "b": scaled_product(
+                _MATMUL._replace(out_dtype=self.wide), self.reenter, alpha, *factors
+            ),
         }
         if self.problem.addend == "column":
             found["c"] = scaled_product(_MATMUL, self.reenter, beta, self._ones(len(rows)), rows)
@@ -107,12 +171,7 @@ class Backward:
     def _gathered(self, wiring: Gathering) -> Arrays:
         problem, a, g = self.problem, self.a, self.g
         lhs, rhs = self.arrays.get("lhs"), self.arrays.get("rhs")
-        if rhs is None:
-            found = {"a": self.reenter(_MATMUL, g, self.b_transposed)}
-        else:
-            gather = Call("gather_mm", ("a", "b", "rhs"), sorted=wiring.sorted)
-            found = {"a": self.reenter(gather, g, self.b_transposed, rhs)}
-
+        found = {"a": self._back_through_b()}
         if lhs is not None:
             # Indices that name no matrix add to a spare one at either end.
             count = math.prod(wiring.a_batch)
@@ -121,7 +180,8 @@ class Backward:
             found["a"] = sums[1:-1].reshape(a.shape).astype(a.dtype)
             a = a.reshape(count, problem.m, problem.k)[clamped(lhs, 0, count - 1)]
         if rhs is None:
-            return found | {"b": self.reenter(_MATMUL, *self._for_b(a, g))}
+            matmul = _MATMUL._replace(out_dtype=self.wide)
+            return found | {"b": self.reenter(matmul, *self._for_b(a, g))}
 
         # With the rows in their experts' order, each expert's gradient is one segment of them.
         experts = clamped(rhs, -1, wiring.experts).reshape(-1)
@@ -132,7 +192,8 @@ class Backward:
         a, g = a.flatten(0, 1), g.flatten(0, 1)
         starts = mx.searchsorted(experts, mx.arange(wiring.experts + 1)) * problem.m
         segments = mx.stack([starts[:-1], starts[1:]], axis=-1)
-        found["b"] = self.reenter(_SEGMENTED, *self._for_b(a, g), segments).reshape(self.b.shape)
+        sums = self.reenter(_SEGMENTED._replace(out_dtype=self.wide), *self._for_b(a, g), segments)
+        found["b"] = sums.reshape(*self.b.shape[:-1], sums.shape[-1])
         if problem.addend:
             found["c"] = self.reenter(_SEGMENTED, self._ones(1, len(g)), g, segments)[:, 0]
         return found

@@ -4,9 +4,14 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from mlx_steelkit.dispatch.problem import Format, Shape
 from mlx_steelkit.ops.call import Call, given
 from mlx_steelkit.ops.fused import Epilogue, Operands, run
+from mlx_steelkit.ops.weights import Quantized, format_of
 from mlx_steelkit.tracer.captures import known_pure
+
+Weight = mx.array | Quantized
+LoRA = tuple[mx.array, mx.array]
 
 _LINEAR = Call("linear", ("a", "b"), weight=True)
 _BIASED = Call("linear", ("a", "b", "c"), weight=True)
@@ -16,27 +21,51 @@ _MIN_ROWS_TO_SORT = 64
 
 def linear(
     x: mx.array,
-    w: mx.array,
+    w: Weight,
     bias: mx.array | None = None,
     *,
     epilogue: Epilogue | None = None,
     operands: Operands = (),
     out_dtype: mx.Dtype | None = None,
+    lora: LoRA | None = None,
     indices: mx.array | None = None,
     sorted_indices: bool = False,
 ) -> mx.array:
-    """`epilogue(x @ w.T + bias, *operands)`.
+    """`epilogue(x @ w.T + bias, *operands)`. `lora=(x_a, b)` adds `x_a @ b` before the epilogue.
 
-    With `indices`, each matrix of `x` (..., M, in) meets the expert that its index picks from `w`
-    and from `bias` (experts, out). `sorted_indices` promises that they never decrease.
+    With `indices`, each matrix of `x` (..., M, in) meets the expert that its index picks from `w`,
+    from `bias` (experts, out) and from `b` (experts, rank, out). `sorted_indices` promises that
+    they never decrease.
     """
-    if indices is not None:
-        roles, arrays = given(rhs=indices, c=bias)
-        call = Call("linear", ("a", "b", *roles), True, sorted=bool(sorted_indices))
-        return run(call, (x, w, *arrays), epilogue, operands, out_dtype)
-    if bias is None:
-        return run(_LINEAR, (x, w), epilogue, operands, out_dtype)
-    return run(_BIASED, (x, w, bias), epilogue, operands, out_dtype)
+    if indices is None and lora is None and type(w) is mx.array:
+        if bias is None:
+            return run(_LINEAR, (x, w), epilogue, operands, out_dtype)
+        return run(_BIASED, (x, w, bias), epilogue, operands, out_dtype)
+    stored, format, parts = _side("linear", "b", w, "lora", lora)
+    roles, arrays = given(rhs=indices, c=bias)
+    roles = ("a", "b", *roles, *parts)
+    call = Call("linear", roles, True, sorted=bool(sorted_indices), format=format)
+    return run(call, (x, stored, *arrays, *parts.values()), epilogue, operands, out_dtype)
+
+
+def _side(
+    op: str, role: str, w: Weight, lora_name: str, lora: LoRA | None
+) -> tuple[mx.array, Format | None, dict[str, mx.array]]:
+    """The array that takes `role`, its format, and the side's other arrays by their roles."""
+    format, parts = None, {}
+    if isinstance(w, Quantized):
+        format = format_of(op, w.mode, w.bits, w.group_size)
+        parts[f"{role}_scales"] = w.scales
+        if w.biases is not None:
+            parts[f"{role}_biases"] = w.biases
+        if w.global_scale is not None:
+            parts[f"{role}_global"] = w.global_scale
+        w = w.packed
+    if lora is not None:
+        if not isinstance(lora, tuple | list) or len(lora) != 2:
+            raise TypeError(f"[{op}] {lora_name} must be a pair of arrays, (x_a, b)")
+        parts[f"{role}_left"], parts[f"{role}_right"] = lora
+    return w, format, parts
 
 
 @known_pure
@@ -46,36 +75,47 @@ def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
 
 def gated_linear(
     x: mx.array,
-    w_gate: mx.array,
-    w_up: mx.array,
+    w_gate: Weight,
+    w_up: Weight,
     *,
     gate_bias: mx.array | None = None,
     up_bias: mx.array | None = None,
     activation: Epilogue | None = None,
     operands: Operands = (),
     out_dtype: mx.Dtype | None = None,
+    gate_lora: LoRA | None = None,
+    up_lora: LoRA | None = None,
     indices: mx.array | None = None,
     sorted_indices: bool = False,
 ) -> mx.array:
     """`activation(gate, up, *operands)` of two linear layers, neither of which is stored.
 
-    The default is SwiGLU: `silu(gate) * up`. `indices` are as in `linear`.
+    The default is SwiGLU: `silu(gate) * up`. `indices` and each LoRA are as in `linear`.
     """
     if activation is None and isinstance(operands, tuple | list) and operands:
         raise ValueError(
             "[gated_linear] operands are arguments for an activation, and there is none"
         )
+    gate, format, gate_parts = _side("gated_linear", "b", w_gate, "gate_lora", gate_lora)
+    up, up_format, up_parts = _side("gated_linear", "up", w_up, "up_lora", up_lora)
+    if format != up_format:
+        raise ValueError(
+            "[gated_linear] w_gate and w_up must have one mode, bits and group_size, but they are "
+            f"{format or 'dense'} and {up_format or 'dense'}"
+        )
     roles, arrays = given(rhs=indices, c=gate_bias, up_bias=up_bias)
-    call = Call("gated_linear", ("a", "b", "up", *roles), True, sorted=bool(sorted_indices))
+    parts = gate_parts | up_parts
+    roles = ("a", "b", "up", *roles, *parts)
+    call = Call("gated_linear", roles, True, sorted=bool(sorted_indices), format=format)
     function = _swiglu if activation is None else activation
-    return run(call, (x, w_gate, w_up, *arrays), function, operands, out_dtype)
+    return run(call, (x, gate, up, *arrays, *parts.values()), function, operands, out_dtype)
 
 
 def moe(
     x: mx.array,
-    w_gate: mx.array,
-    w_up: mx.array,
-    w_down: mx.array,
+    w_gate: Weight,
+    w_up: Weight,
+    w_down: Weight,
     indices: mx.array,
     weights: mx.array | None = None,
     *,
@@ -124,13 +164,13 @@ def moe(
 
 def _check_routing(
     x: mx.array,
-    w_gate: mx.array,
-    w_down: mx.array,
+    w_gate: Weight,
+    w_down: Weight,
     indices: mx.array,
     weights: mx.array | None,
     biases: Sequence[mx.array | None] | None,
 ) -> None:
-    arrays = {"x": x, "w_gate": w_gate, "w_down": w_down, "indices": indices}
+    arrays = {"x": x, "indices": indices}
     for name, array in (arrays if weights is None else arrays | {"weights": weights}).items():
         if not isinstance(array, mx.array):
             raise TypeError(f"[moe] {name} must be an mx.array, not {type(array).__name__}")
@@ -145,8 +185,20 @@ def _check_routing(
         raise ValueError(
             f"[moe] weights must have the shape of indices {indices.shape}, not {weights.shape}"
         )
-    if w_gate.ndim != 3 or w_down.ndim != 3 or w_down.shape[::2] != w_gate.shape[:2]:
+    gate, down = _shape("w_gate", w_gate), _shape("w_down", w_down)
+    if len(gate) != 3 or len(down) != 3 or down[::2] != gate[:2]:
         raise ValueError(
             "[moe] w_gate must be (experts, hidden, in) and w_down (experts, out, hidden): "
-            f"got w_gate {w_gate.shape}, w_down {w_down.shape}"
+            f"got w_gate {gate}, w_down {down}"
         )
+
+
+def _shape(name: str, w: Weight) -> Shape:
+    """That the weight stands for."""
+    array = w.packed if isinstance(w, Quantized) else w
+    if not isinstance(array, mx.array):
+        raise TypeError(f"[moe] {name} must be an mx.array, not {type(array).__name__}")
+    if isinstance(w, Quantized) and array.ndim:
+        bits = format_of("moe", w.mode, w.bits, w.group_size).bits
+        return *array.shape[:-1], array.shape[-1] * 32 // bits
+    return array.shape

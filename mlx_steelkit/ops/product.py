@@ -91,14 +91,18 @@ def prepare(
 
 def _is_plain_stock(plan: Plan) -> bool:
     """Whether one of MLX's functions is the whole call, and takes the caller's own arrays."""
-    problem = plan.problem
-    return not (_has_rules(plan) or problem.program or problem.out_dtype)
+    return plan.problem.is_plain and not _has_rules(plan)
 
 
 def _has_rules(plan: Plan) -> bool:
     """MLX's other wirings each lack some of their own, and its addmm's jvp forgets the scales."""
     problem = plan.problem
-    return bool(plan.schedule or problem.wiring or (problem.scaled and "float" in problem.dtype))
+    return bool(
+        plan.schedule
+        or problem.wiring
+        or problem.format
+        or (problem.scaled and "float" in problem.dtype)
+    )
 
 
 def _normalizing(function: Function, form: Form, *arrays: mx.array) -> mx.array:
@@ -125,7 +129,8 @@ def _build(call: Call, route: Route, stream: Stream, plan: Plan) -> Function:
 
 def as_function(plan: Plan) -> Function:
     """What a call runs under `plan`, on the problem's own operands."""
-    call = Call(plan.op, tuple(plan.problem.operands()), plan.problem.weight)
+    problem = plan.problem
+    call = Call(plan.op, tuple(problem.operands()), problem.weight, format=problem.format)
     return _build(call, Route("kit"), None, plan)
 
 

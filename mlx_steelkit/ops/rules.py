@@ -11,11 +11,14 @@ import mlx.core as mx
 from mlx_steelkit.dispatch.problem import Gathering, Gemm, Segmenting
 from mlx_steelkit.dtypes import is_floating
 from mlx_steelkit.ops.call import Call, given
-from mlx_steelkit.ops.gradients import Arrays, Backward, Reenter, scaled, scaled_product
+from mlx_steelkit.ops.gradients import Arrays, Backward, Reenter, low_rank, scaled, scaled_product
 from mlx_steelkit.runtime import stock
 from mlx_steelkit.tracer.tracers import any_traced
 
 Function = Callable[..., mx.array]
+
+_AFFINE = ("b_scales", "b_biases")
+_LOW_RANK = ("b_left", "b_right")
 
 
 def differentiable(launch: Function, call: Call, problem: Gemm, reenter: Reenter) -> Function:
@@ -42,15 +45,20 @@ def differentiable(launch: Function, call: Call, problem: Gemm, reenter: Reenter
 def _jvp(
     call: Call, problem: Gemm, reenter: Reenter, primals: Arrays, tangents: Arrays
 ) -> mx.array:
-    """The product is linear in A, in B and in each mask."""
-    factors = {role: x for role, x in primals.items() if role != "c"}
+    """The product is linear in A, in B, in each mask, and in B's scales and biases together."""
+    factors = {role: x for role, x in primals.items() if role not in ("c", *_LOW_RANK)}
+    zeros = {role: mx.zeros_like(primals[role]) for role in _AFFINE if "b_biases" in primals}
     dtype = call.out_dtype or primals["a"].dtype
     total = mx.zeros((*problem.batch, problem.m, problem.n), dtype)
     for role, tangent in tangents.items():
         if tangent is None or not is_floating(primals[role]):
             continue
-        if role != "c":
-            roles, arrays = given(**factors | {role: tangent})
+        if role in _LOW_RANK:
+            moved = primals | {role: tangent}
+            rounded = (moved[each].astype(primals["a"].dtype) for each in _LOW_RANK)
+            total += low_rank(call, reenter, primals, *rounded)
+        elif role != "c":
+            roles, arrays = given(**factors | (zeros if role in zeros else {}) | {role: tangent})
             total += scaled_product(call._replace(roles=roles), reenter, call.alpha, *arrays)
         elif "rhs" in primals:
             total += tangent[stock.clamped(primals["rhs"], 0, len(tangent) - 1)][..., None, :]
@@ -92,8 +100,9 @@ def _vmap(
 
 def _outside_the_batch(problem: Gemm) -> set[str]:
     """Operands whose axes are not the result's, so that there is none to map them along."""
+    # A quantized B's arrays share one batch.
+    found = {"b", *_AFFINE, "b_global", "b_right"} if problem.format else {"b_right"}
     if isinstance(problem.wiring, Gathering):
-        return ({"a"} if problem.wiring.lhs else set()) | (
-            {"b", "c"} if problem.wiring.rhs else set()
-        )
-    return {"a", "b"} if isinstance(problem.wiring, Segmenting) else set()
+        found |= {"a"} if problem.wiring.lhs else set()
+        found |= {"b", "c"} if problem.wiring.rhs else set()
+    return found | {"a", "b"} if isinstance(problem.wiring, Segmenting) else found

@@ -7,9 +7,19 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_steelkit.dispatch.problem import Gathering, Gemm, Masking, Segmenting, Shape, Spread
+from mlx_steelkit.dispatch.problem import (
+    SIDES,
+    Gathering,
+    Gemm,
+    LowRank,
+    Masking,
+    Segmenting,
+    Shape,
+    Spread,
+)
 from mlx_steelkit.dtypes import dtype_name, dtype_named
 from mlx_steelkit.ops.call import Call
+from mlx_steelkit.ops.weights import mismatch
 
 Signature = tuple[tuple[Shape, mx.Dtype], ...]
 
@@ -91,6 +101,9 @@ class _Arguments:
             program=call.program,
             inputs=tuple(inputs),
             out_dtype=self._out_dtype(dtype),
+            format=call.format,
+            global_scales=("b_global" in shapes, "up_global" in shapes),
+            low_ranks=(self._low_rank("b", n), self._low_rank("up", n)),
         )
         spread = problem.operands()
         for role in shapes:
@@ -109,14 +122,21 @@ class _Arguments:
 
     def _sizes(self) -> tuple[int, int, int]:
         shapes, weight = self.shapes, self.call.weight
-        a, b = shapes["a"], shapes["b"]
+        a, b, format = shapes["a"], shapes["b"], self.call.format
+        for side in (side for side, _ in SIDES if format and side in shapes):
+            assert format is not None
+            if problem := mismatch(side, format, shapes, self.dtypes):
+                raise self.refuse(problem)
+            if (role := f"{side}_global") in shapes:
+                shapes[role] = (math.prod(shapes[role]),)
+        is_layer = self.call.op in ("linear", "gated_linear") and weight
         if "segments" in shapes and (len(a), len(b)) != (2, 2):
             raise self.refuse("{a} and {b} must be matrices")
-        if weight and len(b) != 2 + ("rhs" in shapes):
+        if is_layer and len(b) != 2 + ("rhs" in shapes):
             raise self.refuse(
                 "{b} must be " + ("(experts, out, in)" if "rhs" in shapes else "(out, in)")
             )
-        if weight and "rhs" in shapes and len(a) < 3:
+        if is_layer and "rhs" in shapes and len(a) < 3:
             raise self.refuse(
                 "with {rhs}, {a} must be (..., M, K); x[:, None] makes each row a matrix"
             )
@@ -129,17 +149,25 @@ class _Arguments:
             shapes["a"] = (1, *a)
         if len(b) == 1:
             shapes["b"] = (*b, 1)
-        (m, k), (b_k, n) = shapes["a"][-2:], shapes["b"][-2:][:: -1 if weight else 1]
+        lines, length = shapes["b"][-2:]
+        length = length * 32 // format.bits if format else length
+        (m, k), (b_k, n) = shapes["a"][-2:], (length, lines) if weight else (lines, length)
         if k != b_k:
             axis = "last" if weight or len(b) == 1 else "second to last"
-            raise self.refuse(f"the last dimension of {{a}} must match the {axis} of {{b}}")
+            unpacked = f", which unpacks to {lines} x {length}" if format else ""
+            raise self.refuse(
+                f"the last dimension of {{a}} must match the {axis} of {{b}}{unpacked}"
+            )
         return m, n, k
 
     def _dtype(self) -> str:
-        dtypes = [
-            self.dtypes[role] for role in ("a", "b", "up", "c", "up_bias") if role in self.given
-        ]
-        dtype = mx.result_type(*dtypes)
+        format, weights = self.call.format, ["b", "up"]
+        if format:
+            parts = ("scales", "biases") if format.is_affine else ()
+            weights = [f"{side}_{part}" for side in weights for part in parts]
+        roles = ("a", *weights, "c", "up_bias")
+        dtypes = [self.dtypes[role] for role in roles if role in self.given]
+        dtype = mx.result_type(*dtypes, dtypes[0])
         takes_complex = set(self.call.roles) <= {"a", "b", "c"}
         if not mx.issubdtype(dtype, mx.inexact if takes_complex else mx.floating):
             wanted = "floating-point or complex" if takes_complex else "real floating-point"
@@ -173,7 +201,7 @@ class _Arguments:
             )
         if shapes.keys() & {"lhs", "rhs"}:
             for role, operand, own in (("lhs", "a", a_batch), ("rhs", "b", b_batch)):
-                if role in shapes and math.prod(batch) and not math.prod(own):
+                if role in shapes and 0 not in batch and 0 in own:
                     raise self.refuse(f"{{{operand}}} has no matrices for {{{role}}} to pick")
             lhs, rhs = (dtype_name(self.dtypes[r]) if r in shapes else None for r in ("lhs", "rhs"))
             return Gathering(lhs, rhs, a_batch if lhs else (), b_batch if rhs else ()), batch
@@ -200,6 +228,22 @@ class _Arguments:
         if broadcast(self.shapes[role], self.result) != self.result:
             raise self.refuse(f"{{{role}}} must broadcast to the result's shape {self.result}")
         return "column" if self._spread(role) in ("scalar", "column") else "full"
+
+    def _low_rank(self, side: str, n: int) -> LowRank | None:
+        left, right, shapes = f"{side}_left", f"{side}_right", self.shapes
+        if left not in shapes:
+            return None
+        experts = shapes["b"][:1] if "rhs" in shapes else ()
+        rank = shapes[left][-1] if shapes[left] else 0
+        if not shapes[left] or broadcast(shapes[left][:-1], self.result[:-1]) != self.result[:-1]:
+            raise self.refuse(f"{{{left}}} must have the result's rows {self.result[:-1]}, by rank")
+        if not rank or shapes[right] != (*experts, rank, n):
+            wanted = f"({'experts, ' * len(experts)}rank, out)"
+            raise self.refuse(f"{{{right}}} must be {wanted}, with the rank of {{{left}}}, not 0")
+        dtypes = [dtype_name(self.dtypes[role]) for role in (left, right)]
+        if not all("float" in each for each in dtypes):
+            raise self.refuse(f"{{{left}}} and {{{right}}} must be real floating-point")
+        return LowRank(rank, *(each.replace("float64", "float32") for each in dtypes))
 
     def _spread(self, role: str) -> Spread:
         """Of an array that broadcasts to the result."""

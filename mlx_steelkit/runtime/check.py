@@ -36,6 +36,7 @@ _STORAGES = (
     (Storage("columns", 1), Storage("strided")),
     (Storage("strided"), Storage("columns", 1)),
 )
+_WEIGHTS = ("b", "b_scales", "up", "up_biases")  # the rest lie as A does
 # A traced function's operations differ from MLX's in their last places.
 _FUNCTION_TOLERANCE = 1e-3
 
@@ -57,7 +58,7 @@ def check(plan: Plan, run: sim.Run | None = None) -> Failure | None:
         values = {role: _values(problem, role, random) for role in problem.operands()}
         try:
             arrays = [
-                stored_as(values[role], of_b if role in ("b", "up") else of_a, dtype_named(dtype))
+                stored_as(values[role], of_b if role in _WEIGHTS else of_a, dtype_named(dtype))
                 for role, (_, dtype) in problem.operands().items()
             ]
             result = executor(small, *scales, run=run, poison=True)(*arrays)
@@ -115,7 +116,7 @@ def _count_wrong(
         role: mx.array(values[role]).astype(dtype_named(dtype))
         for role, (_, dtype) in problem.operands().items()
     }
-    sums = stock.sums(problem, arrays, mx.float32, alpha, beta)
+    sums = stock.sums(*stock.densified(problem, arrays), mx.float32, alpha, beta)
     reference = sums[0]
     if problem.program is not None:
         inputs = [x for role, x in arrays.items() if role.startswith("x")]
@@ -138,10 +139,15 @@ def _miniature(plan: Plan, shared_b: bool) -> Plan:
     variant, problem, wiring = variant_of(plan), plan.problem, plan.problem.wiring
     parts = {0: 1, 1: 2}.get(variant.ways, 17)
     least = wiring.block if isinstance(wiring, Masking) else 1
-    units = (max(least, size) for size in plan.schedule.tile[:3])
+    # The axis that B's groups run along is a whole number of them.
+    steps = [1, 1, 1]
+    steps[2 if problem.weight else 1] = problem.format.group if problem.format else 1
+    units = map(max, plan.schedule.tile[:3], steps, [least] * 3)
     m, n, k = (
-        count * size + (size if whole else min(size, 3))
-        for count, size, whole in zip((1, 1, max(2, parts)), units, variant.whole, strict=True)
+        count * size + (size if whole else min(size, max(3, step)))
+        for count, size, step, whole in zip(
+            (1, 1, max(2, parts)), units, steps, variant.whole, strict=True
+        )
     )
     batch = _shrunk(problem.batch, 3 if wiring else 2)
     if isinstance(wiring, Gathering):

@@ -5,20 +5,30 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.problem import Gemm
-from mlx_steelkit.dtypes import is_floating
+from mlx_steelkit.dtypes import dtype_named, is_floating
 from mlx_steelkit.runtime import stock
 
 
 def count_wrong(problem: Gemm, result: mx.array, operands: Sequence[mx.array]) -> int:
     """How many results are further from stock's, in float32, than rounding explains."""
     arrays = dict(zip(problem.operands(), operands, strict=True))
+    if problem.format is None:
+        return _count_wrong(problem, result, arrays)
+    # A kernel rounds all of its decoded weights to the activations' dtype, or none.
+    dense, weights = stock.densified(problem, arrays, dtype_named(problem.dtype))
+    if wrong := _count_wrong(dense, result, weights):
+        return min(wrong, _count_wrong(dense, result, stock.densified(problem, arrays)[1]))
+    return 0
+
+
+def _count_wrong(problem: Gemm, result: mx.array, arrays: dict[str, mx.array]) -> int:
     sizes = {role: mx.abs(x) if is_floating(x) else x for role, x in arrays.items()}
     sums = stock.sums(problem, arrays, mx.float32)
     # Float32 sums of mixed signs, in any order.
     errors = [2.0**-18 * size for size in stock.sums(problem, sizes, mx.float32)]
     reference, slack = sums[0], errors[0]
     if problem.program is not None:
-        inputs = operands[len(operands) - len(problem.inputs) :]
+        inputs = [arrays[f"x{i}"] for i in range(len(problem.inputs))]
         reference = problem.program.evaluate(sums, inputs)
         slack = 1e-5 * (1 + mx.abs(reference))
         for side, error in enumerate(errors):

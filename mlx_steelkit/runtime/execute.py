@@ -104,7 +104,7 @@ def _steps(name: str, shape: Shape, source: KernelSource, plan: Plan) -> list[St
 
     # An extra axis, beyond those that the kernel reads, makes a small input `device`. Kernels count
     # axes from the last where they are told the rank, and otherwise from the first.
-    if name in ("a", "b", "up", "partials"):
+    if name in ("a", "b", "up", "partials") or name.endswith(("_scales", "_biases")):
         lifted = (_MIN_DEVICE_SIZE, *(1,) * (variant_of(plan).axes + 2 - len(shape)), *shape)
         return [*steps, lambda x: mx.broadcast_to(x, lifted)]
     return [*steps, lambda x: mx.broadcast_to(x[..., None], (*shape, _MIN_DEVICE_SIZE))]

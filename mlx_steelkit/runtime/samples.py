@@ -5,13 +5,16 @@ import math
 import mlx.core as mx
 import numpy as np
 
-from mlx_steelkit.dispatch.problem import Gathering, Gemm
+from mlx_steelkit.dispatch.problem import NVFP4_RANGE, Format, Gathering, Gemm, Shape
 from mlx_steelkit.dtypes import dtype_named
 
 
 def structure(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarray | None:
-    """Typical values for masks, indices and segments. None for any other role."""
+    """Typical values for masks, indices, segments and quantized arrays. None for other roles."""
     shape, dtype = problem.operands()[role]
+    side, _, part = role.partition("_")
+    if problem.format and side in ("b", "up") and part in ("", "scales", "biases", "global"):
+        return _quantized(problem.format, part, shape, random)
     if role.startswith("mask_"):
         live = random.random(shape) < 0.6
         return live if dtype == "bool" else live * random.choice([0.5, 1, -2], shape)
@@ -23,6 +26,25 @@ def structure(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarr
         indices = random.integers(0, min(choices, np.iinfo(dtype).max), shape)
         return np.sort(indices) if wiring.sorted else np.asarray(indices)
     return None
+
+
+def _quantized(format: Format, part: str, shape: Shape, random: np.random.Generator) -> np.ndarray:
+    """Weights come out exact in every dtype, and so do their sums with small integers."""
+    if part == "global":
+        return NVFP4_RANGE * random.choice([0.5, 1, 2], shape)
+    if part == "biases":
+        return -random.integers(0, 2 ** (format.bits - 1) + 1, shape) / 2
+    if part == "scales":
+        choices: dict[str, list[float]] = {
+            "affine": [0.5, 0.25, -0.25],
+            "nvfp4": [0x30, 0x38, 0x3C],
+        }
+        if format.is_affine and format.bits > 5:
+            return random.choice([0.5, 0.5, 0.5, 0], shape)
+        return random.choice(choices.get(format.mode, [126, 127, 128]), shape)
+    words = random.integers(0, 2**32, shape, np.uint32)
+    # Four of E4M3's exponents, which leaves out NaN.
+    return words & 0x9F9F9F9F | 0x40404040 if format.mode == "mxfp8" else words
 
 
 def random_operands(problem: Gemm) -> list[mx.array]:

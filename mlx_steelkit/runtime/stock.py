@@ -2,10 +2,19 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_steelkit.dispatch.problem import ITEM_BYTES, Gathering, Gemm, Masking, Segmenting
+from mlx_steelkit.dispatch.problem import (
+    ITEM_BYTES,
+    NVFP4_RANGE,
+    Format,
+    Gathering,
+    Gemm,
+    Masking,
+    Segmenting,
+)
 from mlx_steelkit.dtypes import dtype_named
 
 
@@ -67,15 +76,89 @@ def sums(
     if problem.wiring and mx.default_device() == mx.cpu and dtype.size == 2:
         # Some of these kernels exist there in float32 alone.
         return [each.astype(dtype) for each in sums(problem, arrays, mx.float32)]
-    found = []
-    for b_role, c_role in (("b", "c"), ("up", "up_bias"))[: 1 + problem.gated]:
-        a, b, *c = (arrays[role].astype(dtype) for role in ("a", b_role, c_role) if role in arrays)
-        if problem.wiring is None:
-            found.append(dense(problem.weight, alpha, beta)(a, b, *c))
-            continue
-        y = _wired(problem, a, b.swapaxes(-1, -2) if problem.weight else b, arrays)
-        found.append(y + c[0][mx.stop_gradient(arrays["rhs"])][..., None, :] if c else y)
-    return found
+    return [_side(problem, arrays, dtype, alpha, beta, *roles) for roles in problem.sides]
+
+
+def _side(
+    problem: Gemm,
+    arrays: Mapping[str, mx.array],
+    dtype: mx.Dtype,
+    alpha: float,
+    beta: float,
+    side: str,
+    addend: str,
+) -> mx.array:
+    a, b, rhs = arrays["a"].astype(dtype), arrays[side], arrays.get("rhs")
+    c = arrays[addend].astype(dtype) if addend in arrays else None
+    if problem.format:
+        y = _quantized(problem, a, side, arrays)
+    elif problem.wiring:
+        y = _wired(problem, a, (b.swapaxes(-1, -2) if problem.weight else b).astype(dtype), arrays)
+    else:
+        y, c = dense(problem.weight, alpha, beta)(a, b.astype(dtype), c), None
+    if f"{side}_left" in arrays:
+        left, right = arrays[f"{side}_left"], arrays[f"{side}_right"]
+        if dtype == mx.float32 or (rhs is not None and mx.default_device() == mx.cpu):
+            left, right = left.astype(mx.float32), right.astype(mx.float32)
+        if rhs is None or problem.outputs == 0:
+            y += (left @ (right if rhs is None else right[:1].sum(0))).astype(dtype)
+        else:
+            y += mx.gather_mm(left, right, None, rhs, sorted_indices=bool(problem.sorting)).astype(
+                dtype
+            )
+    if c is None:
+        return y
+    return y + (c if rhs is None else c[mx.stop_gradient(rhs)][..., None, :])
+
+
+def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.array]) -> mx.array:
+    assert problem.format is not None
+    if problem.outputs == 0 or problem.k == 0:
+        return mx.zeros((*problem.batch, problem.m, problem.n), a.dtype)
+    mode, bits, group = problem.format
+    w, scales, biases = arrays[side], arrays[f"{side}_scales"], arrays.get(f"{side}_biases")
+    lhs, rhs, factor = arrays.get("lhs"), arrays.get("rhs"), arrays.get(f"{side}_global")
+    if factor is None and problem.wiring is None:
+        return mx.quantized_matmul(a, w, scales, biases, problem.weight, group, bits, mode)
+
+    # MLX applies a global scale only on a GPU, and with indices.
+    native = factor is not None and rhs is not None and mx.default_device() == mx.gpu
+    y = mx.gather_qmm(
+        a.astype(mx.float32) if factor is not None and not native else a,
+        *(w, scales, biases, lhs, rhs, problem.weight, group, bits, mode),
+        global_scale=factor.reshape(w.shape[:-2]) if factor is not None and native else None,
+        sorted_indices=bool(problem.sorting),
+    )
+    if factor is None or native:
+        return y
+    factor = factor if rhs is None else factor[mx.stop_gradient(rhs)][..., None, None]
+    return (y * (factor / NVFP4_RANGE)).astype(a.dtype)
+
+
+def dequantized(
+    format: Format, packed: mx.array, scales: mx.array, biases: mx.array | None = None
+) -> mx.array:
+    """In float32, without a global scale."""
+    if biases is not None:
+        scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+    return mx.dequantize(
+        packed, scales, biases, format.group, format.bits, format.mode, dtype=mx.float32
+    )
+
+
+def densified(
+    problem: Gemm, arrays: Mapping[str, mx.array], rounding: mx.Dtype = mx.float32
+) -> tuple[Gemm, dict[str, mx.array]]:
+    """The same product with float32 weights, which were first rounded to `rounding`."""
+    found = dict(arrays)
+    for side, _ in problem.sides if problem.format else ():
+        assert problem.format is not None
+        parts = found.pop(f"{side}_scales"), found.pop(f"{side}_biases", None)
+        w = dequantized(problem.format, found[side], *parts).astype(rounding).astype(mx.float32)
+        if (factor := found.pop(f"{side}_global", None)) is not None:
+            w *= factor.reshape(-1 if factor.size == 1 else (*w.shape[:-2], 1, 1)) / NVFP4_RANGE
+        found[side] = w
+    return replace(problem, format=None, global_scales=(False, False)), found
 
 
 def _wired(problem: Gemm, a: mx.array, b: mx.array, arrays: Mapping[str, mx.array]) -> mx.array:

@@ -94,7 +94,7 @@ def require_room(problem: Gemm) -> None:
     """Verifying a result takes float32 copies of everything, several times over."""
     device = mx.device_info()
     memory = int(device.get("memory_size", device.get("total_memory", 0)))
-    if memory and 12 * footprint(problem) > memory:
+    if memory and 12 * footprint(replace(problem, format=None)) > memory:
         raise ValueError(f"{problem} is too large to verify in {memory / 2**30:.0f} GiB of memory")
 
 
@@ -104,7 +104,7 @@ def fresh_arguments(plan: Plan) -> Arguments:
 
     a, b, *c = random_operands(plan.problem)
     arguments = [(a, b, *c)]
-    if not plan.problem.weight:
+    if not (plan.problem.weight or plan.problem.format):
         by_columns = b.reshape(*b.shape[:-2], b.shape[-1], b.shape[-2]).swapaxes(-1, -2)
         arguments.append((a, by_columns, *c))
     mx.eval(arguments)

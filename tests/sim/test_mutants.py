@@ -17,7 +17,7 @@ from mlx_steelkit.codegen import includes
 from mlx_steelkit.codegen.gemm import kernels
 from mlx_steelkit.codegen.variant import variant_of
 from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import LOOPS, Plan, Schedule, Tile
+from mlx_steelkit.dispatch.plan import DENSE_LOOPS, Plan, Schedule, Tile
 from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.runtime import execute, launchers
 from mlx_steelkit.runtime.check import Failure, check
@@ -100,7 +100,7 @@ def nax_witnesses():
     problem, tile = Gemm("addmm", 3, 3, 3, "bfloat16", addend="full"), Tile(32, 64, 64, 2, 2)
     return [
         Plan(problem, parse_chip("m5-max"), Schedule("nax", loop, tile), "a witness")
-        for loop in LOOPS["nax"]
+        for loop in DENSE_LOOPS["nax"]
     ]
 
 

@@ -1,0 +1,72 @@
+"""Quantized products beside stock MLX's. GB/s counts each operand and the result once.
+
+python -m bench.quantized [--only TEXT] [--json FILE]
+"""
+
+import sys
+
+import mlx.core as mx
+
+import mlx_steelkit as sk
+from bench import race
+from bench.race import random
+from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.runtime.compare import count_wrong
+
+N, K = 14336, 4096
+FOUR_BITS = Format("affine", 4, 64)
+OTHERS = (
+    *(Format("affine", bits, 64) for bits in (1, 2, 3, 5, 6, 8)),
+    Format("affine", 4, 32),
+    Format("affine", 4, 128),
+    Format("mxfp4", 4, 32),
+    Format("mxfp8", 8, 32),
+    Format("nvfp4", 4, 16),
+)
+
+
+def product(m: int, format: Format, target: float, transpose: bool = True) -> race.Case:
+    mode, bits, group = format
+    options: dict = {"transpose": transpose, "group_size": group, "bits": bits, "mode": mode}
+    shape = (N, K) if transpose else (K, N)
+    return race.Case(
+        f"{format}{'' if transpose else ' untransposed'} {m}x{N}x{K}",
+        target,
+        lambda: (random(m, K), *mx.quantize(random(*shape), group, bits, mode)),
+        lambda *arrays: sk.quantized_matmul(*arrays, **options),
+        {"quantized_matmul": lambda *arrays: mx.quantized_matmul(*arrays, **options)},
+        lambda plan, result, *arrays: count_wrong(plan.problem, result, arrays),
+    )
+
+
+def sorted_gather(rows: int, experts: int, n: int, k: int, target: float) -> race.Case:
+    def operands() -> tuple[mx.array, ...]:
+        indices = mx.sort(mx.random.randint(0, experts, (rows,), mx.uint32))
+        return random(rows, 1, k), *mx.quantize(random(experts, n, k)), indices
+
+    return race.Case(
+        f"{FOUR_BITS} sorted gather, {rows} rows, {experts} experts of {n}x{k}",
+        target,
+        operands,
+        lambda x, w, s, b, i: sk.gather_qmm(x, w, s, b, None, i, sorted_indices=True),
+        {
+            "gather_qmm": lambda x, w, s, b, i: mx.gather_qmm(
+                x, w, s, b, None, i, sorted_indices=True
+            )
+        },
+        lambda plan, result, x, w, s, b, i: count_wrong(plan.problem, result, (x, w, i, s, b)),
+    )
+
+
+CASES = (
+    *(
+        product(m, FOUR_BITS, target)
+        for m, target in {1: 1.5, 4: 5, 16: 1.5, 64: 2, 2048: 2}.items()
+    ),
+    sorted_gather(16384, 128, 768, 2048, 25),
+    *(product(m, format, 1.0) for format in OTHERS for m in (1, 16, 2048)),
+    *(product(m, FOUR_BITS, 1.0, transpose=False) for m in (1, 2048)),
+)
+
+if __name__ == "__main__":
+    sys.exit(race.main(__doc__, CASES))

@@ -1,0 +1,205 @@
+// The hopper layer for quantized weights: the same pipeline, with the operands' roles swapped.
+//
+// Only wgmma's left operand can come from registers, and only its right one can be narrow. So this
+// computes the transposed product: each consumer warp decodes 16 columns of B into registers, and
+// the tile's BM rows of A are the right operand. Decoded weights never touch memory.
+#pragma once
+
+#include <steelkit/hopper/loader.h>
+#include <steelkit/hopper/quant/block.h>
+#include <steelkit/gemm/transforms.h>
+
+namespace steelkit::hopper {
+
+// With `UseTma`, A comes by TMA where its strides allow. The codes always come by cp.async.
+template <typename T, typename Shape, typename Expected, bool UseTma, typename Format>
+struct DecodingLoop {
+  STEELKIT_CONST int kSides = Shape::kSides;
+  STEELKIT_CONST int kConsumerWarps = Shape::WN;
+  STEELKIT_CONST int kThreads = kConsumerWarps * kLanes + kProducerThreads;
+  STEELKIT_CONST bool kIsWeight = Expected::B == Layout::ColumnMajor;
+
+  static_assert(Shape::WM == 1 && Shape::BN == 16 * Shape::WN && (Shape::WN == 4 || Shape::WN == 8),
+                "with quantized weights BN must be 64 or 128, WN a sixteenth of it, and WM 1");
+  static_assert(Shape::BK >= 128, "with quantized weights BK must be at least 128");
+
+  using LoaderA = StageLoader<T, Shape::BM, Shape::BK, Layout::RowMajor>;
+  using Packed = PackedBlock<T, Format, Shape::BN, Shape::BK, kIsWeight>;
+
+  STEELKIT_CONST int kCount =
+      lesser(16, 226 * 1024 / (LoaderA::kBytes + kSides * sizeof(Packed)));
+  static_assert(kCount >= 2, "two stages must fit in shared memory: lower BK");
+
+  using Ring = hopper::Ring<kCount>;
+
+  struct Storage {
+    char a[kCount][LoaderA::kBytes];
+    Packed b[kCount][kSides];
+    alignas(128) TensorMap draft;
+    typename Ring::Barriers barriers;
+  };
+
+  // With UseTma, `maps` is device scratch of 128 bytes for each threadgroup.
+  template <typename Wiring, typename Epilogue>
+  static STEELKIT_FUNC void run(
+      const Wiring& wiring, Epilogue epilogue, Storage& storage, Worker worker,
+      void* maps = nullptr) {
+    const bool mapped = UseTma && LoaderA::can_map(wiring.product.a, false);
+    const Ring ring = {shared_address(&storage.barriers)};
+    if (worker.simdgroup == 0) {
+      ring.init(worker.lane, kProducerThreads / kLanes + mapped, kConsumerWarps);
+    }
+    __syncthreads();
+
+    if (worker.simdgroup >= kConsumerWarps) {
+      set_registers<kConsumerWarps, 88>();
+      worker.simdgroup -= kConsumerWarps;
+      TensorMap* map = mapped ? static_cast<TensorMap*>(maps) + worker.group : nullptr;
+      produce(wiring, storage, ring, worker, map);
+    } else {
+      set_registers<kConsumerWarps, 208>();
+      consume(wiring, epilogue, storage, ring, worker, mapped);
+    }
+  }
+
+ private:
+  using MMA = WarpgroupMMA<T, Shape::BM>;
+
+  template <typename Wiring>
+  static STEELKIT_FUNC void
+  produce(const Wiring& wiring, Storage& storage, Ring ring, Worker worker, TensorMap* map) {
+    const View<T> first = wiring.product.a.first;
+    const LoaderA a(first);
+    const bool mapped = UseTma && map;
+    if (mapped && worker.simdgroup == 0) {
+      a.publish(first, *map, storage.draft, worker.lane);
+    }
+    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+      const auto tile = wiring.tile(i);
+      const int shift = mapped ? a.locate(first, tile.a, tile.origin.row) : -1;
+      for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
+        for (Span k = span; !k.empty(); k.begin += Shape::BK, ring.advance()) {
+          const Barrier full = ring.full(ring.stage);
+          const uint stage = shared_address(storage.a[ring.stage]);
+          ring.wait_empty();
+          STEELKIT_UNROLL
+          for (int side = 0; side < kSides; ++side) {
+            const auto b = stored_from<kIsWeight>(tile.b[side], k.begin, tile.origin.col);
+            storage.b[ring.stage][side].copy(b, worker.index());
+          }
+          if (shift < 0) {
+            a.template copy<true>(tile.a, tile.origin.row, k, stage, worker.index());
+          }
+          if (mapped && shift < 0) {
+            // Beyond the map's reach. The consumers expect TMA, and will not fence.
+            wait_for_copies();
+            fence_async_proxy();
+          }
+          if (mapped && worker.index() == 0) {
+            shift < 0 ? full.arrive() : a.fetch(*map, shift, tile.origin.row, k.begin, stage, full);
+          }
+          full.expect_copies();
+          __syncwarp();
+          if (worker.lane == 0) {
+            full.arrive();
+          }
+        }
+      }
+    }
+    wait_for_copies();
+  }
+
+  template <typename Wiring, typename Epilogue>
+  static STEELKIT_FUNC void consume(
+      const Wiring& wiring, Epilogue epilogue, const Storage& storage, Ring ring, Worker worker,
+      bool mapped) {
+    const int col = worker.simdgroup * kWarpRows + worker.lane / 4 * 2;
+    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+      const auto tile = wiring.tile(i);
+      MMA mma[kSides];
+      for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
+        STEELKIT_ROLLED
+        for (int left = span.end - span.begin; left > 0; left -= Shape::BK, ring.advance()) {
+          ring.wait_full();
+          if (!mapped) {
+            fence_async_proxy();
+          }
+          add_block(mma, storage, ring.stage, col, worker.lane);
+          ring.release(ring.stage, worker.lane);
+        }
+      }
+      store(mma, tile, epilogue, col, worker.lane % 4 * 2);
+    }
+  }
+
+  // One slab's wgmmas run while the next slab is decoded.
+  static STEELKIT_FUNC void
+  add_block(MMA (&mma)[kSides], const Storage& storage, int stage, int col, int lane) {
+    const uint rows = shared_address(storage.a[stage]) / 16 & 0x3FFF;
+    STEELKIT_UNROLL
+    for (int i = 0; i < Shape::BK / kSlabDepth * kSides; ++i) {
+      const int k = i / kSides * kSlabDepth;
+      MMA& side = mma[i % kSides];
+      uint weights[4][4];
+      storage.b[stage][i % kSides].decode(weights, k, col, lane);
+      pin(weights);
+      side.begin();
+      STEELKIT_UNROLL
+      for (int step = 0; step < 4; ++step) {
+        side.add(weights[step], Slab<Shape::BM, true>::descriptor(rows, k + 16 * step));
+      }
+      side.commit();
+      side.template wait<1>();
+    }
+    STEELKIT_UNROLL
+    for (MMA& side : mma) {
+      side.template wait<0>();
+    }
+  }
+
+  // Otherwise the compiler sinks the decoding between the wgmmas, and has to serialise them.
+  static STEELKIT_FUNC void pin(uint (&weights)[4][4]) {
+    STEELKIT_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      asm volatile("" : "+r"(weights[i / 4][i % 4])::"memory");
+    }
+  }
+
+  // A lane has two adjacent columns of two rows in every eight. Eight lanes fill a sector.
+  template <typename Work, typename Epilogue>
+  static STEELKIT_FUNC void
+  store(const MMA (&mma)[kSides], const Work& tile, Epilogue epilogue, int col, int top) {
+    using U = typename Work::Result;
+    const ulong starts = reinterpret_cast<ulong>(tile.out.data) / sizeof(U) | tile.out.row_stride;
+    const bool paired = (starts | tile.cols) % 2 == 0;
+    if (col >= tile.cols) {
+      return;
+    }
+    STEELKIT_UNROLL
+    for (int i = 0; i < Shape::BM / 4; ++i) {
+      const int row = i / 2 * 8 + top + i % 2;
+      float y[2];
+      STEELKIT_UNROLL
+      for (int h = 0; h < 2; ++h) {
+        const int sum = i / 2 * 4 + 2 * h + i % 2;
+        const auto at = tile.origin.moved(lesser(row, tile.rows - 1), lesser(col + h, tile.cols - 1));
+        y[h] = transform<kSides>(epilogue, mma[0].sums[sum], mma[kSides - 1].sums[sum], at);
+      }
+      U* to = tile.out.at(row, col);
+      if (row < tile.rows && paired) {
+        if constexpr (sizeof(U) == 2) {
+          *reinterpret_cast<uint*>(to) = pack<U>(y[0], y[1]);
+        } else {
+          *reinterpret_cast<float2*>(to) = make_float2(y[0], y[1]);
+        }
+      } else if (row < tile.rows) {
+        to[0] = U(y[0]);
+        if (col + 1 < tile.cols) {
+          to[1] = U(y[1]);
+        }
+      }
+    }
+  }
+};
+
+} // namespace steelkit::hopper

@@ -1,0 +1,18 @@
+// The steel layer for quantized weights: the same main loop, with B's loader replaced.
+#pragma once
+
+#include <steelkit/gemm/mainloop.h>
+#include <steelkit/quant/loader.h>
+
+namespace steelkit {
+
+template <typename Format>
+struct Decoded {
+  template <typename T, int Rows, int Cols, int Threads, Advance Step, Layout>
+  using Loader = QuantizedLoader<T, Format, Rows, Cols, Threads, Step>;
+};
+
+template <typename T, typename Shape, typename Expected, typename Whole, typename Format>
+using QuantizedSteelLoop = SteelLoop<T, Shape, Expected, Whole, Decoded<Format>>;
+
+} // namespace steelkit

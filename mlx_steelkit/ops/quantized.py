@@ -1,0 +1,68 @@
+"""Drop-ins for `mx.quantized_matmul` and `mx.gather_qmm`. Each takes an epilogue too."""
+
+import math
+
+import mlx.core as mx
+
+from mlx_steelkit.ops.call import Call, Stream, given
+from mlx_steelkit.ops.fused import Epilogue, Operands, run
+from mlx_steelkit.ops.weights import format_of
+
+
+def quantized_matmul(
+    x: mx.array,
+    w: mx.array,
+    /,
+    scales: mx.array,
+    biases: mx.array | None = None,
+    transpose: bool = True,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str = "affine",
+    *,
+    epilogue: Epilogue | None = None,
+    operands: Operands = (),
+    out_dtype: mx.Dtype | None = None,
+    stream: Stream = None,
+) -> mx.array:
+    """`x @ w.T`, or without `transpose` `x @ w`, for a `w` as `mx.quantize` packs it.
+
+    Weights are decoded inside the kernel, and never written out.
+    """
+    format = format_of("quantized_matmul", mode, bits, group_size)
+    roles, parts = given(b_biases=biases)
+    call = Call("quantized_matmul", ("a", "b", "b_scales", *roles), bool(transpose), format=format)
+    return run(call, (x, w, scales, *parts), epilogue, operands, out_dtype, stream)
+
+
+def gather_qmm(
+    x: mx.array,
+    w: mx.array,
+    /,
+    scales: mx.array,
+    biases: mx.array | None = None,
+    lhs_indices: mx.array | None = None,
+    rhs_indices: mx.array | None = None,
+    transpose: bool = True,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str = "affine",
+    global_scale: mx.array | None = None,
+    *,
+    sorted_indices: bool = False,
+    epilogue: Epilogue | None = None,
+    operands: Operands = (),
+    out_dtype: mx.Dtype | None = None,
+    stream: Stream = None,
+) -> mx.array:
+    """`gather_mm` with a quantized `w`. nvfp4's `global_scale` has an entry for each matrix."""
+    format = format_of("gather_qmm", mode, bits, group_size)
+    if global_scale is not None and rhs_indices is None and getattr(w, "ndim", 0) > 2:
+        # A kernel finds a matrix's global scale by its index.
+        rhs_indices = mx.arange(math.prod(w.shape[:-2]), stream=stream).reshape(w.shape[:-2])
+        sorted_indices = False
+    roles, indices = given(lhs=lhs_indices, rhs=rhs_indices)
+    more, parts = given(b_biases=biases, b_global=global_scale)
+    roles = ("a", "b", *roles, "b_scales", *more)
+    call = Call("gather_qmm", roles, bool(transpose), sorted=bool(sorted_indices), format=format)
+    return run(call, (x, w, *indices, scales, *parts), epilogue, operands, out_dtype, stream)

@@ -1,0 +1,116 @@
+"""Quantized weights: how callers hold them, and what makes their arrays agree."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_steelkit.dispatch.problem import Format, Shape
+from mlx_steelkit.dtypes import dtype_name
+
+# Each mode's bits and group sizes, the default first.
+_MODES = {
+    "affine": ((4, 1, 2, 3, 5, 6, 8), (64, 32, 128)),
+    "mxfp4": ((4,), (32,)),
+    "mxfp8": ((8,), (32,)),
+    "nvfp4": ((4,), (16,)),
+}
+FORMATS = tuple(
+    Format(mode, bits, group)
+    for mode, (widths, groups) in _MODES.items()
+    for bits in widths
+    for group in groups
+)
+_KNOWN = {each: each for each in FORMATS}
+
+
+class Quantized(NamedTuple):
+    """A weight as `mx.quantize` packs it: (out, in), or (experts, out, in), grouped along `in`.
+
+    It is a view for passing to `linear`, `gated_linear` and `moe`: keep the arrays in the module.
+    """
+
+    packed: mx.array
+    scales: mx.array
+    biases: mx.array | None
+    group_size: int
+    bits: int
+    mode: str = "affine"
+    global_scale: mx.array | None = None
+
+    @classmethod
+    def from_module(cls, layer: Any) -> "Quantized":
+        """Of an `nn.QuantizedLinear` or `QuantizedEmbedding`, or mlx-lm's quantized experts."""
+        try:
+            fields = layer["weight"], layer["scales"], layer.get("biases")
+            return cls(*fields, layer.group_size, layer.bits, layer.mode, layer.get("global_scale"))
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+            raise TypeError(
+                "[Quantized.from_module] layer must have weight, scales, group_size, bits and "
+                f"mode, and {type(layer).__name__} does not"
+            ) from None
+
+    def split(self, parts: int) -> "list[Quantized]":
+        """Equal views along `out`, as for a fused gate and up projection. Nothing is copied."""
+        rows = self.packed.shape[-2]
+        if not isinstance(parts, int) or parts < 1 or rows % parts:
+            raise ValueError(f"[Quantized.split] {rows} outputs do not make {parts!r} equal parts")
+        packed, scales, biases = (
+            [None] * parts if x is None else mx.split(x, parts, -2) for x in self[:3]
+        )
+        return [Quantized(*each, *self[3:]) for each in zip(packed, scales, biases, strict=True)]  # type: ignore[arg-type]
+
+
+def format_of(op: str, mode: str, bits: int | None, group_size: int | None) -> Format:
+    if not isinstance(mode, str) or mode not in _MODES:
+        raise ValueError(f"[{op}] mode must be {_one_of(tuple(map(repr, _MODES)))}, not {mode!r}")
+    widths, groups = _MODES[mode]
+    bits = widths[0] if bits is None else bits
+    group_size = groups[0] if group_size is None else group_size
+    for name, value, allowed in (("bits", bits, widths), ("group_size", group_size, groups)):
+        if not isinstance(value, int) or value not in allowed:
+            choices = _one_of(tuple(map(str, sorted(allowed))))
+            raise ValueError(f"[{op}] {name} must be {choices} in {mode} mode, not {value!r}")
+    return _KNOWN[mode, bits, group_size]  # type: ignore[index]
+
+
+def _one_of(choices: tuple[str, ...]) -> str:
+    return " or ".join(filter(None, (", ".join(choices[:-1]), choices[-1])))
+
+
+def mismatch(
+    side: str, format: Format, shapes: Mapping[str, Shape], dtypes: Mapping[str, mx.Dtype]
+) -> str | None:
+    """What is wrong with a side's arrays, naming them by their roles in braces."""
+    scales, biases, global_scale = (f"{side}_{part}" for part in ("scales", "biases", "global"))
+    packed, mode = shapes[side], format.mode
+    if dtypes[side] != mx.uint32:
+        return f"{{{side}}} must be packed in uint32, not {dtype_name(dtypes[side])}"
+    if len(packed) < 2:
+        return f"{{{side}}} must have at least two dimensions"
+    if format.is_affine != (biases in shapes):
+        return f"{mode} mode {'needs' if format.is_affine else 'takes no'} biases"
+    if format.is_affine:
+        if not mx.issubdtype(mx.result_type(dtypes[scales], dtypes[biases]), mx.floating):
+            return f"{{{scales}}} must be floating-point in affine mode"
+    elif dtypes[scales] != mx.uint8:
+        return f"{{{scales}}} must be uint8 in {mode} mode, not {dtype_name(dtypes[scales])}"
+
+    groups, rest = divmod(packed[-1] * 32, format.bits * format.group)
+    if rest or shapes[scales] != (*packed[:-1], groups):
+        wanted = f"{{{scales}}} must be {(*packed[:-1], groups)}"
+        if rest:
+            wanted = f"the {packed[-1]} words in a row of {{{side}}} are not whole groups"
+        return f"with bits={format.bits} and group_size={format.group}, {wanted}"
+    if shapes.get(biases, shapes[scales]) != shapes[scales]:
+        return f"{{{biases}}} must have the shape of {{{scales}}}"
+
+    if global_scale not in shapes:
+        return None
+    if mode != "nvfp4":
+        return f"{{{global_scale}}} goes with nvfp4 mode, not {mode}"
+    if dtypes[global_scale] != mx.float32:
+        return f"{{{global_scale}}} must be float32, not {dtype_name(dtypes[global_scale])}"
+    if shapes[global_scale] not in (packed[:-2], packed[:-2] or (1,)):
+        return f"{{{global_scale}}} must have one entry for each matrix, in shape {packed[:-2]}"
+    return None
