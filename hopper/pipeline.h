@@ -19,7 +19,7 @@ template <int ConsumerWarps, int Count>
 STEELKIT_FUNC void set_registers() {
   if constexpr (ConsumerWarps == 8 && Count < 168) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count) : "memory");
-  } else if constexpr (ConsumerWarps == 8) {
+  } else if constexpr (ConsumerWarps == 8 && Count > 168) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count) : "memory");
   }
 }

@@ -52,17 +52,18 @@ struct DecodingLoop {
     __syncthreads();
 
     if (worker.simdgroup >= kConsumerWarps) {
-      set_registers<kConsumerWarps, 88>();
+      set_registers<kConsumerWarps, kCrowded ? 104 : 168>();
       worker.simdgroup -= kConsumerWarps;
       TensorMap* map = mapped ? static_cast<TensorMap*>(maps) + worker.group : nullptr;
       produce(wiring, storage, ring, worker, map);
     } else {
-      set_registers<kConsumerWarps, 208>();
+      set_registers<kConsumerWarps, kCrowded ? 200 : 168>();
       consume(wiring, epilogue, storage, ring, worker, mapped);
     }
   }
 
  private:
+  STEELKIT_CONST bool kCrowded = kSides * Shape::BM > 128; // the consumers need more registers
   using MMA = WarpgroupMMA<T, Shape::BM>;
 
   template <typename Wiring>
@@ -78,14 +79,17 @@ struct DecodingLoop {
       const auto tile = wiring.tile(i);
       const int shift = mapped ? a.locate(first, tile.a, tile.origin.row) : -1;
       for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
+        using Copier = typename Packed::Copier;
+        Copier b(stored_from<kIsWeight>(tile.b[0], span.begin, tile.origin.col), worker.index());
+        Copier up(
+            stored_from<kIsWeight>(tile.b[kSides - 1], span.begin, tile.origin.col), worker.index());
         for (Span k = span; !k.empty(); k.begin += Shape::BK, ring.advance()) {
           const Barrier full = ring.full(ring.stage);
           const uint stage = shared_address(storage.a[ring.stage]);
           ring.wait_empty();
-          STEELKIT_UNROLL
-          for (int side = 0; side < kSides; ++side) {
-            const auto b = stored_from<kIsWeight>(tile.b[side], k.begin, tile.origin.col);
-            storage.b[ring.stage][side].copy(b, worker.index());
+          b.copy_next(storage.b[ring.stage][0]);
+          if (kSides == 2) {
+            up.copy_next(storage.b[ring.stage][kSides - 1]);
           }
           if (shift < 0) {
             a.template copy<true>(tile.a, tile.origin.row, k, stage, worker.index());
@@ -175,8 +179,10 @@ struct DecodingLoop {
     if (col >= tile.cols) {
       return;
     }
+    U* to = tile.out.at(top, col);
+    asm volatile("" : "+r"(top)); // or every row's number is hoisted out of the tile loop, and spills
     STEELKIT_UNROLL
-    for (int i = 0; i < Shape::BM / 4; ++i) {
+    for (int i = 0; i < Shape::BM / 4; to += (i % 2 ? 7 : 1) * tile.out.row_stride, ++i) {
       const int row = i / 2 * 8 + top + i % 2;
       float y[2];
       STEELKIT_UNROLL
@@ -185,7 +191,6 @@ struct DecodingLoop {
         const auto at = tile.origin.moved(lesser(row, tile.rows - 1), lesser(col + h, tile.cols - 1));
         y[h] = transform<kSides>(epilogue, mma[0].sums[sum], mma[kSides - 1].sums[sum], at);
       }
-      U* to = tile.out.at(row, col);
       if (row < tile.rows && paired) {
         if constexpr (sizeof(U) == 2) {
           *reinterpret_cast<uint*>(to) = pack<U>(y[0], y[1]);
