@@ -1,4 +1,4 @@
-// How both main loops walk a tile's operands: one branch on their layouts, then K block by block.
+// How the main loops walk a tile's operands: one branch on their layouts, then K block by block.
 #pragma once
 
 #include <steelkit/core/tile.h>

@@ -1,11 +1,9 @@
 // The nax layer's "fragments" loop: each simdgroup loads its own operands from device memory into
 // registers, and multiplies them there. Edges and K tails are filled with zeros.
-//
-// Layout: simdgroup (i, j) of WM x WN owns the (i, j)th block of SM x SN sums.
 #pragma once
 
-#include <steelkit/nax/blocks.h>
 #include <steelkit/nax/fragments.h>
+#include <steelkit/nax/part.h>
 
 namespace steelkit {
 namespace nax {
@@ -14,16 +12,6 @@ template <typename T, typename Shape, typename Expected, typename Whole>
 struct FragmentLoop {
   STEELKIT_CONST int kThreads = Shape::kThreads;
   STEELKIT_CONST int kSides = Shape::kSides;
-  STEELKIT_CONST int SM = Shape::BM / Shape::WM;
-  STEELKIT_CONST int SN = Shape::BN / Shape::WN;
-
-  static_assert(Shape::BM % (16 * Shape::WM) == 0, "BM must be a multiple of 16 * WM");
-  static_assert(Shape::BN % (32 * Shape::WN) == 0, "BN must be a multiple of 32 * WN");
-  static_assert(Shape::BK % 32 == 0, "BK must be a multiple of 32");
-
-  struct Accumulator {
-    Sums<T, SM, SN> sides[kSides];
-  };
 
   struct Storage {};
 
@@ -32,70 +20,73 @@ struct FragmentLoop {
   run(Wiring wiring, Epilogue epilogue, threadgroup Storage&, Worker worker) {
     for (int i = worker.group; i < wiring.count(); i += worker.groups) {
       const typename Wiring::Work tile = wiring.tile(i);
+      const Part part = Part::of(tile, worker);
       Accumulator sums = {};
       if (lines_of<Expected::A>(tile.a).col_stride == 1 &&
           lines_of<Expected::B>(tile.b[0]).col_stride == 1 &&
           lines_of<Expected::B>(tile.b[kSides - 1]).col_stride == 1) {
         with_layouts<Expected>(tile.a, tile.b[0], [&](auto layouts) {
-          accumulate(layouts, sums, wiring, tile, worker);
+          accumulate(layouts, sums, wiring, tile, part);
         });
       } else {
-        accumulate(Strided(), sums, wiring, tile, worker);
+        accumulate(Strided(), sums, wiring, tile, part);
       }
-      store(sums, tile, epilogue, worker);
+      part.store(sums.sides, tile, epilogue);
     }
   }
+
+  // One tile, by the strided path alone. Every thread of the threadgroup must call it.
+  template <typename Wiring, typename Epilogue>
+  static STEELKIT_FUNC void run_any_strides(
+      Wiring wiring, typename Wiring::Work tile, Epilogue epilogue, threadgroup Storage&,
+      Worker worker) {
+    const Part part = Part::of(tile, worker);
+    Accumulator sums = {};
+    accumulate(Strided(), sums, wiring, tile, part);
+    part.store(sums.sides, tile, epilogue);
+  }
+
+ private:
+  using Part = SimdgroupPart<Shape, Whole>;
+
+  STEELKIT_CONST int SM = Part::SM;
+  STEELKIT_CONST int SN = Part::SN;
+  STEELKIT_CONST int kValues = SM * SN / kLanes;
+
+  struct Accumulator {
+    Sums<T, SM, SN> sides[kSides];
+  };
 
   // sums += this simdgroup's part of the tile. Every thread of the threadgroup must call it.
   template <typename Found, typename Wiring>
   static STEELKIT_FUNC void accumulate(
-      Found, thread Accumulator& sums, Wiring wiring, typename Wiring::Work tile, Worker worker) {
+      Found, thread Accumulator& sums, Wiring wiring, typename Wiring::Work tile, Part part) {
     for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
       if constexpr (Wiring::kScaled) {
         // Scaling an operand would round it, so each span is summed apart.
-        Accumulator part = {};
-        add_span<Found>(part, tile, span, worker);
+        Accumulator apart = {};
+        add_span<Found>(apart, tile, span, part);
         STEELKIT_UNROLL
         for (int i = 0; i < kSides * kValues; ++i) {
           sums.sides[i / kValues].values[i % kValues] +=
-              span.scale * part.sides[i / kValues].values[i % kValues];
+              span.scale * apart.sides[i / kValues].values[i % kValues];
         }
       } else {
-        add_span<Found>(sums, tile, span, worker);
+        add_span<Found>(sums, tile, span, part);
       }
     }
   }
 
-  template <typename Work, typename Epilogue>
-  static STEELKIT_FUNC void
-  store(const thread Accumulator& sums, Work tile, Epilogue epilogue, Worker worker) {
-    const GridCell first = corner(worker);
-    Sums<T, SM, SN>::each([&](int i, GridCell at) {
-      const GridCell cell = {first.row + at.row, first.col + at.col};
-      write_result<Whole, kSides>(
-          tile, epilogue, cell, sums.sides[0].values[i], sums.sides[kSides - 1].values[i]);
-    });
-  }
-
- private:
-  STEELKIT_CONST int kValues = SM * SN / kLanes;
-
-  static STEELKIT_FUNC GridCell corner(Worker worker) {
-    return {worker.simdgroup / Shape::WN * SM, worker.simdgroup % Shape::WN * SN};
-  }
-
   template <typename Found, typename Work>
-  static STEELKIT_FUNC void
-  add_span(thread Accumulator& sums, Work tile, Span span, Worker worker) {
-    const GridCell first = corner(worker);
-    const int rows = Whole::M ? SM : tile.rows - first.row;
-    const int cols = Whole::N ? SN : tile.cols - first.col;
+  static STEELKIT_FUNC void add_span(thread Accumulator& sums, Work tile, Span span, Part part) {
+    const int row = tile.origin.row + part.first.row;
+    const int col = tile.origin.col + part.first.col;
     each_block<Shape::BK>(span, [&](int k, int depth) {
-      if (rows > 0 && cols > 0) {
+      if (part.rows > 0 && part.cols > 0) {
         const View<T> b[2] = {
-            window(tile.b[0], k, tile.origin.col + first.col, depth, cols),
-            window(tile.b[kSides - 1], k, tile.origin.col + first.col, depth, cols)};
-        add_block<Found>(sums, window(tile.a, tile.origin.row + first.row, k, rows, depth), b);
+            window(tile.b[0], k, col, depth, part.cols),
+            window(tile.b[kSides - 1], k, col, depth, part.cols)};
+        add_block<Found>(sums, window(tile.a, row, k, part.rows, depth), b);
       }
     });
   }

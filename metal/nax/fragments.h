@@ -28,21 +28,24 @@ STEELKIT_FUNC GridCell cell_of(const thread Cooperative& tensor, int slot) {
 
 enum class Role { Left, Right, Sum };
 
-// One step of the hardware, with both inputs in registers: 16 x 32 sums += (16 x 16) (16 x 32).
+// One step of the hardware: M x 32 sums += (M x K) (K x 32). Both inputs are in registers, unless
+// `Memory` names the type of a tensor for the right one.
 // A and B say how the operands lie in memory, so that a lane's slots are adjacent there.
-template <typename T, Layout A = Layout::RowMajor, Layout B = Layout::RowMajor>
+template <
+    typename T, Layout A = Layout::RowMajor, Layout B = Layout::RowMajor, int M = 16, int K = 16,
+    typename Memory = void>
 struct Atom {
   using Element = T;
 
-  static STEELKIT_FUNC constexpr int rows(Role) { return 16; }
-  static STEELKIT_FUNC constexpr int cols(Role role) { return role == Role::Left ? 16 : 32; }
+  static STEELKIT_FUNC constexpr int rows(Role role) { return role == Role::Right ? K : M; }
+  static STEELKIT_FUNC constexpr int cols(Role role) { return role == Role::Left ? K : 32; }
 
   static STEELKIT_FUNC constexpr Layout layout(Role role) {
     return role == Role::Left ? A : role == Role::Right ? B : Layout::RowMajor;
   }
 
   static STEELKIT_FUNC auto op() {
-    constexpr auto kShape = descriptor(16, 32, 16, A, B);
+    constexpr auto kShape = descriptor(M, 32, K, A, B);
     return mpp::tensor_ops::matmul2d<kShape, metal::execution_simdgroup>();
   }
 
@@ -54,7 +57,8 @@ struct Atom {
       return op().template get_right_input_cooperative_tensor<T, T, float>();
     } else {
       using Left = decltype(tensor<Role::Left>());
-      using Right = decltype(tensor<Role::Right>());
+      using Right = metal::conditional_t<
+          metal::is_same_v<Memory, void>, decltype(tensor<Role::Right>()), Memory>;
       return op().template get_destination_cooperative_tensor<Left, Right, float>();
     }
   }
@@ -155,6 +159,27 @@ STEELKIT_FUNC void multiply_add(
       b.lend(k, n, right);
       Step::op().run(left, right, total);
     }
+    sums.take(m, n, total);
+  }
+}
+
+// The same for one step of K, where piece(n) is the tensor that holds B's nth 32 columns.
+template <typename Step, int Rows, int Cols, typename Pieces>
+STEELKIT_FUNC void multiply_add_tensors(
+    thread Fragments<Step, Role::Sum, Rows, Cols>& sums,
+    const thread Fragments<Step, Role::Left, Rows, Step::cols(Role::Left)>& a,
+    Pieces piece) {
+  using Grid = Fragments<Step, Role::Sum, Rows, Cols>;
+  STEELKIT_UNROLL
+  for (int i = 0; i < Grid::kDown * Grid::kAcross; ++i) {
+    const int m = i / Grid::kAcross;
+    const int n = i % Grid::kAcross;
+    auto left = Step::template tensor<Role::Left>();
+    auto right = piece(n);
+    auto total = Step::template tensor<Role::Sum>();
+    sums.lend(m, n, total);
+    a.lend(m, 0, left);
+    Step::op().run(left, right, total);
     sums.take(m, n, total);
   }
 }

@@ -46,7 +46,7 @@ struct TileLoop {
 
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
-  run(Wiring wiring, Epilogue epilogue, threadgroup Storage&, Worker worker) {
+  run(Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
     for (int i = worker.group; i < wiring.count(); i += worker.groups) {
       const typename Wiring::Work tile = wiring.tile(i);
       if (is_tensor(lines_of<Expected::A>(tile.a)) && is_tensor(lines_of<Expected::B>(tile.b[0])) &&
@@ -62,9 +62,7 @@ struct TileLoop {
           });
         });
       } else {
-        typename Fallback::Accumulator sums = {};
-        Fallback::accumulate(Strided(), sums, wiring, tile, worker);
-        Fallback::store(sums, tile, epilogue, worker);
+        Fallback::run_any_strides(wiring, tile, epilogue, storage, worker);
       }
     }
   }

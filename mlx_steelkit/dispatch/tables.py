@@ -142,7 +142,15 @@ QUANTIZED_STEEL = (
     Row("wide or gated activations", Tile(64, 32, 32, 2, 2)),
 )
 
-QUANTIZED_NAX: tuple[Row, ...] = ()
+# A gated product decodes two blocks, each half as deep.
+QUANTIZED_NAX = (
+    Row("up to 32 rows, gated", Tile(32, 64, 32, 2, 2), "decoded", gated=True, max_rows=32),
+    Row("two sums for each result", Tile(64, 64, 32, 4, 2), "decoded", gated=True),
+    Row("up to 16 rows", Tile(16, 64, 64, 1, 2), "decoded", weight=True, max_rows=16),
+    Row("up to 32 rows", Tile(32, 64, 64, 2, 2), "decoded", weight=True, max_rows=32),
+    Row("up to 32 rows, groups along N", Tile(32, 128, 32, 1, 4), "decoded", max_rows=32),
+    Row("the default tile", Tile(64, 64, 64, 2, 2), "decoded", gated=False),
+)
 
 # Here warps lie along N, and the cheapest matching row wins.
 QUANTIZED_HOPPER = (
