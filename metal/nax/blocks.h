@@ -18,8 +18,8 @@ STEELKIT_FUNC View<T> lines_of(View<T> view) {
 
 // Calls body(Layouts<A, B>()) with the way that `a` and `b` lie. Only a Layout::Any in `Expected`
 // compiles both ways.
-template <typename Expected, typename T, typename Body>
-STEELKIT_FUNC void with_layouts(View<T> a, View<T> b, Body body) {
+template <typename Expected, typename T, typename Matrix, typename Body>
+STEELKIT_FUNC void with_layouts(View<T> a, Matrix b, Body body) {
   if constexpr (Expected::A == Layout::Any) {
     if (a.template is_column_major<Layout::Any>()) {
       with_layouts<Layouts<Layout::ColumnMajor, Expected::B>>(a, b, body);

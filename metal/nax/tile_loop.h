@@ -36,9 +36,27 @@ STEELKIT_FUNC auto as_tensor(View<T> view) {
   return whole.template slice<kByColumns ? Rows : Cols, kByColumns ? Cols : Rows>(0, 0);
 }
 
-template <typename T, typename Shape, typename Expected, typename Whole>
+// How the loop makes tensors of B. block_scaled_loop.h has the alternative.
+template <typename T>
+struct DenseTensors {
+  using Matrix = View<T>;
+
+  template <Layout L>
+  static STEELKIT_FUNC bool takes(Matrix b, int) {
+    return is_tensor(lines_of<L>(b));
+  }
+
+  template <Layout L, size_t Depth, size_t Cols>
+  static STEELKIT_FUNC auto block(Matrix b, int k, int col, int depth, int cols) {
+    return as_tensor<L, Depth, Cols>(window(b, k, col, depth, cols));
+  }
+};
+
+// `Fallback` runs the tiles that tensors cannot describe.
+template <
+    typename T, typename Shape, typename Expected, typename Whole, typename Right = DenseTensors<T>,
+    typename Fallback = FragmentLoop<T, Shape, Expected, Whole>>
 struct TileLoop {
-  using Fallback = FragmentLoop<T, Shape, Expected, Whole>;
   using Storage = typename Fallback::Storage;
 
   STEELKIT_CONST int kThreads = Shape::kThreads;
@@ -49,8 +67,9 @@ struct TileLoop {
   run(Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
     for (int i = worker.group; i < wiring.count(); i += worker.groups) {
       const typename Wiring::Work tile = wiring.tile(i);
-      if (is_tensor(lines_of<Expected::A>(tile.a)) && is_tensor(lines_of<Expected::B>(tile.b[0])) &&
-          is_tensor(lines_of<Expected::B>(tile.b[kSides - 1]))) {
+      if (is_tensor(lines_of<Expected::A>(tile.a)) &&
+          Right::template takes<Expected::B>(tile.b[0], tile.origin.col) &&
+          Right::template takes<Expected::B>(tile.b[kSides - 1], tile.origin.col)) {
         with_layouts<Expected>(tile.a, tile.b[0], [&](auto layouts) {
           // Tensors cannot form an array. With one side, the compiler drops the second.
           auto sums = destination(layouts);
@@ -71,7 +90,7 @@ struct TileLoop {
   template <typename Found>
   static STEELKIT_FUNC auto destination(Found) {
     using A = decltype(as_tensor<Found::A, Shape::BM, kDepth>(View<T>()));
-    using B = decltype(as_tensor<Found::B, kDepth, Shape::BN>(View<T>()));
+    using B = decltype(Right::template block<Found::B, kDepth, Shape::BN>({}, 0, 0, 0, 0));
     return op<Found>().template get_destination_cooperative_tensor<A, B, float>();
   }
 
@@ -122,20 +141,21 @@ struct TileLoop {
   template <typename Found, typename Cooperative, typename Work>
   static STEELKIT_FUNC void
   add_side(thread Cooperative& sums, Work tile, int side, int k, int depth) {
-    const View<T> a = window(tile.a, tile.origin.row, k, tile.rows, depth);
-    const View<T> b = window(tile.b[side], k, tile.origin.col, depth, tile.cols);
     if ((Whole::M || tile.rows == Shape::BM) && (Whole::N || tile.cols == Shape::BN)) {
-      add_block<Found, Shape::BM, Shape::BN>(sums, a, b);
+      add_block<Found, Shape::BM, Shape::BN>(sums, tile, side, k, depth);
     } else {
-      add_block<Found, metal::dynamic_extent, metal::dynamic_extent>(sums, a, b);
+      add_block<Found, metal::dynamic_extent, metal::dynamic_extent>(sums, tile, side, k, depth);
     }
   }
 
   // Static extents spare the operation its edge checks.
-  template <typename Found, size_t Rows, size_t Cols, typename Cooperative>
-  static STEELKIT_FUNC void add_block(thread Cooperative& sums, View<T> a, View<T> b) {
+  template <typename Found, size_t Rows, size_t Cols, typename Cooperative, typename Work>
+  static STEELKIT_FUNC void
+  add_block(thread Cooperative& sums, Work tile, int side, int k, int depth) {
+    const View<T> a = window(tile.a, tile.origin.row, k, tile.rows, depth);
     auto left = as_tensor<Found::A, Rows, kDepth>(a);
-    auto right = as_tensor<Found::B, kDepth, Cols>(b);
+    auto right = Right::template block<Found::B, kDepth, Cols>(
+        tile.b[side], k, tile.origin.col, depth, tile.cols);
     op<Found>().run(left, right, sums);
   }
 };

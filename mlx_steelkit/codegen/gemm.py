@@ -22,6 +22,10 @@ _QUANTIZED_LOOPS: dict[Loop, tuple[str, str]] = {
     "gemv": ("quant/gemv.h", "QuantizedGemvLoop<T, Shape, Format>"),
     "staged": ("quant/mainloop.h", "QuantizedSteelLoop<T, Shape, Expected, Whole, Format>"),
     "decoded": ("nax/decoding_loop.h", "nax::DecodingLoop<T, Shape, Expected, Whole, Format>"),
+    "block_scaled": (
+        "nax/block_scaled_loop.h",
+        "nax::BlockScaledLoop<T, Shape, Expected, Whole, Format>",
+    ),
     "tma": ("hopper/quant/mainloop.h", "hopper::DecodingLoop<T, Shape, Expected, true, Format>"),
     "cp_async": (
         "hopper/quant/mainloop.h",

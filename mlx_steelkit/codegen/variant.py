@@ -6,7 +6,7 @@ from mlx_steelkit.dispatch.plan import Layer, Loop, Plan, Tile
 from mlx_steelkit.dispatch.problem import Gemm, Masking, Segmenting
 
 # The loops that leave out the edge code of an axis whose tiles are all whole.
-_SPECIALISED = ("staged", "fragments", "whole_tile", "decoded")
+_SPECIALISED = ("staged", "fragments", "whole_tile", "decoded", "block_scaled")
 
 
 class Variant(NamedTuple):

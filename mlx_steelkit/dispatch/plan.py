@@ -7,7 +7,9 @@ from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.problem import Gemm
 
 Layer = Literal["steel", "nax", "hopper", "stock"]
-Loop = Literal["gemv", "staged", "fragments", "whole_tile", "decoded", "tma", "cp_async"]
+Loop = Literal[
+    "gemv", "staged", "fragments", "whole_tile", "decoded", "block_scaled", "tma", "cp_async"
+]
 
 DENSE_LOOPS: dict[Layer, tuple[Loop, ...]] = {
     "steel": ("staged", "gemv"),
@@ -16,7 +18,7 @@ DENSE_LOOPS: dict[Layer, tuple[Loop, ...]] = {
 }
 QUANTIZED_LOOPS: dict[Layer, tuple[Loop, ...]] = {
     "steel": ("staged", "gemv"),
-    "nax": ("decoded",),
+    "nax": ("block_scaled", "decoded"),
     "hopper": ("tma", "cp_async"),
 }
 LOOPS = {layer: {*loops, *QUANTIZED_LOOPS[layer]} for layer, loops in DENSE_LOOPS.items()}

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from mlx_steelkit.dispatch import tables
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import DENSE_LOOPS, QUANTIZED_LOOPS, Layer, Plan, Schedule
-from mlx_steelkit.dispatch.problem import ITEM_BYTES, Gemm, Masking, ceil_div
+from mlx_steelkit.dispatch.plan import DENSE_LOOPS, QUANTIZED_LOOPS, Layer, Loop, Plan, Schedule
+from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Gemm, Masking, ceil_div
 from mlx_steelkit.dispatch.tables import Row
 
 # Kernels count rows, columns, K and tiles in int32, and step a little past the last one.
@@ -14,6 +14,7 @@ MAX_EXTENT = 2**31 - 2**24
 # MLX hands CUDA kernels ten axes, and split-K's partials add one to a result's.
 MAX_HOPPER_BATCH_AXES = 7
 METAL_BUFFERS = 31
+_MAX_TENSOR_STRIDE = 65535  # as in nax/tile_loop.h
 # Float32 sums for each thread that a table's tile may hold: what MLX's own kernels do on Metal.
 _ACCUMULATORS: dict[Layer, int] = {"steel": 64, "nax": 32, "hopper": 128}
 
@@ -68,6 +69,8 @@ def plans(problem: Gemm, chip: Chip, tuned: Schedule | None = None) -> list[Plan
     from_tables = _from_tables(problem, chip)
     if tuned is None or tuned.layer not in layers(problem, chip) or not suits(problem, tuned):
         return from_tables
+    if not has_loop(chip, tuned.loop):
+        return from_tables
     others = [plan for plan in from_tables if plan.schedule != tuned]
     return [scheduled(problem, chip, tuned, "tuned on this chip"), *others]
 
@@ -88,6 +91,18 @@ def why_no_layer(layer: Layer, chip: Chip | None) -> str | None:
     return chip.why_no_nax if layer == "nax" else None
 
 
+def has_loop(chip: Chip, loop: Loop) -> bool:
+    """Given its layer. Scale planes came with Metal 4.1."""
+    return loop != "block_scaled" or chip.macos >= (27, 0)
+
+
+def line_step(format: Format, schedule: Schedule) -> int:
+    """What a stored line's length must be a multiple of. A packed tensor's fill 128 bytes."""
+    if schedule.loop == "block_scaled":
+        return math.lcm(format.group, 8 * 128 // format.bits, schedule.tile.bk)
+    return format.group
+
+
 def layers(problem: Gemm, chip: Chip) -> list[Layer]:
     """Those that take the problem, best first."""
     if why_unsupported(problem, chip):
@@ -103,6 +118,14 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
     tile, wiring = schedule.tile, problem.wiring
     if schedule.parts > 1 and (wiring or problem.gated):
         return False
+    if schedule.loop == "block_scaled":
+        return (
+            problem.format is not None
+            and problem.format.mode in ("mxfp4", "mxfp8")
+            and (problem.dtype, problem.weight) == ("float16", True)
+            and problem.k % line_step(problem.format, schedule) == 0
+            and problem.k <= _MAX_TENSOR_STRIDE
+        )
     if problem.format:
         return schedule.loop in QUANTIZED_LOOPS[schedule.layer] and (
             schedule.loop != "gemv" or (problem.weight and tile.bm <= tile.bn)
@@ -132,6 +155,7 @@ def _rows(table: tuple[Row, ...], layer: Layer, problem: Gemm, chip: Chip) -> li
         fits = sums <= _ACCUMULATORS[layer] * 32 * wm * wn
         if (
             fits
+            and has_loop(chip, row.loop)
             and row.matches(problem, chip)
             and suits(problem, Schedule(layer, row.loop, row.tile))
         ):
@@ -145,8 +169,7 @@ def _from_tables(problem: Gemm, chip: Chip) -> list[Plan]:
     gemv = tables.QUANTIZED_GEMV if problem.format else tables.METAL_GEMV
     for row in _rows(gemv, "steel", problem, chip):
         return [_plan(problem, chip, "steel", row, _parts(problem, chip, row, GEMV_SPLITTING))]
-    found = (_metal(problem, chip, layer) for layer in layers(problem, chip))
-    return [plan for plan in found if plan]
+    return [plan for layer in layers(problem, chip) for plan in _metal(problem, chip, layer)]
 
 
 def _plan(problem: Gemm, chip: Chip, layer: Layer, row: Row, parts: int) -> Plan:
@@ -162,19 +185,23 @@ def _parts(problem: Gemm, chip: Chip, row: Row, splitting: Splitting) -> int:
     return max(1, min(to_fill, problem.k // splitting.min_depth, splitting.max_parts))
 
 
-def _metal(problem: Gemm, chip: Chip, layer: Layer) -> Plan | None:
+def _metal(problem: Gemm, chip: Chip, layer: Layer) -> list[Plan]:
     fused, split, splitting = _METAL[layer]
     if problem.format:
         table = tables.QUANTIZED_NAX if layer == "nax" else tables.QUANTIZED_STEEL
+        firsts: dict[Loop, Row] = {}
         for row in _rows(table, layer, problem, chip):
-            return _plan(problem, chip, layer, row, _parts(problem, chip, row, splitting))
-        return None
+            firsts.setdefault(row.loop, row)
+        return [
+            _plan(problem, chip, layer, row, _parts(problem, chip, row, splitting))
+            for row in firsts.values()
+        ]
     fused_row = _rows(fused, layer, problem, chip)[0]
     if problem.wiring or problem.gated:
-        return _plan(problem, chip, layer, fused_row, 1)
+        return [_plan(problem, chip, layer, fused_row, 1)]
     split_row = _rows(split, layer, problem, chip)[0]
     parts = _parts(problem, chip, split_row, splitting)
-    return _plan(problem, chip, layer, split_row if parts > 1 else fused_row, parts)
+    return [_plan(problem, chip, layer, split_row if parts > 1 else fused_row, parts)]
 
 
 def _hopper(problem: Gemm, chip: Chip) -> Plan:

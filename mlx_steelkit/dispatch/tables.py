@@ -5,7 +5,7 @@ No Metal row has been timed. The large tiles are the ones that MLX picks on each
 and no tile holds more accumulators per lane or threadgroup memory than MLX's do.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlx_steelkit.dispatch.chips import Chip, Size
 from mlx_steelkit.dispatch.plan import Layer, Loop, Tile
@@ -143,14 +143,21 @@ QUANTIZED_STEEL = (
 )
 
 # A gated product decodes two blocks, each half as deep.
-QUANTIZED_NAX = (
+_DECODED = (
     Row("up to 32 rows, gated", Tile(32, 64, 32, 2, 2), "decoded", gated=True, max_rows=32),
     Row("two sums for each result", Tile(64, 64, 32, 4, 2), "decoded", gated=True),
     Row("up to 16 rows", Tile(16, 64, 64, 1, 2), "decoded", weight=True, max_rows=16),
     Row("up to 32 rows", Tile(32, 64, 64, 2, 2), "decoded", weight=True, max_rows=32),
-    Row("up to 32 rows, groups along N", Tile(32, 128, 32, 1, 4), "decoded", max_rows=32),
+    Row("few rows, groups along N", Tile(32, 128, 32, 1, 4), "decoded", weight=False, max_rows=32),
     Row("the default tile", Tile(64, 64, 64, 2, 2), "decoded", gated=False),
 )
+# A block-scaled kernel may have to decode after all, so it has the same tiles.
+_BLOCK_SCALED = tuple(
+    replace(row, reason=f"{row.reason}, with a scale plane", loop="block_scaled", weight=True)
+    for row in _DECODED
+    if row.weight is not False
+)
+QUANTIZED_NAX = _BLOCK_SCALED + _DECODED
 
 # Here warps lie along N, and the cheapest matching row wins.
 QUANTIZED_HOPPER = (

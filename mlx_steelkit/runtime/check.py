@@ -37,6 +37,7 @@ _STORAGES = (
     (Storage("strided"), Storage("columns", 1)),
 )
 _WEIGHTS = ("b", "b_scales", "up", "up_biases")  # the rest lie as A does
+_PITCH = 16  # stored lines start at multiples of this many elements
 # A traced function's operations differ from MLX's in their last places.
 _FUNCTION_TOLERANCE = 1e-3
 
@@ -84,7 +85,7 @@ def stored_as(values: np.ndarray, storage: Storage, dtype: mx.Dtype) -> mx.array
     end = storage.offset + values.shape[-1] * step
     window = (..., slice(storage.offset, end, step))
     filler = np.float32("nan") if mx.issubdtype(dtype, mx.floating) else np.int64(99)
-    buffer = np.full((*values.shape[:-1], ceil_div(end, 16) * 16), filler)
+    buffer = np.full((*values.shape[:-1], ceil_div(end, _PITCH) * _PITCH), filler)
     buffer[window] = values
     with mx.stream(mx.cpu):
         stored = mx.array(buffer).astype(dtype)
@@ -149,6 +150,10 @@ def _miniature(plan: Plan, shared_b: bool) -> Plan:
             (1, 1, max(2, parts)), units, steps, variant.whole, strict=True
         )
     )
+    if plan.loop == "block_scaled":
+        # Lines of scales with gaps between them would be decoded, and leave matmul2d's way untried.
+        assert problem.format is not None
+        k += -k % math.lcm(_PITCH * problem.format.group, plan.schedule.tile.bk)
     batch = _shrunk(problem.batch, 3 if wiring else 2)
     if isinstance(wiring, Gathering):
         wiring = replace(

@@ -109,6 +109,7 @@ def _compile(
     macros, precompiled = _preamble(version, checked, target)
     flags: list[str | Path] = ["-include", macros, f"-D__SIM_MACOS={macos.release}"]
     flags += ["-D__HAVE_INT4B_FORMAT_TYPE__"] if macos.release >= 2604 else []
+    flags += ["-D__HAVE_TENSOR_MULTIPLANE__"] if macos.release >= 2700 else []
     source = Source(_preprocess(program, version, flags))
     translation = dialect.translate(source, version, checked)
     _refuse(translation.findings, source)

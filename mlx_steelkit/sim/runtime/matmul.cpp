@@ -65,6 +65,9 @@ void access_share(const Matmul& call, const Operand& matrix, int columns, int ro
   for (i64 i = this_worker().current->index % call.threads; i < count; i += call.threads) {
     access(matrix.address + i / width * pitch + i % width * size, size, mode);
   }
+  if (!matrix.scales) return;
+  Operand plane = {matrix.scales, 0, Format::u8, matrix.columns / 32, matrix.rows, matrix.stride / 32};
+  access_share(call, plane, (columns + 31) / 32, rows, mode);
 }
 
 void require_uniform(Worker& worker, const Matrix& matrix, u32 threads) {
@@ -86,9 +89,10 @@ void unpack(const Worker& worker, const Matrix& matrix, bool relaxed, int top, i
             int columns, float* values) {
   Format format = matrix.of(0).format;
   bool cut = relaxed && format == Format::f32;
+  u64 scales = untagged(worker, matrix.of(0).scales);
   memset(values, 0, sizeof(float) * rows * columns);
   matrix.each(worker, top, left, rows, columns, [&](int row, int column, u64 base, i64 index) {
-    float value = decode(format, base, index);
+    float value = decode(format, base, index) * (scales ? scale_of(scales, index) : 1);
     values[row * columns + column] = cut ? truncated(value) : value;
   });
 }

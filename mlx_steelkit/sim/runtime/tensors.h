@@ -20,6 +20,9 @@ Place place_of(const Job& job, Sharing sharing, u32 thread, u32 slot);
 double decode(Format format, u64 base, i64 index);
 void encode(Format format, u64 base, i64 index, double value);
 
+// formats.cpp: the ue8m0 scale of that element, from a plane at `base`.
+double scale_of(u64 base, i64 index);
+
 inline void require(bool condition, const char* message) {
   if (!condition) __sim_fault(u64(message));
 }

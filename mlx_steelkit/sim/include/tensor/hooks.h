@@ -42,6 +42,7 @@ struct Operand {
   u64 address, sharing;
   Format format;
   int columns, rows, stride;
+  u64 scales;  // the address of the first ue8m0 scale, or 0. Element i has scale i / 32.
 };
 
 // `k` is -1 where the operands' extents give it.

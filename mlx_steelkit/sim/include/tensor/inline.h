@@ -8,12 +8,7 @@ struct __blank_tensor {};
 struct tensor_handle {};
 struct tensor_inline {};
 
-template <typename T> struct __bytes_beside { using type = uchar; };
-template <typename T> struct __bytes_beside<device T> { using type = device uchar; };
-template <typename T> struct __bytes_beside<threadgroup T> { using type = threadgroup uchar; };
-template <typename T> struct __bytes_beside<constant T> { using type = constant uchar; };
-
-template <typename Element, typename Extents, typename Descriptor = tensor_handle>
+template <typename Element, typename Extents, typename Descriptor = tensor_handle, typename... Tags>
 struct tensor {
   static_assert(__is_same(Descriptor, tensor_inline), "MLX binds no tensors: use tensor_inline");
 
@@ -32,16 +27,30 @@ struct tensor {
   using data_handle_type = conditional_t<__packed, typename __bytes_beside<Element>::type, Element>*;
   using __index = array<index_type, __rank>;
 
+  static constexpr constant bool __scaled = sizeof...(Tags) > 0;
+  static_assert(sizeof...(Tags) <= 1 && (__is_plane<Tags> && ...),
+                "an inline tensor's only tag is one tensor_blockwise");
+  static_assert(!__scaled || __bits <= 8, "elements with a scale plane have at most 8 bits");
+  static_assert(((Tags::__rank == __rank) && ...), "a block has a size for each dimension");
+  static_assert((__is_same(typename Tags::data_handle_type, typename __bytes_beside<Element>::type*) && ...),
+                "a scale plane must be in its tensor's address space");
+
   tensor(__blank_tensor = {}) : __data(), __sizes(), __strides() {}
 
   template <typename Sizes, typename Stride>
-  tensor(data_handle_type data, const Sizes& sizes, const array<Stride, __rank>& strides) {
+  tensor(data_handle_type data, const Sizes& sizes, const array<Stride, __rank>& strides,
+         const Tags&... plane) : __scales((0ul + ... + ulong(plane.__data))) {
     for (size_t axis = 0; axis < __rank; axis++) __strides[axis] = strides[axis];
     __bind(data, sizes);
+    for (size_t axis = 1; __scaled && axis < __rank; axis++) {
+      __SIM_REQUIRE(__strides[axis] == __strides[axis - 1] * __sizes[axis - 1],
+                    "nothing defines a scale plane's strides where its tensor's rows have gaps");
+    }
   }
 
   template <typename Sizes>
   tensor(data_handle_type data, const Sizes& sizes) {
+    static_assert(!__scaled, "a tensor with a scale plane needs its strides and the plane");
     for (size_t axis = 0; axis < __rank; axis++) {
       __strides[axis] = axis ? __strides[axis - 1] * sizes.extent(axis - 1) : 1;
     }
@@ -92,28 +101,32 @@ struct tensor {
       __SIM_REQUIRE(long(sizes.extent(axis)) <= rest, "a static slice overhangs its tensor");
     }
     const long offset = __offset(origin), bytes = offset * __bits / 8;
-    __SIM_REQUIRE(!__packed || origin[0] % 32 == 0, "a packed slice must start at a multiple of 32");
+    __SIM_REQUIRE(!(__packed || __scaled) || origin[0] % 32 == 0,
+                  "a packed or scaled slice must start at a multiple of 32");
     __SIM_REQUIRE(__sliced + bytes < 1l << 31,
                   "a slice's offset wraps at 2 GiB: advance the pointer, then build the tensor");
-    return tensor<Element, Sizes, tensor_inline>(
-        __sliced + bytes, __data + (__packed ? bytes : offset), sizes, __strides);
+    return tensor<Element, Sizes, tensor_inline, Tags...>(
+        __sliced + bytes, __scaled ? __scales + offset / 32 : 0,
+        __data + (__packed ? bytes : offset), sizes, __strides);
   }
 
   __sim::Operand __operand() const {
     return {ulong(__data), 0, __sim::format_of<value_type>, int(__sizes[0]),
-            __rank > 1 ? int(__sizes[__rank - 1]) : 1, __rank > 1 ? int(__strides[__rank - 1]) : 0};
+            __rank > 1 ? int(__sizes[__rank - 1]) : 1, __rank > 1 ? int(__strides[__rank - 1]) : 0,
+            __scales};
   }
 
  private:
-  template <typename, typename, typename> friend struct tensor;
+  template <typename, typename, typename, typename...> friend struct tensor;
 
   data_handle_type __data;
   index_type __sizes[__rank], __strides[__rank];
   long __sliced = 0;  // bytes past the pointer that the kernel gave
+  ulong __scales = 0;  // the address of the first element's scale
 
   template <typename Sizes>
-  tensor(long sliced, data_handle_type data, const Sizes& sizes, const index_type* strides)
-      : __sliced(sliced) {
+  tensor(long sliced, ulong scales, data_handle_type data, const Sizes& sizes, const index_type* strides)
+      : __sliced(sliced), __scales(scales) {
     for (size_t axis = 0; axis < __rank; axis++) __strides[axis] = strides[axis];
     __bind(data, sizes);
   }
@@ -130,9 +143,10 @@ struct tensor {
                     "a tensor's extent differs from the static one in its type");
     }
     __SIM_REQUIRE(__strides[0] == 1, "a tensor's stride 0 must be 1");
+    __SIM_REQUIRE(!(__packed || __scaled) || __sizes[0] % 32 == 0,
+                  "a packed or scaled tensor's extent 0 must be a multiple of 32");
     if constexpr (__packed) {
       const ulong starts = (ulong(data) - __sliced) | (__rank > 1 ? __strides[__rank > 1] * __bits / 8 : 0);
-      __SIM_REQUIRE(__sizes[0] % 32 == 0, "a packed tensor's extent 0 must be a multiple of 32");
       __SIM_REQUIRE(starts % 128 == 0, "a packed tensor's rows must be 128-byte aligned");
     }
   }
@@ -173,8 +187,8 @@ tensor(threadgroup T*, Sizes, Strides...) -> tensor<threadgroup T, __value<Sizes
 namespace __sim {
 
 template <typename T> constexpr constant bool is_tensor = false;
-template <typename T, typename Extents>
-constexpr constant bool is_tensor<metal::tensor<T, Extents, metal::tensor_inline>> = true;
+template <typename T, typename Extents, typename... Tags>
+constexpr constant bool is_tensor<metal::tensor<T, Extents, metal::tensor_inline, Tags...>> = true;
 
 // An operand's elements, with any const that they have.
 template <typename Tensor>

@@ -102,6 +102,12 @@ class matmul2d {
       constexpr bool in_thread = __is_same(Element, __sim::Stored<T>);
       static_assert(__sim::in_device<Element> || (__simdgroups ? __sim::in_threadgroup<Element> : in_thread),
                     "simdgroups multiply device and threadgroup memory, a thread device and thread memory");
+      static_assert(!T::__scaled || R != Role::destination, "a destination has no scale plane");
+      static_assert(!T::__scaled || R != Role::left || !__shape().transpose_left,
+                    "a scaled left operand cannot be transposed");
+      static_assert(!T::__scaled || R != Role::right || __shape().transpose_right,
+                    "a scaled right operand needs transpose_right");
+      static_assert(!T::__scaled || !__is_same(C, int), "the simulator scales only floating sums");
     }
   }
 
