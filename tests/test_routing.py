@@ -25,7 +25,7 @@ X, W = normal((70, 40), mx.bfloat16), normal((90, 40), mx.bfloat16, 1)
 # For each layer: a header, text in it, and text that gives wrong sums instead.
 SABOTAGE = {
     "steel": ("gemm/mma.h", "Fragment::of(0, 0)", "Fragment::of(0, 1)"),
-    "nax": ("nax/blocks.h", "epilogue.apply(sum,", "epilogue.apply(sum + 1,"),
+    "nax": ("nax/blocks.h", "first, last, at)", "first + 1, last, at)"),
     "hopper": ("hopper/wgmma.h", "sums[N / 2] = {}", "sums[N / 2] = {1}"),
 }
 KINDS = ("compile error", "launch refused", "wrong result")

@@ -19,17 +19,17 @@ struct BlockScaledTensors {
   static_assert(!Format::kAffine && Format::kGroup == 32, "a scale plane is ue8m0, 32 x 1");
   static_assert(Whole::K, "K must be a multiple of BK");
 
-  // Whether tensors can describe the lines from `col` on.
+  // Whether tensors can describe the lines from `col` on. Their stride is K, so it is small
+  // enough wherever A is a tensor.
   template <Layout L>
   static STEELKIT_FUNC bool takes(Matrix b, int col) {
     static_assert(L == Layout::ColumnMajor, "B's groups must run along K");
     const Matrix lines = b.from(col, 0);
     // A plane has no strides of its own, so neither array may have gaps between its lines.
     const bool packed = is_packed(lines.words) && is_packed(lines.scales);
-    const bool near = length(b) <= kMaxTensorStride;
     // Apple states this rule for the codes, and leaves it open for the scales.
     const bool plane_aligned = reinterpret_cast<ulong>(lines.scales.data) % kAlignment == 0;
-    return packed && near && plane_aligned && lines.words.has_aligned_rows(kAlignment);
+    return packed && plane_aligned && lines.words.has_aligned_rows(kAlignment);
   }
 
   // The tensor spans whole lines, since only a slice may start between multiples of 128 bytes.
