@@ -99,8 +99,8 @@ def bind_inputs(kernel: str, arrays: Sequence[mx.array], row_contiguous: bool) -
             raise
         raise RuntimeError(
             f"kernel '{kernel}' is simulated, and the simulator has to evaluate its inputs, which "
-            "mx.compile and mx.vmap do not allow. Call it outside them, or call "
-            "mx.disable_compile() first."
+            "mx.compile and mx.vmap do not allow. Call it outside them. For mx.compile, it is "
+            "enough to call mx.disable_compile() first; for mx.vmap, loop over the axis."
         ) from None
     views = [View.of(array) for array in arrays]
     if row_contiguous:

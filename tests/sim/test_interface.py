@@ -155,9 +155,12 @@ def test_a_gradient_is_refused_or_the_authors():
     assert mx.array_equal(mx.grad(lambda x: square(x).sum())(x), 2 * x)
 
 
-@pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
-def test_tracing_is_refused_with_the_remedy(transform):
-    with pytest.raises(RuntimeError, match="disable_compile"):
+@pytest.mark.parametrize(
+    ("transform", "remedy"),
+    [(mx.compile, r"For mx.compile, [^;]*disable_compile"), (mx.vmap, "for mx.vmap, loop")],
+)
+def test_tracing_is_refused_with_the_remedy(transform, remedy):
+    with pytest.raises(RuntimeError, match=remedy):
         transform(lambda x: elementwise(COPY, x))(mx.ones((2, 8)))
 
 
