@@ -12,9 +12,12 @@ from harness import assert_product, needs_gpu, normal
 from machines import a_mac, clock, edited_header, kit_wins, no_gpu
 from mlx_steelkit import catalogue
 from mlx_steelkit.cli import main
-from mlx_steelkit.dispatch import tuning
+from mlx_steelkit.dispatch import planner, tables, tuning
 from mlx_steelkit.dispatch.chips import parse_chip
+from mlx_steelkit.dispatch.plan import QUANTIZED_LOOPS
+from mlx_steelkit.ops import examples
 from mlx_steelkit.ops.product import forget_plans
+from mlx_steelkit.ops.weights import FORMATS
 
 COMMANDS = ("demo", "doctor", "explain", "emit", "bench", "tune")
 WRONG_SUMS = ("gemm/mma.h", "Fragment::of(0, 0)", "Fragment::of(0, 1)")
@@ -68,6 +71,16 @@ def model_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def quantized_folder(model_folder, tmp_path_factory):
+    """The same in mxfp4, but for the layer with 48 inputs."""
+    from mlx_lm import convert
+
+    folder = tmp_path_factory.mktemp("quantized") / "model"
+    convert(str(model_folder), str(folder), quantize=True, q_mode="mxfp4")
+    return folder
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help(steelkit, command):
     assert command in steelkit("--help").out
@@ -85,6 +98,13 @@ def test_help(steelkit, command):
         ("explain linear 8x8x8 --chip m3max", 1, "chip must be"),
         ("explain linear 8x8x8 --chip m5 --macos tahoe", 1, "macos must be"),
         ("explain matmul 8x8x8 --chip m1 --bias", 1, "--bias goes with linear"),
+        ("explain matmul 8x8x64 --chip m1 --bits 4", 1, "gather_qmm, not matmul"),
+        ("explain matmul 8x8x64 --chip m1 --lora 4", 1, "--lora goes with linear"),
+        ("explain linear 8x8x64 --chip m1 --untransposed", 1, "--untransposed goes with"),
+        ("explain linear 8x8x64 --chip m1 --bits 7", 2, "invalid choice"),
+        ("explain linear 8x8x64 --chip m1 --mode mxfp4 --bits 8", 1, "bits must be 4 in mxfp4"),
+        ("explain linear 8x64x96 --chip m1 --bits 4", 1, "K must be a multiple of 64, not 96"),
+        ("explain gather_qmm 8x96x64 --chip m1 --untransposed", 1, "N must be a multiple of 64"),
         ("emit --chip m1", 1, "give an op and a shape"),
         ("emit linear 8x8x8 --chip h100 --dtype float32", 1, "takes float16 and bfloat16"),
         ("emit linear 8x8x8 --chip m1 -o no/such/folder/k.metal", 1, "No such file"),
@@ -95,6 +115,7 @@ def test_help(steelkit, command):
         ("demo --model ./no-such-folder", 1, "is not a folder"),
         ("demo --model tests", 1, "no config.json"),
         ("demo --model a/b/c", 1, "neither a folder nor a hub name"),
+        ("demo --model a/b/c --group-size 16", 1, "group_size must be 32, 64 or 128"),
         ("demo --prompt=", 1, "--prompt is empty"),
         ("demo --max-tokens 0", 2, "not a whole number"),
     ],
@@ -122,10 +143,43 @@ def test_explain_and_emit_give_the_librarys_plan(steelkit, tmp_path, chip, rows)
     assert (tmp_path / "kernel").read_text() == source
 
 
+@pytest.mark.parametrize("chip", ["m1", "m5-max", "h100"])
+def test_explain_and_emit_take_quantized_weights(steelkit, chip):
+    x, w = mx.ones((40, 128), mx.bfloat16), mx.ones((3, 128, 128), mx.bfloat16)
+    weight = sk.Quantized(*mx.quantize(w[0], 32, 3), 32, 3)
+    lora, indices = (x[:, :8], w[0, :8]), mx.zeros(40, mx.uint32)
+    calls = {
+        "linear 40x128x128 --bits 3 --group-size 32 --lora 8": (
+            lambda: sk.linear(x, weight, lora=lora)
+        ),
+        "gated_linear 40x128x128 --bits 3 --group-size 32": (
+            lambda: sk.gated_linear(x, weight, weight)
+        ),
+        "quantized_matmul 40x128x128 --mode nvfp4 --untransposed": lambda: sk.quantized_matmul(
+            x, *mx.quantize(w[0], mode="nvfp4"), transpose=False, mode="nvfp4"
+        ),
+        "gather_qmm 3x40x128x128": lambda: sk.gather_qmm(
+            x[:, None], *mx.quantize(w), rhs_indices=indices, sorted_indices=True
+        ),
+    }
+    for line, call in calls.items():
+        (plan,) = sk.explain(call, chip=chip)
+        assert plan.problem.format and steelkit(f"emit {line} --chip {chip}").out.endswith(
+            plan.source
+        )
+        assert steelkit(f"explain {line} --chip {chip} --json")["problem"] == str(plan.problem)
+
+
 def test_emit_writes_every_row(steelkit, tmp_path):
-    chip = parse_chip("m5-max")
-    files = steelkit("emit --chip m5-max --json --all", tmp_path / "all")["files"]
-    assert len(set(files)) == len(catalogue.every_row(chip)) + len(catalogue.every_wiring(chip))
+    chip = parse_chip("m5-max", "27")
+    files = steelkit("emit --chip m5-max --macos 27 --json --all", tmp_path / "all")["files"]
+    assert len(set(files)) == len(catalogue.every_kernel(chip))
+    for format in FORMATS:
+        assert any(file.endswith(f"-{format}.metal") for file in files)
+    for layer in ("steel", "nax"):
+        for row in tables.QUANTIZED_BY_LAYER[layer]:
+            name = f"/{layer}-\\w+-{row.loop}-{str(row.tile).replace('/', '-')}-\\w+-\\w+-"
+            assert any(re.search(name, file) for file in files), row
     assert sorted(files) == sorted(map(str, (tmp_path / "all").glob("*.metal")))
 
 
@@ -140,6 +194,22 @@ def test_doctor_checks_every_family(steelkit):
         *("fused", "split_k", "gemv", "gemv_split_k", "gated_fused", "gated_gemv"),
         *("masked", "gather", "sorted_gather", "segmented"),
     }
+    quantized = [check for check in report["checks"] if len(check["problem"].split("float")[1]) > 2]
+    assert {check["loop"] for check in quantized} == {"gemv", "staged"}
+    assert len({check["problem"].split()[-1] for check in quantized}) == 4
+    assert ["lora"] in [check["extras"] for check in quantized]
+
+
+@pytest.mark.parametrize("chip", ["m1", "m5-max", "h100"])
+def test_doctors_rows_are_distinct(steelkit, chip):
+    passing = mock.patch("mlx_steelkit.cli.doctor._failure", return_value=None)
+    with a_mac(chip, "27"), passing:
+        rows = re.findall(r"^\w+ .* ok$", steelkit("doctor").out, re.MULTILINE)
+    assert len(set(rows)) == len(catalogue.every_family(parse_chip(chip, "27")))
+    assert any(", traced" in row for row in rows)
+    for layer, loops in QUANTIZED_LOOPS.items():
+        for loop in loops if any(row.startswith(layer) for row in rows) else ():
+            assert any(re.match(f"{layer} .* {loop} .*(affine|fp[48])", row) for row in rows)
 
 
 def test_doctor_reports_a_broken_kernel(steelkit):
@@ -172,6 +242,52 @@ def test_bench_takes_a_models_shapes(steelkit, model_folder):
         rows = steelkit("bench --json --rows 1 --model", model_folder)["rows"]
     sizes = {row["problem"].split()[0] for row in rows}
     assert sizes == {"1x32x32", "1x48x32", "1x32x48", "1x40x32"}
+
+
+def test_bench_takes_a_quantized_models_layers(steelkit, model_folder, quantized_folder):
+    with a_mac() as run, kit_wins():
+        rows = steelkit("bench --json --rows 1 --model", quantized_folder)["rows"]
+        assert steelkit("bench --json --rows 1 --mode mxfp4 --model", model_folder)["rows"] == rows
+        assert "already" in steelkit("bench --bits 4 --model", quantized_folder, status=1).err
+    assert {row["problem"] for row in rows} == {
+        *(f"{sizes} bfloat16 mxfp4" for sizes in ("1x32x32", "1x48x32", "1x40x32")),
+        "1x32x48 bfloat16",
+    }
+    assert any("mxfp4" in launch.kernel for launch in run.launches)
+
+
+def test_tune_searches_quantized_kernels(steelkit):
+    """Each candidate passes its check, and is a little faster than the last."""
+    line = "linear 12x40x128 --bits 4"
+    with a_mac() as run, clock(lambda name: 1e-6 if name in ("new", "winner_us") else 2e-6):
+        default = steelkit(f"explain {line} --json")
+        (result,) = steelkit(f"tune --op {line} --budget 2 --json")["results"]
+        tuned = steelkit(f"explain {line} --json")
+    assert result["file"].endswith("affine4g64.json") and "tuned" in tuned["reason"]
+    assert (tuned["tile"], tuned["parts"]) == (result["tile"], result["parts"])
+    assert (tuned["tile"], tuned["parts"]) != (default["tile"], default["parts"])
+    assert any("affine4g64" in launch.kernel for launch in run.launches)
+
+
+@pytest.mark.parametrize(
+    ("chip", "rows", "refused", "allowed"),
+    [
+        ("m3-max", 512, (64, 64, 16, 2, 2), (64, 64, 64, 2, 2)),
+        ("m3-max", 1, (1, 4, 512, 1, 2), (1, 16, 512, 1, 2)),
+        ("m5-max", 512, (64, 32, 64, 2, 2), (64, 64, 128, 2, 2)),
+        ("h100", 16, (16, 128, 256, 1, 4), (16, 64, 256, 1, 4)),
+    ],
+)
+def test_the_tuner_offers_tiles_that_decode(chip, rows, refused, allowed):
+    problem = examples.problem("linear", (rows, 4096, 4096), "bfloat16", format=FORMATS[0])
+    plans = planner.plans(problem, parse_chip(chip))
+    tiles = [schedule.tile for schedule in catalogue.neighbours(plans[0])]
+    assert allowed in tiles and refused not in tiles
+    starts = {start[:2] for start in catalogue.starting_points(plans)}
+    layers = planner.layers(problem, parse_chip(chip))
+    loops = {(layer, loop) for layer in layers for loop in QUANTIZED_LOOPS[layer]}
+    loops -= {("nax", "block_scaled")}  # it takes no affine weights
+    assert starts == (loops if rows == 1 else loops - {("steel", "gemv")})
 
 
 def test_tune_stores_a_winner_that_calls_then_use(steelkit):
@@ -231,10 +347,26 @@ def test_the_demo_runs_a_model_from_a_folder(steelkit, model_folder):
         assert "too large for rounding" in steelkit(*line, status=1).err
 
 
-def test_the_demo_with_no_network(steelkit):
+def test_the_demo_runs_quantized_models(steelkit, model_folder, quantized_folder):
+    line = "demo --json --chip m1 --max-tokens 2 --prompt w5"
+    saved = steelkit(f"{line} --model", quantized_folder)
+    made = steelkit(f"{line} --mode mxfp4 --model", model_folder)
+    assert made["plans"] == saved["plans"] and made["logit_error"] == saved["logit_error"]
+    calls = sum(plan["calls"] for plan in made["plans"] if "mxfp4" in plan["problem"])
+    assert calls == 7 * len(made["answer"].split())
+    assert (
+        "whole groups of 64"
+        in steelkit(f"{line} --bits 4 --model", model_folder, status=1)["error"]
+    )
+
+
+@pytest.mark.parametrize(("flags", "product"), [("", "bfloat16 "), ("--bits 4", "affine4g64")])
+def test_the_demo_with_no_network(steelkit, flags, product):
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     with mock.patch("huggingface_hub.snapshot_download", side_effect=LocalEntryNotFoundError("")):
-        printed = steelkit("demo --chip m1")
+        printed = steelkit(f"demo --chip m1 {flags}")
     assert "No network" in printed.err
     assert "Answer: The work of one threadgroup.\n" in printed.out
+    (row,) = re.findall(r"^1x128x128 .*", printed.out, re.MULTILINE)
+    assert product in row and row.endswith(" 58")

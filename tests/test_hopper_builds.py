@@ -1,13 +1,17 @@
 """Every Hopper kernel compiles, on any Linux machine: NVRTC needs no GPU."""
 
 import importlib.util
+import itertools
 import re
 import sys
 
 import pytest
 
 from mlx_steelkit import catalogue
+from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.chips import parse_chip
+from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.ops import examples
 from nvrtc import compile_for_hopper
 
 pytestmark = pytest.mark.skipif(
@@ -28,10 +32,52 @@ def rows():
     return [plan for plan in plans if plan.op == "linear"] + others[::3]
 
 
-PLANS = rows() + catalogue.every_wiring(H100)
+def quantized_rows():
+    """Each once. Formats, dtypes and forms take turns."""
+    by_row = itertools.groupby(catalogue.every_quantized_row(H100), lambda plan: plan.schedule[:3])
+    groups = [list(group) for _, group in by_row]
+    return [group[turn % len(group)] for turn, group in enumerate(groups)]
 
 
-@pytest.mark.parametrize("plan", PLANS, ids=lambda plan: f"{plan.op} {plan.kernel} {plan.schedule}")
+def largest_stages():
+    """Eight bits in groups of 32 take the most shared memory: gated, and with groups along N."""
+    widest = Format("affine", 8, 32)
+    for op, transposed in (("gated_linear", True), ("quantized_matmul", False)):
+        plans = {}
+        for m, n in itertools.product((16, 32, 64, 128, 256, 4096), (256, 14336)):
+            problem = examples.problem(
+                op, (m, n, 1024), "bfloat16", format=widest, transposed=transposed
+            )
+            (plan,) = planner.plans(problem, H100)
+            plans[plan.tile] = plan
+        # The most of B, and the most of A.
+        tiles = {max(plans, key=lambda t: (t.bk, t.bm)), max(plans, key=lambda t: (t.bm, t.bk))}
+        yield from (plans[tile] for tile in sorted(tiles))
+
+
+def quantized_wirings():
+    """Sorted experts, and a LoRA."""
+    plans = catalogue.every_quantized_wiring(H100)
+    return [
+        next(plan for plan in plans if plan.problem.sorting),
+        next(plan for plan in plans if any(plan.problem.low_ranks)),
+    ]
+
+
+PLANS = [
+    *rows(),
+    *catalogue.every_wiring(H100),
+    *quantized_rows(),
+    *largest_stages(),
+    *quantized_wirings(),
+]
+
+
+def name(plan):
+    return f"{plan.op} {plan.kernel} {plan.schedule} {plan.problem.format or ''}".strip()
+
+
+@pytest.mark.parametrize("plan", PLANS, ids=name)
 def test_kernel_compiles(plan):
     cubin, log = compile_for_hopper(plan.source)
     assert cubin.startswith(b"\x7fELF")

@@ -26,6 +26,7 @@ class Model(nn.Module):
         self.embedding = nn.Embedding(40, 32)
         self.layers = [nn.Linear(32, 24), Named(24, 32, bias=False), Doubling(32, 32)]
         self.quantized = nn.QuantizedLinear(32, 32, group_size=32)
+        self.unused = nn.QQLinear(32, 32)
 
     def __call__(self, x):
         for layer in (*self.layers, self.quantized):
@@ -35,9 +36,11 @@ class Model(nn.Module):
 
 def test_the_report_says_what_changed_and_what_did_not():
     report = sk.patch(Model())
-    assert list(report.patched) == ["embedding", "layers.0", "layers.1"]
+    assert list(report.patched) == ["embedding", "layers.0", "layers.1", "quantized"]
     assert report.skipped["layers.2"] == "Doubling has its own __call__"
-    assert "quantized" in report.skipped["quantized"]
+    assert "quantized activations" in report.skipped["unused"]
+    assert str(report).startswith("4 modules on the kit, 2 left alone\n")
+    assert str(sk.patch(nn.Linear(8, 8))) == "1 module on the kit, 0 left alone"
 
 
 @on("m3-max")
@@ -50,9 +53,34 @@ def test_a_patched_layer_runs_a_kit_kernel(target):
     assert [plan.op for plan in plans] == ["linear"]
 
 
+@on("m3-max")
+@pytest.mark.parametrize(("mode", "name"), [("affine", "affine4g64"), ("mxfp4", "mxfp4")])
+def test_patched_quantized_layers_run_kit_kernels(target, mode, name):
+    model, x = nn.Sequential(nn.Linear(64, 24), nn.Embedding(24, 64)), normal((9, 64), mx.bfloat16)
+    model.set_dtype(mx.bfloat16)
+    nn.quantize(model, mode=mode)
+    layer, embedding = model.layers
+    # A kernel decodes in float32, and rounds once.
+    wide = copy.deepcopy(model)
+    wide.set_dtype(mx.float32)
+    weight, table = (
+        mx.dequantize(m.weight, m.scales, m.get("biases"), mode=mode) for m in wide.layers
+    )
+
+    sk.patch(model)
+    with target.kit() as plans:
+        assert_product(layer(x), x, weight.T, layer.bias)
+        assert_product(embedding.as_linear(x), x, table.T)
+        embedding(mx.arange(24))
+    assert [str(plan.problem.format) for plan in plans] == [name] * 2
+    sk.unpatch(model)
+    assert (type(layer), type(embedding)) == (nn.QuantizedLinear, nn.QuantizedEmbedding)
+
+
 def test_outputs_and_gradients_are_stocks():
     model, x = Model(), normal((9, 32), mx.float32)
     model.quantized.freeze()
+    model.unused.freeze()
     step = nn.value_and_grad(model, lambda: model(x).square().mean())
     expected = tree_flatten(step())
     sk.patch(model)
@@ -70,7 +98,7 @@ def test_patching_is_local_repeatable_and_reversible():
     parameters = tree_flatten(model.parameters())
 
     assert sk.patch(model) == sk.patch(model)
-    assert len(sk.explain(model, x)) == len(sk.explain(copy.deepcopy(model), x)) == 3
+    assert len(sk.explain(model, x)) == len(sk.explain(copy.deepcopy(model), x)) == 4
     assert not sk.explain(other, x)
     assert isinstance(model.layers[1], Named) and model.layers[1].label == "kept"
     for (name, array), (old_name, old) in zip(

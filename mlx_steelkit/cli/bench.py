@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     rows = []
     with terminal.progress("timing", len(wanted)) as step:
         for problem in wanted:
-            step(f"{problem.op} {problem}")
+            step(problems.label(problem))
             rows.append(_measure(problem, chip))
             mx.clear_cache()
 

@@ -1,7 +1,7 @@
 """Answer a prompt with a real language model, its linear layers on kit kernels.
 
 They run on this machine's GPU, or in the simulator if it has none. With no network, a small
-built-in model stands in.
+built-in model stands in. --bits, --group-size or --mode quantizes the model first.
 """
 
 import argparse
@@ -35,11 +35,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", default="What is the capital of France?", help=default)
     parser.add_argument("--max-tokens", type=problems.count, default=32, help=default)
     parser.add_argument("--chip", help="simulate this chip, even if there is a GPU")
+    problems.add_format(parser)
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     if not arguments.prompt.strip():
         raise ValueError("--prompt is empty")
+    format = problems.named_format(arguments)
     local = local_chip()
     simulated = arguments.chip or (None if local else "m3-max")
     with _kit_kernels(simulated):
@@ -48,6 +50,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     speaker = _speaker(arguments, terminal)
     if local and local.is_hopper and not simulated:
         models.narrow_float32(speaker.model)
+    if format:
+        terminal.note(f"Quantizing to {format}")
+        models.quantize(speaker.model, format)
+        mx.eval(speaker.model.parameters())
     patched = patch(speaker.model)
     if patched.skipped or not patched.patched:
         why = next(iter(patched.skipped.values()), "it has no linear layers")
@@ -65,7 +71,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     where = f"Metal kernels for {simulated}, simulated on the CPU" if simulated else "this GPU"
     used = collections.Counter((str(plan.problem), str(plan.schedule)) for plan in plans)
     answer = speaker.decode(tokens)
-    terminal.say(f"Model:  {speaker.name}, {len(patched.patched)} layers on {where}")
+    name = f"{speaker.name} in {format}" if format else speaker.name
+    terminal.say(f"Model:  {name}, {len(patched.patched)} layers on {where}")
     terminal.say(f"Prompt: {speaker.prompt}\nAnswer: {answer}\n")
     terminal.table(("product", "plan", "calls"), ((*key, calls) for key, calls in used.items()))
     terminal.say(
@@ -82,6 +89,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     return {
         "ok": ok,
         "model": speaker.name,
+        "format": str(format) if format else None,
         "simulated": simulated,
         "prompt": speaker.prompt,
         "answer": answer,

@@ -53,22 +53,25 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     checks = []
     with terminal.progress("checking", len(plans)) as step:
         for plan in plans:
-            step(f"{plan.layer} {plan.kernel} {plan.loop} {plan.problem.dtype}")
+            step(f"{plan.layer} {plan.kernel} {plan.loop}: {problems.label(plan.problem)}")
             failure = _failure(plan, simulation)
             checks.append(problems.plan_report(plan) | {"failure": failure})
 
+    results = ["FAILED" if check["failure"] else "ok" for check in checks]
     where = f"in the simulator, as {chip.name}" if simulation else "on this machine's GPU"
     terminal.say(f"\nKernels, checked {where}:")
     terminal.table(
-        ("layer", "kernel", "loop", "tile", "dtype", "result"),
+        ("layer", "kernel", "loop", "tile", "problem", "result"),
         (
-            (p.layer, p.kernel, p.loop, p.tile, p.problem.dtype, "FAILED" if c["failure"] else "ok")
-            for p, c in zip(plans, checks, strict=True)
+            (p.layer, p.kernel, p.loop, p.tile, problems.label(p.problem), result)
+            for p, result in zip(plans, results, strict=True)
         ),
     )
     failed = [check for check in checks if check["failure"]]
-    for check in failed:
-        terminal.say("\n{layer} {kernel}, {loop} loop, {problem}:\n{failure}".format(**check))
+    for plan, check in zip(plans, checks, strict=True):
+        if check["failure"]:
+            what = f"{plan.layer} {plan.kernel}, {plan.loop} loop, {problems.label(plan.problem)}"
+            terminal.say(f"\n{what}:\n{check['failure']}")
     terminal.say(f"\n{len(checks) - len(failed)} of {len(checks)} checks passed")
     return report | {"ok": not failed, "simulated": simulation is not None, "checks": checks}
 

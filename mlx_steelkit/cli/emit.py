@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--all",
         type=Path,
         metavar="FOLDER",
-        help="in place of an op and shape: write every row of the chip's tables, and every wiring",
+        help="in place of an op and shape: write every row of the chip's tables, wiring and format",
     )
 
 
@@ -47,10 +47,11 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
 def _emit_all(folder: Path, chip: Chip, terminal: Terminal) -> Report:
     folder.mkdir(parents=True, exist_ok=True)
     files = []
-    for plan in catalogue.every_row(chip) + catalogue.every_wiring(chip):
-        op = f"{plan.op}_traced" if plan.problem.program else plan.op
+    for plan in catalogue.every_kernel(chip):
+        op = "_".join((plan.op, *problems.extras(plan.problem)))
         tile = str(plan.tile).replace("/", "-")
         name = "-".join((plan.layer, plan.kernel, str(plan.loop), tile, op, plan.problem.dtype))
+        name += f"-{plan.problem.format}" if plan.problem.format else ""
         files.append(folder / f"{name}.{'cu' if chip.is_hopper else 'metal'}")
         files[-1].write_text(f"// {plan}\n{plan.source}")
     terminal.say(f"wrote {len(files)} files to {folder}")

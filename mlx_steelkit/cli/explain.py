@@ -17,7 +17,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     problem = problems.one_problem(arguments)
     plan = routing.foresee(problem, problems.named_chip(arguments), current_route().policy)
     report = problems.plan_report(plan)
-    for key, value in (report | {"tile": plan.tile}).items():
+    text = report | {"tile": plan.tile, "extras": ", ".join(report["extras"]) or None}
+    for key, value in text.items():
         if value is not None:
             terminal.say(f"{key:8} {value}")
     return report

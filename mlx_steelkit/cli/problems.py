@@ -8,10 +8,10 @@ import mlx.core as mx
 from mlx_steelkit.cli.terminal import Report
 from mlx_steelkit.dispatch.chips import MLX_VERSION, Chip, local_chip, parse_chip
 from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.dispatch.problem import ITEM_BYTES, Gemm
-from mlx_steelkit.dtypes import dtype_name
+from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Gemm
 from mlx_steelkit.integrations import models
 from mlx_steelkit.ops.examples import OPS, problem
+from mlx_steelkit.ops.weights import FORMATS, format_of
 
 _SHAPE_HELP = "MxNxK for (M, K) @ (K, N), or BxMxNxK for a batch of B, or B experts or segments"
 
@@ -63,24 +63,58 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=ITEM_BYTES, default="bfloat16", help="(default: %(default)s)"
     )
     parser.add_argument("--bias", action="store_true", help="give linear or gated_linear a bias")
+    parser.add_argument(
+        "--lora", type=count, default=0, metavar="RANK", help="give them a low-rank update"
+    )
+    add_format(parser).add_argument(
+        "--untransposed",
+        action="store_true",
+        help="transpose=False, for quantized_matmul and gather_qmm",
+    )
 
 
-def one_problem(arguments: argparse.Namespace) -> Gemm:
-    return problem(arguments.op, arguments.shape, arguments.dtype, arguments.bias)
+def add_format(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("quantized weights", "As in mx.quantize, with its defaults.")
+    for flag, values in (
+        ("--bits", [each.bits for each in FORMATS]),
+        ("--group-size", [each.group for each in FORMATS]),
+    ):
+        group.add_argument(flag, type=int, choices=sorted(set(values)))
+    group.add_argument("--mode", choices=sorted({each.mode for each in FORMATS}))
+    return group
+
+
+def named_format(arguments: argparse.Namespace) -> Format | None:
+    if not (arguments.mode or arguments.bits or arguments.group_size):
+        return None
+    return format_of("quantize", arguments.mode or "affine", arguments.bits, arguments.group_size)
+
+
+def one_problem(arguments: argparse.Namespace, sizes: tuple[int, ...] | None = None) -> Gemm:
+    return problem(
+        arguments.op,
+        sizes or arguments.shape,
+        arguments.dtype,
+        arguments.bias,
+        format=named_format(arguments),
+        transposed=not arguments.untransposed,
+        rank=arguments.lora,
+    )
 
 
 def many_problems(arguments: argparse.Namespace) -> list[Gemm]:
-    found = [
-        problem(arguments.op, sizes, arguments.dtype, arguments.bias) for sizes in arguments.shapes
-    ]
+    found = [one_problem(arguments, sizes) for sizes in arguments.shapes]
     if arguments.model is not None:
+        wanted = named_format(arguments)
         model, _ = models.load(arguments.model, lazy=True)
-        layers = models.dense_layers(model)
+        if wanted:
+            models.quantize(model, wanted)
+        layers = models.linear_layers(model)
         if not layers:
-            raise ValueError(f"{arguments.model} has no dense linear layers")
+            raise ValueError(f"{arguments.model} has no linear layers")
         found += [
-            problem("linear", (rows, *weight.shape), dtype_name(weight.dtype), has_bias)
-            for weight, has_bias in layers
+            problem("linear", (rows, n, k), dtype, bias, format=format, rank=arguments.lora)
+            for n, k, dtype, bias, format in layers
             for rows in arguments.rows
         ]
     return list(dict.fromkeys(found))
@@ -109,10 +143,25 @@ def hardware(chip: Chip) -> str:
     return f"{mx.device_info().get('device_name', chip.name)}, MLX {MLX_VERSION}"
 
 
+def extras(problem: Gemm) -> list[str]:
+    """What sets a kernel apart, and its op, sizes and format do not show."""
+    has = {
+        "untransposed": problem.format and not problem.weight,
+        "lora": any(problem.low_ranks),
+        "traced": problem.program and not problem.gated,
+    }
+    return [name for name, present in has.items() if present]
+
+
+def label(problem: Gemm) -> str:
+    return ", ".join([f"{problem.op} {problem}", *extras(problem)])
+
+
 def plan_report(plan: Plan) -> Report:
     return {
         "op": plan.op,
         "problem": str(plan.problem),
+        "extras": extras(plan.problem),
         "chip": plan.chip.name if plan.chip else None,
         "layer": plan.layer,
         "kernel": plan.kernel,

@@ -68,9 +68,9 @@ class Reciter:
         self.model: nn.Module = nn.Sequential(
             nn.Embedding(128, 16),
             lambda x: x.flatten(-2),
-            nn.Linear(16 * self._WINDOW, 96),
+            nn.Linear(16 * self._WINDOW, 128),
             nn.ReLU(),
-            nn.Linear(96, 128),
+            nn.Linear(128, 128),
         )
         answer = list(self._TEXT[len(self.prompt) :])
         loss_and_gradients = nn.value_and_grad(

@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_steelkit.ops.layers import linear
+from mlx_steelkit.ops.weights import Quantized
 
 
 class Patched:
@@ -24,10 +25,22 @@ class KitEmbedding(Patched, nn.Embedding):
         return linear(x, self["weight"])
 
 
+class KitQuantizedLinear(Patched, nn.QuantizedLinear):
+    def __call__(self, x: mx.array) -> mx.array:
+        return linear(x, Quantized.from_module(self), self.get("bias"))
+
+
+class KitQuantizedEmbedding(Patched, nn.QuantizedEmbedding):
+    def as_linear(self, x: mx.array) -> mx.array:
+        return linear(x, Quantized.from_module(self))
+
+
 # The stock class, the method that the kit replaces, and the replacement.
 REPLACEMENTS: tuple[tuple[type, str, type], ...] = (
     (nn.Linear, "__call__", KitLinear),
     (nn.Embedding, "as_linear", KitEmbedding),
+    (nn.QuantizedLinear, "__call__", KitQuantizedLinear),
+    (nn.QuantizedEmbedding, "as_linear", KitQuantizedEmbedding),
 )
 
 

@@ -1,17 +1,30 @@
-"""Finds and loads mlx-lm models, for the commands that take --model."""
+"""Finds, loads and quantizes mlx-lm models, for the commands that take --model."""
 
 import importlib.util
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.dtypes import dtype_name, is_floating
+from mlx_steelkit.ops.weights import format_of
 
 _FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 
 
 class OfflineError(ConnectionError):
     """The model is not in the local cache, and the hub cannot be reached."""
+
+
+class Layer(NamedTuple):
+    outputs: int
+    inputs: int
+    dtype: str
+    bias: bool
+    format: Format | None
 
 
 def load(name: str, lazy: bool = False) -> tuple[nn.Module, Any]:
@@ -54,13 +67,41 @@ def _locate(name: str) -> Path:
         ) from error
 
 
-def dense_layers(model: nn.Module) -> list[tuple[mx.array, bool]]:
-    """The weight of each product that `patch` would take, and whether it has a bias."""
+def linear_layers(model: nn.Module) -> list[Layer]:
+    """Each product that `patch` would take."""
     modules = model.modules()
-    layers = [(each.weight, "bias" in each) for each in modules if isinstance(each, nn.Linear)]
-    if layers and "lm_head" not in model:
-        layers += [(each.weight, False) for each in modules if isinstance(each, nn.Embedding)]
+    found: list[Any] = [m for m in modules if isinstance(m, nn.Linear | nn.QuantizedLinear)]
+    if found and "lm_head" not in model:
+        found += [m for m in modules if isinstance(m, nn.Embedding | nn.QuantizedEmbedding)]
+
+    # Only affine scales have a floating dtype. A norm's weights tell what the others work in.
+    floats = [x for x in dict(tree_flatten(model.parameters())).values() if is_floating(x)]
+    usual = floats[0].dtype if floats else mx.bfloat16
+    layers = []
+    for module in found:
+        (outputs, inputs), format = module["weight"].shape, None
+        if "scales" in module:
+            format = format_of("patch", module.mode, module.bits, module.group_size)
+            inputs = inputs * 32 // format.bits
+        values = module.get("scales", module["weight"])
+        dtype = dtype_name(values.dtype if is_floating(values) else usual)
+        layers.append(Layer(outputs, inputs, dtype, "bias" in module, format))
     return layers
+
+
+def quantize(model: nn.Module, format: Format) -> None:
+    """In place, and lazily. As in mlx-lm, a layer whose inputs are not whole groups stays dense."""
+    if any(layer.format for layer in linear_layers(model)):
+        raise ValueError("the model is quantized already")
+
+    def has_whole_groups(_: str, module: nn.Module) -> bool:
+        return hasattr(module, "to_quantized") and module["weight"].shape[-1] % format.group == 0
+
+    nn.quantize(
+        model, format.group, format.bits, mode=format.mode, class_predicate=has_whole_groups
+    )
+    if not any(layer.format for layer in linear_layers(model)):
+        raise ValueError(f"no linear layer's inputs are whole groups of {format.group}")
 
 
 def narrow_float32(model: nn.Module) -> None:

@@ -18,20 +18,21 @@ class PatchReport:
     skipped: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        lines = [f"{len(self.patched)} modules on the kit, {len(self.skipped)} left alone"]
+        modules = "module" if len(self.patched) == 1 else "modules"
+        lines = [f"{len(self.patched)} {modules} on the kit, {len(self.skipped)} left alone"]
         return "\n".join(lines + [f"  {path}: {why}" for path, why in self.skipped.items()])
 
 
 def patch(model: "nn.Module") -> PatchReport:
-    """Sends every `nn.Linear` in `model`, and a tied embedding head, through `sk.linear`."""
+    """Sends every linear layer and tied embedding head, dense or quantized, through `sk.linear`."""
     import mlx.nn as nn
 
     from mlx_steelkit.integrations.layers import REPLACEMENTS, Patched, patched_class
 
     report = PatchReport()
     for path, module in _modules(model, "patch"):
-        if isinstance(module, nn.QuantizedLinear | nn.QuantizedEmbedding):
-            report.skipped[path] = "the kit has no kernel for quantized weights"
+        if isinstance(module, nn.QQLinear):
+            report.skipped[path] = "the kit has no kernel for quantized activations"
         for stock, method, replacement in REPLACEMENTS:
             if not isinstance(module, stock):
                 continue

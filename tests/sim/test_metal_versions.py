@@ -1,14 +1,16 @@
-"""Every row of the tile tables compiles clean under each Metal version that MLX can ask for."""
+"""The kit's kernels compile clean under each Metal version that MLX can ask for."""
 
+import collections
 import itertools
 
 import mlx.core as mx
 import pytest
 
-from mlx_steelkit import sim
+from mlx_steelkit import catalogue, sim
 from mlx_steelkit.catalogue import every_row
 from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.runtime.execute import executor, operand_shapes
+from mlx_steelkit.dtypes import dtype_named
+from mlx_steelkit.runtime.execute import executor
 
 MACOS = {"3.1": "14.0", "3.2": "15.0", "4.0": "26.2", "4.1": "27.0"}
 
@@ -28,9 +30,31 @@ def cases():
         yield pytest.param(plan, MACOS["4.1"], id=f"4.1-{loop}-{op}")
 
 
-@pytest.mark.parametrize(("plan", "macos"), list(cases()))
-def test_row_compiles(plan, macos):
+def other_cases():
+    """Each quantized loop and each wiring under every version.
+
+    The other tests use 4.0. A wiring is one text for all layers and formats, so those take turns.
+    """
+    others = {metal: macos for metal, macos in MACOS.items() if metal != "4.0"}
+    for turn, (metal, macos) in enumerate(others.items()):
+        chip = parse_chip("m5-max", macos)
+        groups = collections.defaultdict(list)
+        for plan in catalogue.every_quantized_row(chip):
+            groups[f"{plan.layer}-{plan.loop}"].append(plan)
+        for plan in catalogue.every_wiring(chip) + catalogue.every_quantized_wiring(chip):
+            problem = plan.problem
+            # A gated product has a traced epilogue too.
+            kind = "gated" if problem.gated else "lora" if any(problem.low_ranks) else None
+            if kind := problem.wiring_name or kind:
+                groups[kind].append(plan)
+        for kind, plans in groups.items():
+            plan = plans[turn * (len(plans) - 1) // 2]
+            yield pytest.param(plan, macos, id=f"{metal}-{kind}-{plan.problem.format or 'dense'}")
+
+
+@pytest.mark.parametrize(("plan", "macos"), [*cases(), *other_cases()])
+def test_kernel_compiles(plan, macos):
     run = sim.Run(macos=macos, threadgroups=lambda grid: [])
-    dtype = getattr(mx, plan.problem.dtype)
-    executor(plan, run=run)(*(mx.zeros(shape, dtype) for shape in operand_shapes(plan)))
-    assert len(run.launches) == 1 + (plan.parts > 1)
+    operands = plan.problem.operands().values()
+    executor(plan, run=run)(*(mx.zeros(shape, dtype_named(dtype)) for shape, dtype in operands))
+    assert len(run.launches) == 1 + bool(plan.parts > 1 or plan.problem.sorting)
