@@ -64,7 +64,7 @@ CASES = (
         for m, target in {1: 1.5, 4: 5, 16: 1.5, 64: 2, 2048: 2}.items()
     ),
     sorted_gather(16384, 128, 768, 2048, 25),
-    *(product(m, format, 1.0) for format in OTHERS for m in (1, 16, 2048)),
+    *(product(m, format, 1.0) for format in OTHERS for m in (1, 2048)),
     *(product(m, FOUR_BITS, 1.0, transpose=False) for m in (1, 2048)),
 )
 

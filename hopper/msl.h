@@ -47,6 +47,17 @@ namespace metal {
 STEELKIT_FUNC uint clz(uint bits) { return __clz(bits); }
 STEELKIT_FUNC uint ctz(uint bits) { return __clz(__brev(bits)); }
 
+template <bool Condition, typename A, typename B>
+struct conditional {
+  using type = A;
+};
+template <typename A, typename B>
+struct conditional<false, A, B> {
+  using type = B;
+};
+template <bool Condition, typename A, typename B>
+using conditional_t = typename conditional<Condition, A, B>::type;
+
 namespace fast {
 
 STEELKIT_FUNC float divide(float x, float y) {

@@ -48,6 +48,11 @@ struct PairDecoder {
 
   // `codes` holds the two, and zeros above them.
   STEELKIT_FUNC uint operator()(uint codes) const {
+    return from_halves(kBits == 8 && !Format::kAffine ? codes : spread(codes));
+  }
+
+  // From a code at the bottom of each half, under any other bits. E4M3 codes stay adjacent.
+  STEELKIT_FUNC uint from_halves(uint codes) const {
     if constexpr (Format::kAffine) {
       return pair_fma<T>(integers(codes), scale, bias);
     } else if constexpr (kInFloat) {
@@ -68,7 +73,6 @@ struct PairDecoder {
   uint scale;
   uint bias;
 
-  // A code at the bottom of each half, under bits that kMask clears.
   static STEELKIT_FUNC uint spread(uint codes) {
     return 3 * kBits <= 16 ? codes * (1 + (1 << (16 - kBits)))
                            : __byte_perm(codes, codes << (16 - kBits), 0x7610);
@@ -80,11 +84,10 @@ struct PairDecoder {
     constexpr uint kMinusOne = both(kIsBfloat<T> ? 0xBF80 : 0xBC00);
     if constexpr (kBits == 8 && kIsBfloat<T>) {
       // Seven bits fit. The base stands in for the eighth, and is taken off where that is clear.
-      const uint bytes = spread(codes);
-      const uint unwanted = (~bytes & both(0x80)) * (0x4300 / 0x80);
-      return pair_fma<T>(unwanted, kMinusOne, masked_onto<both(0x7F), kBase>(bytes));
+      const uint unwanted = (~codes & both(0x80)) * (0x4300 / 0x80);
+      return pair_fma<T>(unwanted, kMinusOne, masked_onto<both(0x7F), kBase>(codes));
     } else {
-      return pair_fma<T>(kBase, kMinusOne, masked_onto<kMask, kBase>(spread(codes)));
+      return pair_fma<T>(kBase, kMinusOne, masked_onto<kMask, kBase>(codes));
     }
   }
 
@@ -96,7 +99,7 @@ struct PairDecoder {
     } else {
       // As in from_e2m1: the bits in their places are 2^-126 or 2^-14 times the element.
       constexpr int kPlace = kIsBfloat<U> ? 6 : 9;
-      const uint nibbles = spread(codes) & kMask;
+      const uint nibbles = codes & kMask;
       const uint placed = (nibbles << 12 | nibbles << kPlace) & both(0x8000 | 7 << kPlace);
       return pair_fma<U>(placed, both(kIsBfloat<U> ? 0x7E80 : 0x7400), kNothing);
     }

@@ -64,6 +64,8 @@ def _product(variant: Variant) -> KernelSource:
         draft.outputs["maps"] = "uint8"
 
     header, loop = (_QUANTIZED_LOOPS if form.format else _LOOPS)[variant.loop]
+    if form.format and (variant.layer, variant.loop) == ("hopper", "gemv"):
+        header, loop = f"hopper/{header}", f"hopper::{loop}"
     layouts = ("RowMajor", "RowMajor") if form.format else ("Any", "Any")
     layouts = ("RowMajor", "ColumnMajor") if form.weight else layouts
     declare_product(draft)
@@ -86,7 +88,11 @@ def _product(variant: Variant) -> KernelSource:
 
     threads = 32 * tile.wm * tile.wn
     if variant.is_persistent:
-        return draft.finish(threads + _PRODUCER_THREADS, _HOPPER_SHARED_BYTES)
+        return draft.finish(threads + _PRODUCER_THREADS, _HOPPER_SHARED_BYTES, resident=1)
+    if form.format and variant.is_cuda:
+        # Left alone, the compiler spends the registers that more warps could hide latency with.
+        warps = 28 if tile.bn == 16 and not form.gated else 16
+        return draft.finish(threads, resident=max(1, warps // tile.wn))
     return draft.finish(threads)
 
 

@@ -78,8 +78,11 @@ class Draft:
         body = "\n".join(self.body)
         return len(self.outputs) + sum(1 + len(_injected(each, body)) for each in self.inputs)
 
-    def finish(self, threads: int, shared_bytes: int = 0) -> KernelSource:
-        """The config must have named a `Loop`, which has the kernel's `Storage`."""
+    def finish(self, threads: int, shared_bytes: int = 0, resident: int = 0) -> KernelSource:
+        """The config must have named a `Loop`, which has the kernel's `Storage`.
+
+        On CUDA, registers are limited so that a multiprocessor holds `resident` threadgroups.
+        """
         assert self.buffers <= METAL_BUFFERS, f"{self.name} would bind {self.buffers} buffers"
         # Named after the kernel, so that a plan's two kernels can share a translation unit.
         config = [
@@ -93,7 +96,7 @@ class Draft:
             includes = ["hopper/msl.h", *includes]
             storage = "auto& storage = steelkit::shared_storage<config::Loop::Storage>();"
             # MLX writes the signature. This is the only way to give it launch bounds.
-            bounds = f"{threads}, 1" if shared_bytes else f"{threads}"
+            bounds = f"{threads}, {resident}" if resident else f"{threads}"
             config += [
                 "#undef __global__",
                 f"#define __global__ __attribute__((global)) __launch_bounds__({bounds})",

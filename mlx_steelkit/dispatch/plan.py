@@ -19,7 +19,7 @@ DENSE_LOOPS: dict[Layer, tuple[Loop, ...]] = {
 QUANTIZED_LOOPS: dict[Layer, tuple[Loop, ...]] = {
     "steel": ("staged", "gemv"),
     "nax": ("block_scaled", "decoded"),
-    "hopper": ("tma", "cp_async"),
+    "hopper": ("tma", "cp_async", "gemv"),
 }
 LOOPS = {layer: {*loops, *QUANTIZED_LOOPS[layer]} for layer, loops in DENSE_LOOPS.items()}
 

@@ -205,7 +205,8 @@ def _metal(problem: Gemm, chip: Chip, layer: Layer) -> list[Plan]:
 
 
 def _hopper(problem: Gemm, chip: Chip) -> Plan:
-    for row in _rows(() if problem.format else tables.HOPPER_GEMV, "hopper", problem, chip):
+    gemv = tables.QUANTIZED_HOPPER_GEMV if problem.format else tables.HOPPER_GEMV
+    for row in _rows(gemv, "hopper", problem, chip):
         splitting = GEMV_SPLITTING._replace(min_depth=8192)
         return _plan(problem, chip, "hopper", row, _parts(problem, chip, row, splitting))
     if problem.sorting and problem.rows > 16 and not problem.format:

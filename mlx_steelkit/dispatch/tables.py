@@ -159,6 +159,19 @@ _BLOCK_SCALED = tuple(
 )
 QUANTIZED_NAX = _BLOCK_SCALED + _DECODED
 
+# Here warps take turns along K, and bk is how much of it each has in flight.
+QUANTIZED_HOPPER_GEMV = (
+    Row(
+        "up to 8 rows, short",
+        Tile(8, 16, 256, 1, 8),
+        "gemv",
+        weight=True,
+        max_rows=8,
+        max_cols=8192,
+    ),
+    Row("up to 8 rows", Tile(8, 16, 256, 1, 4), "gemv", weight=True, max_rows=8),
+)
+
 # Here warps lie along N, and the cheapest matching row wins.
 QUANTIZED_HOPPER = (
     Row("up to 16 rows", Tile(16, 128, 256, 1, 8), "cp_async", max_rows=16),
@@ -171,7 +184,7 @@ QUANTIZED_HOPPER = (
 QUANTIZED_BY_LAYER: dict[Layer, tuple[Row, ...]] = {
     "steel": QUANTIZED_GEMV + QUANTIZED_STEEL,
     "nax": QUANTIZED_NAX,
-    "hopper": QUANTIZED_HOPPER,
+    "hopper": QUANTIZED_HOPPER_GEMV + QUANTIZED_HOPPER,
 }
 
 BY_LAYER: dict[Layer, tuple[Row, ...]] = {
