@@ -18,9 +18,10 @@ from mlx_steelkit.codegen.gemm import kernels
 from mlx_steelkit.codegen.variant import variant_of
 from mlx_steelkit.dispatch.chips import parse_chip
 from mlx_steelkit.dispatch.plan import DENSE_LOOPS, Plan, Schedule, Tile
-from mlx_steelkit.dispatch.problem import Gemm
+from mlx_steelkit.dispatch.problem import Format, Gemm
 from mlx_steelkit.runtime import execute, launchers
 from mlx_steelkit.runtime.check import Failure, check
+from mlx_steelkit.runtime.samples import random_operands
 
 HARMLESS = {
     "core/tile.h: lesser(Band, rows)": "with fewer rows than a band, every index lies in the "
@@ -29,8 +30,26 @@ HARMLESS = {
     "gemm/gemv.h: first < matrix.cols": "it only saves work: add_scaled checks each column",
     "gemm/mma.h: simdgroup_barrier(mem_none)": "it orders no memory, and only steers the compiler",
     "nax/blocks.h: threadgroup_barrier(mem_none)": "it orders no memory, and only helps the cache",
-    "nax/fragment_loop.h: rows > 0": "it only saves work: load_safe checks each row",
-    "nax/fragment_loop.h: cols > 0": "it only saves work: load_safe checks each column",
+    "nax/fragment_loop.h: part.rows > 0": "it only saves work: load_safe checks each row",
+    "nax/fragment_loop.h: part.cols > 0": "it only saves work: load_safe checks each column",
+    "nax/decoding_loop.h: part.rows > 0": "it only saves work: load_safe checks each row",
+    "nax/decoding_loop.h: part.cols > 0": "it only saves work: those columns were decoded as zeros",
+    "nax/block_scaled_loop.h: plane_aligned": "a precaution: Apple gives no rule for the scales",
+}
+
+# Guards that no pattern below finds: tests of strides and addresses, and flags. Each becomes true.
+SPELLED_OUT = {
+    "nax/block_scaled_loop.h": (
+        r"is_packed\(lines\.\w+\)",
+        r"lines\.col_stride == 1",
+        r"lines\.row_stride == lines\.cols",
+        r"(?<=&& )plane_aligned",
+        r"lines\.words\.has_aligned_rows\(kAlignment\)",
+    ),
+    "nax/decoding_loop.h": (r"a\.col_stride == 1",),
+    "quant/codes.h": (r"stored\.col_stride == 1", r"(?<=if \()exists"),
+    "quant/gemv.h": (r"(?<=if \()exists",),
+    "quant/loader.h": (r"(?<=if \()exists", r"(?<=if \()has_run", r"(?<== )has_run"),
 }
 
 TERM = r"(?:[\w.:]+(?:\[\d\][\w.]*)?(?:\(\))?)"
@@ -49,10 +68,13 @@ class Mutant(NamedTuple):
     text: str
 
 
-def edits(line, rest):
+def edits(header, line, rest):
     """Matches in one line, each with what stands in its place once the guard is gone."""
     for found in BARRIER.finditer(line):
         yield found, ";"
+    for pattern in SPELLED_OUT.get(header, ()):
+        for found in re.finditer(pattern, line):
+            yield found, "true"
     for found in CLAMP.finditer(line):
         yield found, found[2] if found[2].startswith("Shape::") else found[1]
     if re.search(r"\bif \(|\bconst bool \w+ =", line):
@@ -70,7 +92,8 @@ def mutants():
         for line in re.finditer(r".+", text):
             if COMPILE_TIME.search(line[0]):
                 continue
-            for found, replacement in edits(line[0].partition("//")[0], text[line.start() :]):
+            code = line[0].partition("//")[0]
+            for found, replacement in edits(header, code, text[line.start() :]):
                 guard = found[0].replace("metal::", "").replace("mem_flags::", "").rstrip(";")
                 seen.append(guard)
                 repeat = f" #{seen.count(guard)}" if seen.count(guard) > 1 else ""
@@ -104,6 +127,22 @@ def nax_witnesses():
     ]
 
 
+def quantized_witnesses():
+    """Ragged, on small tiles. The staged one's block leaves half of its threads without a run."""
+    nvfp4, mxfp4 = Format("nvfp4", 4, 16), Format("mxfp4", 4, 32)
+    along_n = Gemm("quantized_matmul", 3, 16, 3, "float16", format=nvfp4)
+    along_k = dataclasses.replace(along_n, n=3, k=256, weight=True, format=mxfp4)
+    return [
+        Plan(problem, parse_chip("m5-max", macos), Schedule(layer, loop, tile), "a witness")
+        for problem, macos, layer, loop, tile in (
+            (along_n, "26.2", "steel", "staged", Tile(32, 32, 16, 2, 2)),
+            (dataclasses.replace(along_k, k=32), "26.2", "steel", "gemv", Tile(4, 8, 256, 1, 2)),
+            (along_n, "26.2", "nax", "decoded", Tile(32, 64, 64, 2, 2)),
+            (along_k, "27", "nax", "block_scaled", Tile(16, 32, 64, 1, 1)),
+        )
+    ]
+
+
 def wiring_witnesses():
     wanted = ("masked", "sorted_gather", "gather", "segmented")
     plans = [plan for plan in every_wiring(parse_chip("m3-max")) if plan.kernel in wanted]
@@ -111,16 +150,19 @@ def wiring_witnesses():
 
 
 MUTANTS = list(mutants())
-WITNESSES = witnesses() + nax_witnesses() + wiring_witnesses()
+WITNESSES = witnesses() + nax_witnesses() + wiring_witnesses() + quantized_witnesses()
 
 
-def first_failure(plan, run):
+def first_failure(plan, **settings):
     """The first-use check, then the inputs that are too costly or too rare for it."""
+    run = sim.Run(macos="{}.{}".format(*plan.chip.macos), **settings)
     if failure := check(plan, run):
         return failure
     try:
         if plan.loop == "whole_tile":
             run_on_rare_strides(plan, run)
+        if plan.loop == "block_scaled" and not agrees_when_one_rule_is_missed(plan, run):
+            return Failure("result", "the arrays' strides changed the result")
         if plan.problem.sorting:
             run_on_more_experts_than_threads(plan, run)
     except sim.KernelFault as fault:
@@ -133,6 +175,29 @@ def run_on_rare_strides(plan, run):
     a, b, c = (mx.ones(shape, mx.bfloat16) for shape in execute.operand_shapes(plan))
     for strided in (a[::-1], mx.ones((3, 65536), a.dtype)[:, :8]):
         execute.executor(plan, run=run)(strided, b, c)
+
+
+def agrees_when_one_rule_is_missed(plan, run):
+    def with_gaps(array):
+        return mx.pad(array, ((0, 0), (0, 32)))[:, :-32]
+
+    def shifted(array):
+        return mx.pad(array.flatten(), (1, 0))[1:].reshape(array.shape)
+
+    def repeated(array):
+        """Lines as far apart as packed ones, each of one element over and over."""
+        return mx.as_strided(array, array.shape, (array.shape[1], 0))
+
+    def packed(array):
+        return mx.array(array.tolist(), array.dtype)
+
+    a, words, scales = random_operands(plan.problem)
+    a, product = mx.round(4 * a), execute.executor(plan, run=run)
+    return all(
+        mx.array_equal(product(a, *parts), product(a, *map(packed, parts)))
+        for change in (with_gaps, shifted, repeated)
+        for parts in ((change(words), scales), (words, change(scales)))
+    )
 
 
 def run_on_more_experts_than_threads(plan, run):
@@ -159,7 +224,7 @@ def uncached_and_persistent(monkeypatch):
 
 @pytest.mark.parametrize("plan", WITNESSES, ids=lambda plan: f"{plan.kernel} {plan.schedule}")
 def test_unmutated_kernels_pass(plan):
-    assert first_failure(plan, sim.Run()) is None
+    assert first_failure(plan) is None
 
 
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.name)
@@ -170,7 +235,7 @@ def test_mutant_is_caught_or_harmless(mutant, monkeypatch):
     monkeypatch.setattr(
         includes, "read_header", lambda name: mutant.text if name == mutant.header else read(name)
     )
-    failure = next(filter(None, (first_failure(plan, sim.Run(timeout=10)) for plan in plans)), None)
+    failure = next(filter(None, (first_failure(plan, timeout=10) for plan in plans)), None)
     if mutant.name in HARMLESS:
         assert failure is None
     else:
@@ -181,6 +246,8 @@ def test_mutant_is_caught_or_harmless(mutant, monkeypatch):
 def test_no_guard_is_overlooked():
     names = {mutant.name for mutant in MUTANTS}
     assert names >= HARMLESS.keys()
+    for header, patterns in SPELLED_OUT.items():
+        assert all(re.search(pattern, includes.read_header(header)) for pattern in patterns)
     for header in {mutant.header for mutant in MUTANTS}:
         barriers = [name for name in names if name.startswith(header) and "_barrier" in name]
         assert len(barriers) == includes.read_header(header).count("group_barrier(")
