@@ -1,11 +1,13 @@
 """Quantized weights in NumPy, from the formats' definitions. Nothing here calls MLX's codecs."""
 
+import contextlib
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 import mlx_steelkit as sk
+from harness import UNIT_ROUNDOFF, Target
 from mlx_steelkit.dispatch.problem import Format
 
 AFFINE = [
@@ -38,6 +40,13 @@ def pack(codes, bits):
     return np.packbits(stream, -1, bitorder="little").view("<u4")
 
 
+def unpack(words, bits):
+    stream = np.unpackbits(np.ascontiguousarray(words, "<u4").view(np.uint8), -1, bitorder="little")
+    return stream.reshape(*words.shape[:-1], words.shape[-1] * 32 // bits, bits) @ 2 ** np.arange(
+        bits
+    )
+
+
 def stored(values, dtype):
     """As an array, cast on the CPU."""
     values = np.asarray(values)
@@ -65,6 +74,13 @@ class Coded(NamedTuple):
     scales: np.ndarray
     biases: np.ndarray | None = None
     global_scale: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, w):
+        format = Format(w.mode, w.bits, w.group_size)
+        scales = wide(w.scales) if format.is_affine else np.array(w.scales)
+        biases, factor = (None if x is None else wide(x) for x in (w.biases, w.global_scale))
+        return cls(format, unpack(np.array(w.packed), w.bits), scales, biases, factor)
 
     @property
     def elements(self):
@@ -128,6 +144,30 @@ def multiply(x, w, transpose=True, library=sk, **options):
     if w.global_scale is None and not options.keys() & {"lhs_indices", "rhs_indices"}:
         return library.quantized_matmul(x, *w[:3], **options)
     return library.gather_qmm(x, *w[:3], global_scale=w.global_scale, **options)
+
+
+@contextlib.contextmanager
+def stock_route():
+    """Like a target's `kit`, on the CPU."""
+    with Target("m3-max").kit() as plans, sk.policy("stock"), mx.stream(mx.cpu):
+        yield plans
+
+
+def exact_and_bound(product, x, w, dtype, plan):
+    """`product(x, weights)` in float64, and how far each element of a kit result may be from it.
+
+    A loop may round each weight to `dtype`, or sum its two terms apart. The rest is as for a dense
+    product: a float32 unit for each addition, and one rounding of the result.
+    """
+    values, sizes = w.values, sum(map(abs, w.terms))
+    subnormal = 2.0**-25 if dtype == mx.float16 else 0.0
+    errors = (x.shape[-1] + 8) * 2.0**-23 * sizes
+    if w.format.is_affine:
+        errors += UNIT_ROUNDOFF[dtype] * abs(values) + subnormal
+    if "TF32" in plan.reason:
+        errors += 2 * 2.0**-10 * sizes
+    exact, summing = product(x, values), product(abs(x), errors)
+    return exact, summing + UNIT_ROUNDOFF[dtype] * (abs(exact) + summing) + subnormal
 
 
 def assert_equal(result, expected):

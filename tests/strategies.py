@@ -26,25 +26,33 @@ class Operand:
     offset: int
     seed: int
 
+    @property
+    def stored(self):
+        """The shape before it is broadcast."""
+        pairs = zip(self.shape, self.steps, strict=True)
+        return tuple(n if step else min(n, 1) for n, step in pairs)
+
     def build(self):
-        stored = tuple(
-            n if step else min(n, 1) for n, step in zip(self.shape, self.steps, strict=True)
-        )
-        values = normal(stored, mx.float32, self.seed)
+        values = normal(self.stored, mx.float32, self.seed)
         if not mx.issubdtype(self.dtype, mx.floating):
             return mx.broadcast_to((3 * values).astype(self.dtype), self.shape)
+        return self.holding(np.array(values))
+
+    def holding(self, values):
+        """Around unsigned integers every bit is set, which is NaN as a code or a scale."""
         if not self.shape or 0 in self.shape:
-            return mx.broadcast_to(values.astype(self.dtype), self.shape)
+            return mx.broadcast_to(mx.array(values).astype(self.dtype), self.shape)
 
         window, extents = [], []
         for axis in self.order:
             step = abs(self.steps[axis]) or 1
             start = self.offset if axis == self.order[-1] else 0
-            window.append(slice(start, start + stored[axis] * step, step))
-            extents.append(start + stored[axis] * step)
+            window.append(slice(start, start + values.shape[axis] * step, step))
+            extents.append(start + values.shape[axis] * step)
         flips = tuple(slice(None, None, -1 if step < 0 else 1) for step in self.steps)
-        buffer = np.full(extents, np.nan, np.float32)
-        buffer[tuple(window)] = np.array(values).transpose(self.order)
+        filler = np.iinfo(values.dtype).max if values.dtype.kind == "u" else np.nan
+        buffer = np.full(extents, filler, values.dtype)
+        buffer[tuple(window)] = values.transpose(self.order)
         view = mx.array(buffer).astype(self.dtype)[tuple(window)]
         return mx.broadcast_to(view.transpose(np.argsort(self.order).tolist())[flips], self.shape)
 

@@ -42,7 +42,7 @@ def test_linear_names_its_own_arguments():
         sk.linear(ones(2, 3), ones(4, 3), ones(5))
     with pytest.raises(ValueError, match=r"w must be \(out, in\)"):
         sk.linear(ones(2, 3), ones(3))
-    with pytest.raises(TypeError, match=r"w must be an mx\.array, not list"):
+    with pytest.raises(TypeError, match=r"w must be an mx\.array or a Quantized, not list"):
         sk.linear(ones(2, 3), [[1.0] * 3])
 
 

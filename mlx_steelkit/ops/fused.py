@@ -15,6 +15,7 @@ from mlx_steelkit.dispatch.problem import PARTS, SIDES, Shape
 from mlx_steelkit.dtypes import dtype_name, dtype_named, is_floating
 from mlx_steelkit.ops.call import Call, Stream, given
 from mlx_steelkit.ops.product import form_of, prepare_on, product, signature_of
+from mlx_steelkit.ops.rules import with_fixed_codes
 from mlx_steelkit.ops.shapes import broadcast
 from mlx_steelkit.runtime import routing, stock
 from mlx_steelkit.runtime.context import Route, current_route
@@ -98,7 +99,7 @@ def _fused(
     count = len(arrays)
     fused = mx.custom_function(lambda *xs: launch(*xs[:count], *traced.inputs(xs[count:])))
     _add_rules(fused, call, route, stream, traced, dtype_named(problem.dtype), dtype)
-    return cast(mx.array, fused(*arrays, *arguments))
+    return cast(mx.array, fused(*with_fixed_codes(call, arrays), *arguments))
 
 
 def _operand(call: Call, index: int, x: Any, shape: Shape) -> mx.array:

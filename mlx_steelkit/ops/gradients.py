@@ -15,7 +15,8 @@ from mlx_steelkit.dispatch.problem import (
 )
 from mlx_steelkit.dtypes import is_floating
 from mlx_steelkit.ops.call import Call, given
-from mlx_steelkit.runtime.stock import clamped, dequantized
+from mlx_steelkit.runtime.decoding import dequantized
+from mlx_steelkit.runtime.stock import clamped
 
 # Runs another product under the route of the original call.
 Reenter = Callable[..., mx.array]
@@ -93,8 +94,7 @@ class Backward:
         if "b_global" not in arrays:
             return {}
         totals = (of_weights * dequantized(format, self.b, scales)).sum((-2, -1))
-        count = arrays["b_global"].size
-        return {"b_global": totals.reshape(count, -1).sum(1) / NVFP4_RANGE}
+        return {"b_global": totals.reshape(arrays["b_global"].shape) / NVFP4_RANGE}
 
     def _of_low_rank(self) -> list[mx.array]:
         # Both factors take the product's dtype here, as the cotangent has.

@@ -41,7 +41,7 @@ def linear(
         if bias is None:
             return run(_LINEAR, (x, w), epilogue, operands, out_dtype)
         return run(_BIASED, (x, w, bias), epilogue, operands, out_dtype)
-    stored, format, parts = _side("linear", "b", w, "lora", lora)
+    stored, format, parts = _side("linear", "b", "w", w, "lora", lora)
     roles, arrays = given(rhs=indices, c=bias)
     roles = ("a", "b", *roles, *parts)
     call = Call("linear", roles, True, sorted=bool(sorted_indices), format=format)
@@ -49,7 +49,7 @@ def linear(
 
 
 def _side(
-    op: str, role: str, w: Weight, lora_name: str, lora: LoRA | None
+    op: str, role: str, name: str, w: Weight, lora_name: str, lora: LoRA | None
 ) -> tuple[mx.array, Format | None, dict[str, mx.array]]:
     """The array that takes `role`, its format, and the side's other arrays by their roles."""
     format, parts = None, {}
@@ -61,11 +61,17 @@ def _side(
         if w.global_scale is not None:
             parts[f"{role}_global"] = w.global_scale
         w = w.packed
+    elif not isinstance(w, mx.array):
+        raise _not_a_weight(op, name, w)
     if lora is not None:
         if not isinstance(lora, tuple | list) or len(lora) != 2:
             raise TypeError(f"[{op}] {lora_name} must be a pair of arrays, (x_a, b)")
         parts[f"{role}_left"], parts[f"{role}_right"] = lora
     return w, format, parts
+
+
+def _not_a_weight(op: str, name: str, w: object) -> TypeError:
+    return TypeError(f"[{op}] {name} must be an mx.array or a Quantized, not {type(w).__name__}")
 
 
 @known_pure
@@ -96,8 +102,8 @@ def gated_linear(
         raise ValueError(
             "[gated_linear] operands are arguments for an activation, and there is none"
         )
-    gate, format, gate_parts = _side("gated_linear", "b", w_gate, "gate_lora", gate_lora)
-    up, up_format, up_parts = _side("gated_linear", "up", w_up, "up_lora", up_lora)
+    gate, format, gate_parts = _side("gated_linear", "b", "w_gate", w_gate, "gate_lora", gate_lora)
+    up, up_format, up_parts = _side("gated_linear", "up", "w_up", w_up, "up_lora", up_lora)
     if format != up_format:
         raise ValueError(
             "[gated_linear] w_gate and w_up must have one mode, bits and group_size, but they are "
@@ -197,7 +203,7 @@ def _shape(name: str, w: Weight) -> Shape:
     """That the weight stands for."""
     array = w.packed if isinstance(w, Quantized) else w
     if not isinstance(array, mx.array):
-        raise TypeError(f"[moe] {name} must be an mx.array, not {type(array).__name__}")
+        raise _not_a_weight("moe", name, array)
     if isinstance(w, Quantized) and array.ndim:
         bits = format_of("moe", w.mode, w.bits, w.group_size).bits
         return *array.shape[:-1], array.shape[-1] * 32 // bits

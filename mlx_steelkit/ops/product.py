@@ -12,7 +12,8 @@ import mlx.core as mx
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.ops import rules
 from mlx_steelkit.ops.call import Call, Stream
-from mlx_steelkit.ops.shapes import Form, Signature, describe, normalize
+from mlx_steelkit.ops.forms import Form, normalize
+from mlx_steelkit.ops.shapes import Signature, describe
 from mlx_steelkit.runtime import routing, stock
 from mlx_steelkit.runtime.context import Route, Session
 from mlx_steelkit.runtime.execute import executor

@@ -57,7 +57,8 @@ def gather_qmm(
 ) -> mx.array:
     """`gather_mm` with a quantized `w`. nvfp4's `global_scale` has an entry for each matrix."""
     format = format_of("gather_qmm", mode, bits, group_size)
-    if global_scale is not None and rhs_indices is None and getattr(w, "ndim", 0) > 2:
+    is_batched = isinstance(w, mx.array) and (w.ndim > 2 or lhs_indices is not None)
+    if global_scale is not None and rhs_indices is None and is_batched:
         # A kernel finds a matrix's global scale by its index.
         rhs_indices = mx.arange(math.prod(w.shape[:-2]), stream=stream).reshape(w.shape[:-2])
         sorted_indices = False

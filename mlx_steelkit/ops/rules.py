@@ -3,8 +3,9 @@
 Arrays arrive as the problem's operands. MLX differentiates the casts and broadcasts that led there.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import NoReturn, cast
 
 import mlx.core as mx
 
@@ -38,8 +39,42 @@ def differentiable(launch: Function, call: Call, problem: Gemm, reenter: Reenter
         lambda primals, tangents: _jvp(call, problem, reenter, named(primals), named(tangents))
     )
     ruled.vmap(lambda inputs, axes: (_vmap(call, problem, reenter, inputs, axes), 0))
-    # The rules double the host's time for a call, so they are attached only under a transform.
-    return lambda *arrays: cast(Function, ruled if any_traced(*arrays) else launch)(*arrays)
+
+    def function(*arrays: mx.array) -> mx.array:
+        # The rules double the host's time for a call, so they are attached only under a transform.
+        if any_traced(*arrays):
+            return cast(mx.array, ruled(*with_fixed_codes(call, arrays)))
+        return launch(*arrays)
+
+    return function
+
+
+def with_fixed_codes(call: Call, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
+    """Makes a derivative in a quantized weight's integers raise, as it does in MLX.
+
+    A rule cannot do so itself: it is not told which of its gradients are wanted.
+    """
+    if call.format is None:
+        return arrays
+    roles = ("b", "up") if call.format.is_affine else ("b", "up", "b_scales", "up_scales")
+    return [
+        _fixed()(x) if role in roles and any_traced(x) else x
+        for role, x in zip(call.roles, arrays, strict=True)
+    ]
+
+
+@functools.cache
+def _fixed() -> Function:
+    def refuse(*_: object) -> NoReturn:
+        raise ValueError(
+            "a quantized weight's packed codes and uint8 scales have no derivative: freeze them, "
+            "or pass them through mx.stop_gradient"
+        )
+
+    identity = mx.custom_function(lambda x: x)
+    identity.vjp(refuse)
+    identity.jvp(refuse)
+    return cast(Function, identity)
 
 
 def _jvp(

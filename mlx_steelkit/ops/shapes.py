@@ -1,24 +1,25 @@
-"""A product's arguments: checked, and brought to the one form that kernels take."""
+"""Checks a product's arguments, and works out the problem that they pose."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.problem import (
     SIDES,
+    Format,
     Gathering,
     Gemm,
     LowRank,
     Masking,
+    Operand,
     Segmenting,
     Shape,
     Spread,
 )
-from mlx_steelkit.dtypes import dtype_name, dtype_named
+from mlx_steelkit.dtypes import dtype_name
 from mlx_steelkit.ops.call import Call
+from mlx_steelkit.ops.forms import Form, Step, steps_to
 from mlx_steelkit.ops.weights import mismatch
 
 Signature = tuple[tuple[Shape, mx.Dtype], ...]
@@ -27,23 +28,8 @@ Signature = tuple[tuple[Shape, mx.Dtype], ...]
 _MIN_ROWS_TO_SORT = 2
 
 
-class Form(NamedTuple):
-    problem: Gemm
-    result: Shape  # as the caller sees it
-    # For each array, the steps to the problem's operand. Only a cast or a sorted batch can copy.
-    steps: list[list[tuple[str, Shape | mx.Dtype]]]
-
-
 def describe(call: Call, signature: Signature) -> Form:
     return _Arguments(call, signature).form()
-
-
-def normalize(arrays: Sequence[mx.array], form: Form) -> list[mx.array]:
-    found = list(arrays)
-    for i, steps in enumerate(form.steps):
-        for name, argument in steps:
-            found[i] = getattr(mx, name)(found[i], argument)
-    return found
 
 
 def broadcast(*shapes: Shape) -> Shape | None:
@@ -72,6 +58,9 @@ class _Arguments:
 
     def form(self) -> Form:
         call, shapes = self.call, self.shapes
+        if call.format:
+            self._check_quantized(call.format)
+        self._check_ranks()
         m, n, k = self._sizes()
         dtype = self._dtype()
         wiring, batch = self._wiring(dtype)
@@ -115,21 +104,25 @@ class _Arguments:
 
         problem = self._sorted(problem)
         steps = [
-            self._steps(role, spread[role].shape, *operand)
+            self._steps(role, spread[role].shape, operand)
             for role, operand in problem.operands().items()
         ]
         return Form(problem, self.result, steps)
 
-    def _sizes(self) -> tuple[int, int, int]:
-        shapes, weight = self.shapes, self.call.weight
-        a, b, format = shapes["a"], shapes["b"], self.call.format
-        for side in (side for side, _ in SIDES if format and side in shapes):
-            assert format is not None
-            if problem := mismatch(side, format, shapes, self.dtypes):
+    def _check_quantized(self, format: Format) -> None:
+        shapes = self.shapes
+        for side, _ in SIDES:
+            if side in shapes and (problem := mismatch(side, format, shapes, self.dtypes)):
                 raise self.refuse(problem)
             if (role := f"{side}_global") in shapes:
                 shapes[role] = (math.prod(shapes[role]),)
-        is_layer = self.call.op in ("linear", "gated_linear") and weight
+
+    def _check_ranks(self) -> None:
+        shapes, op = self.shapes, self.call.op
+        a, b = shapes["a"], shapes["b"]
+        is_layer = op in ("linear", "gated_linear") and self.call.weight
+        if op == "gather_qmm" and len(a) < 2 and shapes.keys() & {"lhs", "rhs"}:
+            raise self.refuse("with indices, {a} must have at least two dimensions")
         if "segments" in shapes and (len(a), len(b)) != (2, 2):
             raise self.refuse("{a} and {b} must be matrices")
         if is_layer and len(b) != 2 + ("rhs" in shapes):
@@ -145,6 +138,9 @@ class _Arguments:
         if not a or not b:
             raise self.refuse(("{b}" if a else "{a}") + " must have at least one dimension")
 
+    def _sizes(self) -> tuple[int, int, int]:
+        shapes, weight, format = self.shapes, self.call.weight, self.call.format
+        a, b = shapes["a"], shapes["b"]
         if len(a) == 1:
             shapes["a"] = (1, *a)
         if len(b) == 1:
@@ -234,12 +230,14 @@ class _Arguments:
         if left not in shapes:
             return None
         experts = shapes["b"][:1] if "rhs" in shapes else ()
-        rank = shapes[left][-1] if shapes[left] else 0
-        if not shapes[left] or broadcast(shapes[left][:-1], self.result[:-1]) != self.result[:-1]:
-            raise self.refuse(f"{{{left}}} must have the result's rows {self.result[:-1]}, by rank")
-        if not rank or shapes[right] != (*experts, rank, n):
-            wanted = f"({'experts, ' * len(experts)}rank, out)"
-            raise self.refuse(f"{{{right}}} must be {wanted}, with the rank of {{{left}}}, not 0")
+        rows, rank = self.result[:-1], shapes[left][-1] if shapes[left] else 0
+        if not rank:
+            raise self.refuse(f"{{{left}}} must be (..., rank), with a rank of at least 1")
+        if broadcast(shapes[left][:-1], rows) != rows:
+            raise self.refuse(f"{{{left}}} must broadcast to the result's rows, {(*rows, rank)}")
+        if shapes[right] != (*experts, rank, n):
+            axes = "(experts, rank, out)" if experts else "(rank, out)"
+            raise self.refuse(f"{{{right}}} must be {axes}, here {(*experts, rank, n)}")
         dtypes = [dtype_name(self.dtypes[role]) for role in (left, right)]
         if not all("float" in each for each in dtypes):
             raise self.refuse(f"{{{left}}} and {{{right}}} must be real floating-point")
@@ -269,19 +267,10 @@ class _Arguments:
             return replace(problem, batch=(rows,), m=1, wiring=replace(wiring, sorted=True))
         return problem
 
-    def _steps(
-        self, role: str, spread: Shape, final: Shape, dtype: str
-    ) -> list[tuple[str, Shape | mx.Dtype]]:
+    def _steps(self, role: str, spread: Shape, operand: Operand) -> list[Step]:
         padded = self.shapes[role]
         if len(padded) > len(spread):  # a B whose batch is all ones
             padded = padded[-len(spread) :]
-        if role == "rhs" and math.prod(final) != math.prod(spread):  # an index for each row
+        if role == "rhs" and math.prod(operand.shape) != math.prod(spread):  # one for each row
             padded, spread = (*padded, 1), (*spread, self.shapes["a"][-2])
-        steps: list[tuple[str, Shape | mx.Dtype]] = []
-        if self.dtypes[role] != dtype_named(dtype):
-            steps.append(("astype", dtype_named(dtype)))
-        shape = self.given[role]
-        for name, wanted in (("reshape", padded), ("broadcast_to", spread), ("reshape", final)):
-            if wanted != shape:
-                steps.append((name, shape := wanted))
-        return steps
+        return steps_to(operand, self.given[role], self.dtypes[role], padded, spread)

@@ -1,6 +1,8 @@
 """Quantized weights: how callers hold them, and what makes their arrays agree."""
 
+import math
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -9,7 +11,7 @@ from mlx_steelkit.dispatch.problem import Format, Shape
 from mlx_steelkit.dtypes import dtype_name
 
 # Each mode's bits and group sizes, the default first.
-_MODES = {
+_MODES: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
     "affine": ((4, 1, 2, 3, 5, 6, 8), (64, 32, 128)),
     "mxfp4": ((4,), (32,)),
     "mxfp8": ((8,), (32,)),
@@ -21,7 +23,13 @@ FORMATS = tuple(
     for bits in widths
     for group in groups
 )
-_KNOWN = {each: each for each in FORMATS}
+# By a call's mode, bits and group_size, where None stands for the default.
+_KNOWN = {
+    (mode, bits, group): Format(mode, bits or widths[0], group or groups[0])
+    for mode, (widths, groups) in _MODES.items()
+    for bits in (None, *widths)
+    for group in (None, *groups)
+}
 
 
 class Quantized(NamedTuple):
@@ -52,26 +60,32 @@ class Quantized(NamedTuple):
 
     def split(self, parts: int) -> "list[Quantized]":
         """Equal views along `out`, as for a fused gate and up projection. Nothing is copied."""
-        rows = self.packed.shape[-2]
-        if not isinstance(parts, int) or parts < 1 or rows % parts:
-            raise ValueError(f"[Quantized.split] {rows} outputs do not make {parts!r} equal parts")
-        packed, scales, biases = (
-            [None] * parts if x is None else mx.split(x, parts, -2) for x in self[:3]
-        )
-        return [Quantized(*each, *self[3:]) for each in zip(packed, scales, biases, strict=True)]  # type: ignore[arg-type]
+        shape = self.packed.shape
+        if not isinstance(parts, int) or parts < 1 or len(shape) < 2 or shape[-2] % parts:
+            raise ValueError(
+                f"[Quantized.split] the outputs of packed {shape} do not make {parts!r} equal parts"
+            )
+        packed, scales = mx.split(self.packed, parts, -2), mx.split(self.scales, parts, -2)
+        biases = [None] * parts if self.biases is None else mx.split(self.biases, parts, -2)
+        return [Quantized(packed[i], scales[i], biases[i], *self[3:]) for i in range(parts)]
 
 
 def format_of(op: str, mode: str, bits: int | None, group_size: int | None) -> Format:
+    try:
+        return _KNOWN[mode, bits, group_size]
+    except (KeyError, TypeError):
+        raise ValueError(f"[{op}] {_why_unknown(mode, bits, group_size)}") from None
+
+
+def _why_unknown(mode: object, bits: object, group_size: object) -> str:
     if not isinstance(mode, str) or mode not in _MODES:
-        raise ValueError(f"[{op}] mode must be {_one_of(tuple(map(repr, _MODES)))}, not {mode!r}")
+        return f"mode must be {_one_of(tuple(map(repr, _MODES)))}, not {mode!r}"
     widths, groups = _MODES[mode]
-    bits = widths[0] if bits is None else bits
-    group_size = groups[0] if group_size is None else group_size
-    for name, value, allowed in (("bits", bits, widths), ("group_size", group_size, groups)):
-        if not isinstance(value, int) or value not in allowed:
-            choices = _one_of(tuple(map(str, sorted(allowed))))
-            raise ValueError(f"[{op}] {name} must be {choices} in {mode} mode, not {value!r}")
-    return _KNOWN[mode, bits, group_size]  # type: ignore[index]
+    name, value, allowed = "bits", bits, widths
+    if bits is None or (isinstance(bits, Integral) and bits in widths):
+        name, value, allowed = "group_size", group_size, groups
+    choices = _one_of(tuple(map(str, sorted(allowed))))
+    return f"{name} must be {choices} in {mode} mode, not {value!r}"
 
 
 def _one_of(choices: tuple[str, ...]) -> str:
@@ -111,6 +125,6 @@ def mismatch(
         return f"{{{global_scale}}} goes with nvfp4 mode, not {mode}"
     if dtypes[global_scale] != mx.float32:
         return f"{{{global_scale}}} must be float32, not {dtype_name(dtypes[global_scale])}"
-    if shapes[global_scale] not in (packed[:-2], packed[:-2] or (1,)):
+    if shapes[global_scale] not in (packed[:-2], (math.prod(packed[:-2]),)):
         return f"{{{global_scale}}} must have one entry for each matrix, in shape {packed[:-2]}"
     return None

@@ -18,6 +18,7 @@ from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Gathering, Gemm, Masking, Shape, ceil_div
 from mlx_steelkit.dtypes import dtype_named
 from mlx_steelkit.runtime import compare, samples, stock
+from mlx_steelkit.runtime.decoding import densified
 from mlx_steelkit.runtime.execute import executor
 
 
@@ -117,7 +118,7 @@ def _count_wrong(
         role: mx.array(values[role]).astype(dtype_named(dtype))
         for role, (_, dtype) in problem.operands().items()
     }
-    sums = stock.sums(*stock.densified(problem, arrays), mx.float32, alpha, beta)
+    sums = stock.sums(*densified(problem, arrays), mx.float32, alpha, beta)
     reference = sums[0]
     if problem.program is not None:
         inputs = [x for role, x in arrays.items() if role.startswith("x")]
@@ -143,6 +144,9 @@ def _miniature(plan: Plan, shared_b: bool) -> Plan:
     # The axis that B's groups run along is a whole number of them.
     steps = [1, 1, 1]
     steps[2 if problem.weight else 1] = problem.format.group if problem.format else 1
+    if problem.format and problem.format.mode == "nvfp4":
+        # The reference needs an even number of lines: MLX's CPU decodes groups of 16 in pairs.
+        steps[1 if problem.weight else 2] = 4
     units = map(max, plan.schedule.tile[:3], steps, [least] * 3)
     m, n, k = (
         count * size + (size if whole else min(size, max(3, step)))

@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.dtypes import dtype_named, is_floating
 from mlx_steelkit.runtime import stock
+from mlx_steelkit.runtime.decoding import densified
 
 
 def count_wrong(problem: Gemm, result: mx.array, operands: Sequence[mx.array]) -> int:
@@ -15,9 +16,9 @@ def count_wrong(problem: Gemm, result: mx.array, operands: Sequence[mx.array]) -
     if problem.format is None:
         return _count_wrong(problem, result, arrays)
     # A kernel rounds all of its decoded weights to the activations' dtype, or none.
-    dense, weights = stock.densified(problem, arrays, dtype_named(problem.dtype))
+    dense, weights = densified(problem, arrays, dtype_named(problem.dtype))
     if wrong := _count_wrong(dense, result, weights):
-        return min(wrong, _count_wrong(dense, result, stock.densified(problem, arrays)[1]))
+        return min(wrong, _count_wrong(dense, result, densified(problem, arrays)[1]))
     return 0
 
 

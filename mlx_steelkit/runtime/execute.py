@@ -104,7 +104,11 @@ def _steps(name: str, shape: Shape, source: KernelSource, plan: Plan) -> list[St
 
     # An extra axis, beyond those that the kernel reads, makes a small input `device`. Kernels count
     # axes from the last where they are told the rank, and otherwise from the first.
-    if name in ("a", "b", "up", "partials") or name.endswith(("_scales", "_biases")):
+    from_last = name in ("a", "b", "up", "partials")
+    if name.endswith(("_scales", "_biases")):
+        # These are read with B's rank, so theirs may grow in front only if that does.
+        from_last = math.prod(plan.problem.operands()["b"].shape) < _MIN_DEVICE_SIZE
+    if from_last:
         lifted = (_MIN_DEVICE_SIZE, *(1,) * (variant_of(plan).axes + 2 - len(shape)), *shape)
         return [*steps, lambda x: mx.broadcast_to(x, lifted)]
     return [*steps, lambda x: mx.broadcast_to(x[..., None], (*shape, _MIN_DEVICE_SIZE))]

@@ -2,14 +2,12 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.problem import (
     ITEM_BYTES,
     NVFP4_RANGE,
-    Format,
     Gathering,
     Gemm,
     Masking,
@@ -97,18 +95,22 @@ def _side(
     else:
         y, c = dense(problem.weight, alpha, beta)(a, b.astype(dtype), c), None
     if f"{side}_left" in arrays:
-        left, right = arrays[f"{side}_left"], arrays[f"{side}_right"]
-        if dtype == mx.float32 or (rhs is not None and mx.default_device() == mx.cpu):
-            left, right = left.astype(mx.float32), right.astype(mx.float32)
-        if rhs is None or problem.outputs == 0:
-            y += (left @ (right if rhs is None else right[:1].sum(0))).astype(dtype)
-        else:
-            y += mx.gather_mm(left, right, None, rhs, sorted_indices=bool(problem.sorting)).astype(
-                dtype
-            )
+        y += _low_rank(problem, arrays[f"{side}_left"], arrays[f"{side}_right"], rhs, dtype)
     if c is None:
         return y
     return y + (c if rhs is None else c[mx.stop_gradient(rhs)][..., None, :])
+
+
+def _low_rank(
+    problem: Gemm, left: mx.array, right: mx.array, rhs: mx.array | None, dtype: mx.Dtype
+) -> mx.array:
+    if problem.outputs == 0:
+        return mx.zeros((), dtype)
+    if dtype == mx.float32:
+        left, right = left.astype(dtype), right.astype(dtype)
+    if rhs is None:
+        return (left @ right).astype(dtype)
+    return mx.gather_mm(left, right, None, rhs, sorted_indices=bool(problem.sorting)).astype(dtype)
 
 
 def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.array]) -> mx.array:
@@ -118,47 +120,21 @@ def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.ar
     mode, bits, group = problem.format
     w, scales, biases = arrays[side], arrays[f"{side}_scales"], arrays.get(f"{side}_biases")
     lhs, rhs, factor = arrays.get("lhs"), arrays.get("rhs"), arrays.get(f"{side}_global")
-    if factor is None and problem.wiring is None:
-        return mx.quantized_matmul(a, w, scales, biases, problem.weight, group, bits, mode)
 
-    # MLX applies a global scale only on a GPU, and with indices.
-    native = factor is not None and rhs is not None and mx.default_device() == mx.gpu
-    y = mx.gather_qmm(
-        a.astype(mx.float32) if factor is not None and not native else a,
-        *(w, scales, biases, lhs, rhs, problem.weight, group, bits, mode),
-        global_scale=factor.reshape(w.shape[:-2]) if factor is not None and native else None,
-        sorted_indices=bool(problem.sorting),
-    )
-    if factor is None or native:
-        return y
+    def product(a: mx.array, global_scale: mx.array | None = None) -> mx.array:
+        if problem.wiring is None:
+            return mx.quantized_matmul(a, w, scales, biases, problem.weight, group, bits, mode)
+        layout = (problem.weight, group, bits, mode, global_scale)
+        is_sorted = bool(problem.sorting)
+        return mx.gather_qmm(a, w, scales, biases, lhs, rhs, *layout, sorted_indices=is_sorted)
+
+    if factor is None:
+        return product(a)
+    if rhs is not None and mx.default_device() == mx.gpu:
+        return product(a, factor.reshape(w.shape[:-2]))
+    # Elsewhere MLX applies no global scale, and the sums without it might overflow float16.
     factor = factor if rhs is None else factor[mx.stop_gradient(rhs)][..., None, None]
-    return (y * (factor / NVFP4_RANGE)).astype(a.dtype)
-
-
-def dequantized(
-    format: Format, packed: mx.array, scales: mx.array, biases: mx.array | None = None
-) -> mx.array:
-    """In float32, without a global scale."""
-    if biases is not None:
-        scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-    return mx.dequantize(
-        packed, scales, biases, format.group, format.bits, format.mode, dtype=mx.float32
-    )
-
-
-def densified(
-    problem: Gemm, arrays: Mapping[str, mx.array], rounding: mx.Dtype = mx.float32
-) -> tuple[Gemm, dict[str, mx.array]]:
-    """The same product with float32 weights, which were first rounded to `rounding`."""
-    found = dict(arrays)
-    for side, _ in problem.sides if problem.format else ():
-        assert problem.format is not None
-        parts = found.pop(f"{side}_scales"), found.pop(f"{side}_biases", None)
-        w = dequantized(problem.format, found[side], *parts).astype(rounding).astype(mx.float32)
-        if (factor := found.pop(f"{side}_global", None)) is not None:
-            w *= factor.reshape(-1 if factor.size == 1 else (*w.shape[:-2], 1, 1)) / NVFP4_RANGE
-        found[side] = w
-    return replace(problem, format=None, global_scales=(False, False)), found
+    return (product(a.astype(mx.float32)) * (factor / NVFP4_RANGE)).astype(a.dtype)
 
 
 def _wired(problem: Gemm, a: mx.array, b: mx.array, arrays: Mapping[str, mx.array]) -> mx.array:
