@@ -50,7 +50,8 @@ double decode(Format format, u64 base, i64 index) {
 
 double scale_of(u64 base, i64 index) {
   u64 exponent = element<u8>(base, index / 32);
-  return exponent == 255 ? __builtin_nan("") : __builtin_bit_cast(double, (exponent + 1023 - 127) << 52);
+  if (exponent == 255) return __builtin_nan("");
+  return __builtin_bit_cast(double, (exponent + 1023 - 127) << 52);
 }
 
 // Only destinations are encoded, and `value` is a float or an int.

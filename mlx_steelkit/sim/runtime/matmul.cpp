@@ -66,7 +66,8 @@ void access_share(const Matmul& call, const Operand& matrix, int columns, int ro
     access(matrix.address + i / width * pitch + i % width * size, size, mode);
   }
   if (!matrix.scales) return;
-  Operand plane = {matrix.scales, 0, Format::u8, matrix.columns / 32, matrix.rows, matrix.stride / 32};
+  Operand plane = {matrix.scales, 0, Format::u8, matrix.columns / 32, matrix.rows,
+                   matrix.stride / 32};
   access_share(call, plane, (columns + 31) / 32, rows, mode);
 }
 

@@ -32,7 +32,8 @@ struct tensor {
                 "an inline tensor's only tag is one tensor_blockwise");
   static_assert(!__scaled || __bits <= 8, "elements with a scale plane have at most 8 bits");
   static_assert(((Tags::__rank == __rank) && ...), "a block has a size for each dimension");
-  static_assert((__is_same(typename Tags::data_handle_type, typename __bytes_beside<Element>::type*) && ...),
+  using __bytes = typename __bytes_beside<Element>::type*;
+  static_assert((__is_same(typename Tags::data_handle_type, __bytes) && ...),
                 "a scale plane must be in its tensor's address space");
 
   tensor(__blank_tensor = {}) : __data(), __sizes(), __strides() {}
@@ -125,7 +126,8 @@ struct tensor {
   ulong __scales = 0;  // the address of the first element's scale
 
   template <typename Sizes>
-  tensor(long sliced, ulong scales, data_handle_type data, const Sizes& sizes, const index_type* strides)
+  tensor(long sliced, ulong scales, data_handle_type data, const Sizes& sizes,
+         const index_type* strides)
       : __sliced(sliced), __scales(scales) {
     for (size_t axis = 0; axis < __rank; axis++) __strides[axis] = strides[axis];
     __bind(data, sizes);
