@@ -139,6 +139,17 @@ def test_the_faster_one_runs(kit, layer):
     assert plan.layer == layer and "stock 2 us" in plan.reason
 
 
+@pytest.mark.parametrize(("second", "loop"), [(1e-6, "decoded"), (3e-6, None)])
+def test_a_layers_next_loop_races_when_its_first_is_slow(second, loop):
+    x = normal((40, 256), mx.float16)
+    arguments = (x, *mx.quantize(normal((64, 256), mx.float16), mode="mxfp4"))
+    kit = iter([3e-6, second])
+    with a_mac("m5-max", "27.0"), clock(lambda name: next(kit) if name == "kit_us" else 2e-6):
+        assert sk.explain(sk.quantized_matmul, *arguments, mode="mxfp4")[0].loop == "block_scaled"
+        sk.quantized_matmul(*arguments, mode="mxfp4")
+        assert sk.explain(sk.quantized_matmul, *arguments, mode="mxfp4")[0].loop == loop
+
+
 def test_a_variant_is_checked_once_and_a_size_class_timed_once():
     with a_mac(), kit_wins() as races, spy_on_checks() as checks:
         for rows in (70, 71, 100, 300):

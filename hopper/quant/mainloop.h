@@ -80,9 +80,9 @@ struct DecodingLoop {
       const int shift = mapped ? a.locate(first, tile.a, tile.origin.row) : -1;
       for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
         using Copier = typename Packed::Copier;
-        Copier b(stored_from<kIsWeight>(tile.b[0], span.begin, tile.origin.col), worker.index());
-        Copier up(
-            stored_from<kIsWeight>(tile.b[kSides - 1], span.begin, tile.origin.col), worker.index());
+        const int col = tile.origin.col;
+        Copier b(stored_from<kIsWeight>(tile.b[0], span.begin, col), worker.index());
+        Copier up(stored_from<kIsWeight>(tile.b[kSides - 1], span.begin, col), worker.index());
         for (Span k = span; !k.empty(); k.begin += Shape::BK, ring.advance()) {
           const Barrier full = ring.full(ring.stage);
           const uint stage = shared_address(storage.a[ring.stage]);
@@ -180,7 +180,7 @@ struct DecodingLoop {
       return;
     }
     U* to = tile.out.at(top, col);
-    asm volatile("" : "+r"(top)); // or every row's number is hoisted out of the tile loop, and spills
+    asm volatile("" : "+r"(top)); // or each row's number is hoisted out of the loop, and spills
     STEELKIT_UNROLL
     for (int i = 0; i < Shape::BM / 4; to += (i % 2 ? 7 : 1) * tile.out.row_stride, ++i) {
       const int row = i / 2 * 8 + top + i % 2;
@@ -188,7 +188,8 @@ struct DecodingLoop {
       STEELKIT_UNROLL
       for (int h = 0; h < 2; ++h) {
         const int sum = i / 2 * 4 + 2 * h + i % 2;
-        const auto at = tile.origin.moved(lesser(row, tile.rows - 1), lesser(col + h, tile.cols - 1));
+        const auto at =
+            tile.origin.moved(lesser(row, tile.rows - 1), lesser(col + h, tile.cols - 1));
         y[h] = transform<kSides>(epilogue, mma[0].sums[sum], mma[kSides - 1].sums[sum], at);
       }
       if (row < tile.rows && paired) {

@@ -107,7 +107,7 @@ STEELKIT_FUNC float one_plus_erf(float x) {
   return x < 0 ? tail : 2.0f - tail;
 }
 
-// x P(w) for w = -log(1 - x^2), with minimax fits in w for the middle and in its root for the tails.
+// x P(w) for w = -log(1 - x^2), with minimax fits: in w for the middle, in its root for the tails.
 STEELKIT_FUNC float erfinv(float x) {
   const float w = -log((1.0f - x) * (1.0f + x));
   const float middle = polynomial(
@@ -156,7 +156,9 @@ STEELKIT_FUNC T power(T base, T exponent) {
 }
 
 template <typename T>
-STEELKIT_FUNC T shift_left(T x, T by) { return T(uint64_t(x) << (by & (sizeof(T) == 8 ? 63 : 31))); }
+STEELKIT_FUNC T shift_left(T x, T by) {
+  return T(uint64_t(x) << (by & (sizeof(T) == 8 ? 63 : 31)));
+}
 template <typename T>
 STEELKIT_FUNC T shift_right(T x, T by) { return T(x >> (by & (sizeof(T) == 8 ? 63 : 31))); }
 

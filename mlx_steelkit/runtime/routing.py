@@ -69,7 +69,7 @@ def _obstacle(problem: Gemm, chip: Chip | None, on_gpu: bool) -> str | None:
 def _auto(candidates: list[Plan], session: Session, build: Builder | None) -> Plan:
     failures: list[tuple[Plan, verdicts.Verdict]] = []
     chosen = candidates[0].as_stock("no kit kernel works here")
-    for plan in candidates:
+    for index, plan in enumerate(candidates):
         verdict = verdicts.recall(verdicts.key_for(plan, session.run, "check"))
         if verdict is None and build:
             verdict = check_and_record(plan, session.run)
@@ -78,7 +78,9 @@ def _auto(candidates: list[Plan], session: Session, build: Builder | None) -> Pl
             continue
         # The simulator's speed says nothing about a GPU's.
         chosen = plan if session.run else _faster(plan, build)
-        break
+        # A layer's next loop may yet beat stock. A lower layer will not.
+        if chosen.schedule or not any(each.layer == plan.layer for each in candidates[index + 1 :]):
+            break
     if not failures:
         return chosen
 
