@@ -18,7 +18,7 @@ from pathlib import Path
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from bench import stock_kernels
+from bench.stock_kernels import dense
 from mlx_steelkit.dispatch.chips import parse_chip
 from mlx_steelkit.dispatch.plan import Schedule
 from mlx_steelkit.runtime.context import Route, Session, routed
@@ -61,7 +61,7 @@ def main() -> int:
     print("| Kernel | 256x256x256 unchecked | 256x256x256 checked | 67x131x45 checked |")
     print("|---" * 4 + "|")
     met = True
-    for name, product in (("kit", kit), ("MLX", functools.partial(stock_kernels.gemm, tile=TILE))):
+    for name, product in (("kit", kit), ("MLX", functools.partial(dense.gemm, tile=TILE))):
         fast, slow = (2e-9 * 256**3 / seconds(product, 256, 256, 256, c) for c in (False, True))
         ragged = 1e3 * seconds(product, 67, 131, 45, checked=True)
         print(f"| {name} | {fast:.1f} GFLOP/s | {slow:.2f} GFLOP/s | {ragged:.0f} ms |", flush=True)

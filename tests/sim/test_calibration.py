@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
-from bench import stock_kernels
+from bench.stock_kernels import dense
 from harness import assert_product, normal
 from mlx_steelkit import sim
 from mlx_steelkit.sim.signature import ATTRIBUTES, Definition, Operand, Signature
@@ -31,12 +31,12 @@ def operands(m, n, k, dtype):
 )
 def test_steel_gemm(dtype, layout, checked):
     a, b = operands(67, 131, 45, dtype)
-    assert_product(stock_kernels.gemm(sim.Run(checked=checked), a, b, TILE, layout), a, b)
+    assert_product(dense.gemm(sim.Run(checked=checked), a, b, TILE, layout), a, b)
 
 
 def test_steel_gemm_counts_follow_from_its_tile():
     run, (a, b) = sim.Run(), operands(128, 192, 48, mx.float32)
-    assert_product(stock_kernels.gemm(run, a, b, TILE), a, b)
+    assert_product(dense.gemm(run, a, b, TILE), a, b)
     counters, tiles, steps = run.launches[0].counters, 2 * 3, 48 // 16
     staged = tiles * steps * 2 * 64 * 16 * 4
     assert (counters.device_read, counters.device_written) == (staged, 128 * 192 * 4)
@@ -46,7 +46,7 @@ def test_steel_gemm_counts_follow_from_its_tile():
 
 def test_split_k():
     a, b = operands(20, 35, 300, mx.float16)
-    assert_product(stock_kernels.split_k(sim.Run(), a, b, (16, 16, 16, 2, 2), 4, "nt"), a, b)
+    assert_product(dense.split_k(sim.Run(), a, b, (16, 16, 16, 2, 2), 4, "nt"), a, b)
 
 
 @pytest.mark.parametrize(
@@ -56,32 +56,32 @@ def test_split_k():
 )
 def test_nax_gemm_is_right_under_the_m5_layout_alone(dtype, layout, macos):
     (a, b), tile = operands(67, 131, 300, dtype), (64, 128, 256, 2, 4)
-    assert_product(stock_kernels.gemm(sim.Run(macos=macos), a, b, tile, layout, nax=True), a, b)
+    assert_product(dense.gemm(sim.Run(macos=macos), a, b, tile, layout, nax=True), a, b)
     older = sim.Run(macos=macos, fragment_layout="m1-m4")
     with pytest.raises(AssertionError, match="elements are off"):
-        assert_product(stock_kernels.gemm(older, a, b, tile, layout, nax=True), a, b)
+        assert_product(dense.gemm(older, a, b, tile, layout, nax=True), a, b)
 
 
 def test_nax_split_k():
     """In an edge tile, whole and ragged simdgroups run two copies of the loop and its barrier."""
     (a, b), tile = operands(20, 64, 600, mx.float16), (64, 64, 256, 2, 2)
-    assert_product(stock_kernels.nax_split_k(sim.Run(), a, b, tile, 2), a, b)
+    assert_product(dense.nax_split_k(sim.Run(), a, b, tile, 2), a, b)
     b = b[:, :35]
-    assert_product(stock_kernels.nax_split_k(sim.Run(checked=False), a, b, tile, 2), a, b)
+    assert_product(dense.nax_split_k(sim.Run(checked=False), a, b, tile, 2), a, b)
     with pytest.raises(sim.KernelFault, match="divergent-barrier"):
-        stock_kernels.nax_split_k(sim.Run(), a, b, tile, 2)
+        dense.nax_split_k(sim.Run(), a, b, tile, 2)
 
 
 @pytest.mark.parametrize("layout", ["m5", "m1-m4"])
 def test_thin_nax_gemm(layout):
     """It asks for its indices. At a K tail it keeps a static k, which a checked run refuses."""
     a, b = operands(9, 64, 192, mx.bfloat16)
-    assert_product(stock_kernels.nax_thin(sim.Run(fragment_layout=layout), a, b, 2), a, b)
+    assert_product(dense.nax_thin(sim.Run(fragment_layout=layout), a, b, 2), a, b)
     a, b = operands(32, 64, 150, mx.bfloat16)
     unchecked = sim.Run(fragment_layout=layout, checked=False)
-    assert_product(stock_kernels.nax_thin(unchecked, a, b, 2), a, b)
+    assert_product(dense.nax_thin(unchecked, a, b, 2), a, b)
     with pytest.raises(sim.KernelFault, match="static k reads past"):
-        stock_kernels.nax_thin(sim.Run(fragment_layout=layout), a, b, 2)
+        dense.nax_thin(sim.Run(fragment_layout=layout), a, b, 2)
 
 
 @pytest.mark.parametrize(
@@ -90,16 +90,16 @@ def test_thin_nax_gemm(layout):
 )
 def test_matrix_vector(n, layout, racy):
     a, b = operands(1, n, 200, mx.bfloat16)
-    assert_product(stock_kernels.gemv(sim.Run(checked=not racy), a, b, layout=layout), a, b)
+    assert_product(dense.gemv(sim.Run(checked=not racy), a, b, layout=layout), a, b)
     if racy:
         with pytest.raises(sim.KernelFault) as caught:
-            stock_kernels.gemv(sim.Run(), a, b, layout=layout)
+            dense.gemv(sim.Run(), a, b, layout=layout)
         assert (caught.value.kind, caught.value.buffer) == ("race", racy)
 
 
 def test_wide_matrix_vector():
     a, b = operands(3, 10, 1100, mx.bfloat16)
-    assert_product(stock_kernels.gemv_wide(sim.Run(), a, b), a, b)
+    assert_product(dense.gemv_wide(sim.Run(), a, b), a, b)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(67, 131, 45), (20, 35, 600), (3, 70, 300)])

@@ -5,6 +5,7 @@ That needs Debian's qemu-user and libc6-arm64-cross.
 """
 
 import ctypes
+import inspect
 import io
 import os
 import platform
@@ -18,7 +19,7 @@ import mlx.core as mx
 import pytest
 from sim import test_calibration, test_faults, test_language, test_simdgroups, test_survival
 
-from bench import stock_kernels
+from bench.stock_kernels import dense, loading
 from mlx_steelkit import sim
 from mlx_steelkit.sim import abi, launcher, workers
 from mlx_steelkit.sim.compiler import build, toolchain
@@ -88,7 +89,8 @@ def on_arm64(driver, monkeypatch):
             return super().launch(*arguments)
 
     monkeypatch.setattr(launcher, "Variant", Emulated)
-    monkeypatch.setattr(stock_kernels, "_kernel", stock_kernels._kernel.__wrapped__)
+    for module in (dense, loading):
+        monkeypatch.setattr(module, "kernel", inspect.unwrap(loading.kernel))
     yield
     assert launches
 

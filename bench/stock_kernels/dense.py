@@ -1,30 +1,32 @@
-"""MLX's own GEMM kernels, read from the installed wheel and run in the simulator.
+"""MLX's dense GEMM and matrix-vector kernels.
 
 Each function computes `a @ b` for 2-d operands, launches under `run`, and takes a `layout` such
 as "nt": for `a` then `b`, whether it is stored as it is ("n") or transposed ("t"). Operands that
 are stored otherwise are copied first. A tile is (bm, bn, bk, wm, wn).
 """
 
-import functools
 import math
-import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import mlx.core as mx
 
+from bench.stock_kernels.loading import (
+    IDS,
+    NAX,
+    NAX_IDS,
+    POSITIONS,
+    constant,
+    headers,
+    kernel,
+    launch,
+    listed,
+    stored,
+    transposes,
+)
 from mlx_steelkit import sim
 from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.problem import ceil_div
-from mlx_steelkit.sim.compiler.build import mlx_include
-from mlx_steelkit.sim.kernel import Kernel
-
-_KERNELS = "mlx/backend/metal/kernels/"
-_FUNCTION_CONSTANT = re.compile(r"(constant \w+ (\w+))\s*\[\[function_constant\(\d+\)\]\];")
-_IDS = "thread_index_in_simdgroup, simdgroup_index_in_threadgroup"
-_NAX_IDS = "simdgroup_index_in_threadgroup, threadgroup_position_in_grid"
-_NAX = "steel/gemm/gemm_nax.h"
-_POSITIONS = "threadgroup_position_in_grid, thread_position_in_threadgroup"
 
 
 class GemvTile(NamedTuple):
@@ -66,16 +68,21 @@ def choose(chip: Chip, m: int, n: int, k: int, dtype: mx.Dtype, layout: str) -> 
         steps_per_tile = k // 16 // (ceil_div(m, 32) * ceil_div(n, 32))
         parts = next((p for p in (2, 4, 8, 16) if p >= steps_per_tile), 32)
         return Choice("split_k", (16 if m < 40 else 32, 16 if n < 40 else 32, 16, 2, 2), parts)
+    return Choice("gemm", regular_tile(chip, m, n, k, half, nt))
 
+
+def regular_tile(chip: Chip, m: int, n: int, k: int, half: bool, nt: bool) -> tuple[int, ...]:
+    """Without neural accelerators. The gather and segmented kernels take it too."""
+    small_chip = chip.size in ("phone", "base")
     square, two_simdgroups = (64, 64, 16, 2, 2), (64, 64, 16, 1, 2)
     tall, wide = (64, 32, 32, 2, 2), (32, 64, 16, 1, 2)
     if small_chip or (chip.size == "ultra" and half and m * n < 2**20):
-        return Choice("gemm", tall if nt else two_simdgroups if half else square)
+        return tall if nt else two_simdgroups if half else square
     if chip.size == "ultra" and half:
-        return Choice("gemm", two_simdgroups if k < 2 * max(m, n) else tall if nt else wide)
+        return two_simdgroups if k < 2 * max(m, n) else tall if nt else wide
     if chip.size == "ultra" and m * n < 2**20:
-        return Choice("gemm", wide if nt else tall)
-    return Choice("gemm", square)
+        return wide if nt else tall
+    return square
 
 
 def _choose_nax(m: int, n: int, k: int, small_chip: bool) -> Choice:
@@ -111,23 +118,23 @@ def gemm(
 ) -> mx.array:
     """The fused GEMM. With `nax`, it takes the M5's fragment layout for granted."""
     (m, k), n, (bm, bn, bk, wm, wn) = a.shape, b.shape[1], tile
-    a, b = _stored(a, b, layout)
+    a, b = stored(a, b, layout)
     tiles_n, tiles_m = ceil_div(n, bn), ceil_div(m, bm)
     fields = [m, n, k, a.shape[1], b.shape[1], n, tiles_n, tiles_m, 0, 0, 0, 0, k // bk, 0]
     aligned = {"align_M": m % bm == 0, "align_N": n % bn == 0, "align_K": k % bk == 0}
     if nax:
-        header = headers(_NAX, "steel/gemm/kernels/steel_gemm_fused_nax.h", **aligned)
+        header = headers(NAX, "steel/gemm/kernels/steel_gemm_fused_nax.h", **aligned)
     else:
         header = headers("steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_fused.h", **aligned)
-    ids = _NAX_IDS if nax else f"{_IDS}, {_POSITIONS}"
+    ids = NAX_IDS if nax else f"{IDS}, {POSITIONS}"
     # The kernel reads its addmm parameters even when there is no addend.
-    header += _constant("GEMMParams params", fields) + _constant("GEMMAddMMParams addmm", [])
+    header += constant("GEMMParams params", fields) + constant("GEMMAddMMParams addmm", [])
     body = (
-        f"gemm<T, {_list(tile)}, {_transposes(layout)}>"
+        f"gemm<T, {listed(tile)}, {transposes(layout)}>"
         f"(a, b, nullptr, out, &params, &addmm, nullptr, nullptr, {ids});"
     )
     groups = (tiles_n, tiles_m, 1)
-    return _launch(run, "gemm", header, body, [a, b], (m, n), a.dtype, groups, (32, wn, wm))
+    return launch(run, "gemm", header, body, [a, b], (m, n), a.dtype, groups, (32, wn, wm))
 
 
 def split_k(
@@ -135,19 +142,19 @@ def split_k(
 ) -> mx.array:
     """Split-K into float32 partials, then the kernel that adds them: two launches."""
     (m, k), n, (bm, bn, bk, wm, wn) = a.shape, b.shape[1], tile
-    a, b = _stored(a, b, layout)
+    a, b = stored(a, b, layout)
     groups, steps = (ceil_div(n, bn), ceil_div(m, bm), partitions), k // bk // partitions
     fields = [m, n, k, a.shape[1], b.shape[1], n, *groups, m * n, steps * bk, 0, steps]
     header = headers("steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_splitk.h")
-    header += _constant("GEMMSpiltKParams params", fields)
-    aligned = _list([m % bm == 0 and n % bn == 0, k % bk == 0])
+    header += constant("GEMMSpiltKParams params", fields)
+    aligned = listed([m % bm == 0 and n % bn == 0, k % bk == 0])
     body = (
-        f"gemm_splitk<T, float, {_list(tile)}, {_transposes(layout)}, {aligned}>"
-        f"(a, b, out, &params, {_IDS}, {_POSITIONS});"
+        f"gemm_splitk<T, float, {listed(tile)}, {transposes(layout)}, {aligned}>"
+        f"(a, b, out, &params, {IDS}, {POSITIONS});"
     )
     shape, threads = (partitions, m, n), (32, wn, wm)
-    partials = _launch(run, "split_k", header, body, [a, b], shape, mx.float32, groups, threads)
-    return _accumulate(run, partials, a.dtype)
+    partials = launch(run, "split_k", header, body, [a, b], shape, mx.float32, groups, threads)
+    return accumulate(run, partials, a.dtype)
 
 
 def nax_split_k(
@@ -155,18 +162,18 @@ def nax_split_k(
 ) -> mx.array:
     """Split-K on neural accelerators, in partitions of equal length."""
     (m, k), n, (bm, bn, bk, wm, wn) = a.shape, b.shape[1], tile
-    a, b = _stored(a, b, layout)
+    a, b = stored(a, b, layout)
     tiles, depth = (ceil_div(n, bn), ceil_div(m, bm), partitions), ceil_div(k, partitions)
     fields = [m, n, k, a.shape[1], b.shape[1], n, *tiles, m * n, depth, 0, depth // bk]
     aligned = {"align_M": m % bm == 0, "align_N": n % bn == 0}
-    header = headers(_NAX, "steel/gemm/kernels/steel_gemm_splitk_nax.h", **aligned)
-    header += _constant("GEMMSpiltKParams params", fields)
+    header = headers(NAX, "steel/gemm/kernels/steel_gemm_splitk_nax.h", **aligned)
+    header += constant("GEMMSpiltKParams params", fields)
     body = (
-        f"gemm_splitk_nax<T, {_list(tile)}, {_transposes(layout)}>(a, b, out, &params, {_NAX_IDS});"
+        f"gemm_splitk_nax<T, {listed(tile)}, {transposes(layout)}>(a, b, out, &params, {NAX_IDS});"
     )
     shape, groups, threads = (partitions, m, n), (math.prod(tiles), 1, 1), (32, wn, wm)
-    partials = _launch(run, "nax_split_k", header, body, [a, b], shape, mx.float32, groups, threads)
-    return _accumulate(run, partials, a.dtype)
+    partials = launch(run, "nax_split_k", header, body, [a, b], shape, mx.float32, groups, threads)
+    return accumulate(run, partials, a.dtype)
 
 
 def nax_thin(run: sim.Run, a: mx.array, b: mx.array, k_groups: int) -> mx.array:
@@ -176,29 +183,25 @@ def nax_thin(run: sim.Run, a: mx.array, b: mx.array, k_groups: int) -> mx.array:
     """
     (m, k), n = a.shape, b.shape[1]
     tiles_n, tiles_m, steps = ceil_div(n, 32), ceil_div(m, 16), ceil_div(k, 64 * k_groups)
-    header = headers(_NAX, "steel/gemm/kernels/steel_gemm_thin_nax.h")
-    header += _constant(
-        "GEMMParams params", [m, n, k, k, k, n, tiles_n, tiles_m, 0, 0, 0, 0, steps]
-    )
+    header = headers(NAX, "steel/gemm/kernels/steel_gemm_thin_nax.h")
+    header += constant("GEMMParams params", [m, n, k, k, k, n, tiles_n, tiles_m, 0, 0, 0, 0, steps])
     body = (
         f"gemm_thin_nax<T, 1, 2, 1, 1, {k_groups}, true>"
-        f"(a, b, nullptr, out, &params, nullptr, {_NAX_IDS});"
+        f"(a, b, nullptr, out, &params, nullptr, {NAX_IDS});"
     )
-    inputs, groups = list(_stored(a, b, "nt")), (tiles_n * tiles_m, 1, 1)
-    return _launch(
-        run, "nax_thin", header, body, inputs, (m, n), a.dtype, groups, (32, k_groups, 1)
-    )
+    inputs, groups = list(stored(a, b, "nt")), (tiles_n * tiles_m, 1, 1)
+    return launch(run, "nax_thin", header, body, inputs, (m, n), a.dtype, groups, (32, k_groups, 1))
 
 
-def _accumulate(run: sim.Run, partials: mx.array, dtype: mx.Dtype) -> mx.array:
+def accumulate(run: sim.Run, partials: mx.array, dtype: mx.Dtype) -> mx.array:
     parts, m, n = partials.shape
     header = headers("steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_splitk.h")
-    header += _constant("int sizes[]", [parts, m * n, n])
+    header += constant("int sizes[]", [parts, m * n, n])
     body = (
         "gemm_splitk_accum<float, T>"
         "(a, out, sizes[0], sizes[1], sizes[2], thread_position_in_grid.xy);"
     )
-    return _kernel("split_k_accumulate", header, body, 1).launch(
+    return kernel("split_k_accumulate", header, body, 1).launch(
         run,
         inputs=[partials],
         template=[("T", dtype)],
@@ -234,19 +237,19 @@ def gemv(
     (m, k), n = a.shape, b.shape[1]
     if min(m, n) != 1:
         raise ValueError(f"gemv needs one row or one column, not {m} x {n}")
-    a, b = _stored(a, b, layout)
+    a, b = stored(a, b, layout)
     matrix, vector, transposed = (a, b, layout[0] == "t") if n == 1 else (b, a, layout[1] == "n")
     tile = tile or gemv_tile(m * n, k, transposed)
-    header = headers("gemv.h") + _constant("int sizes[]", [k, m * n, matrix.shape[1], 1])
-    header += _constant("float scale", [1]) + _constant("int64_t no_stride", [0])
+    header = headers("gemv.h") + constant("int sizes[]", [k, m * n, matrix.shape[1], 1])
+    header += constant("float scale", [1]) + constant("int64_t no_stride", [0])
     body = (
-        f"{'gemv_t' if transposed else 'gemv'}<T, {_list(tile)}, false, false>"
+        f"{'gemv_t' if transposed else 'gemv'}<T, {listed(tile)}, false, false>"
         "(a, b, nullptr, out, sizes[0], sizes[1], sizes[2], scale, scale, sizes[3], &sizes[3], "
-        f"&no_stride, &no_stride, &no_stride, sizes[3], {_POSITIONS}, "
+        f"&no_stride, &no_stride, &no_stride, sizes[3], {POSITIONS}, "
         "simdgroup_index_in_threadgroup, thread_index_in_simdgroup);"
     )
     groups, threads = (ceil_div(m * n, tile.outputs(transposed)), 1, 1), (32, tile.bn, tile.bm)
-    return _launch(run, "gemv", header, body, [matrix, vector], (m, n), a.dtype, groups, threads)
+    return launch(run, "gemv", header, body, [matrix, vector], (m, n), a.dtype, groups, threads)
 
 
 def gemv_wide(run: sim.Run, a: mx.array, b: mx.array) -> mx.array:
@@ -255,85 +258,10 @@ def gemv_wide(run: sim.Run, a: mx.array, b: mx.array) -> mx.array:
     if not 2 <= m <= 5 or k % 4:
         raise ValueError(f"gemv_wide needs 2 to 5 rows and K a multiple of 4, not {m} and {k}")
     body = (
-        f"GemvWide<T, {m}, 32>::run(b, a, nullptr, out, {_list([k, n, m, k, k])}, 1, 0, 0, 0, "
+        f"GemvWide<T, {m}, 32>::run(b, a, nullptr, out, {listed([k, n, m, k, k])}, 1, 0, 0, 0, "
         "threadgroup_position_in_grid, threadgroups_per_grid, "
         "simdgroup_index_in_threadgroup, thread_index_in_simdgroup);"
     )
-    inputs, groups = list(_stored(a, b, "nt")), (1, ceil_div(n, 4), 1)
+    inputs, groups = list(stored(a, b, "nt")), (1, ceil_div(n, 4), 1)
     header = headers("gemv.h")
-    return _launch(run, "gemv_wide", header, body, inputs, (m, n), a.dtype, groups, (32, 4, 1))
-
-
-def headers(*names: str, **function_constants: bool) -> str:
-    """MLX's headers as one text. Function constants that are not named are false."""
-    text = _flattened(names)
-    return _FUNCTION_CONSTANT.sub(
-        lambda found: f"{found[1]} = {int(function_constants.get(found[2], False))};", text
-    )
-
-
-@functools.cache
-def _flattened(names: tuple[str, ...]) -> str:
-    # These precede every kernel already.
-    seen = {"utils.h", "bf16.h", "bf16_math.h", "complex.h", "defines.h", "logging.h"}
-
-    def expand(name: str) -> str:
-        if name in seen:
-            return ""
-        seen.add(name)
-        lines = [f'#line 1 "mlx/{name}"']
-        text = (mlx_include() / _KERNELS / name).read_text(encoding="utf-8")
-        for number, line in enumerate(text.splitlines(), 1):
-            if included := re.match(f'#include "{_KERNELS}(.*)"', line):
-                line = f'{expand(included[1])}#line {number + 1} "mlx/{name}"'
-            lines.append("" if line == "#pragma once" else line)
-        return "\n".join(lines) + "\n"
-
-    return "".join(map(expand, names))
-
-
-@functools.cache
-def _kernel(name: str, header: str, body: str, inputs: int) -> Kernel:
-    return sim.metal_kernel(f"stock_{name}", ["a", "b"][:inputs], ["out"], body, header)
-
-
-def _launch(
-    run: sim.Run,
-    name: str,
-    header: str,
-    body: str,
-    inputs: list[mx.array],
-    shape: Sequence[int],
-    dtype: mx.Dtype,
-    threadgroups: Sequence[int],
-    threads: Sequence[int],
-) -> mx.array:
-    return _kernel(name, header, body, len(inputs)).launch(
-        run,
-        inputs=inputs,
-        template=[("T", inputs[0].dtype)],
-        output_shapes=[shape],
-        output_dtypes=[dtype],
-        grid=[count * size for count, size in zip(threadgroups, threads, strict=True)],
-        threadgroup=threads,
-    )[0]
-
-
-def _stored(a: mx.array, b: mx.array, layout: str) -> tuple[mx.array, mx.array]:
-    if layout not in ("nn", "nt", "tn", "tt"):
-        raise ValueError(f"layout must be nn, nt, tn or tt, not {layout!r}")
-    if a.shape[1] != b.shape[0] or a.dtype != b.dtype:
-        raise ValueError(f"cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape}")
-    return a.T if layout[0] == "t" else a, b.T if layout[1] == "t" else b
-
-
-def _transposes(layout: str) -> str:
-    return _list([letter == "t" for letter in layout])
-
-
-def _constant(declaration: str, fields: Sequence[int]) -> str:
-    return f"constant {declaration} = {{{_list(fields)}}};\n"
-
-
-def _list(values: Sequence[int]) -> str:
-    return ", ".join(str(value).lower() for value in values)
+    return launch(run, "gemv_wide", header, body, inputs, (m, n), a.dtype, groups, (32, 4, 1))

@@ -1,0 +1,5 @@
+import sys
+
+from bench.counts.report import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""MLX's own kernels, read from the installed wheel and run in the simulator: a module a family."""
