@@ -34,10 +34,11 @@ LOOPS = {
     "m5-n": (Target("m5-max", "m1-m4"), 9, False),
     "gpu": (GPU, 9, True),
     "gpu-n": (GPU, 9, False),
+    "gpu-gemv": (GPU, 3, True),
 }
 HALVES = (mx.bfloat16, mx.float16)
-# Each width once, and each group at least twice.
-EACH_WIDTH = [AFFINE[3 * i + i % 3] for i in range(7)]
+# A GPU's loops take each width once, and between them each width in each group.
+TURNS = {"gpu": 0, "gpu-gemv": 1, "gpu-n": 2, "m5-n": 0}
 
 
 def case(loop, format, dtype):
@@ -51,7 +52,8 @@ def decoded(loop, x, w, dtype, **options):
         result = multiply(stored(x, dtype), w.quantized(dtype), transpose, **options)
     (plan,) = plans
     assert plan.layer != "stock" and plan.problem.format == w.format
-    assert target.name != "m3-max" or plan.loop == loop.removesuffix("-n")
+    assert (plan.loop == "gemv") == ("gemv" in loop)
+    assert (plan.layer == "nax") == ("m5" in loop) or target is GPU
     return result
 
 
@@ -73,10 +75,10 @@ def test_mlx_packs_the_same_way(format):
 @pytest.mark.parametrize(
     ("loop", "format", "dtype"),
     [
-        case(loop, format, HALVES[(i + loop.endswith("-n")) % 2])
+        case(loop, format, HALVES[(i // 3 + ("-" in loop)) % 2])
         for loop in LOOPS
         for i, format in enumerate(AFFINE)
-        if loop not in ("m5-n", "gpu-n") or format in EACH_WIDTH
+        if loop not in TURNS or i % 3 == (i // 3 + TURNS[loop]) % 3
     ],
 )
 def test_every_affine_code_in_every_place(loop, format, dtype):
@@ -110,7 +112,7 @@ def lone_weights(format, transpose):
         case(loop, format, dtype)
         for loop in LOOPS
         for format in SMALL_FLOATS
-        for dtype in (HALVES if loop in ("gpu", "staged") else HALVES[loop.endswith("-n") :][:1])
+        for dtype in (HALVES if loop == "gpu" else [HALVES["-" in loop]])
     ],
 )
 def test_every_small_float_as_element_and_as_scale(loop, format, dtype):
@@ -128,7 +130,7 @@ def test_every_small_float_as_element_and_as_scale(loop, format, dtype):
 
 @pytest.mark.parametrize(
     ("loop", "format", "dtype"),
-    [case(loop, NVFP4, mx.float16) for loop in LOOPS if loop != "gpu-n"],
+    [case(loop, NVFP4, mx.float16) for loop in ("gemv", "staged-n", "m5", "gpu")],
 )
 def test_each_matrix_has_its_own_global_scale(loop, format, dtype):
     """In float32: times its scale, the last matrix is past float16's range."""

@@ -12,7 +12,9 @@ import pytest
 
 import mlx_steelkit as sk
 import reference
+from formats import MXFP4, NVFP4, exact_weight, multiply
 from harness import GPU, Target, f64, needs_gpu, on
+from mlx_steelkit.dispatch.problem import Format
 from mlx_steelkit.ops import gradients, product
 from mlx_steelkit.runtime import stock
 
@@ -21,6 +23,7 @@ class Case(NamedTuple):
     kit: Callable
     plain: Callable
     shapes: list  # of the arrays to differentiate
+    slack: float = 0.0  # of the largest result, where a division rounds
 
 
 def tail(y, scale, shift):
@@ -94,6 +97,91 @@ def mixing(tokens):
     )
 
 
+class Packed:
+    """Fixed codes, which `kit` and `plain` join with the floats that have these `shapes`."""
+
+    def __init__(self, shape, format=None, seed=0):
+        format = format or Format("affine", 2, 32)
+        coded = exact_weight(format, shape, seed)
+        self.w = coded.quantized(mx.float32)
+        self.values = mx.array(coded.elements if format.is_affine else coded.values, mx.float32)
+        self.shapes = {"affine": [coded.scales.shape] * 2, "nvfp4": [shape[:-2]]}.get(
+            format.mode, []
+        )
+
+    def kit(self, *floats):
+        if len(floats) == 2:
+            return self.w._replace(scales=floats[0], biases=floats[1])
+        factor = 2688 * floats[0].astype(mx.float32) if floats else None
+        return self.w._replace(global_scale=factor)
+
+    def plain(self, *floats):
+        if len(floats) == 2:
+            scales, biases = (mx.repeat(x, self.w.group_size, -1) for x in floats)
+            return self.values * scales + biases
+        return self.values * floats[0].reshape(*floats[0].shape, 1, 1) if floats else self.values
+
+
+def quantized(x, w, transpose=True, lhs=None, rhs=None, **options):
+    if lhs is not None or rhs is not None:
+        options |= {"lhs_indices": lhs, "rhs_indices": rhs}
+
+    def plain(x, *floats):
+        values = w.plain(*floats)
+        return reference.gathered(x, values.swapaxes(-1, -2) if transpose else values, lhs, rhs)
+
+    return Case(
+        lambda x, *floats, **fused: multiply(x, w.kit(*floats), transpose, **options, **fused),
+        plain,
+        [x, *w.shapes],
+        2.0**-20 * (w.w.mode == "nvfp4"),
+    )
+
+
+def adapting(rows, sides, packed, indices=None, **options):
+    """One or two weights, each with a bias and a LoRA."""
+    experts = () if indices is None else (4,)
+    weights = [Packed((*experts, 5, 32), seed=i) if packed else None for i in range(sides)]
+    each = [(*experts, 5), (*rows, 2), (*experts, 2, 5)]
+    each += weights[0].shapes if packed else [(*experts, 5, 32)]
+
+    def by_side(arrays, join):
+        for i, w in enumerate(weights):
+            bias, left, right, *floats = arrays[i * len(each) : (i + 1) * len(each)]
+            yield join(w, *floats) if packed else floats[0], bias, (left, right)
+
+    def kit(x, *arrays):
+        (w, bias, lora), *up = by_side(arrays, Packed.kit)
+        if not up:
+            return sk.linear(x, w, bias, lora=lora, indices=indices, **options)
+        named = {"gate_bias": bias, "gate_lora": lora, "up_bias": up[0][1], "up_lora": up[0][2]}
+        return sk.gated_linear(x, w, up[0][0], activation=glu, indices=indices, **named, **options)
+
+    def plain(x, *arrays):
+        sums = [
+            reference.experts(x, w, bias, indices) + reference.gathered(*lora, None, indices)
+            for w, bias, lora in by_side(arrays, Packed.plain)
+        ]
+        return glu(*sums) if sides == 2 else sums[0]
+
+    return Case(kit, plain, [(*rows, 32), *each * sides])
+
+
+def mixing_quantized(tokens):
+    dense = mixing(tokens)
+    packed = [Packed((4, 32, 32), Format("affine", 1, 32), seed) for seed in range(3)]
+
+    def through(function, join):
+        def joined(x, weights, *floats):
+            experts = (join(w, *floats[2 * i : 2 * i + 2]) for i, w in enumerate(packed))
+            return function(x, *experts, weights, None, None, None)
+
+        return joined
+
+    shapes = [(tokens, 32), (tokens, 2), *packed[0].shapes * 3]
+    return Case(through(dense.kit, Packed.kit), through(dense.plain, Packed.plain), shapes)
+
+
 FLAGS = mx.array([[True, False], [True, True]])
 LHS, RHS = mx.array([[1], [1], [0]]), mx.array([3, 0, 3, 1], mx.uint32)
 SORTED = mx.array([[0, 0, 0, 0, 1], [3, 3, 3, 3, 3]])
@@ -159,7 +247,24 @@ MORE = {
     "gated sorted": gating((2, 5, 1, 12), (4,), SORTED, sorted_indices=True),
     "sorted moe": mixing(32),
 }
-EVERY = CASES | MORE
+QUANTIZED = {
+    "affine": quantized((2, 5, 64), Packed((7, 64))),
+    "untransposed": quantized((2, 1, 3, 7), Packed((3, 7, 64)), False),
+    "mxfp4 vector": fusing(quantized((32,), Packed((7, 32), MXFP4)), (7,), ()),
+    "affine epilogue": fusing(quantized((5, 32), Packed((7, 32))), (7,), (5, 1)),
+    "affine gather": quantized((3, 2, 32), Packed((2, 2, 7, 32)), True, LHS, RHS),
+    "affine lhs": quantized((3, 2, 7), Packed((2, 7, 32)), False, LHS),
+    "affine sorted": quantized((2, 5, 1, 32), Packed((4, 7, 32)), rhs=SORTED, sorted_indices=True),
+    "global scale": quantized((2, 3, 16), Packed((7, 16), NVFP4)),
+    "global scales": quantized((3, 1, 2, 7), Packed((2, 2, 7, 16), NVFP4), False, rhs=RHS),
+    "global scale, lhs": quantized((3, 2, 16), Packed((7, 16), NVFP4), lhs=LHS),
+    "lora": adapting((2, 3), 1, False),
+    "lora of experts": adapting((4, 2), 1, True, RHS),
+    "gated lora": adapting((2, 3), 2, True),
+    "gated sorted lora": adapting((2, 5, 1), 2, True, SORTED, sorted_indices=True),
+    "quantized moe": mixing_quantized(3),
+}
+EVERY = CASES | MORE | QUANTIZED
 every_case = pytest.mark.parametrize("case", EVERY)
 
 
@@ -212,7 +317,7 @@ def whole_numbers(shapes, seed=0, dtype=mx.float32):
 
 def assert_same(target, transform, case, shapes=None):
     """Returns the plans."""
-    kit, plain, usual = EVERY[case]
+    kit, plain, usual, slack = EVERY[case]
     dtype = mx.float16 if isinstance(target, Target) else mx.float32
     arrays = whole_numbers(shapes or usual, dtype=dtype)
     with target.kit() as plans:
@@ -222,7 +327,8 @@ def assert_same(target, transform, case, shapes=None):
         expected = transform(plain)(*(x.astype(mx.float32) for x in arrays))
         for result, wanted in zip(results, expected, strict=True):
             assert result.dtype == dtype and result.shape == wanted.shape
-            np.testing.assert_array_equal(f64(result), f64(wanted))
+            bound = slack * abs(f64(wanted)).max(initial=0)
+            np.testing.assert_allclose(f64(result), f64(wanted), rtol=0, atol=bound)
         assert any(f64(wanted).any() for wanted in expected)
     assert plans and all((plan.layer == "stock") == (target is STOCK) for plan in plans)
     return plans
@@ -283,6 +389,60 @@ def test_gradients_through_kernels(target, case):
 
 
 @on("m3-max")
+@pytest.mark.parametrize("case", ["affine", "affine sorted"])
+def test_quantized_gradients_through_kernels(target, case):
+    plans = assert_same(target, gradient, case)
+    # The way back to x reads the codes too, along their other axis.
+    assert [plan.problem.weight for plan in plans if plan.problem.format] == [True, False]
+
+
+@on("m3-max", gpu=False)
+@pytest.mark.parametrize("case", ["global scales", "gated lora"])
+def test_more_quantized_gradients_through_kernels(target, case):
+    assert len(assert_same(target, gradient, case)) >= 3
+
+
+@lazily
+@pytest.mark.parametrize("epilogue", [None, mx.square])
+@pytest.mark.parametrize("part", ["packed", "scales"])
+def test_a_derivative_in_a_weights_integers_is_refused(target, epilogue, part):
+    w, x = Packed((7, 32), MXFP4).w, mx.ones((2, 32))
+    codes = getattr(w, part)
+
+    def loss(codes):
+        return sk.linear(x, w._replace(**{part: codes}), epilogue=epilogue).sum()
+
+    with target.kit():
+        for derivative in (mx.grad(loss), lambda codes: mx.jvp(loss, [codes], [codes])):
+            with pytest.raises(ValueError, match="codes and uint8 scales have no derivative"):
+                derivative(codes)
+        assert not mx.grad(lambda codes: loss(mx.stop_gradient(codes)))(codes).any()
+
+
+@lazily
+@pytest.mark.parametrize("format", [Format("affine", 2, 32), NVFP4], ids=str)
+def test_vmap_over_a_weights_own_arrays(target, format):
+    coded = exact_weight(format, (3, 7, 32), global_scale=format == NVFP4)
+    w, (x,) = coded.quantized(mx.float32), whole_numbers([(2, 32)])
+    fields = {name: array for name, array in w._asdict().items() if isinstance(array, mx.array)}
+    with target.kit():
+        mapped = mx.vmap(lambda fields: sk.linear(x, w._replace(**fields), epilogue=mx.abs))(fields)
+    np.testing.assert_array_equal(f64(mapped), abs(f64(x) @ coded.values.swapaxes(1, 2)))
+
+
+@lazily
+@pytest.mark.parametrize(
+    ("case", "rows"), [("affine", (0, 5)), ("global scales", (3, 1, 0)), ("lora", (2, 0))]
+)
+def test_quantized_gradients_of_no_rows(target, case, rows):
+    kit, _, (x, *shapes), _ = QUANTIZED[case]
+    shapes = [(*rows, shape[-1]) if shape[:-1] == x[:-1] else shape for shape in (x, *shapes)]
+    with target.kit():
+        found = gradient(kit)(*whole_numbers(shapes))
+    assert [x.shape for x in found] == shapes and not any(f64(x).any() for x in found)
+
+
+@on("m3-max")
 @pytest.mark.parametrize("case", ["linear", "addmm", "epilogue"])
 def test_jvp_through_kernels(target, case):
     assert len(assert_same(target, jvps, case)) >= 6
@@ -314,7 +474,13 @@ def test_jvp_of_grad(target, case):
         return jvps(flat_gradient(f), mx.jvp if f is EVERY[case].kit else jvp_by_transposing)
 
     scatters = ("gather lhs", "gather both", "gather epilogue", "lhs of a shared b", "sorted moe")
-    refused = case in (*scatters, "captured table")
+    refused = case in (
+        *scatters,
+        "captured table",
+        "affine gather",
+        "affine lhs",
+        "global scale, lhs",
+    )
     with pytest.raises(RuntimeError, match="scatter") if refused else contextlib.nullcontext():
         assert_same(target, transform, case)
 
@@ -340,6 +506,7 @@ def mapping(case, axes):
 BIAS_ALONE = {
     "linear": [(None, None, -1)],
     "epilogue": [(None, None, -1, None, None)],
+    "lora": [(None, -1, None, None, None)],
     "gated": [(None, None, None, -1, None, None), (None, None, None, None, -1, None)],
 }
 
@@ -523,7 +690,7 @@ def test_gradients_of_empty_products(target, case, shapes):
 def test_each_gradient_has_its_arrays_dtype(target):
     dtypes = [mx.float16, mx.bfloat16, mx.float16, mx.float32, mx.bfloat16, mx.float16]
     for case in ("epilogue", "gated", "float masks"):
-        kit, plain, shapes = CASES[case]
+        kit, plain, shapes, _ = CASES[case]
         arrays = whole_numbers(shapes)
         mixed = [x.astype(dtype) for x, dtype in zip(arrays, dtypes, strict=False)]
         with target.kit():

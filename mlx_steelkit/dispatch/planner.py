@@ -61,7 +61,8 @@ def _least_buffers(problem: Gemm) -> int:
     roles = problem.operands()
     strided = [role for role in roles if not role.startswith("x") and not role.endswith("_left")]
     shapes = 4 + len(roles.keys() & {"lhs", "segments"})
-    return len(roles) + len(strided) + shapes + problem.scaled + 1
+    # Sorted indices arrive as a table, with no strides.
+    return len(roles) + len(strided) + shapes + problem.scaled - bool(problem.sorting) + 1
 
 
 def plans(problem: Gemm, chip: Chip, tuned: Schedule | None = None) -> list[Plan]:

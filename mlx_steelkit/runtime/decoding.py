@@ -12,6 +12,9 @@ def dequantized(
     format: Format, packed: mx.array, scales: mx.array, biases: mx.array | None = None
 ) -> mx.array:
     """In float32, without a global scale."""
+    if scales.size * format.group % 32:
+        # On a CPU, mx.dequantize takes only whole runs of 32 codes.
+        return dequantized(format, mx.stack([packed] * 2), mx.stack([scales] * 2))[0]
     if biases is not None:
         scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
     return mx.dequantize(
