@@ -370,6 +370,15 @@ def test_dtypes_promote_as_in_mlx():
             assert getattr(mx, plan.problem.result_dtype) == multiply(x, each, True, mx).dtype
 
 
+def test_the_stock_route_has_mlxs_bits_and_scales_before_it_rounds():
+    x, w = stored(integers((3, 128)) / 3, BF16), blank(Q4, (4, 128))
+    large = exact_weight(NVFP4, (4, 64))._replace(global_scale=np.array(2688 / 1024))
+    with stock_route():
+        assert_equal(multiply(x, w), wide(multiply(x, w, True, mx)))
+        result = multiply(mx.full((1, 64), 2.0**15, mx.float16), large.quantized(mx.float16))
+    assert_equal(result, 2.0**15 * large.values.sum(1)[None])
+
+
 @pytest.mark.parametrize("format", [Q4, MXFP4, MXFP8, NVFP4], ids=str)
 def test_each_modes_defaults_and_numpy_integers(format):
     w, x = exact_weight(format, (4, 64)), integers((2, 64))
