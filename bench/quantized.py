@@ -12,6 +12,7 @@ from bench import race
 from bench.race import random
 from mlx_steelkit.dispatch.problem import Format
 from mlx_steelkit.runtime.compare import count_wrong
+from mlx_steelkit.runtime.decoding import dequantized
 
 N, K = 14336, 4096
 FOUR_BITS = Format("affine", 4, 64)
@@ -29,12 +30,16 @@ def product(m: int, format: Format, target: float, transpose: bool = True) -> ra
     mode, bits, group = format
     options: dict = {"transpose": transpose, "group_size": group, "bits": bits, "mode": mode}
     shape = (N, K) if transpose else (K, N)
+    stock = {"quantized_matmul": lambda *arrays: mx.quantized_matmul(*arrays, **options)}
+    if bits == 1 and mx.cuda.is_available():  # where MLX has no kernel for it
+        unpacked = mx.compile(lambda *w: dequantized(format, *w).astype(mx.bfloat16))
+        stock = {"compiled unpacking, matmul": lambda x, *w: x @ unpacked(*w).T}
     return race.Case(
         f"{format}{'' if transpose else ' untransposed'} {m}x{N}x{K}",
         target,
         lambda: (random(m, K), *mx.quantize(random(*shape), group, bits, mode)),
         lambda *arrays: sk.quantized_matmul(*arrays, **options),
-        {"quantized_matmul": lambda *arrays: mx.quantized_matmul(*arrays, **options)},
+        stock,
         lambda plan, result, *arrays: count_wrong(plan.problem, result, arrays),
     )
 

@@ -4,6 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import mlx_steelkit as sk
 from formats import (
     AFFINE,
     E2M1,
@@ -22,8 +23,10 @@ from formats import (
     stored,
     wide,
 )
-from harness import GPU, Target, needs_gpu
+from harness import GPU, Target, needs_gpu, on
+from mlx_steelkit.dispatch.problem import Format
 from mlx_steelkit.ops.weights import FORMATS
+from mlx_steelkit.runtime.decoding import dequantized
 
 # The target, its rows and whether the weight is transposed.
 LOOPS = {
@@ -139,3 +142,20 @@ def test_each_matrix_has_its_own_global_scale(loop, format, dtype):
     w = exact_weight(format, (3, 64, 64))._replace(global_scale=factors)
     x, values = integers((rows, 64)), w.values.swapaxes(1, 2) if transpose else w.values
     assert_equal(decoded(loop, x, w, dtype, out_dtype=mx.float32), x @ values)
+
+
+@on("m3-max")
+def test_one_bit_codes_on_the_stock_route(target):
+    """MLX's CUDA back end can neither multiply nor dequantize them."""
+    words = np.array([[0x0000FFFF, 1], [0x80000001, 0xFFFFFFFF]], np.uint32)
+    scales, biases = mx.array([[2, 4], [1, -1]], mx.float16), mx.array([[0, 1], [3, 0]], mx.float16)
+    x = mx.ones((1, 64), mx.float16)
+    with target.kit(), sk.policy("stock"):
+        result = sk.quantized_matmul(x, mx.array(words), scales, biases, True, 32, 1)
+    assert result.tolist() == [[2 * 16 + 4 + 32, 2 + 3 * 32 - 32]]
+    weights = dequantized(Format("affine", 1, 32), mx.array(words), scales, biases)
+    assert weights.sum(-1).tolist() == result[0].tolist() and weights[1, 30:33].tolist() == [
+        3,
+        4,
+        -1,
+    ]

@@ -1,4 +1,4 @@
-"""Quantized weights written out as dense ones, for references and for the scales' gradients."""
+"""Quantized weights written out as dense ones, for references, gradients and gaps in MLX."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,6 +17,11 @@ def dequantized(
         return dequantized(format, mx.stack([packed] * 2), mx.stack([scales] * 2))[0]
     if biases is not None:
         scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+        if format.bits == 1:
+            # On CUDA, mx.dequantize gives wrong values for these.
+            codes = (packed[..., None] >> mx.arange(32, dtype=mx.uint32)) & 1
+            groups = codes.reshape(*scales.shape, format.group) * scales[..., None]
+            return (groups + biases[..., None]).flatten(-2)
     return mx.dequantize(
         packed, scales, biases, format.group, format.bits, format.mode, dtype=mx.float32
     )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -14,6 +15,7 @@ from mlx_steelkit.dispatch.problem import (
     Segmenting,
 )
 from mlx_steelkit.dtypes import dtype_named
+from mlx_steelkit.runtime.decoding import dequantized
 
 
 def dense(weight: bool, alpha: float = 1.0, beta: float = 1.0) -> Callable[..., mx.array]:
@@ -37,6 +39,8 @@ def composition(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callabl
     """Takes the problem's operands."""
     roles, dtype = list(problem.operands()), dtype_named(problem.result_dtype)
     working = dtype_named(working_dtype(problem))
+    if problem.format and replace(problem, format=None).is_plain and _has_kernel(problem):
+        return _quantized_layer(problem, roles)
 
     def function(*arrays: mx.array) -> mx.array:
         found = sums(problem, dict(zip(roles, arrays, strict=True)), working, alpha, beta)
@@ -46,6 +50,28 @@ def composition(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callabl
         return tail(found, arrays[len(arrays) - len(problem.inputs) :])
 
     return function
+
+
+def _has_kernel(problem: Gemm) -> bool:
+    """Whether one call of MLX's is the quantized product."""
+    is_empty = problem.outputs == 0 or problem.k == 0
+    return not (is_empty or any(problem.global_scales) or _lacks_one_bit(problem))
+
+
+def _lacks_one_bit(problem: Gemm) -> bool:
+    on_cuda = mx.default_device() == mx.gpu and mx.cuda.is_available()
+    return on_cuda and problem.format is not None and problem.format.bits == 1
+
+
+def _quantized_layer(problem: Gemm, roles: list[str]) -> Callable[..., mx.array]:
+    """A model makes hundreds of these calls for each token, so they skip the general route."""
+    assert problem.format is not None
+    mode, bits, group = problem.format
+    layout = (*[None] * ("b_biases" not in roles), problem.weight, group, bits, mode)
+    product: Callable[..., mx.array] = mx.quantized_matmul
+    if problem.addend:
+        return lambda a, b, c, *parts: product(a, b, *parts, *layout) + c
+    return lambda *arrays: product(*arrays, *layout)
 
 
 def working_dtype(problem: Gemm) -> str:
@@ -120,6 +146,11 @@ def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.ar
     mode, bits, group = problem.format
     w, scales, biases = arrays[side], arrays[f"{side}_scales"], arrays.get(f"{side}_biases")
     lhs, rhs, factor = arrays.get("lhs"), arrays.get("rhs"), arrays.get(f"{side}_global")
+
+    if _lacks_one_bit(problem):
+        w = dequantized(problem.format, w, scales, biases).astype(a.dtype)
+        w = w.swapaxes(-1, -2) if problem.weight else w
+        return _wired(problem, a, w, arrays) if problem.wiring else a @ w
 
     def product(a: mx.array, global_scale: mx.array | None = None) -> mx.array:
         if problem.wiring is None:
