@@ -104,6 +104,7 @@ GROUPS = [NVFP4, Format("affine", 3, 32), Q4, Format("affine", 5, 128)]
     ("chip", "rows", "transpose", "splits"),
     [
         ("m3-max", 1, True, True),
+        ("m3-max", 4, True, False),
         ("m3-max", 31, True, True),
         ("m3-max", 31, False, False),
         ("m5-max", 31, True, True),
@@ -112,7 +113,7 @@ GROUPS = [NVFP4, Format("affine", 3, 32), Q4, Format("affine", 5, 128)]
 )
 def test_up_to_32_rows_read_each_weight_once(chip, rows, transpose, splits, format):
     """The rows come as a batch, as they do when decoding."""
-    k, n = (37 if rows == 1 else 9 if splits else 3) * 128, 70 if transpose else 384
+    k, n = (37 if rows == 1 else 9 if splits else 3) * 128, 70 if transpose else 512
     w, x = exact_weight(format, (n, k) if transpose else (k, n)), integers((rows, 1, k))
     arrays = w.quantized(mx.bfloat16)
     with sk.simulate(chip) as run:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_steelkit.dispatch.problem import Format, Shape
+from mlx_steelkit.dispatch.problem import PARTS, SIDES, Format, Shape
 from mlx_steelkit.ops.call import Call, given
 from mlx_steelkit.ops.fused import Epilogue, Operands, run
 from mlx_steelkit.ops.weights import Quantized, format_of
@@ -15,6 +15,7 @@ LoRA = tuple[mx.array, mx.array]
 
 _LINEAR = Call("linear", ("a", "b"), weight=True)
 _BIASED = Call("linear", ("a", "b", "c"), weight=True)
+_PARTS = {side: [f"{side}_{part}" for part in PARTS] for side, _ in SIDES}
 # With fewer routed rows than this, sorting them takes more launches than it saves.
 _MIN_ROWS_TO_SORT = 64
 
@@ -53,20 +54,21 @@ def _side(
 ) -> tuple[mx.array, Format | None, dict[str, mx.array]]:
     """The array that takes `role`, its format, and the side's other arrays by their roles."""
     format, parts = None, {}
+    scales, biases, global_scale, left, right = _PARTS[role]
     if isinstance(w, Quantized):
         format = format_of(op, w.mode, w.bits, w.group_size)
-        parts[f"{role}_scales"] = w.scales
+        parts[scales] = w.scales
         if w.biases is not None:
-            parts[f"{role}_biases"] = w.biases
+            parts[biases] = w.biases
         if w.global_scale is not None:
-            parts[f"{role}_global"] = w.global_scale
+            parts[global_scale] = w.global_scale
         w = w.packed
     elif not isinstance(w, mx.array):
         raise _not_a_weight(op, name, w)
     if lora is not None:
         if not isinstance(lora, tuple | list) or len(lora) != 2:
             raise TypeError(f"[{op}] {lora_name} must be a pair of arrays, (x_a, b)")
-        parts[f"{role}_left"], parts[f"{role}_right"] = lora
+        parts[left], parts[right] = lora
     return w, format, parts
 
 

@@ -8,6 +8,8 @@ from mlx_steelkit.ops.call import Call, Stream, given
 from mlx_steelkit.ops.fused import Epilogue, Operands, run
 from mlx_steelkit.ops.weights import format_of
 
+_ROLES = ("a", "b", "b_scales", "b_biases")
+
 
 def quantized_matmul(
     x: mx.array,
@@ -30,9 +32,9 @@ def quantized_matmul(
     Weights are decoded inside the kernel, and never written out.
     """
     format = format_of("quantized_matmul", mode, bits, group_size)
-    roles, parts = given(b_biases=biases)
-    call = Call("quantized_matmul", ("a", "b", "b_scales", *roles), bool(transpose), format=format)
-    return run(call, (x, w, scales, *parts), epilogue, operands, out_dtype, stream)
+    arrays = (x, w, scales) if biases is None else (x, w, scales, biases)
+    call = Call("quantized_matmul", _ROLES[: len(arrays)], bool(transpose), format=format)
+    return run(call, arrays, epilogue, operands, out_dtype, stream)
 
 
 def gather_qmm(
