@@ -26,16 +26,25 @@ OTHERS = (
 )
 
 
-def product(m: int, format: Format, target: float, transpose: bool = True) -> race.Case:
+def product(
+    m: int, format: Format, target: float | None, transpose: bool = True, unpack: bool = False
+) -> race.Case:
+    """With `unpack`, stock writes the weights out first: faster for many rows, at 117 MB more."""
     mode, bits, group = format
     options: dict = {"transpose": transpose, "group_size": group, "bits": bits, "mode": mode}
     shape = (N, K) if transpose else (K, N)
     stock = {"quantized_matmul": lambda *arrays: mx.quantized_matmul(*arrays, **options)}
+    if unpack:
+        stock = {
+            "dequantize, matmul": lambda x, *w: (
+                x @ mx.dequantize(*w, group_size=group, bits=bits, mode=mode).T
+            )
+        }
     if bits == 1 and mx.cuda.is_available():  # where MLX has no kernel for it
         unpacked = mx.compile(lambda *w: dequantized(format, *w).astype(mx.bfloat16))
         stock = {"compiled unpacking, matmul": lambda x, *w: x @ unpacked(*w).T}
     return race.Case(
-        f"{format}{'' if transpose else ' untransposed'} {m}x{N}x{K}",
+        f"{format}{'' if transpose else ' untransposed'} {m}x{N}x{K}{', unpacked' * unpack}",
         target,
         lambda: (random(m, K), *mx.quantize(random(*shape), group, bits, mode)),
         lambda *arrays: sk.quantized_matmul(*arrays, **options),
@@ -69,8 +78,9 @@ CASES = (
         for m, target in {1: 1.5, 4: 5, 16: 1.5, 64: 2, 2048: 2}.items()
     ),
     sorted_gather(16384, 128, 768, 2048, 25),
-    *(product(m, format, 1.0) for format in OTHERS for m in (1, 2048)),
+    *(product(1, format, 1.0) for format in OTHERS),
     *(product(m, FOUR_BITS, 1.0, transpose=False) for m in (1, 2048)),
+    *(product(2048, format, None, unpack=True) for format in (FOUR_BITS, *OTHERS)),
 )
 
 if __name__ == "__main__":

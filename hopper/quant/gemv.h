@@ -37,7 +37,6 @@ struct QuantizedGemvLoop {
       for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
         int k = span.begin + worker.simdgroup * kTurn;
         if (regular) {
-          prefetch(tile, span, worker.index());
           k = add_turns<Shape::BK / kTurn, true>(sums, tile, k, span.end, worker.lane);
           k = add_turns<1, true>(sums, tile, k, span.end, worker.lane);
         }
@@ -69,18 +68,6 @@ struct QuantizedGemvLoop {
   static STEELKIT_FUNC bool is_regular(QuantizedView<Format> b) {
     return b.words.has_aligned_rows(4 * kVector) && b.scales.col_stride == 1 &&
         b.biases.col_stride == 1;
-  }
-
-  // Asks for whole lines of codes at once, as memory serves long runs faster than 64 bytes.
-  template <typename Work>
-  static STEELKIT_FUNC void prefetch(const Work& tile, Span span, int index) {
-    const int line = index % Shape::BN;
-    const QuantizedView<Format> b = index < Shape::BN ? tile.b[0] : tile.b[kSides - 1];
-    const View<uint> words = b.from(tile.origin.col + line, span.begin).words;
-    const int bytes = (span.end - span.begin) / kTurn * (kTurn / 8 * kBits);
-    if (index < kSides * Shape::BN && line < tile.cols && bytes && words.has_aligned_rows(16)) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(words.data), "r"(bytes));
-    }
   }
 
   // The warp's turns from step `k`, `Turns` at a time, with all their loads ahead of their use.

@@ -236,3 +236,15 @@ def test_byte_order_mark_is_named():
     with pytest.raises(sim.CompileError, match="ASCII") as caught:
         launch("out[0] = 1;", "\ufeffconstant int n = 1;\n")
     assert (caught.value.file, caught.value.line) == ("<header>", 1)
+
+
+def test_a_conditional_takes_vectors_from_any_address_space():
+    vectors = {"((const device float4*)x)[1]": 5, "shared": 3, "fixed": 7, "float4(1)": 1}
+    claims = [
+        f"float4 v = x[1] > {limit} ? {left} : {right}; v.y == {vectors.get(picked, 0.5)}"
+        for left in vectors
+        for right in (*vectors, "0.5f")
+        for limit, picked in ((0, left), (9, right))
+    ]
+    setup = "threadgroup float4 shared; shared = 3;"
+    assert not failing(claims, "constant float4 fixed = float4(7);\n", setup, x=mx.arange(8.0))

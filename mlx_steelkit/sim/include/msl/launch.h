@@ -72,6 +72,13 @@ constexpr auto widened(T value) {
 template <typename T>
 constexpr thread T& in_thread(thread T&& temporary) { return temporary; }
 
+// A branch of a conditional, without the address space that it was read from.
+template <typename T, int N, bool Packed>
+constexpr metal::__vec<T, N, Packed> by_value(metal::__vec<T, N, Packed> vector) { return vector; }
+
+template <typename T, metal::enable_if_t<__is_arithmetic(T), int> = 0>
+constexpr T by_value(T scalar) { return scalar; }
+
 // A copy of an object in constant memory, which no implicit copy constructor can bind.
 template <typename T>
 T copied(const constant T& object) {
