@@ -121,7 +121,6 @@ struct DecodingLoop {
     for (int i = worker.group; i < wiring.count(); i += worker.groups) {
       const auto tile = wiring.tile(i);
       MMA mma[kSides];
-      int reading = -1; // the stage of the wgmmas in flight
       for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
         STEELKIT_ROLLED
         for (int left = span.end - span.begin; left > 0; left -= Shape::BK, ring.advance()) {
@@ -129,29 +128,24 @@ struct DecodingLoop {
           if (!mapped) {
             fence_async_proxy();
           }
-          add_block(mma, storage, ring, reading, col, worker.lane);
-          reading = ring.stage;
+          add_block(mma, storage, ring.stage, col, worker.lane);
+          ring.release(ring.stage, worker.lane);
         }
       }
-      STEELKIT_UNROLL
-      for (MMA& side : mma) {
-        side.template wait<0>();
-      }
-      ring.release(reading, worker.lane);
       store(mma, tile, epilogue, col, worker.lane % 4 * 2);
     }
   }
 
   // One slab's wgmmas run while the next slab is decoded.
   static STEELKIT_FUNC void
-  add_block(MMA (&mma)[kSides], const Storage& storage, Ring ring, int reading, int col, int lane) {
-    const uint rows = shared_address(storage.a[ring.stage]) / 16 & 0x3FFF;
+  add_block(MMA (&mma)[kSides], const Storage& storage, int stage, int col, int lane) {
+    const uint rows = shared_address(storage.a[stage]) / 16 & 0x3FFF;
     STEELKIT_UNROLL
     for (int i = 0; i < Shape::BK / kSlabDepth * kSides; ++i) {
       const int k = i / kSides * kSlabDepth;
       MMA& side = mma[i % kSides];
       uint weights[4][4];
-      storage.b[ring.stage][i % kSides].decode(weights, k, col, lane);
+      storage.b[stage][i % kSides].decode(weights, k, col, lane);
       pin(weights);
       side.begin();
       STEELKIT_UNROLL
@@ -160,9 +154,10 @@ struct DecodingLoop {
       }
       side.commit();
       side.template wait<1>();
-      if (i == 0) {
-        ring.release(reading, lane);
-      }
+    }
+    STEELKIT_UNROLL
+    for (MMA& side : mma) {
+      side.template wait<0>();
     }
   }
 
