@@ -35,11 +35,8 @@ def product(
     shape = (N, K) if transpose else (K, N)
     stock = {"quantized_matmul": lambda *arrays: mx.quantized_matmul(*arrays, **options)}
     if unpack:
-        stock = {
-            "dequantize, matmul": lambda x, *w: (
-                x @ mx.dequantize(*w, group_size=group, bits=bits, mode=mode).T
-            )
-        }
+        layout: dict = {"group_size": group, "bits": bits, "mode": mode}
+        stock = {"dequantize, matmul": lambda x, *w: x @ mx.dequantize(*w, **layout).T}
     if bits == 1 and mx.cuda.is_available():  # where MLX has no kernel for it
         unpacked = mx.compile(lambda *w: dequantized(format, *w).astype(mx.bfloat16))
         stock = {"compiled unpacking, matmul": lambda x, *w: x @ unpacked(*w).T}

@@ -10,6 +10,7 @@
 #define STEELKIT_FUNC __forceinline__
 #define STEELKIT_CALLED __noinline__
 #define STEELKIT_PRECISE(name) ::name##f
+#define STEELKIT_EXACT(name) ::name##f
 #define STEELKIT_CONST static constexpr
 #define STEELKIT_UNROLL _Pragma("unroll")
 #define STEELKIT_ROLLED _Pragma("unroll 1")

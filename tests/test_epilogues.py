@@ -176,6 +176,13 @@ def test_a_fused_kernel_passes_its_first_use_check(route):
     assert [plan.kernel for plan in plans] == [route]
 
 
+def test_the_check_allows_a_step_after_an_approximate_function():
+    a, b = whole((9, 8)), whole((8, 9))
+    with Target("m3-max").kit() as plans, sk.policy("auto"):
+        sk.matmul(a, b, epilogue=lambda y: mx.floor(mx.sigmoid(y) * 255))
+    assert plans[0].layer == "steel"
+
+
 def test_the_check_survives_dividing_its_made_up_integers_by_zero():
     def epilogue(y, count):
         return y + 100 // (count - 1) + 100 % (count - 2)

@@ -771,3 +771,17 @@ def test_training_a_module(target, tokens, checkpointed):
         scale = abs(f64(wanted)).max()
         assert scale > 0
         np.testing.assert_allclose(f64(found[name]), f64(wanted), rtol=0, atol=1e-5 * scale)
+
+
+@on("m3-max", gpu=False)
+@pytest.mark.parametrize("epilogue", [None, mx.abs])
+@pytest.mark.parametrize(("value", "loss_scale"), [(1.0, 2.0**-26), (2.0**-14, 2.0**17)])
+def test_a_wide_results_cotangent_is_not_narrowed_to_float16(target, epilogue, value, loss_scale):
+    a, b = mx.ones((4, 8), mx.float16), mx.full((8, 256), value, mx.float16)
+
+    def loss(a):
+        return (sk.matmul(a, b, epilogue=epilogue, out_dtype=mx.float32) * loss_scale).sum()
+
+    with target.kit():
+        gradient = mx.grad(loss)(a)
+    assert gradient.dtype == mx.float16 and (f64(gradient) == 256 * value * loss_scale).all()

@@ -382,6 +382,25 @@ def test_falsely_sorted_indices_stay_in_bounds(target, experts):
     assert mx.array_equal(in_order[:, 0, 0], 8 * (mx.sort(indices) % 200))
 
 
+@on("m3-max", gpu=False)
+@pytest.mark.parametrize("policy", ["kit", "stock"])
+def test_sorted_indices_that_broadcasting_puts_out_of_order(target, policy):
+    a, b, indices = normal((2, 4, 1, 16), mx.float32), normal((4, 16, 8), mx.float32), mx.arange(4)
+    with target.kit(), sk.policy(policy):
+        (result,), (gradient,) = mx.vjp(
+            lambda b: sk.gather_mm(a, b, None, indices, sorted_indices=True),
+            [b],
+            [mx.ones((2, 4, 1, 8))],
+        )
+    assert_within(result, f64(a) @ f64(b), 1e-5)
+    assert_within(gradient, f64(a).sum(0).swapaxes(1, 2).repeat(8, 2), 1e-5)
+
+
+def test_a_mask_in_the_place_of_the_block_size_is_refused():
+    with pytest.raises(TypeError, match="block_size must be an int, not array"):
+        sk.block_masked_mm(ones(4, 4), ones(4, 4), mx.array([[False]]))
+
+
 @everywhere
 def test_the_stride_of_an_axis_of_length_one(target):
     x, w = mx.expand_dims(normal((2, 64), mx.float16), 1), normal((4, 64, 128), mx.float16)
@@ -470,6 +489,9 @@ BAD_CALLS = [
     (lambda: sk.moe(A, W, W, W.swapaxes(1, 2), I), "same leading dimensions"),
     (lambda: sk.moe(A[0, 0], W, W, W.swapaxes(1, 2), I, ones(3)), "weights must have the shape"),
     (lambda: sk.moe(A[0, 0], W, W, W.swapaxes(1, 2), I, biases=(None,)), "tuple of three"),
+    (lambda: sk.moe(ones(5), W, W, W.swapaxes(1, 2), I), r"\[moe\] x \(5,\) must end in"),
+    (lambda: sk.moe(ones(8), W, W, W.swapaxes(1, 2), ones(2)), r"\[moe\] indices must hold"),
+    (lambda: sk.moe(ones(8), W, W, W.swapaxes(1, 2), I, biases=(None, None, W)), r"biases\[2\]"),
 ]
 
 

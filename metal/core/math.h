@@ -27,12 +27,12 @@ STEELKIT_FROM_LIBRARY(tanh)
 STEELKIT_FROM_LIBRARY(asinh)
 STEELKIT_FROM_LIBRARY(acosh)
 STEELKIT_FROM_LIBRARY(atanh)
-STEELKIT_FROM_LIBRARY(floor)
-STEELKIT_FROM_LIBRARY(ceil)
-STEELKIT_FROM_LIBRARY(rint)
 #undef STEELKIT_FROM_LIBRARY
 
-STEELKIT_FUNC float abs(float x) { return STEELKIT_PRECISE(fabs)(x); }
+STEELKIT_FUNC float floor(float x) { return STEELKIT_EXACT(floor)(x); }
+STEELKIT_FUNC float ceil(float x) { return STEELKIT_EXACT(ceil)(x); }
+STEELKIT_FUNC float rint(float x) { return STEELKIT_EXACT(rint)(x); }
+STEELKIT_FUNC float abs(float x) { return STEELKIT_EXACT(fabs)(x); }
 STEELKIT_FUNC float atan2(float y, float x) { return STEELKIT_PRECISE(atan2)(y, x); }
 STEELKIT_FUNC float power(float x, float y) { return STEELKIT_PRECISE(pow)(x, y); }
 STEELKIT_FUNC float divide(float x, float y) { return x / y; }
@@ -63,7 +63,7 @@ STEELKIT_FUNC T sign(T x) { return T(int(x > T(0)) - int(x < T(0))); }
 STEELKIT_FUNC float polynomial(float, float sum) { return sum; }
 template <typename... Rest>
 STEELKIT_FUNC float polynomial(float x, float sum, float next, Rest... rest) {
-  return polynomial(x, STEELKIT_PRECISE(fma)(sum, x, next), rest...);
+  return polynomial(x, STEELKIT_EXACT(fma)(sum, x, next), rest...);
 }
 
 STEELKIT_FUNC float sigmoid(float x) {
@@ -94,7 +94,7 @@ STEELKIT_FUNC float erf(float x) {
   const float fit = polynomial(
       a, -5.61077941e-05f, 0.000529731857f, -0.00174705801f, -0.000382474129f, 0.0279401261f,
       -0.148354277f, -0.918439448f, -1.62790728f);
-  const float far = STEELKIT_PRECISE(copysign)(1.0f - metal::fast::exp2(a * fit), x);
+  const float far = STEELKIT_EXACT(copysign)(1.0f - metal::fast::exp2(a * fit), x);
   return a < 0.03125f ? x * polynomial(x * x, -0.376126389f, 1.12837917f) : far;
 }
 

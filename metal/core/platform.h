@@ -8,6 +8,8 @@
 // For a function too long to be copied into every use.
 #define STEELKIT_CALLED __attribute__((noinline))
 #define STEELKIT_PRECISE(name) metal::precise::name
+// For a function whose result is the same in every math mode.
+#define STEELKIT_EXACT(name) metal::name
 #define STEELKIT_CONST static constant constexpr const
 #define STEELKIT_UNROLL _Pragma("clang loop unroll(full)")
 #define STEELKIT_ROLLED _Pragma("clang loop unroll(disable)")

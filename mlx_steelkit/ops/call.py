@@ -40,6 +40,7 @@ class Call(NamedTuple):
     block: int = 64  # of the masks
     sorted: bool = False
     out_dtype: mx.Dtype | None = None
+    wide: bool = False  # the caller's out_dtype may hold cotangents that float16 cannot
     program: Program | None = None
     format: Format | None = None
 

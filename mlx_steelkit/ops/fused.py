@@ -41,7 +41,7 @@ def run(
     if out_dtype is not None:
         if not isinstance(out_dtype, mx.Dtype):
             raise TypeError(f"[{call.op}] out_dtype must be an mx.Dtype, not {out_dtype!r}")
-        call = call._replace(out_dtype=out_dtype)
+        call = call._replace(out_dtype=out_dtype, wide=out_dtype != mx.float16)
     if not isinstance(operands, tuple | list):
         raise TypeError(f"[{call.op}] operands must be a tuple, not {type(operands).__name__}")
     if function is None:
@@ -98,7 +98,8 @@ def _fused(
         return unfused(_sums(call, _STOCK, stream, working, *arrays))
     count = len(arrays)
     fused = mx.custom_function(lambda *xs: launch(*xs[:count], *traced.inputs(xs[count:])))
-    _add_rules(fused, call, route, stream, traced, dtype_named(problem.dtype), dtype)
+    working = mx.float32 if call.wide and problem.dtype == "float16" else dtype_named(problem.dtype)
+    _add_rules(fused, call, route, stream, traced, working, dtype)
     return cast(mx.array, fused(*with_fixed_codes(call, arrays), *arguments))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.problem import PARTS, SIDES, Format, Shape
+from mlx_steelkit.dtypes import dtype_name
 from mlx_steelkit.ops.call import Call, given
 from mlx_steelkit.ops.fused import Epilogue, Operands, run
 from mlx_steelkit.ops.weights import Quantized, format_of
@@ -199,6 +200,13 @@ def _check_routing(
             "[moe] w_gate must be (experts, hidden, in) and w_down (experts, out, hidden): "
             f"got w_gate {gate}, w_down {down}"
         )
+    if x.shape[-1] != gate[2]:
+        raise ValueError(f"[moe] x {x.shape} must end in the last dimension of w_gate {gate}")
+    if not mx.issubdtype(indices.dtype, mx.integer):
+        raise ValueError(f"[moe] indices must hold integers, not {dtype_name(indices.dtype)}")
+    for i, (bias, w) in enumerate(zip(biases or (), (gate, gate, down), strict=False)):
+        if isinstance(bias, mx.array) and bias.shape != w[:2]:
+            raise ValueError(f"[moe] biases[{i}] must be (experts, out) {w[:2]}, not {bias.shape}")
 
 
 def _shape(name: str, w: Weight) -> Shape:

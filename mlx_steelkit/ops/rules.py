@@ -29,9 +29,15 @@ def differentiable(launch: Function, call: Call, problem: Gemm, reenter: Reenter
         return dict(zip(call.roles, arrays, strict=True))
 
     def vjp(primals: Sequence[mx.array], cotangent: mx.array, _: object) -> tuple[mx.array, ...]:
-        found = Backward(call, problem, reenter, named(primals), cotangent).gradients()
+        factors = primals
+        if call.wide and problem.dtype == "float16":
+            factors = [x.astype(mx.float32) if x.dtype == mx.float16 else x for x in primals]
+        found = Backward(call, problem, reenter, named(factors), cotangent).gradients()
         # MLX wants one for every input, and would shift the rest to fill a gap.
-        return tuple(found.get(role, mx.zeros_like(x)) for role, x in named(primals).items())
+        return tuple(
+            found[role].astype(x.dtype) if role in found else mx.zeros_like(x)
+            for role, x in named(primals).items()
+        )
 
     ruled = mx.custom_function(launch)
     ruled.vjp(vjp)

@@ -255,13 +255,17 @@ class _Arguments:
         return "row" if cols == 1 else "full"
 
     def _sorted(self, problem: Gemm) -> Gemm:
-        """Sorted indices make one batch axis of single rows, unless that would repeat A."""
+        """Sorted indices make one batch axis of single rows.
+
+        Not if that would repeat A, or the indices, which broadcasting might put out of order.
+        """
         wiring, rows = problem.wiring, problem.matrices * problem.m
         if (
             self.call.sorted
             and isinstance(wiring, Gathering)
             and wiring.lhs is None
             and math.prod(self.shapes["a"][:-2]) == problem.matrices
+            and math.prod(self.shapes["rhs"]) in (1, problem.matrices)
             and rows >= _MIN_ROWS_TO_SORT * wiring.experts > 0
         ):
             return replace(problem, batch=(rows,), m=1, wiring=replace(wiring, sorted=True))

@@ -1,5 +1,7 @@
 """Drop-ins for MLX's masked, gathered and segmented products. Each takes an epilogue too."""
 
+import numbers
+
 import mlx.core as mx
 
 from mlx_steelkit.ops.call import Call, Stream, given
@@ -28,6 +30,10 @@ def block_masked_mm(
     of the result as zeros.
     """
     roles, masks = given(mask_out=mask_out, mask_lhs=mask_lhs, mask_rhs=mask_rhs)
+    if not isinstance(block_size, numbers.Integral):
+        raise TypeError(
+            f"[block_masked_mm] block_size must be an int, not {type(block_size).__name__}"
+        )
     if masks and block_size not in (32, 64):
         raise ValueError(f"[block_masked_mm] block_size must be 32 or 64, not {block_size!r}")
     call = Call("block_masked_mm", ("a", "b", *roles), block=int(block_size) if masks else 64)

@@ -41,6 +41,8 @@ _WEIGHTS = ("b", "b_scales", "up", "up_biases")  # the rest lie as A does
 _PITCH = 16  # stored lines start at multiples of this many elements
 # A traced function's operations differ from MLX's in their last places.
 _FUNCTION_TOLERANCE = 1e-3
+# A floor or a comparison can make a whole step of that, so a result may match any of these.
+_NUDGES = (0, -4e-6, 4e-6)
 
 
 class Failure(NamedTuple):
@@ -119,20 +121,24 @@ def _count_wrong(
         for role, (_, dtype) in problem.operands().items()
     }
     sums = stock.sums(*densified(problem, arrays), mx.float32, alpha, beta)
-    reference = sums[0]
-    if problem.program is not None:
-        inputs = [x for role, x in arrays.items() if role.startswith("x")]
-        reference = problem.program.evaluate(sums, inputs)
-    reference = mx.where(mx.array(lost)[..., None, None], math.nan, reference)
+    is_lost = mx.array(lost)[..., None, None]
     if problem.program is None:
-        exact = reference.astype(result.dtype)
+        exact = mx.where(is_lost, math.nan, sums[0]).astype(result.dtype)
         return int(mx.sum(~(mx.equal(result, exact) | (mx.isnan(result) & mx.isnan(exact)))))
+
     # One 16-bit step of the function may round the other way.
     narrow = any(
         node.dtype in ("float16", "bfloat16") and node.args for node in problem.program.nodes
     )
     tolerance = 2.0**-6 if narrow else _FUNCTION_TOLERANCE
-    return compare.count_apart(result, reference, tolerance * (1 + mx.abs(reference)))
+    inputs = [x for role, x in arrays.items() if role.startswith("x")]
+    wrong = mx.array(True)
+    for nudge in _NUDGES:
+        reference = mx.where(is_lost, math.nan, problem.program.evaluate(sums, inputs, nudge))
+        wrong &= compare.apart(result, reference, tolerance * (1 + mx.abs(reference)))
+        if not wrong.any():
+            break
+    return int(wrong.sum())
 
 
 def _miniature(plan: Plan, shared_b: bool) -> Plan:

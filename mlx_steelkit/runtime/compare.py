@@ -36,14 +36,14 @@ def _count_wrong(problem: Gemm, result: mx.array, arrays: dict[str, mx.array]) -
             for shift in (-error, error):
                 moved = [y + shift if i == side else y for i, y in enumerate(sums)]
                 slack += mx.abs(problem.program.evaluate(moved, inputs) - reference)
-    return count_apart(result, reference, slack)
+    return int(apart(result, reference, slack).sum())
 
 
-def count_apart(result: mx.array, reference: mx.array, slack: mx.array) -> int:
+def apart(result: mx.array, reference: mx.array, slack: mx.array) -> mx.array:
     """Allows `slack` and one rounding to the result's dtype. NaNs and infinities must match."""
     rounding = mx.finfo(result.dtype).eps / 2 * mx.abs(reference) + 2.0**-24
     near = mx.isfinite(reference) & (mx.abs(result - reference) <= rounding + slack)
     same = mx.equal(result, reference.astype(result.dtype)) | (
         mx.isnan(result) & mx.isnan(reference)
     )
-    return int(mx.sum(~(near | same)))
+    return ~(near | same)

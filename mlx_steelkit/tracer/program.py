@@ -18,6 +18,11 @@ class Operation(NamedTuple):
     expression: str
     cost: int = 1  # rough instructions
 
+    @property
+    def is_approximate(self) -> bool:
+        """The cheap ones are exact, and so are those that round."""
+        return self.cost > 3 and self.function not in (mx.divide, mx.floor_divide, mx.remainder)
+
 
 def _call(function: Callable[..., mx.array], name: str, cost: int, arity: int = 1) -> Operation:
     return Operation(function, f"math::{name}({', '.join(['{}'] * arity)})", cost)
@@ -155,8 +160,13 @@ class Program:
     def cost(self) -> int:
         return sum(OPERATIONS[node.op].cost for node in self.nodes if node.op in OPERATIONS)
 
-    def evaluate(self, sums: Sequence[mx.array], inputs: Sequence[mx.array]) -> mx.array:
-        """What a kernel computes, in MLX's own operations. It is no source of gradients."""
+    def evaluate(
+        self, sums: Sequence[mx.array], inputs: Sequence[mx.array], nudge: float = 0
+    ) -> mx.array:
+        """What a kernel computes, in MLX's own operations. It is no source of gradients.
+
+        `nudge` is a relative error to give each function that kernels only approximate.
+        """
         values: list[mx.array] = []
         for node in self.nodes:
             args = [values[index] for index in node.args]
@@ -174,5 +184,7 @@ class Program:
                 value = table[at]
             else:
                 value = OPERATIONS[node.op].function(*args)
+                if nudge and node.is_float and OPERATIONS[node.op].is_approximate:
+                    value = value.astype(mx.float32) * (1 + nudge)
             values.append(value.astype(dtype))
         return mx.broadcast_to(values[-1], sums[0].shape)
