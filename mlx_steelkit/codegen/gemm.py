@@ -91,7 +91,7 @@ def _product(variant: Variant) -> KernelSource:
         return draft.finish(threads + _PRODUCER_THREADS, _HOPPER_SHARED_BYTES, resident=1)
     if form.format and variant.is_cuda:
         # Left alone, the compiler spends the registers that more warps could hide latency with.
-        warps = 28 if tile.bn == 16 and not form.gated else 16
+        warps = 28 if tile.bn == 16 and tile.wn <= 4 and not form.gated else 16
         return draft.finish(threads, resident=max(1, warps // tile.wn))
     return draft.finish(threads)
 

@@ -167,7 +167,7 @@ QUANTIZED_HOPPER_GEMV = (
         "gemv",
         weight=True,
         max_rows=8,
-        max_cols=8192,
+        max_cols=4096,
     ),
     Row("up to 8 rows", Tile(8, 16, 256, 1, 4), "gemv", weight=True, max_rows=8),
 )
