@@ -14,7 +14,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PRODUCT = """
-import mlx.core as mx, mlx_steelkit as sk
+import mlx_steelkit as sk, mlx.core as mx
 assert "site-packages" in sk.__file__
 with sk.simulate() as run:
     y = sk.matmul(mx.ones((20, 30)), mx.ones((30, 40)))
