@@ -1,0 +1,1 @@
+"""Attention: its problem, plans, source, launches and ops."""

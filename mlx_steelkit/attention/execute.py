@@ -1,0 +1,76 @@
+"""Turns an attention Plan into launches. All that depends on shapes alone is worked out once."""
+
+import functools
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_steelkit import sim
+from mlx_steelkit.attention.codegen import kernels, variant_of
+from mlx_steelkit.codegen.source import KernelSource
+from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dtypes import dtype_named
+from mlx_steelkit.runtime.execute import MAX_THREADGROUPS
+from mlx_steelkit.runtime.launchers import launcher
+
+# From the problem's operands to its results, as they are stored.
+Executor = Callable[..., list[mx.array]]
+
+_TENSOR_MAPS_BYTES = 5 * 128
+_MIN_DEVICE_SIZE = 8
+
+
+@functools.lru_cache(maxsize=256)
+def _settings(scale: float, softcap: float, reach: tuple[int, int]) -> mx.array:
+    return mx.array([*struct.unpack("ii", struct.pack("ff", scale, softcap)), *reach], mx.int32)
+
+
+def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) -> Executor:
+    """`run` sends the kernels to the simulator. `poison` fills their outputs with NaN first."""
+    assert plan.tile is not None and plan.chip is not None
+    problem, variant = plan.problem, variant_of(plan)
+    sources = kernels(variant)
+    settings = _settings(problem.scale, problem.softcap, problem.reach)
+    shapes = {role: operand.shape for role, operand in problem.operands().items()}
+    small = {role for role, shape in shapes.items() if math.prod(shape) < _MIN_DEVICE_SIZE}
+    roles = [*shapes, "settings", "partials"]
+    outputs = {role: operand.shape for role, operand in problem.results().items()}
+    rows = (problem.batch, problem.queries, problem.heads)
+    outputs["partials"] = (*rows, plan.parts, problem.value_dim + 4)
+
+    def bind(source: KernelSource, groups: tuple[int, int]) -> Executor:
+        launch = launcher(source, plan, run)
+        outputs["maps"] = (math.prod(groups) * _TENSOR_MAPS_BYTES,)
+        fixed: dict[str, Any] = {
+            "output_shapes": [outputs[name] for name in source.outputs],
+            "output_dtypes": [dtype_named(dtype) for dtype in source.outputs.values()],
+            "grid": (groups[0] * source.threads, groups[1], 1),
+            "threadgroup": (source.threads, 1, 1),
+        }
+        if poison and run is None:
+            fixed["init_value"] = math.nan
+        places = [roles.index(name) for name in source.inputs]
+        lifted = [
+            i for i, name in enumerate(source.inputs) if name in small and not variant.is_cuda
+        ]
+        count = len(source.outputs) - ("maps" in source.outputs)
+
+        def launched(*arrays: mx.array) -> list[mx.array]:
+            inputs = [arrays[place] for place in places]
+            for i in lifted:
+                x = inputs[i]
+                inputs[i] = mx.broadcast_to(x[..., None], (*x.shape, _MIN_DEVICE_SIZE))
+            return launch(inputs=inputs, **fixed)[:count]
+
+        return launched
+
+    limit = plan.chip.cores if variant.is_cuda else MAX_THREADGROUPS
+    tiles = problem.tiles(plan.tile.bm, plan.loop == "decode")
+    first = bind(sources[0], (min(tiles, max(1, limit // plan.parts)), plan.parts))
+    if plan.parts == 1:
+        return lambda *arrays: first(*arrays, settings)
+    second = bind(sources[1], (min(math.prod(rows), MAX_THREADGROUPS), 1))
+    return lambda *arrays: second(*arrays, settings, *first(*arrays, settings))

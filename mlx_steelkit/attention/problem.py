@@ -1,0 +1,141 @@
+"""The problem that an attention op poses."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Operand, Shape, ceil_div
+
+# What a launch computes: the forward pass, dQ, or dK and dV.
+Goal = Literal["result", "queries", "keys"]
+
+# The longest length, and the reach of a mask that hides nothing. As in attn/masks.h.
+MAX_LENGTH = 2**29
+
+
+@dataclass(frozen=True)
+class Attention:
+    """softmax(mask(softcap(scale * (Q K^T + Q' K'^T)))) V. Dims are multiples of 8."""
+
+    op: str
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    dim: int
+    value_dim: int
+    dtype: str
+    scale: float = 1.0
+    extra_dim: int = 0  # of Q' and K'
+    key_format: Format | None = None
+    value_format: Format | None = None
+    causal: bool = False
+    window: int = 0  # none
+    softcap: float = 0.0  # none
+    mask: str | None = None  # an array's dtype: "bool" hides, and `dtype` is added
+    sinks: bool = False
+    statistics: bool = False  # the forward pass also gives the parts of the log-sum-exp
+    goal: Goal = "result"
+
+    @property
+    def half(self) -> bool:
+        return ITEM_BYTES[self.dtype] == 2
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.key_format or self.value_format)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How far behind and ahead of its own position a query sees."""
+        behind = min(self.window - 1, MAX_LENGTH) if self.window else MAX_LENGTH
+        return behind, 0 if self.causal else behind
+
+    @property
+    def visible_keys(self) -> int:
+        """That some query may see."""
+        return min(self.keys, self.queries + self.reach[0])
+
+    def tiles(self, bm: int, grouped: bool = False) -> int:
+        """Before keys are split."""
+        if self.goal == "keys":
+            return self.batch * self.kv_heads * ceil_div(self.keys, bm)
+        packed = self.group if grouped else 1
+        return self.batch * self.heads // packed * ceil_div(self.queries * packed, bm)
+
+    def operands(self) -> dict[str, Operand]:
+        """The arrays that a plan's kernels take, by role and in order."""
+        by_query = (self.batch, self.heads, self.queries)
+        by_key = (self.batch, self.kv_heads, self.keys)
+        found = {"q": Operand((*by_query, self.dim), self.dtype)}
+        found |= self._stored("k", by_key, self.dim, self.key_format)
+        found |= self._stored("v", by_key, self.value_dim, self.value_format)
+        if self.extra_dim:
+            found["q_extra"] = Operand((*by_query, self.extra_dim), self.dtype)
+            found["k_extra"] = Operand((*by_key, self.extra_dim), self.dtype)
+        if self.mask:
+            found["mask"] = Operand((*by_query, self.keys), self.mask)
+        if self.goal != "result":
+            found["cotangent"] = Operand((*by_query, self.value_dim), self.dtype)
+            # Contiguous, as `Statistics` in kernels/attention_backward.h.
+            found["recorded"] = Operand((*by_query, 4), "float32")
+        elif self.sinks:
+            found["sinks"] = Operand((self.heads,), self.dtype)
+        return found
+
+    def _stored(
+        self, role: str, lines: Shape, dim: int, format: Format | None
+    ) -> dict[str, Operand]:
+        if format is None:
+            return {role: Operand((*lines, dim), self.dtype)}
+        groups = Operand((*lines, dim // format.group), self.dtype if format.is_affine else "uint8")
+        return {
+            role: Operand((*lines, dim * format.bits // 32), "uint32"),
+            f"{role}_scales": groups,
+            **({f"{role}_biases": groups} if format.is_affine else {}),
+        }
+
+    def results(self) -> dict[str, Operand]:
+        """As they are stored. The first three axes of each are (batch, length, head), except
+        that statistics are (batch, head, query)."""
+        by_query = (self.batch, self.queries, self.heads)
+        by_key = (self.batch, self.keys, self.kv_heads)
+        if self.goal == "queries":
+            return {"of_q": Operand((*by_query, self.dim), self.dtype)}
+        if self.goal == "keys":
+            return {
+                "of_k": Operand((*by_key, self.dim), self.dtype),
+                "of_v": Operand((*by_key, self.value_dim), self.dtype),
+            }
+        found = {"result": Operand((*by_query, self.value_dim), self.dtype)}
+        if self.statistics:
+            found["statistics"] = Operand((self.batch, self.heads, self.queries, 2), "float32")
+        return found
+
+    def without_sizes(self) -> "Attention":
+        """What a kernel's source depends on."""
+        return replace(
+            self,
+            op="",
+            batch=0,
+            heads=0,
+            kv_heads=0,
+            queries=0,
+            keys=0,
+            # A tiny factor would be flushed to zero, and a hidden score times that is NaN.
+            scale=1.0 if self.scale > 1e-30 else -1.0,
+            causal=False,
+            window=0,
+            softcap=float(bool(self.softcap)),
+        )
+
+    def __str__(self) -> str:
+        dims = f"{self.dim}{f'+{self.extra_dim}' if self.extra_dim else ''}"
+        dims += f"/{self.value_dim}" if self.value_dim != self.dim else ""
+        batch = f"{self.batch} x " if self.batch != 1 else ""
+        sizes = f"{batch}{self.heads}:{self.kv_heads} heads {self.queries}x{self.keys}x{dims}"
+        return f"{sizes} {self.dtype} {self.key_format or self.value_format or ''}".rstrip()
