@@ -102,6 +102,7 @@ def test_arm64_computes(on_arm64, checked):
     test_language.test_atomics_across_threadgroups(checked)
     test_simdgroups.test_all_lanes(sim.Run(checked=checked))
     test_simdgroups.test_lanes_meet_again_after_diverging(sim.Run(checked=checked))
+    test_simdgroups.test_products_share_operands_and_results(sim.Run(checked=checked))
     test_calibration.test_steel_gemm(mx.bfloat16, "nt", checked)
 
 

@@ -1,11 +1,19 @@
 """Simdgroup, quad and matrix functions, with all lanes active or only some."""
 
+import functools
+import re
+from collections import Counter
+
 import mlx.core as mx
 import numpy as np
 import pytest
 from sim.harness import launch
 
+from bench import simulator
+from bench.stock_kernels import dense
 from mlx_steelkit import sim
+from mlx_steelkit.sim import kernel, launcher
+from mlx_steelkit.sim.compiler import accumulators, build, toolchain
 
 LANES = np.arange(32)
 QUADS = LANES // 4 * 4
@@ -152,6 +160,135 @@ def test_long_runs_of_multiplies_around_divergent_code(run):
     x = mx.random.randint(-3, 4, (2, 8, 8)).astype(mx.float32)
     out = launch(source, threads=64, size=128, run=run, x=x)
     assert mx.array_equal(out.reshape(2, 8, 8), 2 * sum(range(40)) * x @ mx.ones((8, 8)) @ x)
+
+
+def test_products_share_operands_and_results(run):
+    """More matrices than a batch holds, and results that are read as a, as b and twice as c."""
+    source = """
+        simdgroup_float8x8 a, p, q, r, sum(0);
+        simdgroup_load(a, x);
+        simdgroup_multiply(p, a, a);
+        simdgroup_multiply_accumulate(q, p, a, p);
+        simdgroup_multiply_accumulate(r, a, q, p);
+        #pragma unroll
+        for (int n = 0; n < 150; n++) {
+            simdgroup_multiply_accumulate(sum, a, simdgroup_float8x8(float(n)), sum);
+        }
+        simdgroup_store(p, out);
+        simdgroup_store(q, out + 64);
+        simdgroup_store(r, out + 128);
+        simdgroup_store(sum, out + 192);
+    """
+    x = mx.random.randint(-3, 4, (8, 8)).astype(mx.float32)
+    p = x @ x
+    expected = mx.stack([p, p @ x + p, x @ (p @ x + p) + p, sum(range(150)) * x])
+    assert mx.array_equal(launch(source, threads=32, size=256, run=run, x=x), expected.flatten())
+
+
+# Each adds multiples of `a` to s and t, which start as 1 and 2 times `a`. n is 3.
+LOOPS = {
+    "plain": ("FOR(n) { ADD(s); SYNC; ADD(s); ADD(t); }", 7, 5),
+    "never entered": ("FOR(n - 3) ADD(s);", 1, 2),
+    "one after another": ("FOR(n) ADD(s); FOR(n) { ADD(s); ADD(t); }", 7, 5),
+    "nested": ("FOR(n) { ADD(s); FOR(n) ADD(s); }", 13, 2),
+    "restarted": ("FOR(n) { s = a; FOR(n) ADD(s); MMA(t, s, one, t); }", 4, 14),
+    "from one start": ("FOR(n) { FOR(n) { MMA(t, a, one, s); SYNC; } s = t; }", 4, 4),
+    "conditional": ("FOR(n) { if (k != 1) ADD(s); ADD(t); }", 3, 5),
+    "left early": ("FOR(n) { ADD(s); if (k == n - 2) break; ADD(t); }", 3, 3),
+    "read on the way": ("FOR(n) { MMA(t, s, one, t); ADD(s); }", 4, 8),
+    "previous value": ("FOR(n) { t = s; ADD(s); }", 4, 3),
+    "swapped": ("FOR(n) { ADD(s); auto u = s; s = t; t = u; }", 3, 3),
+    "around a call": ("FOR(n) { t = added(t, a, n); ADD(s); }", 4, 11),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_sums_carried_by_unchecked_loops(name):
+    loop, s, t = LOOPS[name]
+    header = """
+        #define FOR(count) _Pragma("nounroll") for (int k = 0; k < (count); k++)
+        #define SYNC threadgroup_barrier(mem_flags::mem_threadgroup)
+        #define MMA simdgroup_multiply_accumulate
+        #define ADD(sum) MMA(sum, a, one, sum)
+        [[gnu::noinline]]
+        simdgroup_float8x8 added(simdgroup_float8x8 s, simdgroup_float8x8 a, int n) {
+            simdgroup_float8x8 one(1);
+            FOR(n) ADD(s);
+            return s;
+        }
+    """
+    source = f"""
+        simdgroup_float8x8 a, one(1);
+        simdgroup_load(a, x);
+        simdgroup_float8x8 s = a, t = a * simdgroup_float8x8(2);
+        {loop}
+        simdgroup_store(s, out);
+        simdgroup_store(t, out + 64);
+    """
+    x, run = mx.arange(64.0), sim.Run(checked=False)
+    out = launch(source, header, threads=32, size=128, run=run, x=x, n=mx.array(3))
+    assert mx.array_equal(out, mx.concatenate([s * x, t * x]))
+
+
+@pytest.mark.parametrize(("otherwise", "found"), [("exit", 1), ("step", 0)])
+def test_sum_stays_only_if_each_step_passes_the_header(otherwise, found):
+    """A step that repeats itself starts from the same sum again, so must not overwrite it."""
+    blocks = {
+        "entry": ["  br label %header"],
+        "header": ["  %s = phi double [ %x, %entry ], [ %t, %step ]", "  br label %step"],
+        "step": [
+            "  %t = call double @__sim_mma(double %a, double %b, double %s)",
+            f"  br i1 %more, label %header, label %{otherwise}",
+        ],
+        "exit": ["  ret void"],
+    }
+    assert len(list(accumulators.find(blocks, Counter({"%s": 2, "%t": 2})))) == found
+
+
+def test_loop_with_more_sums_than_slots():
+    source = """
+        #define EACH _Pragma("unroll") for (int j = 0; j < 140; j++)
+        simdgroup_float8x8 a, sums[140];
+        simdgroup_load(a, x);
+        EACH sums[j] = make_filled_simdgroup_matrix<float, 8, 8>(j);
+        for (int k = 0; k < n; k++) EACH simdgroup_multiply_accumulate(sums[j], a, a, sums[j]);
+        EACH simdgroup_store(sums[j], out + 64 * j);
+    """
+    x, run = mx.arange(64.0).reshape(8, 8), sim.Run(checked=False)
+    out = launch(source, threads=32, size=64 * 140, run=run, x=x, n=mx.array(3))
+    assert mx.array_equal(out.reshape(140, 8, 8), 3 * x @ x + mx.arange(140).reshape(-1, 1, 1))
+
+
+@pytest.mark.parametrize("cpu", ["x86_64", "aarch64"])
+@pytest.mark.parametrize(
+    "product",
+    [simulator.kit, functools.partial(dense.gemm, tile=simulator.TILE)],
+    ids=["kit", "MLX"],
+)
+def test_gemm_step_is_one_batch(product, cpu, monkeypatch):
+    """The simulator's speed rests on this: one switch, and no copy of a sum, for a step of K."""
+    programs = []
+
+    class Recorded(launcher.Variant):
+        def __init__(self, signature, macos, *rest):
+            super().__init__(signature, macos, *rest)
+            programs.append((signature.program, macos))
+
+    def launch_afresh(self, *arguments, launch=kernel.Kernel.launch, **keywords):
+        monkeypatch.setattr(self, "_variants", {})
+        return launch(self, *arguments, **keywords)
+
+    monkeypatch.setattr(launcher, "Variant", Recorded)
+    monkeypatch.setattr(kernel.Kernel, "launch", launch_afresh)
+    product(sim.Run(checked=False), mx.ones((64, 208)), mx.ones((208, 64)))
+
+    target = toolchain.Target(cpu, "linux")
+    code = build._batched(build._compile(*programs[0], False, target)[0], target)
+    blocks = map("\n".join, accumulators.split_blocks(code.splitlines()).values())
+    (step,) = (block for block in blocks if "call i64 @__sim_multiply(" in block)
+    # A simdgroup has 4x4 sums, and a step has 2 x 4 fragments of each of A and B.
+    assert re.findall(r"call i64 @__sim_multiply\(.*, i32 (\d+)\)", step) == ["32"]
+    assert len(re.findall(r"store .*, ptr %sim\.slot", step)) == 16
 
 
 def test_matrix_lane_layout():

@@ -136,14 +136,22 @@ def _compile(
 
 
 def _assemble(code: str, checked: bool, target: Target, output: Path) -> None:
-    clang = ["clang", *target.flags, "-O0" if checked else "-O2", "-w", "-x", "ir", "-"]
+    clang = _backend(checked, target)
     if not checked and "@__sim_mma(" in code:
-        optimise = ["-fno-discard-value-names", "-S", "-emit-llvm", "-o", "-"]
-        module = ir.Module(toolchain.run([*clang, *optimise], code))
-        batching.batch_mmas(module)
-        code = module.render(metadata=True)
+        code = _batched(code, target)
         clang += ["-Xclang", "-disable-llvm-passes"]
     toolchain.run([*clang, "-c", "-o", output], code)
+
+
+def _batched(code: str, target: Target) -> str:
+    optimise = ["-fno-discard-value-names", "-S", "-emit-llvm", "-o", "-"]
+    module = ir.Module(toolchain.run([*_backend(False, target), *optimise], code))
+    batching.batch_mmas(module)
+    return module.render(metadata=True)
+
+
+def _backend(checked: bool, target: Target) -> list[str]:
+    return ["clang", *target.flags, "-O0" if checked else "-O2", "-w", "-x", "ir", "-"]
 
 
 def _frontend(checked: bool, target: Target) -> list[str | Path]:

@@ -11,6 +11,7 @@ from .ir import NAME, Function, Module
 
 _WRITES, _ATOMIC, _READS = 1, 2, 4  # as in runtime/memory.cpp
 _RED_ZONE_WORDS = 8
+_LINE = "%sim.line"  # where the thread keeps its source line
 
 _POINTER = rf"ptr (?P<pointer>%{NAME}|null|inttoptr \([^()]*\))"
 _ORDERING = r'(?: syncscope\("\w*"\))?(?: \w+)*, align (?P<align>\d+)'
@@ -46,10 +47,12 @@ _SIZES = {"ptr": 8, "half": 2, "bfloat": 2, "float": 4, "double": 8}
 def instrument(module: Module) -> None:
     for function in module.functions:
         function.body = list(_Instrumenter(module).rewrite(function))
+        if any(text.endswith(_LINE) for text in function.body):
+            function.body.insert(1, f"  {_LINE} = call ptr @__sim_line()")
     module.declare(
         "ptr @__sim_access(ptr, i64, i32, i32, i32)",
         "void @__sim_mark_red_zone(ptr, i64, i1 zeroext)",
-        "void @__sim_at(i32)",
+        "ptr @__sim_line()",
     )
 
 
@@ -83,7 +86,7 @@ class _Instrumenter:
             yield from (_mark(zone, "false") for zone in self.red_zones)
         elif (opcode == "call" or "!llvm.loop" in text) and (line := self.module.line(text)):
             # So that a hang, a crash or a fault inside the library has a line.
-            yield f"  call void @__sim_at(i32 {line})"
+            yield f"  store volatile i32 {line}, ptr {_LINE}"
         yield text
 
     def _local(self, text: str, result: str) -> Iterator[str]:

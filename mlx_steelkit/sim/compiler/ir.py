@@ -39,6 +39,13 @@ class Module:
     def declare(self, *declarations: str) -> None:
         self._declarations += (f"declare {declaration}\n" for declaration in declarations)
 
+    def constant(self, content: bytes) -> str:
+        """Adds an array of bytes, and returns its name."""
+        name = f"@sim.constant.{len(self._declarations)}"
+        text = "".join(f"\\{byte:02X}" for byte in content)
+        self._declarations.append(f'{name} = private constant [{len(content)} x i8] c"{text}"\n')
+        return name
+
     def undefined(self) -> list[str]:
         """The C++ functions that are called but have no body."""
         return re.findall(r"^declare [^@\n]*@(_Z\w+)\(", "".join(self._between), re.MULTILINE)

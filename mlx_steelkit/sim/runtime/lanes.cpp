@@ -66,24 +66,31 @@ void combine(Fiber* lanes, u32 active, u32 packed) {
 }
 
 // Each element is a chain of fused multiply-adds in k order, starting from c.
-void multiply(Product& product) {
+void multiply(Slot* slots, Product product) {
   using Row = float __attribute__((ext_vector_type(8)));
-  auto* a = reinterpret_cast<const float*>(product.a);
-  Row b[8], c[8];
-  __builtin_memcpy(b, product.b, sizeof(b));
-  __builtin_memcpy(c, product.c, sizeof(c));
-#pragma unroll
-  for (u32 i = 0; i < 8; i++) {
-    for (u32 k = 0; k < 8; k++) c[i] = __builtin_elementwise_fma(Row(a[i * 8 + k]), b[k], c[i]);
+  auto* a = reinterpret_cast<const float*>(slots + product.a);
+  auto* b = reinterpret_cast<const Row*>(slots + product.b);
+  auto* c = reinterpret_cast<const Row*>(slots + product.c);
+  auto* d = reinterpret_cast<Row*>(slots + product.d);
+  Row sums[8];
+  for (u32 i = 0; i < 8; i++) sums[i] = c[i];
+  // Unrolled only in part, so that the eight chains stay interleaved and in registers.
+#pragma unroll 4
+  for (u32 k = 0; k < 8; k++) {
+    for (u32 i = 0; i < 8; i++) {
+      sums[i] = __builtin_elementwise_fma(Row(a[i * 8 + k]), b[k], sums[i]);
+    }
   }
-  __builtin_memcpy(product.c, c, sizeof(c));
+  for (u32 i = 0; i < 8; i++) d[i] = sums[i];
 }
 
 } // namespace
 
 void multiply_matrices(Worker& worker, Fiber* lanes) {
   u32 count = lanes->detail;
-  for (u32 i = 0; i < count; i++) multiply(worker.products[lanes->index / kLanes][i]);
+  auto* products = reinterpret_cast<const Product*>(lanes->operand);
+  Slot* slots = worker.slots[lanes->index / kLanes];
+  for (u32 i = 0; i < count; i++) multiply(slots, products[i]);
   worker.report->mma_flops += count * 2 * 8 * 8 * 8;
 }
 

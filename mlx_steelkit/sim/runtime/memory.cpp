@@ -286,8 +286,8 @@ void __sim_mark_red_zone(u64* zone, u64 words, bool live) {
   for (u64 i = 0; i < words; i++) zone[i] = live ? kRedZone ^ u64(zone + i) : 0;
 }
 
-void __sim_at(u32 line) {
-  this_worker().current->line = line;
+u32* __sim_line() {
+  return &this_worker().current->line;
 }
 
 void __ubsan_handle_out_of_bounds(const SanitizerSite* site, u64 index) {

@@ -16,6 +16,8 @@ extern "C" __sim::u64 __sim_switch(void** from, void* to, __sim::u64 result);
 namespace __sim {
 namespace {
 
+constexpr u32 kAllLanes = ~0u;
+
 u32 smaller(u32 a, u32 b) {
   return a < b ? a : b;
 }
@@ -59,8 +61,24 @@ struct Simdgroup {
   }
 };
 
+// The usual case, which needs no ordering: a whole simdgroup waits at one place.
+bool is_converged(const Worker& worker, Simdgroup simd) {
+  const Fiber& first = *simd.lanes;
+  if (simd.count < kLanes || first.wait == Wait::finished) return false;
+  for (u32 lane = 1; lane < kLanes; lane++) {
+    if (simd.lanes[lane].wait != first.wait || simd.lanes[lane].depth != first.depth) return false;
+  }
+  const Path* paths = worker.paths + first.index;
+  u64 difference = 0;
+  for (u32 i = 0; i < smaller(first.depth, kMaxDepth); i++) {
+    for (u32 lane = 1; lane < kLanes; lane++) difference |= paths[lane][i] ^ paths[0][i];
+  }
+  return !difference;
+}
+
 // The lanes that are earliest in the program, as a mask. The others wait for them.
 u32 active_lanes(const Worker& worker, Simdgroup simd) {
+  if (is_converged(worker, simd)) return kAllLanes;
   const Fiber* first = nullptr;
   u32 active = 0;
   for (u32 lane = 0; lane < simd.count; lane++) {
@@ -73,6 +91,7 @@ u32 active_lanes(const Worker& worker, Simdgroup simd) {
 }
 
 void require_all(Worker& worker, Simdgroup simd, u32 active, Fiber& waiting) {
+  if (active == kAllLanes) return;
   for (u32 lane = 0; lane < simd.count; lane++) {
     bool absent = !(active >> lane & 1);
     if (absent && !excused(simd.lanes[lane], waiting)) diverged(worker, waiting, &simd.lanes[lane]);
@@ -81,6 +100,11 @@ void require_all(Worker& worker, Simdgroup simd, u32 active, Fiber& waiting) {
 
 // Links the lanes in `active`, and returns the first.
 Fiber* chain(Fiber* lanes, u32 active) {
+  if (active == kAllLanes) {
+    for (u32 lane = 0; lane < kLanes - 1; lane++) lanes[lane].next = &lanes[lane + 1];
+    lanes[kLanes - 1].next = nullptr;
+    return lanes;
+  }
   Fiber* first = nullptr;
   for (int lane = kLanes - 1; lane >= 0; lane--) {
     if (active >> lane & 1) {
@@ -257,11 +281,11 @@ void run_threadgroup(Worker& worker, u64 group) {
   for (u32 thread = 0; thread < worker.threads; thread++) {
     worker.fibers[thread] = {
         .stack_pointer = fresh_stack(worker, thread),
-        .operands = worker.products[thread / kLanes][0].a + matrix_pair(thread % kLanes),
+        .operands = worker.slots[thread / kLanes][0].pairs + matrix_pair(thread % kLanes),
         .index = thread};
   }
   for (u32 thread = 0; thread < worker.threads; thread += kLanes) {
-    worker.at_barrier[thread / kLanes] = ~0u >> (kLanes - Simdgroup(worker, thread).count);
+    worker.at_barrier[thread / kLanes] = kAllLanes >> (kLanes - Simdgroup(worker, thread).count);
   }
   memset(worker.threadgroup_memory, 0xff, job.threadgroup_bytes);
   begin_history(worker);
@@ -331,22 +355,23 @@ u64 __sim_uniform(u64 value) {
   return suspend(Wait::uniform, value);
 }
 
-u64* __sim_operands() {
+Pair* __sim_operands() {
   return this_worker().current->operands;
 }
 
-// Completes the first `count` products of this simdgroup.
-u64 __sim_multiply(u32 count) {
-  return suspend(Wait::mma, 0, count);
+// Completes `count` products, in order, on this simdgroup's slots.
+u64 __sim_multiply(const Product* products, u32 count) {
+  return suspend(Wait::mma, u64(products), count);
 }
 
-u64 __sim_mma(u64 a, u64 b, u64 c) {
-  u64* operands = __sim_operands();
-  operands[0] = a;
-  operands[kLanes] = b;
-  operands[2 * kLanes] = c;
-  __sim_multiply(1);
-  return operands[2 * kLanes];
+Pair __sim_mma(Pair a, Pair b, Pair c) {
+  static constexpr Product product{0, 1, 2, 2};
+  Pair* operands = __sim_operands();
+  operands[product.a * kLanes] = a;
+  operands[product.b * kLanes] = b;
+  operands[product.c * kLanes] = c;
+  __sim_multiply(&product, 1);
+  return operands[product.d * kLanes];
 }
 
 u64 __sim_gather(Scope scope, u64 argument) {

@@ -18,7 +18,7 @@ constexpr u64 kStackBytes = 1ul << 18;  // including the guard
 constexpr u64 kGuardBytes = 1ul << 16;
 constexpr u32 kThreadgroupCapacity = 1 << 16;  // 32 KB, and padding between variables
 constexpr u32 kMaxDepth = 62;
-constexpr u32 kMaxBatch = 32;  // MMAs for one switch; see compiler/batching.py
+constexpr u32 kSlots = 256;  // matrices for one switch; see compiler/batching.py
 constexpr int kMaxTile = 512;  // rows or columns of a tensor operation
 
 constexpr u32 kWrites = 1, kAtomic = 2, kReads = 4;  // as in compiler/instrument.py
@@ -38,12 +38,17 @@ enum class Wait : u32 {
   finished,
 };
 
-// The row-major operands of an MMA, as pairs of floats. The result replaces c.
-struct alignas(64) Product {
-  u64 a[kLanes], b[kLanes], c[kLanes];
+// An operand or a result of an MMA, row-major. Each lane owns one pair.
+struct alignas(64) Slot {
+  Pair pairs[kLanes];
 };
 
-// The same for a tensor operation.
+// The slots of d = a b + c.
+struct Product {
+  u8 a, b, c, d;
+};
+
+// The row-major operands of a tensor operation.
 struct alignas(64) Tiles {
   float left[kMaxTile * kMaxTile], right[kMaxTile * kMaxTile];
   union {
@@ -56,7 +61,7 @@ struct alignas(64) Fiber {
   void* stack_pointer;
   Fiber* next;  // the next lane to run before the scheduler is needed
   u64 operand, result;
-  u64* operands;  // this lane's pair in the a of its simdgroup's first Product
+  Pair* operands;  // this lane's pair in its simdgroup's first Slot
   Wait wait;
   u32 detail;  // source lane, mem_flags, a packed Combine or a count of MMAs
   u32 index;
@@ -97,7 +102,7 @@ struct Worker {
   u32 guarded_stacks;
   bool gathering;  // the current fiber may touch the other fibers' stacks
 
-  Product products[kMaxThreads / kLanes][kMaxBatch];
+  Slot slots[kMaxThreads / kLanes][kSlots];
   Tiles tiles;
   u64 gathered[kMaxThreads];
   Fiber fibers[kMaxThreads];

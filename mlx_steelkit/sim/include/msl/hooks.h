@@ -1,5 +1,5 @@
-// What compiled kernels call in the runtime. Both sides include this file, so only
-// scalars cross the boundary: one side is C++ for OpenCL and the other plain C++.
+// What compiled kernels call in the runtime. Both sides include this file, so no
+// struct crosses the boundary: one side is C++ for OpenCL and the other plain C++.
 
 #ifndef __SIM_HOOKS_H
 #define __SIM_HOOKS_H
@@ -11,6 +11,9 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long;
 using i64 = long;
+
+// Not a u64, which the optimiser would split in two and join again at each MMA.
+using Pair = float __attribute__((ext_vector_type(2)));
 
 enum class Scope : u32 { simd, group };
 
@@ -57,7 +60,7 @@ __sim::u64 __sim_combine(__sim::u32 bits, __sim::Combine how, __sim::Number type
 __sim::u64 __sim_uniform(__sim::u64 value);
 
 // d = a b + c on 8x8 matrices. Each lane passes two floats of each, and gets two of d.
-__sim::u64 __sim_mma(__sim::u64 a, __sim::u64 b, __sim::u64 c);
+__sim::Pair __sim_mma(__sim::Pair a, __sim::Pair b, __sim::Pair c);
 
 // A collective operation of any kind, which every thread in scope must reach. The first
 // thread gets the address of a table of each thread's `argument`, and the others get 0.

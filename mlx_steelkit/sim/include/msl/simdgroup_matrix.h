@@ -10,14 +10,14 @@ struct alignas(2 * sizeof(T)) LaneElements {
   thread T& operator[](int i) { return pair[i]; }
   const thread T& operator[](int i) const { return pair[i]; }
 
-  u64 as_floats() const {
-    if constexpr (__is_same(T, float)) return __builtin_bit_cast(u64, *this);
-    else return as_type<u32>(float(pair[0])) | u64(as_type<u32>(float(pair[1]))) << 32;
+  Pair as_floats() const {
+    if constexpr (__is_same(T, float)) return *reinterpret_cast<const thread Pair*>(this);
+    else return Pair{float(pair[0]), float(pair[1])};
   }
 
-  void from_floats(u64 bits) {
-    if constexpr (__is_same(T, float)) *this = __builtin_bit_cast(LaneElements, bits);
-    else *this = {T(as_type<float>(u32(bits))), T(as_type<float>(u32(bits >> 32)))};
+  void from_floats(Pair floats) {
+    if constexpr (__is_same(T, float)) *reinterpret_cast<thread Pair*>(this) = floats;
+    else *this = {T(floats[0]), T(floats[1])};
   }
 };
 
@@ -90,14 +90,21 @@ template <typename D, typename A, typename B, typename C>
 void simdgroup_multiply_accumulate(
     thread simdgroup_matrix<D, 8, 8>& d, simdgroup_matrix<A, 8, 8> a,
     simdgroup_matrix<B, 8, 8> b, simdgroup_matrix<C, 8, 8> c) {
-  d.__elements.from_floats(
-      __sim_mma(a.__elements.as_floats(), b.__elements.as_floats(), c.__elements.as_floats()));
+  if constexpr (__is_same(D, float) && __is_same(A, D) && __is_same(B, D) && __is_same(C, D)) {
+    // A checked kernel inlines nothing, and would pay for each call of as_floats.
+    using Floats = thread __sim::Pair*;
+    *Floats(&d) = __sim_mma(*Floats(&a), *Floats(&b), *Floats(&c));
+  } else {
+    d.__elements.from_floats(
+        __sim_mma(a.__elements.as_floats(), b.__elements.as_floats(), c.__elements.as_floats()));
+  }
 }
 
 template <typename D, typename A, typename B>
 void simdgroup_multiply(
     thread simdgroup_matrix<D, 8, 8>& d, simdgroup_matrix<A, 8, 8> a, simdgroup_matrix<B, 8, 8> b) {
-  d.__elements.from_floats(__sim_mma(a.__elements.as_floats(), b.__elements.as_floats(), 0));
+  d.__elements.from_floats(
+      __sim_mma(a.__elements.as_floats(), b.__elements.as_floats(), __sim::Pair{}));
 }
 
 template <typename T>
