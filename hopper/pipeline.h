@@ -14,12 +14,14 @@ STEELKIT_FUNC void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Three warpgroups start with 168 registers each. Two have all that a thread can use.
+// Three warpgroups start with 168 registers each, and four with 128. Two have all that a thread can
+// use.
 template <int ConsumerWarps, int Count>
 STEELKIT_FUNC void set_registers() {
-  if constexpr (ConsumerWarps == 8 && Count < 168) {
+  constexpr int kStart = ConsumerWarps == 12 ? 128 : ConsumerWarps == 8 ? 168 : Count;
+  if constexpr (Count < kStart) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count) : "memory");
-  } else if constexpr (ConsumerWarps == 8 && Count > 168) {
+  } else if constexpr (Count > kStart) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count) : "memory");
   }
 }
@@ -40,6 +42,12 @@ struct Barrier {
   STEELKIT_FUNC void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address),
                  "r"(bytes)
+                 : "memory");
+  }
+
+  // The same, without arriving.
+  STEELKIT_FUNC void expect(int bytes) const {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
   }
 

@@ -14,9 +14,10 @@
 #define STEELKIT_NAMES64 STEELKIT_NAMES32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define STEELKIT_NAMES128 STEELKIT_NAMES64 \
+#define STEELKIT_NAMES96 STEELKIT_NAMES64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define STEELKIT_NAMES128 STEELKIT_NAMES96 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
@@ -25,6 +26,7 @@
 #define STEELKIT_SUMS16(i) STEELKIT_SUMS8(i), STEELKIT_SUMS8(i + 8)
 #define STEELKIT_SUMS32(i) STEELKIT_SUMS16(i), STEELKIT_SUMS16(i + 16)
 #define STEELKIT_SUMS64(i) STEELKIT_SUMS32(i), STEELKIT_SUMS32(i + 32)
+#define STEELKIT_SUMS96(i) STEELKIT_SUMS64(i), STEELKIT_SUMS32(i + 64)
 #define STEELKIT_SUMS128(i) STEELKIT_SUMS64(i), STEELKIT_SUMS64(i + 64)
 
 #define STEELKIT_WGMMA_AS(type, n, count, inputs, ...)                                   \
@@ -66,33 +68,45 @@ struct WarpgroupMMA {
 
   float sums[N / 2] = {};
 
+  // For sums that the first product overwrites: no instruction sets them.
+  static STEELKIT_FUNC WarpgroupMMA unset() {
+    WarpgroupMMA mma;
+    STEELKIT_UNROLL
+    for (float& sum : mma.sums) {
+      asm volatile("" : "=f"(sum));
+    }
+    return mma;
+  }
+
   STEELKIT_FUNC void begin() {
     pin();
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   }
 
-  // sums += A B over 16 steps of K, given Slab descriptors.
-  template <bool KMajorA, bool KMajorB>
+  // sums += A B over 16 steps of K, given Slab descriptors. Without `Keep`, sums = A B.
+  template <bool KMajorA, bool KMajorB, bool Keep = true>
   STEELKIT_FUNC void add(ulong a, ulong b) {
     static_assert(N == 32 || N == 64 || N == 128 || N == 256,
                   "BN must be 32, 64, 128 or 256, or half of that in a gated product");
-#define STEELKIT_INPUTS "l"(a), "l"(b), "n"(int(!KMajorA)), "n"(int(!KMajorB))
-    STEELKIT_WGMMA(32, 16, "%16, %17, 1, 1, 1, %18, %19", STEELKIT_INPUTS)
-    STEELKIT_WGMMA(64, 32, "%32, %33, 1, 1, 1, %34, %35", STEELKIT_INPUTS)
-    STEELKIT_WGMMA(128, 64, "%64, %65, 1, 1, 1, %66, %67", STEELKIT_INPUTS)
-    STEELKIT_WGMMA(256, 128, "%128, %129, 1, 1, 1, %130, %131", STEELKIT_INPUTS)
+#define STEELKIT_INPUTS "l"(a), "l"(b), "n"(int(Keep)), "n"(int(!KMajorA)), "n"(int(!KMajorB))
+    STEELKIT_WGMMA(32, 16, "%16, %17, %18, 1, 1, %19, %20", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(64, 32, "%32, %33, %34, 1, 1, %35, %36", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(128, 64, "%64, %65, %66, 1, 1, %67, %68", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(256, 128, "%128, %129, %130, 1, 1, %131, %132", STEELKIT_INPUTS)
 #undef STEELKIT_INPUTS
   }
 
-  // The same with A in registers, and B K-major. a[2 j + h] is the pair of steps from
+  // The same with A in registers. a[2 j + h] is the pair of steps from
   // 8 j + 2 (lane % 4), in row lane / 4 + 8 h of the warp's.
+  template <bool KMajorB = true>
   STEELKIT_FUNC void add(const uint (&a)[4], ulong b) {
-#define STEELKIT_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
-    STEELKIT_WGMMA(16, 8, "{%8, %9, %10, %11}, %12, 1, 1, 1, 0", STEELKIT_INPUTS)
-    STEELKIT_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, 1, 1, 1, 0", STEELKIT_INPUTS)
-    STEELKIT_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", STEELKIT_INPUTS)
-    STEELKIT_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", STEELKIT_INPUTS)
-    STEELKIT_WGMMA(256, 128, "{%128, %129, %130, %131}, %132, 1, 1, 1, 0", STEELKIT_INPUTS)
+#define STEELKIT_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(!KMajorB))
+    STEELKIT_WGMMA(16, 8, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(192, 96, "{%96, %97, %98, %99}, %100, 1, 1, 1, %101", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(256, 128, "{%128, %129, %130, %131}, %132, 1, 1, 1, %133", STEELKIT_INPUTS)
 #undef STEELKIT_INPUTS
   }
 
@@ -115,7 +129,6 @@ struct WarpgroupMMA {
     pin();
   }
 
- private:
   // The compiler cannot see that wgmma writes late: keep it from moving the sums across here.
   STEELKIT_FUNC void pin() {
     STEELKIT_UNROLL

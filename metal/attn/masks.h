@@ -66,6 +66,20 @@ struct Band {
   }
 };
 
+// mask.sees(at), for a key that may be past the last of `keys`.
+template <typename Mask>
+STEELKIT_FUNC bool sees_within(const thread Mask& mask, Place at, int keys) {
+  const bool seen = mask.sees({at.batch, at.head, at.query, lesser(at.key, keys - 1)});
+  return seen && at.key < keys;
+}
+
+// A band makes one comparison of it: the rest is the same along a row.
+STEELKIT_FUNC bool sees_within(const thread Band& band, Place at, int keys) {
+  const int from = at.query + band.low;
+  const int to = greater(from, lesser(at.query + band.high + 1, keys));
+  return uint(at.key - from) < uint(to - from);
+}
+
 // Sees what both a band and a test with sees(at) do. Only the band skips blocks.
 template <typename Test>
 struct Tested {

@@ -71,12 +71,11 @@ struct Attention {
 
   // A key past the last gets some score. In a block that is not whole, sees() hides it.
   STEELKIT_FUNC float score(float qk, Place row, int key) const thread {
-    return function.apply(qk, inside(row, key));
+    return function.apply(qk, {row.batch, row.head, row.query, lesser(key, in.sizes.keys - 1)});
   }
 
   STEELKIT_FUNC bool sees(Place row, int key) const thread {
-    const bool seen = mask.sees(inside(row, key));
-    return seen && key < in.sizes.keys;
+    return sees_within(mask, {row.batch, row.head, row.query, key}, in.sizes.keys);
   }
 
   STEELKIT_FUNC float factor() const thread { return function.factor(); }
@@ -96,10 +95,6 @@ struct Attention {
 
   STEELKIT_FUNC int matrices() const thread {
     return in.sizes.batches * (Grouped ? in.sizes.kv_heads : in.sizes.heads);
-  }
-
-  STEELKIT_FUNC Place inside(Place row, int key) const thread {
-    return {row.batch, row.head, row.query, lesser(key, in.sizes.keys - 1)};
   }
 };
 
