@@ -95,6 +95,12 @@ struct Fragments {
     }
   }
 
+  // Element (row, col) becomes read(row, col).
+  template <typename Read>
+  STEELKIT_FUNC void fill(Read read) thread {
+    each([&](int i, GridCell at) { values[i] = read(at.row, at.col); });
+  }
+
   STEELKIT_FUNC void load_unsafe(View<Element> source) thread {
     each([&](int i, GridCell at) { values[i] = *address(source, at); });
   }
