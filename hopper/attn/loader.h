@@ -6,7 +6,7 @@
 
 #include <steelkit/attn/operands.h>
 #include <steelkit/hopper/attn/panels.h>
-#include <steelkit/hopper/copy.h>
+#include <steelkit/hopper/quant/lines.h>
 #include <steelkit/hopper/quant/pairs.h>
 #include <steelkit/hopper/tma.h>
 #include <steelkit/quant/tensor.h>
@@ -96,7 +96,8 @@ struct Feed {
   }
 };
 
-// A quantized cache is decoded on its way in, a run of codes to a thread.
+// A quantized cache is decoded on its way in. Its last line stands in for those past it, which have
+// no weight.
 template <typename T, typename Block, typename Format, int Owner>
 struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Owner> {
   const QuantizedTensor<Format, 2, true>& array;
@@ -106,20 +107,11 @@ struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Owner> {
 
   STEELKIT_FUNC void
   load(QuantizedView<Format> matrix, int first, uint block, Barrier, Team& team) const {
-    STEELKIT_ROLLED
-    for (uint start = team.index(); start < kRuns; start += kBurst * Team::kThreads) {
-      Packed runs[kBurst];
-      STEELKIT_UNROLL
-      for (int i = 0; i < kBurst; ++i) {
-        runs[i] = read(matrix, first, start + i * Team::kThreads);
-      }
-      STEELKIT_UNROLL
-      for (int i = 0; i < kBurst; ++i) {
-        const uint run = start + i * Team::kThreads;
-        if (kRuns % (kBurst * Team::kThreads) == 0 || run < kRuns) {
-          decode(runs[i], block, run / kRunsPerLine, run % kRunsPerLine * kRun);
-        }
-      }
+    if (matrix.words.has_aligned_rows(4 * kVector)) {
+      matrix.words.col_stride = 1; // now a constant
+      bring<kVector, kBurst>(matrix.from(first, 0), block, team.index());
+    } else {
+      bring<1, 1>(matrix.from(first, 0), block, team.index());
     }
     team.copied = true;
   }
@@ -129,39 +121,54 @@ struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Owner> {
   STEELKIT_CONST int kRun = lesser(32, Format::kGroup);
   STEELKIT_CONST int kWords = kRun * kBits / 32;
   STEELKIT_CONST int kVector = lesser(4, kWords & -kWords);
-  STEELKIT_CONST uint kRunsPerLine = Block::kDim / kRun;
-  STEELKIT_CONST uint kRuns = Block::kLines * kRunsPerLine;
-  STEELKIT_CONST int kBurst = kWords > 4 ? 2 : 4;
+  STEELKIT_CONST int kRunsPerLine = Block::kDim / kRun;
+  STEELKIT_CONST int kAcross = power_of_two_from(kRunsPerLine);
+  STEELKIT_CONST int kDown = Team::kThreads / kAcross;
+  STEELKIT_CONST int kBurst = lesser(Block::kLines / kDown, kWords > 4 ? 2 : 4);
 
   struct Packed {
-    Run<uint, kVector> words[kWords / kVector];
+    uint words[kWords + 1];
     typename Format::Scale scale;
     typename Format::Scale bias;
-
-    STEELKIT_FUNC uint word(int i) const {
-      return i < kWords ? words[i / kVector].values[i % kVector] : 0;
-    }
   };
 
-  static STEELKIT_FUNC Packed read(QuantizedView<Format> matrix, int first, uint run) {
-    const int line = first + run / kRunsPerLine;
-    const int word = run % kRunsPerLine * kWords;
-    const int group = run % kRunsPerLine * kRun / Format::kGroup;
-    Packed packed = {};
-    if (line < matrix.words.rows) {
+  // A thread has the same run of every kDown-th line. No branch parts a burst's loads.
+  template <int Vector, int Burst>
+  static STEELKIT_FUNC void bring(QuantizedView<Format> lines, uint block, uint index) {
+    const int col = index % kAcross * kRun;
+    const int last = lines.words.rows - 1;
+    lines = {
+        lines.words.from(0, index % kAcross * kWords), lines.scales.from(0, col / Format::kGroup),
+        lines.biases.from(0, col / Format::kGroup)};
+    STEELKIT_ROLLED
+    for (int top = index / kAcross; top < Block::kLines && col < Block::kDim; top += Burst * kDown) {
+      Packed runs[Burst] = {};
       STEELKIT_UNROLL
-      for (int i = 0; i < kWords / kVector; ++i) {
-        packed.words[i] = matrix.words.template gathered<kVector>(line, word + i * kVector);
+      for (int i = 0; i < Burst; ++i) {
+        const uint line = lesser(top + i * kDown, last);
+        STEELKIT_UNROLL
+        for (int word = 0; word < kWords; word += Vector) {
+          const Run<uint, Vector> run = lines.words.template run<Vector>(line, word);
+          memcpy(&runs[i].words[word], &run, sizeof(run));
+        }
+        runs[i].scale = *lines.scales.at(line, 0);
+        runs[i].bias = *lines.biases.at(line, 0);
       }
-      packed.scale = *matrix.scales.at(line, group);
-      packed.bias = *matrix.biases.at(line, group);
       // Too few threads load for their latency to hide, so the next block's bytes come to L2 now.
-      const int ahead = lesser(line + Block::kLines, matrix.words.rows - 1);
-      prefetch(matrix.words.at(ahead, word));
-      prefetch(matrix.scales.at(ahead, group));
-      prefetch(matrix.biases.at(ahead, group));
+      // As a loop, this also keeps the assembler from sinking each load to its use.
+      const int end = lesser(Block::kLines + top + Burst * kDown, last + 1);
+      STEELKIT_ROLLED
+      for (int line = Block::kLines + top + col / kRun * kDown; line < end;
+           line += kRunsPerLine * kDown) {
+        prefetch(lines.words.at(line, 0));
+        prefetch(lines.scales.at(line, 0));
+        prefetch(lines.biases.at(line, 0));
+      }
+      STEELKIT_UNROLL
+      for (int i = 0; i < Burst; ++i) {
+        decode(runs[i], block, top + i * kDown, col);
+      }
     }
-    return packed;
   }
 
   static STEELKIT_FUNC void prefetch(const void* address) {
@@ -176,7 +183,7 @@ struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Owner> {
       STEELKIT_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int bit = (piece + 2 * i) * kBits;
-        const uint codes = __funnelshift_r(packed.word(bit / 32), packed.word(bit / 32 + 1), bit);
+        const uint codes = __funnelshift_r(packed.words[bit / 32], packed.words[bit / 32 + 1], bit);
         pairs[i] = decoder(codes & ((1 << 2 * kBits) - 1));
       }
       store_shared(Block::address(block, line, col + piece), pairs);
