@@ -248,3 +248,12 @@ def test_a_conditional_takes_vectors_from_any_address_space():
     ]
     setup = "threadgroup float4 shared; shared = 3;"
     assert not failing(claims, "constant float4 fixed = float4(7);\n", setup, x=mx.arange(8.0))
+
+
+def test_a_pointer_moves_by_a_class_that_converts_to_an_integer():
+    header = "struct Two { operator int() const thread { return 2; } };\nstruct Other {};\n"
+    claims = ["auto p = x; p += Two(); *p == 2", "auto p = x + 7; Two two; p -= two; *p == 5"]
+    assert not failing(claims, header, "", x=mx.arange(8.0))
+    for step in ("Other()", "1.5f", "x"):
+        with pytest.raises(sim.CompileError):
+            launch(f"auto p = x; p += {step}; out[0] = *p;", header, x=mx.arange(8.0))

@@ -19,6 +19,7 @@ _AMBIGUOUS_MEMBER = re.compile(r"call to member function '\w+' is ambiguous")
 _AMBIGUOUS_SUBSCRIPT = "use of overloaded operator '[]' is ambiguous"
 # In Metal a vector is a value, so `c ? device_vector : vector` has no address space to disagree on.
 _VECTOR_BRANCHES = re.compile(r"incompatible operand types \(.*vec<")
+_POINTER_STEP = re.compile(r"invalid operands to binary expression \('[^']*\*[^']*'.* and '")
 _ASSIGNMENT = re.compile(r"(?:[-+*/%&|^]|<<|>>)?=(?!=)")
 
 
@@ -38,6 +39,8 @@ def repair(source: Source, errors: list[Diagnostic]) -> bool:
             wrapped.add(("__sim::in_thread", *_tokens(source, error.ranges[0])))
         elif _VECTOR_BRANCHES.match(error.message):
             wrapped |= {("__sim::by_value", *_tokens(source, span)) for span in error.ranges}
+        elif error.ranges and _POINTER_STEP.match(error.message):
+            wrapped.add(("__sim::offset", *_tokens(source, error.ranges[-1])))
         elif error.ranges and (wrapper := _wrapper(error)):
             wrapped.add((wrapper, *_tokens(source, error.ranges[-1])))
 

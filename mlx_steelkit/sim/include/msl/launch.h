@@ -68,6 +68,10 @@ constexpr auto widened(T value) {
   else return value;
 }
 
+// What a pointer is moved by. For `+=` and `-=`, clang does not look for a class's conversion.
+template <typename T>
+constexpr metal::conditional_t<__is_class(T), long, T> offset(T steps) { return steps; }
+
 // A temporary, as an object in thread memory.
 template <typename T>
 constexpr thread T& in_thread(thread T&& temporary) { return temporary; }
