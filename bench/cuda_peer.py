@@ -4,7 +4,8 @@ import functools
 import importlib.util
 import itertools
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 CALLS = 21
 
@@ -51,6 +52,48 @@ def gelu_linear(m: int, n: int, k: int, copies: int) -> Callable[[], None]:
         torch.cuda.synchronize()
 
     return call
+
+
+def attention(
+    shapes: Sequence[tuple[int, ...]], function: Callable[..., Any], backward: bool, copies: int
+) -> Callable[[], None]:
+    """Calls `function` on a q, k and v of these shapes, and with `backward` takes its gradients."""
+    import torch
+
+    def random(shape: tuple[int, ...]) -> "torch.Tensor":
+        return torch.randn(*shape, device="cuda").bfloat16().requires_grad_(backward)
+
+    feed = itertools.cycle([[random(shape) for shape in shapes] for _ in range(copies)])
+    cotangent = random(shapes[0]).detach()
+
+    def call() -> None:
+        arrays = next(feed)
+        result = function(*arrays)
+        if backward:
+            torch.autograd.grad(result, arrays, cotangent)
+        torch.cuda.synchronize()
+
+    return call
+
+
+def causal_attention(q: Any, k: Any, v: Any) -> Any:
+    """PyTorch's own choice of kernel. A lone query sees every key."""
+    import torch.nn.functional as functional
+
+    is_causal = q.shape[2] > 1
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
+
+
+def flex_attention(variant: Callable[[Any], tuple[Any, Any]], length: int) -> Callable[..., Any]:
+    """Compiled. `variant` takes an array library, and gives a score_mod and a mask_mod."""
+    import torch
+    from torch.nn.attention import flex_attention as flex
+
+    with torch.device("cuda"):
+        score_mod, mask_mod = variant(torch)
+    blocks = flex.create_block_mask(mask_mod, None, None, length, length)
+    compiled = torch.compile(flex.flex_attention, dynamic=False)
+    return functools.partial(compiled, score_mod=score_mod, block_mask=blocks, enable_gqa=True)
 
 
 def kernel_times(calls: Mapping[str, Callable[[], None]]) -> dict[str, float]:

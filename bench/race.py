@@ -21,6 +21,7 @@ SHORT_ROUNDS = 150  # where the noisy host sets the time
 # Below this MLX's own overhead hides the kernel, so a row is judged by kernel time.
 SHORT_US = 100
 ROTATION_BYTES = 160 * 2**20  # well past any L2
+RESULT_BYTES = 4 * 2**30  # of one round, so that an evaluation's fixed cost is shared out
 AUTO_SLACK = 1.05
 
 Function = Callable[..., mx.array]
@@ -35,6 +36,7 @@ class Case:
     stock: Mapping[str, Function]  # the ways to the same result; the fastest is the baseline
     count_wrong: Callable[..., int]  # given the plan, the kit's result and the operands
     peer: Callable[[int], Callable[[], None]] | None = None  # given how many copies to rotate
+    beats_peer: bool = False  # the kit's kernel time must be under the peer's
 
 
 @dataclass
@@ -48,13 +50,15 @@ class Result:
     kernel_us: dict[str, float]
     extra_bytes: int
     moved_bytes: int  # of the operands and the result
+    beats_peer: bool
 
     def misses(self) -> list[str]:
-        wall, target = self.wall_us, self.target or 0
-        is_short = min(wall["kit"], wall["stock"]) < SHORT_US and bool(self.kernel_us)
+        wall, kernel, target = self.wall_us, self.kernel_us, self.target or 0
+        is_short = min(wall["kit"], wall["stock"]) < SHORT_US and bool(kernel)
         missed = {
             "wall clock": speedup(wall) < (min(target, 1) if is_short else target),
-            "kernel time": is_short and speedup(self.kernel_us) < target,
+            "kernel time": is_short and speedup(kernel) < target,
+            "peer": self.beats_peer and kernel.get("kit", 0) >= kernel.get("torch", math.inf),
             "auto": wall["auto"] > AUTO_SLACK * min(wall["kit"], wall["stock"]),
         }
         return [name for name, is_missed in missed.items() if is_missed]
@@ -75,11 +79,11 @@ def measure(case: Case) -> Result:
     mx.eval(copies)
 
     with sk.policy("kit"):
-        (plan,) = sk.explain(case.kit, *first)
+        plan = sk.explain(case.kit, *first)[0]
         result = case.kit(*first)
         if wrong := case.count_wrong(plan, result, *first):
             raise AssertionError(f"{case.name}: {wrong} results are wrong")
-        extra = _extra_bytes(lambda: case.kit(*first))
+        extra = extra_bytes(lambda: [case.kit(*first)])
         trial = in_turns(case.stock, copies, 5)
     baseline = min(trial, key=trial.__getitem__)
     stock = case.stock[baseline]
@@ -91,6 +95,7 @@ def measure(case: Case) -> Result:
         if trial[baseline] < 1.5e-6 * SHORT_US
         else ROUNDS // (1 + (trial[baseline] > 1e-3)),
         around=lambda name: sk.policy("auto" if name == "auto" else "kit"),
+        room=RESULT_BYTES,
     )
     with sk.policy("auto"):
         auto_layer = sk.explain(case.kit, *first)[0].layer
@@ -106,20 +111,20 @@ def measure(case: Case) -> Result:
             peer = {"torch": case.peer(len(copies))} if case.peer else {}
             kernel = cuda_peer.kernel_times(calls | peer)
     wall = {name: 1e6 * value for name, value in seconds.items()}
-    moved = size + result.nbytes
+    figures = (wall, kernel, extra, size + result.nbytes)
     return Result(
-        case.name, case.target, str(plan), baseline, auto_layer, wall, kernel, extra, moved
+        case.name, case.target, str(plan), baseline, auto_layer, *figures, case.beats_peer
     )
 
 
-def _extra_bytes(function: Callable[[], mx.array]) -> int:
-    """Peak memory beyond the operands and the result."""
+def extra_bytes(function: Callable[[], list[mx.array]]) -> int:
+    """Peak memory beyond the operands and the results."""
     mx.synchronize()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    result = function()
-    mx.eval(result)
-    return mx.get_peak_memory() - before - result.nbytes
+    results = function()
+    mx.eval(results)
+    return mx.get_peak_memory() - before - sum(x.nbytes for x in results)
 
 
 def _line(result: Result) -> str:

@@ -21,7 +21,9 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
         return Schedule("hopper", "flash", _backward_tile(problem)), "the widest block that fits"
     is_wide = max(problem.dim, problem.value_dim) > 256
     if problem.queries > 64 and not is_wide:
-        return Schedule("hopper", "flash", _forward_tile(problem, 128)), "the widest block that fits"
+        return Schedule(
+            "hopper", "flash", _forward_tile(problem, 128)
+        ), "the widest block that fits"
     tile = _forward_tile(problem, 64)
     to_fill = chip.cores // problem.tiles(tile.bm, grouped=True)
     parts = max(1, min(to_fill, problem.visible_keys // (4 * tile.bn)))
@@ -35,7 +37,10 @@ def _padded(dim: int, shares: int = 1) -> int:
 
 def _forward_tile(problem: Attention, bm: int) -> Tile:
     wn = ceil_div(problem.value_dim, 256)
-    width, value_width = _padded(problem.dim) + _padded(problem.extra_dim), _padded(problem.value_dim, wn)
+    width, value_width = (
+        _padded(problem.dim) + _padded(problem.extra_dim),
+        _padded(problem.value_dim, wn),
+    )
     bn = next(
         bn
         for bn in (128, 64, 32)
@@ -53,7 +58,7 @@ def _backward_tile(problem: Attention) -> Tile:
     return next(
         Tile(128 // wn, bn, _PANEL, 8 // wn, wn)
         for wn in (1, 2)
-        for bn in (128, 64, 32)
+        for bn in (64, 32)
         if 256 // wn * kept + 4 * bn * (sum(_padded(dim, wn) for dim in dims) + 8) <= _BLOCK_BYTES
         and sum(_padded(dim, wn) for dim in summed) // wn // 2 + bn <= _REGISTERS
         and _padded(problem.dim) <= 256 * wn
