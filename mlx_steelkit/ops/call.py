@@ -1,5 +1,6 @@
 """What an op asks for, apart from its arrays."""
 
+import functools
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -44,9 +45,21 @@ class Call(NamedTuple):
     program: Program | None = None
     format: Format | None = None
 
+    def gradient_dtype(self, dtype: mx.Dtype) -> mx.Dtype:
+        """What the backward pass multiplies an operand of `dtype` in."""
+        return mx.float32 if self.wide and dtype == mx.float16 else dtype
+
     def name(self, role: str) -> str:
         """What the op's caller knows an array as."""
         return _LAYER_NAMES.get(self.op, _NAMES).get(role, role)
+
+
+@functools.lru_cache(maxsize=256)
+def weighted(
+    op: str, roles: tuple[str, ...], weight: bool, is_sorted: bool, format: Format | None
+) -> Call:
+    """Looking one up takes less of a call's time than making it."""
+    return Call(op, roles, weight, sorted=is_sorted, format=format)
 
 
 def given(**arrays: mx.array | None) -> tuple[tuple[str, ...], list[mx.array]]:

@@ -4,7 +4,6 @@ The kernel is only the forward pass. Derivatives are MLX's own, of the same func
 product computed again in float32.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -16,9 +15,10 @@ from mlx_steelkit.dtypes import dtype_name, dtype_named, is_floating
 from mlx_steelkit.ops.call import Call, Stream, given
 from mlx_steelkit.ops.product import form_of, prepare_on, product, signature_of
 from mlx_steelkit.ops.rules import with_fixed_codes
-from mlx_steelkit.ops.shapes import broadcast
+from mlx_steelkit.ops.shapes import Signature, broadcast
 from mlx_steelkit.runtime import routing, stock
 from mlx_steelkit.runtime.context import Route, current_route
+from mlx_steelkit.tracer.captures import is_known_pure
 from mlx_steelkit.tracer.graph import checked_result
 from mlx_steelkit.tracer.trace import Trace, trace, widened
 from mlx_steelkit.tracer.tracers import any_traced
@@ -42,7 +42,7 @@ def run(
         if not isinstance(out_dtype, mx.Dtype):
             raise TypeError(f"[{call.op}] out_dtype must be an mx.Dtype, not {out_dtype!r}")
         call = call._replace(out_dtype=out_dtype, wide=out_dtype != mx.float16)
-    if not isinstance(operands, tuple | list):
+    if not isinstance(operands, (tuple, list)):
         raise TypeError(f"[{call.op}] operands must be a tuple, not {type(operands).__name__}")
     if function is None:
         if operands:
@@ -50,8 +50,33 @@ def run(
                 f"[{call.op}] operands are arguments for an epilogue, and there is none"
             )
         return product(call, current_route(), stream, *arrays)
-    with contextlib.nullcontext() if stream is None else mx.stream(stream):
-        return _fused(call, current_route(), stream, arrays, function, operands)
+    if stream is not None:
+        with mx.stream(stream):
+            return _fused(call, current_route(), stream, arrays, function, operands)
+    if not operands and is_known_pure(function):
+        compiled_in = _compiled_in(call, signature_of(call, arrays), function)
+        if compiled_in and not any_traced(*arrays):
+            return product(compiled_in, current_route(), None, *arrays)
+    return _fused(call, current_route(), None, arrays, function, operands)
+
+
+@functools.lru_cache(maxsize=2048)
+def _compiled_in(call: Call, signature: Signature, function: Epilogue) -> Call | None:
+    """The call with an unchanging function as its program, if that has no inputs."""
+    program = _traced(call, signature, function, ())[0].program
+    return call._replace(program=program) if program and not program.inputs else None
+
+
+def _traced(
+    call: Call, signature: Signature, function: Epilogue, operands: Sequence[mx.array]
+) -> tuple[Trace, list[mx.array]]:
+    problem, shape, _ = form_of(call, signature)
+    what = f"[{call.op}] {'activation' if problem.gated else 'epilogue'}"
+    if not callable(function):
+        raise TypeError(f"{what} must be a function, not {type(function).__name__}")
+    if "complex" in problem.dtype:
+        raise ValueError(f"{what} takes float32, and the product is {problem.dtype}")
+    return trace(what, function, 1 + problem.gated, shape, operands)
 
 
 def _fused(
@@ -64,19 +89,14 @@ def _fused(
 ) -> mx.array:
     signature = signature_of(call, arrays)
     problem, shape, _ = form_of(call, signature)
-    what = f"[{call.op}] {'activation' if problem.gated else 'epilogue'}"
-    if not callable(function):
-        raise TypeError(f"{what} must be a function, not {type(function).__name__}")
-    if "complex" in problem.dtype:
-        raise ValueError(f"{what} takes float32, and the product is {problem.dtype}")
     operands = [_operand(call, i, x, shape) for i, x in enumerate(given_operands)]
-    traced, arguments = trace(what, function, 1 + problem.gated, shape, operands)
+    traced, arguments = _traced(call, signature, function, operands)
 
     dtype = dtype_named(problem.result_dtype)
 
     def unfused(sums: Sequence[mx.array]) -> mx.array:
         result = function(*(y.astype(mx.float32) for y in sums), *map(widened, operands))
-        return checked_result(result, shape, what).astype(dtype)
+        return checked_result(result, shape, traced.what).astype(dtype)
 
     if not traced.is_vetted and route.policy == "kit":
         # As when mx.checkpoint runs the call again. Its gradient needs these sums anyway.
@@ -98,7 +118,7 @@ def _fused(
         return unfused(_sums(call, _STOCK, stream, working, *arrays))
     count = len(arrays)
     fused = mx.custom_function(lambda *xs: launch(*xs[:count], *traced.inputs(xs[count:])))
-    working = mx.float32 if call.wide and problem.dtype == "float16" else dtype_named(problem.dtype)
+    working = call.gradient_dtype(dtype_named(problem.dtype))
     _add_rules(fused, call, route, stream, traced, working, dtype)
     return cast(mx.array, fused(*with_fixed_codes(call, arrays), *arguments))
 

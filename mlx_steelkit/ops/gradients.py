@@ -59,7 +59,7 @@ class Backward:
         self.b_transposed = self.b if call.weight else _transposed(self.b)
         self.g = cotangent.astype(self.a.dtype)
         # A quantized B's gradient is summed further, over each group.
-        self.wide = mx.float32 if call.format else None
+        self.b_dtype = mx.float32 if call.format else None
 
     def gradients(self) -> Arrays:
         found = self._of_product()
@@ -88,8 +88,7 @@ class Backward:
             codes = dequantized(format, self.b, ones, 0 * ones)
             terms = {"b_scales": of_weights * codes, "b_biases": of_weights}
             return {
-                role: x.reshape(*scales.shape, format.group).sum(-1).astype(scales.dtype)
-                for role, x in terms.items()
+                role: x.reshape(*scales.shape, format.group).sum(-1) for role, x in terms.items()
             }
         if "b_global" not in arrays:
             return {}
@@ -133,7 +132,7 @@ class Backward:
         found = {
             "a": self._back_through_b(),
             "b": scaled_product(
-                _MATMUL._replace(out_dtype=self.wide), self.reenter, alpha, *factors
+                _MATMUL._replace(out_dtype=self.b_dtype), self.reenter, alpha, *factors
             ),
         }
         if self.problem.addend == "column":
@@ -165,7 +164,7 @@ class Backward:
         ):
             if role in self.arrays and is_floating(self.arrays[role]):
                 terms = block_of * masked(*factors, None, *others, wide=True)
-                found[role] = _block_sums(terms, block).astype(self.arrays[role].dtype)
+                found[role] = _block_sums(terms, block)
         return found
 
     def _gathered(self, wiring: Gathering) -> Arrays:
@@ -177,10 +176,10 @@ class Backward:
             count = math.prod(wiring.a_batch)
             places = clamped(lhs, -1, count) + 1
             sums = mx.zeros((count + 2, problem.m, problem.k)).at[places].add(found["a"])
-            found["a"] = sums[1:-1].reshape(a.shape).astype(a.dtype)
+            found["a"] = sums[1:-1].reshape(a.shape)
             a = a.reshape(count, problem.m, problem.k)[clamped(lhs, 0, count - 1)]
         if rhs is None:
-            matmul = _MATMUL._replace(out_dtype=self.wide)
+            matmul = _MATMUL._replace(out_dtype=self.b_dtype)
             return found | {"b": self.reenter(matmul, *self._for_b(a, g))}
 
         # With the rows in their experts' order, each expert's gradient is one segment of them.
@@ -192,7 +191,9 @@ class Backward:
         a, g = a.flatten(0, 1), g.flatten(0, 1)
         starts = mx.searchsorted(experts, mx.arange(wiring.experts + 1)) * problem.m
         segments = mx.stack([starts[:-1], starts[1:]], axis=-1)
-        sums = self.reenter(_SEGMENTED._replace(out_dtype=self.wide), *self._for_b(a, g), segments)
+        sums = self.reenter(
+            _SEGMENTED._replace(out_dtype=self.b_dtype), *self._for_b(a, g), segments
+        )
         found["b"] = sums.reshape(*self.b.shape[:-1], sums.shape[-1])
         if problem.addend:
             found["c"] = self.reenter(_SEGMENTED, self._ones(1, len(g)), g, segments)[:, 0]
@@ -214,7 +215,7 @@ class Backward:
                 touched = (steps[::block] < end) & (steps[::block] + block > begin)
                 terms = self.reenter(call, left[first : first + chunk], right, touched)
                 total += mx.where((begin <= steps) & (steps < end), terms, 0).sum(0)
-            return total.astype(self.a.dtype)
+            return total
 
         return {"a": summed(g, self.b_transposed), "b": summed(_transposed(g), self.a).T}
 

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlx_steelkit.dispatch.problem import PARTS, SIDES, Format, Shape
 from mlx_steelkit.dtypes import dtype_name
-from mlx_steelkit.ops.call import Call, given
+from mlx_steelkit.ops.call import Call, given, weighted
 from mlx_steelkit.ops.fused import Epilogue, Operands, run
 from mlx_steelkit.ops.weights import Quantized, format_of
 from mlx_steelkit.tracer.captures import known_pure
@@ -46,7 +46,7 @@ def linear(
     stored, format, parts = _side("linear", "b", "w", w, "lora", lora)
     roles, arrays = given(rhs=indices, c=bias)
     roles = ("a", "b", *roles, *parts)
-    call = Call("linear", roles, True, sorted=bool(sorted_indices), format=format)
+    call = weighted("linear", roles, True, bool(sorted_indices), format)
     return run(call, (x, stored, *arrays, *parts.values()), epilogue, operands, out_dtype)
 
 
@@ -115,7 +115,7 @@ def gated_linear(
     roles, arrays = given(rhs=indices, c=gate_bias, up_bias=up_bias)
     parts = gate_parts | up_parts
     roles = ("a", "b", "up", *roles, *parts)
-    call = Call("gated_linear", roles, True, sorted=bool(sorted_indices), format=format)
+    call = weighted("gated_linear", roles, True, bool(sorted_indices), format)
     function = _swiglu if activation is None else activation
     return run(call, (x, gate, up, *arrays, *parts.values()), function, operands, out_dtype)
 

@@ -35,7 +35,7 @@ class _StreamKey(str):
 def product(call: Call, route: Route, stream: Stream, *arrays: mx.array) -> mx.array:
     if stream is None:
         plan, function = prepare(
-            call, route, signature_of(call, arrays), mx.default_device() == mx.gpu
+            call, route, signature_of(call, arrays), mx.default_device().type is mx.gpu
         )
         result = function(*arrays)
     else:
@@ -67,7 +67,7 @@ def prepare_on(call: Call, route: Route, signature: Signature, stream: Stream) -
     if stream is not None:
         key = _StreamKey(stream)
         key.stream = stream
-    return prepare(call, route, signature, mx.default_device() == mx.gpu, key)
+    return prepare(call, route, signature, mx.default_device().type is mx.gpu, key)
 
 
 form_of = functools.lru_cache(maxsize=2048)(describe)

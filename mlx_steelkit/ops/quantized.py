@@ -4,7 +4,7 @@ import math
 
 import mlx.core as mx
 
-from mlx_steelkit.ops.call import Call, Stream, given
+from mlx_steelkit.ops.call import Stream, given, weighted
 from mlx_steelkit.ops.fused import Epilogue, Operands, run
 from mlx_steelkit.ops.weights import format_of
 
@@ -33,7 +33,7 @@ def quantized_matmul(
     """
     format = format_of("quantized_matmul", mode, bits, group_size)
     arrays = (x, w, scales) if biases is None else (x, w, scales, biases)
-    call = Call("quantized_matmul", _ROLES[: len(arrays)], bool(transpose), format=format)
+    call = weighted("quantized_matmul", _ROLES[: len(arrays)], bool(transpose), False, format)
     return run(call, arrays, epilogue, operands, out_dtype, stream)
 
 
@@ -67,5 +67,5 @@ def gather_qmm(
     roles, indices = given(lhs=lhs_indices, rhs=rhs_indices)
     more, parts = given(b_biases=biases, b_global=global_scale)
     roles = ("a", "b", *roles, "b_scales", *more)
-    call = Call("gather_qmm", roles, bool(transpose), sorted=bool(sorted_indices), format=format)
+    call = weighted("gather_qmm", roles, bool(transpose), bool(sorted_indices), format)
     return run(call, (x, w, *indices, scales, *parts), epilogue, operands, out_dtype, stream)

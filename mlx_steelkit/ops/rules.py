@@ -30,8 +30,8 @@ def differentiable(launch: Function, call: Call, problem: Gemm, reenter: Reenter
 
     def vjp(primals: Sequence[mx.array], cotangent: mx.array, _: object) -> tuple[mx.array, ...]:
         factors = primals
-        if call.wide and problem.dtype == "float16":
-            factors = [x.astype(mx.float32) if x.dtype == mx.float16 else x for x in primals]
+        if problem.dtype == "float16":
+            factors = [x.astype(call.gradient_dtype(x.dtype)) for x in primals]
         found = Backward(call, problem, reenter, named(factors), cotangent).gradients()
         # MLX wants one for every input, and would shift the rest to fill a gap.
         return tuple(

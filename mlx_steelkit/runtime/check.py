@@ -150,9 +150,6 @@ def _miniature(plan: Plan, shared_b: bool) -> Plan:
     # The axis that B's groups run along is a whole number of them.
     steps = [1, 1, 1]
     steps[2 if problem.weight else 1] = problem.format.group if problem.format else 1
-    if problem.format and problem.format.mode == "nvfp4":
-        # The reference needs an even number of lines: MLX's CPU decodes groups of 16 in pairs.
-        steps[1 if problem.weight else 2] = 4
     units = map(max, plan.schedule.tile[:3], steps, [least] * 3)
     m, n, k = (
         count * size + (size if whole else min(size, max(3, step)))

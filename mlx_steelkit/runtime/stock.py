@@ -41,12 +41,13 @@ def composition(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callabl
     working = dtype_named(working_dtype(problem))
     if problem.format and replace(problem, format=None).is_plain and _has_kernel(problem):
         return _quantized_layer(problem, roles)
+    form = problem.without_sizes()
 
     def function(*arrays: mx.array) -> mx.array:
         found = sums(problem, dict(zip(roles, arrays, strict=True)), working, alpha, beta)
         if problem.program is None:
             return found[0].astype(dtype)
-        tail = _tail(problem.without_sizes(), mx.default_device() == mx.gpu)
+        tail = _tail(form, mx.default_device() == mx.gpu)
         return tail(found, arrays[len(arrays) - len(problem.inputs) :])
 
     return function

@@ -56,6 +56,11 @@ def known_pure(function: Function) -> Function:
     return function
 
 
+def is_known_pure(function: object) -> bool:
+    """Whether it is one of MLX's functions or the kit's own, which capture nothing."""
+    return id(function) in _pure(sys.modules.get(_ACTIVATIONS))
+
+
 class _Code(NamedTuple):
     globals: tuple[str, ...]
     names: frozenset[str]  # of globals and attributes
