@@ -2,6 +2,7 @@
 
 import functools
 
+from mlx_steelkit.attention.flex import source as flex
 from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.codegen.source import Draft, KernelSource, type_name
 from mlx_steelkit.codegen.variant import Variant
@@ -159,6 +160,9 @@ def _declare_scores(draft: Draft) -> None:
 
 
 def _score(draft: Draft, form: Attention) -> tuple[str, str]:
+    if form.score:
+        kinds, members = flex.declare(draft, "score", form.score)
+        return f"attn::ScoreTraced<{kinds}>", f"{{\n    {members}, scale}}"
     kind, value = "attn::ScoreScaled" if form.scale > 0 else "attn::ScoreMultiplied", "{scale}"
     if form.softcap:
         kind = "attn::ScoreCapped"
@@ -171,6 +175,16 @@ def _score(draft: Draft, form: Attention) -> tuple[str, str]:
 
 def _mask(draft: Draft, form: Attention) -> tuple[str, str]:
     band = "steelkit::attn::Band::of(sizes, settings[2], settings[3])"
+    if form.test:
+        kinds, members = flex.declare(draft, "test", form.test)
+        test = f"attn::TestTraced<{kinds}>"
+        if not form.blocks:
+            return f"attn::Tested<{test}>", f"{{\n    {band},\n    {{{members}}}}}"
+        draft.includes.append("attn/lists.h")
+        draft.inputs["blocks"] = "int32"  # by then, their lists
+        height, width = (max(size, form.blocks.size) for size in draft.variant.tile[:2])
+        value = f"config::Mask::of(\n    {{{members}}},\n    blocks, &blocks_shape[0])"
+        return f"attn::Listed<{test}, {height}, {width}>", value
     if form.mask != "bool":
         return "attn::Band", band
     marks = _heads(draft, "mask", "queries", "sizes.keys")

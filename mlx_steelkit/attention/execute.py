@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from mlx_steelkit import sim
 from mlx_steelkit.attention.codegen import kernels, variant_of
+from mlx_steelkit.attention.flex import lists
 from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dtypes import dtype_named
@@ -36,6 +37,7 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
     settings = _settings(problem.scale, problem.softcap, problem.reach)
     shapes = {role: operand.shape for role, operand in problem.operands().items()}
     small = {role for role, shape in shapes.items() if math.prod(shape) < _MIN_DEVICE_SIZE}
+    small.discard("blocks")  # their lists are never small
     roles = [*shapes, "settings", "partials"]
     outputs = {role: operand.shape for role, operand in problem.results().items()}
     rows = (problem.batch, problem.queries, problem.heads)
@@ -56,10 +58,16 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
         lifted = [
             i for i, name in enumerate(source.inputs) if name in small and not variant.is_cuda
         ]
+        listed = "blocks" in source.inputs and (
+            list(source.inputs).index("blocks"),
+            lists.Layout.of(plan),
+        )
         count = len(source.outputs) - ("maps" in source.outputs)
 
         def launched(*arrays: mx.array) -> list[mx.array]:
             inputs = [arrays[place] for place in places]
+            if listed:
+                inputs[listed[0]] = lists.listed(inputs[listed[0]], listed[1])
             for i in lifted:
                 x = inputs[i]
                 inputs[i] = mx.broadcast_to(x[..., None], (*x.shape, _MIN_DEVICE_SIZE))

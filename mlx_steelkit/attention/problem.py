@@ -1,15 +1,44 @@
 """The problem that an attention op poses."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Operand, Shape, ceil_div
+from mlx_steelkit.tracer.program import Program
 
 # What a launch computes: the forward pass, dQ, or dK and dV.
 Goal = Literal["result", "queries", "keys"]
 
 # The longest length, and the reach of a mask that hides nothing. As in attn/masks.h.
 MAX_LENGTH = 2**29
+
+
+@dataclass(frozen=True)
+class Function:
+    """A traced score_mod or mask_mod. For a backward pass, a score's program also gives a slope."""
+
+    program: Program
+    sizes: tuple[int, ...]  # of the program's inputs, which are flat and contiguous
+    offsets: int  # to add to queries' rows: one, or one for each batch
+    # Inputs that hold the function's own numbers, by position: for checks, which invent the rest.
+    numbers: dict[int, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    def operands(self, role: str) -> dict[str, Operand]:
+        found = {f"{role}_offset": Operand((self.offsets,), "int32")}
+        for i, (size, each) in enumerate(zip(self.sizes, self.program.inputs, strict=True)):
+            found[f"{role}_{i}"] = Operand((size,), each.dtype)
+        return found
+
+    def without_sizes(self) -> "Function":
+        return Function(self.program, (0,) * len(self.sizes), min(self.offsets, 2))
+
+
+class Blocks(NamedTuple):
+    """Of a block mask, whose batch and head axes may be 1."""
+
+    batch: int
+    heads: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -36,6 +65,10 @@ class Attention:
     sinks: bool = False
     statistics: bool = False  # the forward pass also gives the parts of the log-sum-exp
     goal: Goal = "result"
+    # Flex attention has these in place of `causal`, `window`, `softcap` and `mask`.
+    score: Function | None = None
+    test: Function | None = None
+    blocks: Blocks | None = None  # sorted by `test`
 
     @property
     def half(self) -> bool:
@@ -85,6 +118,15 @@ class Attention:
             found["recorded"] = Operand((*by_query, 4), "float32")
         elif self.sinks:
             found["sinks"] = Operand((self.heads,), self.dtype)
+        return found | self.flex_operands()
+
+    def flex_operands(self) -> dict[str, Operand]:
+        found = self.score.operands("score") if self.score else {}
+        found |= self.test.operands("test") if self.test else {}
+        if self.blocks:
+            batch, heads, size = self.blocks
+            grid = (ceil_div(self.queries, size), ceil_div(self.keys, size))
+            found["blocks"] = Operand((batch, heads, *grid), "uint8")  # their kinds
         return found
 
     def _stored(
@@ -131,6 +173,9 @@ class Attention:
             causal=False,
             window=0,
             softcap=float(bool(self.softcap)),
+            score=self.score and self.score.without_sizes(),
+            test=self.test and self.test.without_sizes(),
+            blocks=self.blocks and Blocks(0, 0, self.blocks.size),
         )
 
     def __str__(self) -> str:

@@ -1,16 +1,13 @@
 """The lines that build a kernel's `epilogue`: scales and addends, then a traced function."""
 
-import math
-
-from mlx_steelkit.codegen.source import Draft, type_name
+from mlx_steelkit.codegen.expressions import expression, held_as
+from mlx_steelkit.codegen.source import Draft
 from mlx_steelkit.dispatch.planner import METAL_BUFFERS
 from mlx_steelkit.dispatch.problem import Gathering, Spread
-from mlx_steelkit.tracer.program import OPERATIONS, Node, Program
+from mlx_steelkit.tracer.program import Node, Program
 
 # A main loop calls its epilogue from up to 128 places. Past this cost it is not inlined.
 _MAX_INLINED_COST = 100
-# Signed overflow is undefined, so these are done unsigned. Compilers narrow them again.
-_WRAPPING = ("Add", "Subtract", "Multiply", "Negative", "Square")
 
 
 def declare_epilogue(draft: Draft, batch: str, rows: str, cols: str) -> list[str]:
@@ -115,7 +112,7 @@ def _struct(program: Program) -> list[str]:
         "  template <int Axes>",
         f"  {inlining} float apply({sums}Position<Axes> at) const thread {{",
         *(
-            f"    const {_held_as(node)} v{i} = {_value(node)};"
+            f"    const {held_as(node)} v{i} = {_value(node)};"
             for i, node in enumerate(program.nodes)
         ),
         f"    return v{len(program.nodes) - 1};",
@@ -124,34 +121,11 @@ def _struct(program: Program) -> list[str]:
     ]
 
 
-def _held_as(node: Node) -> str:
-    return "float" if node.is_float else type_name(node.dtype)
-
-
 def _value(node: Node) -> str:
     args = [f"v{index}" for index in node.args]
     if node.op == "Sum":
         return f"y{node.value}"
-    if node.op == "Literal":
-        return _literal(node)
     if node.op in ("Field", "Take"):
         read = f"at({args[0]})" if args else "get(at)"
-        return f"{_held_as(node)}(x{node.value}.{read})"
-    if node.op in _WRAPPING and not node.is_float:
-        args = [f"uint64_t({arg})" for arg in args]
-    text = OPERATIONS[node.op].expression.format(*args)
-    if node.is_float and node.dtype != "float32":
-        return f"float({type_name(node.dtype)}(float({text})))"
-    return text if node.is_float and node.op != "AsType" else f"{_held_as(node)}({text})"
-
-
-def _literal(node: Node) -> str:
-    if not node.is_float:
-        return (
-            f"{_held_as(node)}({node.value % 2**64}ul)"
-            if abs(node.value) >= 2**31
-            else str(node.value)
-        )
-    if math.isfinite(node.number):
-        return f"{node.number:#.9g}f"
-    return f"as_type<float>({node.value:#x}u)"
+        return f"{held_as(node)}(x{node.value}.{read})"
+    return expression(node, args)

@@ -53,7 +53,7 @@ class Graph(NamedTuple):
     inputs: list[Value]
     constants: dict[str, mx.array]
     primitives: list[Primitive]  # each after those that it uses
-    output: Value
+    outputs: list[Value]
 
 
 class _TookTooLong(Exception):
@@ -61,7 +61,7 @@ class _TookTooLong(Exception):
 
 
 def export(function: Callable[..., Any], placeholders: Sequence[mx.array], what: str) -> Graph:
-    """`what` names the function in errors."""
+    """`function` returns a list of arrays. `what` names it in errors."""
     try:
         return _export(function, placeholders, what, _SAFE_SECONDS)
     except _TookTooLong:
@@ -93,15 +93,15 @@ def _export(
 ) -> Graph:
     returned = False
 
-    def traced(*arrays: mx.array) -> mx.array:
+    def traced(*arrays: mx.array) -> list[mx.array]:
         nonlocal returned
         start = time.thread_time()
-        result = checked_result(function(*arrays), arrays[0].shape, what)
+        results = [checked_result(each, arrays[0].shape, what) for each in function(*arrays)]
         if time.thread_time() - start > seconds:
             raise _TookTooLong
         returned = True
         # Exporting a captured array as it is would cut it out of its caller's gradient.
-        return mx.stop_gradient(result)
+        return [mx.stop_gradient(each) for each in results]
 
     events: list[dict[str, Any]] = []
     try:
@@ -123,8 +123,8 @@ def _export(
         for e in events
         if e["type"] == "primitive"
     ]
-    output = Value(*parts["outputs"][0])
-    return Graph(_values(parts["inputs"]), dict(parts["constants"]), primitives, output)
+    outputs = _values(parts["outputs"])
+    return Graph(_values(parts["inputs"]), dict(parts["constants"]), primitives, outputs)
 
 
 def _values(triples: Sequence[Any]) -> list[Value]:
@@ -141,10 +141,10 @@ def checked_result(result: Any, shape: Shape, what: str) -> mx.array:
     return result
 
 
-def require_elementwise(graph: Graph, sums: int, what: str) -> None:
-    """Each result may depend only on the product's value at its own position."""
+def require_elementwise(graph: Graph, sums: int, what: str, advice: str) -> None:
+    """Each result may depend only on the first `sums` inputs at its own position."""
     follows = {value.name for value in graph.inputs[:sums]}
-    extents = without_ones(graph.output.shape)
+    extents = without_ones(graph.outputs[0].shape)
     for primitive in graph.primitives:
         moved = [value.name in follows for value in primitive.inputs]
         if not any(moved):
@@ -155,10 +155,7 @@ def require_elementwise(graph: Graph, sums: int, what: str) -> None:
             or (primitive.name in LOOKUPS and not moved[0])
         )
         if not keeps_places or any(without_ones(v.shape) != extents for v in primitive.outputs):
-            raise ValueError(
-                f"{what} must be element-wise, but applies {primitive.name} to the product. "
-                "Reduce or reshape the result afterwards."
-            )
+            raise ValueError(f"{what} must be element-wise, but applies {primitive.name} {advice}")
         follows.update(value.name for value in primitive.outputs)
 
 

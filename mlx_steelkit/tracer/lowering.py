@@ -77,13 +77,13 @@ _Steps = Generator[tuple[Value, _Path], int, int]
 
 
 def lower(
-    graph: Graph, sums: int, dtypes: Sequence[mx.Dtype], literal: bool
+    graph: Graph, sums: int, dtypes: Sequence[mx.Dtype], literal: bool, result: str = "float32"
 ) -> tuple[Program, list[Source]]:
     """`dtypes` are the arguments' own, after the sums. With `literal`, numbers are compiled in."""
     work = [each for each in graph.primitives if each.name not in _VIEWS | COPIES]
     if len(work) > MAX_PRIMITIVES:
         raise Unfusable(f"has {len(work)} primitives, and the limit is {MAX_PRIMITIVES}")
-    return _Lowering(graph, sums, dtypes, literal).run()
+    return _Lowering(graph, sums, dtypes, literal).run(result)
 
 
 class _Lowering:
@@ -96,10 +96,19 @@ class _Lowering:
         self._inputs: dict[Any, tuple[int, Input, Source]] = {}
         self._numbers: dict[str, list[Any]] = {}
 
-    def run(self) -> tuple[Program, list[Source]]:
-        # An explicit stack, as a chain of primitives may be deeper than Python's.
+    def run(self, dtype: str) -> tuple[Program, list[Source]]:
         done: dict[tuple[str, _Path], int] = {}
-        stack = [(self._graph.output, _Path(), self._pull(self._graph.output, _Path()))]
+        results = [Node("AsType", dtype, (self._walk(each, done),)) for each in self._graph.outputs]
+        sources = [
+            Source(mx.array(self._numbers[key], getattr(mx, key))) if key in self._numbers else each
+            for key, (_, _, each) in self._inputs.items()
+        ]
+        inputs = tuple(each for _, each, _ in self._inputs.values())
+        return Program(self._sums, inputs, (*self._nodes, *results)), sources
+
+    def _walk(self, output: Value, done: dict[tuple[str, _Path], int]) -> int:
+        # An explicit stack, as a chain of primitives may be deeper than Python's.
+        stack = [(output, _Path(), self._pull(output, _Path()))]
         node: Any = None
         while stack:
             value, path, steps = stack[-1]
@@ -116,13 +125,7 @@ class _Lowering:
                 stack.append((wanted, way, self._pull(wanted, way)))
             if len(done) > 16 * MAX_PRIMITIVES:
                 raise Unfusable(f"reads its arrays in over {16 * MAX_PRIMITIVES} ways")
-
-        nodes = (*self._nodes, Node("AsType", "float32", (node,)))
-        sources = [
-            Source(mx.array(self._numbers[key], getattr(mx, key))) if key in self._numbers else each
-            for key, (_, _, each) in self._inputs.items()
-        ]
-        return Program(self._sums, tuple(i for _, i, _ in self._inputs.values()), nodes), sources
+        return cast(int, node)
 
     def _emit(self, op: str, dtype: str, *args: int, value: int = 0) -> int:
         return self._nodes.setdefault(Node(op, dtype, args, value), len(self._nodes))
@@ -168,8 +171,8 @@ class _Lowering:
             name = "FastDivide"
         if name not in OPERATIONS or (name == "Equal" and any(primitive.arguments)):
             raise Unfusable(
-                f"uses {primitive.name}, which no kernel implements. An array that does not "
-                "depend on the product can be computed first, and passed in operands="
+                f"uses {primitive.name}, which no kernel implements. What depends on operands "
+                "alone can be computed first, and passed in operands="
             )
         args = []
         for each in inputs:

@@ -116,7 +116,7 @@ OPERATIONS: dict[str, Operation] = {
 class Node(NamedTuple):
     """An entry of OPERATIONS on earlier nodes, or a leaf that `value` identifies.
 
-    Sum: the product's value, or with 1 a gated product's second.
+    Sum: that leading argument: a product's value, a gated one's second, a score or an index.
     Literal: a number; a float's is its float32 bits.
     Field: that input, at the result's position.
     Take: that input, a flat table, at the index in `args`.
@@ -143,7 +143,7 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """The last node is the result. Nothing here is text that a user chose."""
+    """The last nodes are the results. Nothing here is text that a user chose."""
 
     sums: int
     inputs: tuple[Input, ...]
@@ -163,9 +163,21 @@ class Program:
     def evaluate(
         self, sums: Sequence[mx.array], inputs: Sequence[mx.array], nudge: float = 0
     ) -> mx.array:
-        """What a kernel computes, in MLX's own operations. It is no source of gradients.
+        """The last result, in the first sum's shape."""
+        return mx.broadcast_to(self.values(sums, inputs, nudge)[-1], sums[0].shape)
 
-        `nudge` is a relative error to give each function that kernels only approximate.
+    def values(
+        self,
+        sums: Sequence[mx.array],
+        inputs: Sequence[mx.array],
+        nudge: float = 0,
+        on_read: Callable[[mx.array], mx.array] | None = None,
+    ) -> list[mx.array]:
+        """What a kernel computes at each node, in MLX's own operations. A Program has lost any
+        `stop_gradient`.
+
+        `nudge` is a relative error to give each function that kernels only approximate. Floating
+        values that are read from the arguments pass through `on_read`.
         """
         values: list[mx.array] = []
         for node in self.nodes:
@@ -180,11 +192,15 @@ class Program:
             elif node.op == "Take":
                 place, table = self.nodes[node.args[0]], inputs[node.value]
                 # A slice launches nothing.
-                at = slice(place.value, place.value + 1) if place.op == "Literal" else args[0]
-                value = table[at]
+                if place.op == "Literal":
+                    value = table[place.value : place.value + 1]
+                else:
+                    value = table[mx.stop_gradient(args[0])]
             else:
                 value = OPERATIONS[node.op].function(*args)
                 if nudge and node.is_float and OPERATIONS[node.op].is_approximate:
                     value = value.astype(mx.float32) * (1 + nudge)
+            if on_read and node.is_float and node.op in ("Sum", "Field", "Take"):
+                value = on_read(value)
             values.append(value.astype(dtype))
-        return mx.broadcast_to(values[-1], sums[0].shape)
+        return values

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
@@ -24,6 +24,8 @@ class Trace:
     """`function(*sums, *operands)` as it stood at the call. Its arguments are the operands, and
     then the arrays that it captured. It holds none of them."""
 
+    ADVICE: ClassVar[str] = "to the product. Reduce or reshape the result afterwards."
+
     what: str  # names the function in errors
     function: Function  # a snapshot
     sums: int
@@ -32,6 +34,7 @@ class Trace:
     signature: Signature  # of the arguments
     is_pure: bool  # it can reach nothing but its arguments
     blanks: Sequence[mx.array] = ()  # what the snapshot has captured
+    is_literal: bool = False  # its numbers can be compiled in
     program: Program | None = None
     obstacle: str | None = None  # why there is no program
     is_vetted: bool = True  # or else it may have captured a tracer, and there was no telling
@@ -49,6 +52,10 @@ class Trace:
             function = captures.snapshot(function, self.blanks, arrays[own:])
         return function(*map(widened, arrays[:own]))
 
+    def results(self, *arrays: mx.array) -> list[Any]:
+        """What the program is to compute."""
+        return [self(*arrays)]
+
     def placeholders(self) -> list[mx.array]:
         # Real shapes: on scalars, a reduction would pass for element-wise.
         arrays = [mx.zeros(self.shape) for _ in range(self.sums)]
@@ -61,7 +68,7 @@ class Trace:
         if self.is_pure:
             return
         with contextlib.suppress(Unfusable):
-            exported = graph.export(self, self.placeholders(), self.what)
+            exported = graph.export(self.results, self.placeholders(), self.what)
             program, sources = self.lowered(exported, literal=False)
             if program == self.program and all(map(_same, sources, self.sources)):
                 return
@@ -79,7 +86,12 @@ def widened(x: mx.array) -> mx.array:
 
 
 def trace(
-    what: str, function: Function, sums: int, shape: Shape, operands: Sequence[mx.array]
+    what: str,
+    function: Function,
+    sums: int,
+    shape: Shape,
+    operands: Sequence[mx.array],
+    kind: type[Trace] = Trace,
 ) -> tuple[Trace, list[mx.array]]:
     """The trace and its arguments. Raises unless `function` is element-wise."""
     found = captures.find(function)
@@ -93,17 +105,18 @@ def trace(
     blanks = [mx.zeros(x.shape, x.dtype) for x in found.arrays]
     snapshot = captures.snapshot(function, found.arrays, blanks)
     is_pure = found.key is not None
-    traced = Trace(what, snapshot, sums, shape, len(operands), signature, is_pure, blanks)
+    traced = kind(what, snapshot, sums, shape, len(operands), signature, is_pure, blanks)
+    traced.is_literal = found.is_literal
     try:
-        slot.append(_complete(traced, found.is_literal))
+        slot.append(complete(traced))
         return traced, arguments
     except graph.BranchError:
         if not found.arrays:
             raise
     # It may only want the value of an array that it captured. Leave those where they are.
     own = signature[: len(operands)]
-    traced = Trace(what, function, sums, shape, len(operands), own, is_pure=False)
-    return _complete(traced, literal=False), list(operands)
+    traced = kind(what, function, sums, shape, len(operands), own, is_pure=False)
+    return complete(traced), list(operands)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -111,21 +124,22 @@ def _slot(key: Hashable) -> list[Trace]:
     return []
 
 
-def _complete(traced: Trace, literal: bool) -> Trace:
+def complete(traced: Trace, vet: bool = True) -> Trace:
+    """Gives it a program, or an obstacle."""
     placeholders = traced.placeholders()
     try:
-        exported = graph.export(traced, placeholders, traced.what)
-        graph.require_elementwise(exported, traced.sums, traced.what)
-        if not traced.is_pure:
+        exported = graph.export(traced.results, placeholders, traced.what)
+        graph.require_elementwise(exported, traced.sums, traced.what, traced.ADVICE)
+        if vet and not traced.is_pure:
             _require_no_tracer(traced, placeholders)
-        traced.program, traced.sources = traced.lowered(exported, literal)
+        traced.program, traced.sources = traced.lowered(exported, traced.is_literal)
     except Unfusable as why:
         traced.obstacle = f"{traced.what.partition('] ')[2]} {why}"
     return traced
 
 
 def _require_no_tracer(traced: Trace, placeholders: Sequence[mx.array]) -> None:
-    if not is_traced(traced(*placeholders)):
+    if not is_traced(traced.results(*placeholders)[0]):
         return
     if is_traced(mx.zeros(1)):
         traced.is_vetted = False

@@ -1,0 +1,268 @@
+"""A user's score_mod or mask_mod: traced for a kernel, or evaluated in MLX's own operations."""
+
+import dataclasses
+import functools
+import io
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, cast
+
+import mlx.core as mx
+
+from mlx_steelkit.attention.problem import Function
+from mlx_steelkit.dtypes import dtype_name, is_floating
+from mlx_steelkit.tracer import graph
+from mlx_steelkit.tracer.lowering import Source, lower
+from mlx_steelkit.tracer.program import OPERATIONS, Node, Program
+from mlx_steelkit.tracer.trace import Trace, complete, trace, widened
+
+Mod = Callable[..., mx.array]
+Operands = Sequence[mx.array | float]
+
+# The placeholders' shape. It stands for any, so that a new length needs no new trace.
+_SHAPE = (11, 13, 17, 19)
+_MAX_NUMBERS = 1024
+_HOW_TO_INDEX = "Look up one element of an array, with all its indices at once: table[b, q_idx]."
+
+
+class ScoreTrace(Trace):
+    """Of `function(score, b, h, q_idx, kv_idx, *operands)`."""
+
+    ADVICE = f"to a score or an index. {_HOW_TO_INDEX}"
+    LEADING: ClassVar[tuple[mx.Dtype, ...]] = (mx.float32, *[mx.int32] * 4)
+    RESULT: ClassVar[str] = "float32"
+
+    def results(self, *arrays: mx.array) -> list[Any]:
+        return [self.checked(self(*arrays), arrays[0].shape)]
+
+    def checked(self, result: Any, shape: graph.Shape) -> mx.array:
+        if not isinstance(result, mx.array):
+            raise TypeError(f"{self.what} must return one mx.array, not {type(result).__name__}")
+        if (result.dtype == mx.bool_) != (self.RESULT == "bool"):
+            wanted = "booleans" if self.RESULT == "bool" else "scores"
+            raise TypeError(f"{self.what} must return {wanted}, not {dtype_name(result.dtype)}")
+        return mx.broadcast_to(result, shape) if result.size == 1 else result
+
+    def placeholders(self) -> list[mx.array]:
+        leading = [mx.zeros(self.shape, dtype) for dtype in self.LEADING]
+        return leading + super().placeholders()[self.sums :]
+
+    def lowered(self, exported: graph.Graph, literal: bool) -> tuple[Program, list[Source]]:
+        dtypes = [dtype for _, dtype in self.signature]
+        program, sources = lower(exported, self.sums, dtypes, literal, self.RESULT)
+        blanks = self.placeholders()[self.sums :]
+        for each, source in zip(program.inputs, sources, strict=True):
+            if not each.is_table and source.read(blanks).size != 1:
+                raise ValueError(f"{self.what} uses a whole array as one value. {_HOW_TO_INDEX}")
+        return program, sources
+
+    def inputs(self, arguments: Sequence[mx.array]) -> list[mx.array]:
+        """Flat and contiguous."""
+        return [
+            self.numbers[i] if i in self.numbers else _flat(source.read(arguments))
+            for i, source in enumerate(self.sources)
+        ]
+
+    @functools.cached_property
+    def numbers(self) -> dict[int, mx.array]:
+        """The inputs that are the same at every call, by position."""
+        found = {
+            i: _flat(source.read(()))
+            for i, source in enumerate(self.sources)
+            if not isinstance(source.origin, int)
+        }
+        if self.is_pure:  # so this trace is kept, and any thread may come to use it
+            mx.eval(found)
+        return found
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(x.size for x in self.inputs(self.placeholders()[self.sums :]))
+
+    @functools.cached_property
+    def with_slope(self) -> "ScoreTrace":
+        """Its program gives the logit, and then MLX's derivative of that by the score."""
+        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        sloped = _SlopeTrace(**fields | {"program": None})
+        return cast(ScoreTrace, complete(sloped, vet=False))
+
+    @functools.cached_property
+    def is_faithful(self) -> bool:
+        """Whether there is a program with the function's own gradients."""
+        if self.program is None:
+            return False
+        drawing = io.StringIO()
+        mx.export_to_dot(drawing, *self.results(*self.placeholders()))
+        return "StopGradient" not in drawing.getvalue()
+
+
+@dataclasses.dataclass(eq=False)
+class MaskTrace(ScoreTrace):
+    """Of `function(b, h, q_idx, kv_idx, *operands)`."""
+
+    LEADING = (mx.int32,) * 4
+    RESULT = "bool"
+
+    zeroed: tuple[int, ...] = ()  # of b and h
+
+    def __call__(self, *arrays: mx.array) -> Any:
+        pinned = (mx.zeros_like(x) if i in self.zeroed else x for i, x in enumerate(arrays))
+        return super().__call__(*pinned)
+
+    @functools.cached_property
+    def is_faithful(self) -> bool:
+        return self.program is not None
+
+    def at_zero(self, b: bool, h: bool) -> "MaskTrace":
+        """The same function, with 0 for the indices that are named."""
+        zeroed, program = tuple(i for i, is_zero in enumerate((b, h)) if is_zero), self.program
+        if program:
+            reads = [Node("Sum", "int32", value=i) for i in zeroed]
+            nodes = (Node("Literal", "int32") if each in reads else each for each in program.nodes)
+            program = dataclasses.replace(program, nodes=tuple(nodes))
+        return dataclasses.replace(self, zeroed=zeroed, program=program)
+
+
+class _SlopeTrace(ScoreTrace):
+    def results(self, *arrays: mx.array) -> list[Any]:
+        def logit(score: mx.array) -> mx.array:
+            return self.checked(self(score, *arrays[1:]), score.shape).astype(mx.float32)
+
+        logits, slopes = mx.vjp(logit, arrays[:1], [mx.broadcast_to(1.0, arrays[0].shape)])
+        return [*logits, *slopes]
+
+
+class Bound(NamedTuple):
+    """A trace with the arrays of one call."""
+
+    traced: ScoreTrace
+    offset: mx.array  # int32, for all batches or for each
+    arguments: Sequence[mx.array]
+
+    @property
+    def function(self) -> Function:
+        traced = self.traced
+        assert traced.program is not None
+        numbers = {i: x for i, x in traced.numbers.items() if x.size <= _MAX_NUMBERS}
+        return Function(traced.program, traced.sizes, self.offset.size, numbers)
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        """The operands that `function` asks for."""
+        return [self.offset, *self.traced.inputs(self.arguments)]
+
+    def evaluate(self, places: "Places", *score: mx.array, on_read: Mod | None = None) -> mx.array:
+        """In a shape that broadcasts to the places'. See `Program.values` for `on_read`."""
+        traced, leading = self.traced, [*score, *places.indices(self.offset)]
+        if traced.is_faithful:
+            assert traced.program is not None
+            return traced.program.values(leading, traced.inputs(self.arguments), 0, on_read)[-1]
+        if on_read:
+            leading[: len(score)] = map(on_read, score)
+        own = traced.operands
+        arguments = [*map(widened, self.arguments[:own]), *self.arguments[own:]]
+        tables = [_Clamped(x, on_read) for x in arguments]
+        return traced.checked(traced(*leading, *tables), (1,) * 4)
+
+
+class Places(NamedTuple):
+    """A grid of scores, by the int32 coordinates along each of its axes."""
+
+    batches: mx.array
+    heads: mx.array
+    rows: mx.array
+    keys: mx.array
+
+    def indices(self, offset: mx.array) -> list[mx.array]:
+        """b, h, q_idx and kv_idx, which broadcast to the grid."""
+        b, h, rows, keys = (x.reshape(-1, *[1] * (3 - axis)) for axis, x in enumerate(self))
+        q_idx = rows + offset.reshape(-1, 1, 1, 1)
+        return [b, h[None], q_idx, keys[None, None, None]]
+
+
+class _Clamped(mx.array):
+    """An array whose lookups stay inside it, as a kernel's do."""
+
+    def __init__(self, array: mx.array, on_read: Mod | None) -> None:
+        super().__init__(array)
+        self._on_read = on_read
+
+    def __getitem__(self, key: Any) -> mx.array:
+        parts = list(key) if isinstance(key, tuple) else [key]
+        counted = [i for i, part in enumerate(parts) if part is not None]
+        ellipsis = next((i for i in counted if parts[i] is Ellipsis), len(parts))
+        is_lookup = False
+        for axis, i in enumerate(counted):
+            if isinstance(parts[i], mx.array) and mx.issubdtype(parts[i].dtype, mx.integer):
+                extent = self.shape[axis if i < ellipsis else axis - len(counted)]
+                parts[i] = mx.stop_gradient(OPERATIONS["Index"].function(parts[i], extent))
+                is_lookup |= parts[i].ndim == 4
+        found = super().__getitem__(tuple(parts))
+        is_read = is_lookup and found.ndim == 4 and is_floating(found)
+        return self._on_read(found) if self._on_read and is_read else found
+
+
+def _flat(x: mx.array) -> mx.array:
+    x = x if x.ndim == 1 else x.reshape(-1)
+    return x if x.size == 1 else mx.contiguous(x)
+
+
+def bind(
+    op: str, kind: type[ScoreTrace], function: Mod, operands: Sequence[mx.array], offset: mx.array
+) -> Bound:
+    what = f"[{op}] {'mask_mod' if kind is MaskTrace else 'score_mod'}"
+    if not callable(function):
+        raise TypeError(f"{what} must be a function, not {type(function).__name__}")
+    try:
+        traced, arguments = trace(what, function, len(kind.LEADING), _SHAPE, operands, kind)
+    except ValueError as error:
+        if "broadcast" not in str(error) or what in str(error):
+            raise
+        raise ValueError(
+            f"{what} combines arrays that do not line up. It sees one score at a time, so the "
+            f"shapes of its arguments mean nothing. {_HOW_TO_INDEX}"
+        ) from error
+    except TypeError as error:
+        if "positional argument" not in str(error):
+            raise
+        names = "score, " * (kind is ScoreTrace) + "b, h, q_idx, kv_idx"
+        raise TypeError(
+            f"{what} must take {names} and {len(operands)} operands: {error}"
+        ) from error
+    return Bound(cast(ScoreTrace, traced), offset, arguments)
+
+
+def checked_operands(op: str, operands: Operands) -> list[mx.array]:
+    if not isinstance(operands, tuple | list):
+        raise TypeError(f"[{op}] operands must be a tuple, not {type(operands).__name__}")
+    found = []
+    for i, x in enumerate(operands):
+        if isinstance(x, int | float):
+            x = mx.array(x)
+        elif not isinstance(x, mx.array):
+            raise TypeError(
+                f"[{op}] operands[{i}] must be an mx.array or a number, not {type(x).__name__}"
+            )
+        found.append(widened(x) if x.dtype == mx.float64 else x)
+    return found
+
+
+def checked_offset(op: str, q_offset: Any, batch: int | None) -> mx.array:
+    """As int32, of shape (1,) or (batch,). Any batch will do if that is None."""
+    if isinstance(q_offset, int) and not isinstance(q_offset, bool):
+        if abs(q_offset) >= 2**30:
+            raise ValueError(f"[{op}] q_offset must lie within 2^30 of zero, not at {q_offset}")
+        return _offset(q_offset)
+    if not isinstance(q_offset, mx.array) or not mx.issubdtype(q_offset.dtype, mx.integer):
+        kind = getattr(q_offset, "dtype", type(q_offset).__name__)
+        raise TypeError(f"[{op}] q_offset must be an int or an mx.array of integers, not {kind}")
+    if q_offset.ndim > 1 or q_offset.size not in (1, batch or q_offset.size or 1):
+        raise ValueError(
+            f"[{op}] q_offset must have shape () or ({batch or 'B'},), not {q_offset.shape}"
+        )
+    return _flat(mx.stop_gradient(q_offset.astype(mx.int32)))
+
+
+@functools.lru_cache(maxsize=64)
+def _offset(value: int) -> mx.array:
+    return mx.array([value], mx.int32)
