@@ -49,17 +49,17 @@ struct PipelinedLoop {
     const Worker producer = {
         worker.group, worker.groups, worker.simdgroup - kConsumerWarps, worker.lane};
     if (mapped && produces) {
-      set_registers<kConsumerWarps, 72>();
+      set_registers<kThreads, 72>();
       TensorMap* own = static_cast<TensorMap*>(maps) + (1 + kSides) * worker.group;
       Fill{{wiring.product, storage}}.fetch_blocks(wiring, producer, own);
     } else if (mapped) {
-      set_registers<kConsumerWarps, 216>();
+      set_registers<kThreads, 216>();
       Consumer<T, Shape, Expected, true>{{wiring.product, storage}}.run(wiring, epilogue, worker);
     } else if (produces) {
-      set_registers<kConsumerWarps, 136>();
+      set_registers<kThreads, 136>();
       Fill{{wiring.product, storage}}.copy_blocks(wiring, producer);
     } else {
-      set_registers<kConsumerWarps, 184>();
+      set_registers<kThreads, 184>();
       Consumer<T, Shape, Expected, false>{{wiring.product, storage}}.run(wiring, epilogue, worker);
     }
   }

@@ -14,11 +14,10 @@ STEELKIT_FUNC void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Three warpgroups start with 168 registers each, and four with 128. Two have all that a thread can
-// use.
-template <int ConsumerWarps, int Count>
+// Threads start with equal shares of the registers. Two warpgroups have all that a thread can use.
+template <int Threads, int Count>
 STEELKIT_FUNC void set_registers() {
-  constexpr int kStart = ConsumerWarps == 12 ? 128 : ConsumerWarps == 8 ? 168 : Count;
+  constexpr int kStart = Threads > 256 ? 65536 / Threads / 8 * 8 : Count;
   if constexpr (Count < kStart) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count) : "memory");
   } else if constexpr (Count > kStart) {

@@ -1,7 +1,7 @@
 // The hopper layer for attention's gradients, as kernels/attention_backward.h sets them out.
 //
-// Each of the producer's teams brings one kept array and one visited one. The consumers need no
-// turns: they fall out of step by themselves, and each weighs a block while the other multiplies.
+// Each of the producer's teams brings one kept array and one visited one. The consumers
+// fall out of step by themselves, and each weighs a block while the other multiplies.
 #pragma once
 
 #include <steelkit/hopper/attn/loader.h>
@@ -11,15 +11,16 @@
 
 namespace steelkit::hopper {
 
-template <typename Wiring>
+template <typename Wiring, int TeamWarps>
 struct BackwardLoop {
+  using Team = hopper::Team<TeamWarps>;
   using Operands = typename Wiring::Operands;
   using Shape = typename Wiring::Shape;
   using T = typename Operands::Element;
 
   STEELKIT_CONST bool kForKeys = Wiring::kForKeys;
   STEELKIT_CONST int kConsumerWarps = Shape::WM * Shape::WN;
-  STEELKIT_CONST int kThreads = kConsumerWarps * kLanes + kProducerThreads;
+  STEELKIT_CONST int kThreads = kConsumerWarps * kLanes + 2 * Team::kThreads;
 
   template <int Which>
   STEELKIT_CONST int kDim = Which ? Operands::kValueDim : Operands::kDim;
@@ -45,7 +46,7 @@ struct BackwardLoop {
   struct Storage {
     char kept[kTiles][kKeptBytes];
     char visited[kStages][kVisitedBytes];
-    TensorMap drafts[4];
+    TensorMap drafts[2][2];
     attn::Statistics statistics[kStages][kRecorded];
     typename Ring<kTiles>::Barriers of_kept;
     typename Ring<kStages>::Barriers of_visited;
@@ -62,13 +63,13 @@ struct BackwardLoop {
     __syncthreads();
 
     if (const int warp = worker.simdgroup - kConsumerWarps; warp >= 0) {
-      set_registers<kConsumerWarps, 40>();
+      set_registers<kThreads, 40>();
       TensorMap* own = static_cast<TensorMap*>(maps) + 4 * worker.group;
       const Team team = {warp % Team::kWarps, worker.lane};
-      warp < Team::kWarps ? loop.bring<0>(worker, team, own, storage.drafts[warp])
-                          : loop.bring<1>(worker, team, own + 2, storage.drafts[warp]);
+      warp < Team::kWarps ? loop.bring<0>(worker, team, own, storage.drafts[0])
+                          : loop.bring<1>(worker, team, own + 2, storage.drafts[1]);
     } else {
-      set_registers<kConsumerWarps, 232>();
+      set_registers<kThreads, 232>();
       const Seat<Shape> seat = {worker.simdgroup, worker.lane};
       for_own_tiles(wiring, worker, [&](attn::KeptRows tile) { loop.consume(tile, seat); });
     }
@@ -83,12 +84,12 @@ struct BackwardLoop {
   using Scores = WarpgroupMMA<T, Shape::BN>;
 
   template <int Which>
-  STEELKIT_FUNC void bring(Worker worker, Team team, TensorMap* maps, TensorMap& draft) {
+  STEELKIT_FUNC void bring(Worker worker, Team team, TensorMap* maps, TensorMap (&drafts)[2]) {
     const attn::Heads<T> arrays[2] = {wiring.array(Which, kForKeys), wiring.array(Which, !kForKeys)};
-    const Feed<T, Kept<Which>, attn::Heads<T>, 0> rows = {arrays[0], maps[0]};
-    const Feed<T, Visited<Which>, attn::Heads<T>, 1> lines = {arrays[1], maps[1]};
-    rows.prepare(draft, team);
-    lines.prepare(draft, team);
+    const Feed<T, Kept<Which>, attn::Heads<T>, Team, 0> rows = {arrays[0], maps[0]};
+    const Feed<T, Visited<Which>, attn::Heads<T>, Team, 1> lines = {arrays[1], maps[1]};
+    rows.prepare(drafts, team);
+    lines.prepare(drafts, team);
 
     for_own_tiles(wiring, worker, [&](attn::KeptRows tile) {
       kept.fill(team, [&](uint block, Barrier full) {

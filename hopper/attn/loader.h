@@ -1,4 +1,4 @@
-// The producer's side of attention. Its warpgroup is two teams of two warps, and each team fills
+// The producer's side of attention. Its warps make two teams, and each team fills
 // blocks of its own arrays: by TMA where the strides allow, and otherwise with its own hands.
 //
 // Bounds: lines past the matrix's last, and columns up to the next multiple of 16, become zeros.
@@ -19,8 +19,9 @@ STEELKIT_FUNC void store_shared(uint address, const uint (&words)[4]) {
                : "memory");
 }
 
+template <int Warps>
 struct Team {
-  STEELKIT_CONST int kWarps = 2;
+  STEELKIT_CONST int kWarps = Warps;
   STEELKIT_CONST int kThreads = kWarps * kLanes;
 
   int member;
@@ -71,21 +72,21 @@ struct Team {
 };
 
 // One array's way into blocks. The team's warp `Owner` builds its map, and issues its TMA loads.
-template <typename T, typename Block, typename Array, int Owner>
+template <typename T, typename Block, typename Array, typename Team, int Owner>
 struct Feed {
   const Array& array;
   TensorMap& map;
 
-  STEELKIT_FUNC void prepare(TensorMap& draft, const Team& team) const {
+  STEELKIT_FUNC void prepare(TensorMap (&drafts)[2], const Team& team) const {
     if (team.member == Owner && TensorMap::can_describe(array.first)) {
-      map.publish<Block>(array.first, draft, team.lane);
+      map.publish<Block>(array.first, drafts[Owner], team.lane);
     }
   }
 
   STEELKIT_FUNC void load(View<T> matrix, int first, uint block, Barrier full, Team& team) const {
     const int shift = TensorMap::shift_for(2 * (matrix.data - array.first.data));
     if (shift < 0 || !TensorMap::can_describe(array.first)) {
-      team.copy<Block>(block, Block::kLines, [&](int line) { return matrix.from(first + line, 0); });
+      team.template copy<Block>(block, Block::kLines, [&](int line) { return matrix.from(first + line, 0); });
     } else if (team.index() == Owner * kLanes) {
       full.expect(Block::kCount * Block::kPanelBytes);
       STEELKIT_UNROLL
@@ -98,12 +99,12 @@ struct Feed {
 
 // A quantized cache is decoded on its way in. Its last line stands in for those past it, which have
 // no weight.
-template <typename T, typename Block, typename Format, int Owner>
-struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Owner> {
+template <typename T, typename Block, typename Format, typename Team, int Owner>
+struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Team, Owner> {
   const QuantizedTensor<Format, 2, true>& array;
   TensorMap& map;
 
-  STEELKIT_FUNC void prepare(TensorMap&, const Team&) const {}
+  STEELKIT_FUNC void prepare(TensorMap (&)[2], const Team&) const {}
 
   STEELKIT_FUNC void
   load(QuantizedView<Format> matrix, int first, uint block, Barrier, Team& team) const {
@@ -124,7 +125,7 @@ struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Owner> {
   STEELKIT_CONST int kRunsPerLine = Block::kDim / kRun;
   STEELKIT_CONST int kAcross = power_of_two_from(kRunsPerLine);
   STEELKIT_CONST int kDown = Team::kThreads / kAcross;
-  STEELKIT_CONST int kBurst = lesser(Block::kLines / kDown, kWords > 4 ? 2 : 4);
+  STEELKIT_CONST int kBurst = lesser(ceil_div(Block::kLines, kDown), kWords > 4 || Team::kWarps > 2 ? 2 : 4);
 
   struct Packed {
     uint words[kWords + 1];

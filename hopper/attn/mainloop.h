@@ -12,14 +12,16 @@
 
 namespace steelkit::hopper {
 
-template <typename Wiring>
+// Decoding a quantized cache is mostly the producer's work, and gets a larger `TeamWarps`.
+template <typename Wiring, int TeamWarps>
 struct AttentionLoop {
+  using Team = hopper::Team<TeamWarps>;
   using Operands = typename Wiring::Operands;
   using Shape = typename Wiring::Shape;
   using T = typename Operands::Element;
 
   STEELKIT_CONST int kConsumerWarps = Shape::WM * Shape::WN;
-  STEELKIT_CONST int kThreads = kConsumerWarps * kLanes + kProducerThreads;
+  STEELKIT_CONST int kThreads = kConsumerWarps * kLanes + 2 * Team::kThreads;
   STEELKIT_CONST int kValueDim = Operands::kValueDim;
   STEELKIT_CONST int kShare = Seat<Shape>::share(kValueDim);
   STEELKIT_CONST bool kHasExtra = Operands::kExtraDim > 0;
@@ -44,7 +46,7 @@ struct AttentionLoop {
     char q[kTiles][kQueryBytes];
     char k[kStages][kKeyBytes];
     char v[kStages][V::kBytes];
-    TensorMap drafts[4];
+    TensorMap drafts[2][2];
     typename Ring<kTiles>::Barriers of_q;
     typename Ring<kStages>::Barriers of_k, of_v;
   };
@@ -61,13 +63,13 @@ struct AttentionLoop {
     __syncthreads();
 
     if (const int warp = worker.simdgroup - kConsumerWarps; warp >= 0) {
-      set_registers<kConsumerWarps, kProducerRegisters>();
+      set_registers<kThreads, kProducerRegisters>();
       TensorMap* own = static_cast<TensorMap*>(maps) + 5 * worker.group;
       const Team team = {warp % Team::kWarps, worker.lane};
-      warp < Team::kWarps ? loop.bring_keys(worker, team, own, storage.drafts[warp])
-                          : loop.bring_values(worker, team, own[4], storage.drafts[warp]);
+      warp < Team::kWarps ? loop.bring_keys(worker, team, own, storage.drafts[0])
+                          : loop.bring_values(worker, team, own[4], storage.drafts[1]);
     } else {
-      set_registers<kConsumerWarps, kConsumerRegisters>();
+      set_registers<kThreads, kConsumerRegisters>();
       loop.consume(worker);
     }
   }
@@ -80,8 +82,8 @@ struct AttentionLoop {
  private:
   STEELKIT_CONST bool kDecodes =
       sizeof(typename Operands::Keys) + sizeof(typename Operands::Values) > 2 * sizeof(attn::Heads<T>);
-  STEELKIT_CONST int kProducerRegisters = kConsumerWarps == 12 ? 32 : kDecodes ? 88 : 40;
-  STEELKIT_CONST int kConsumerRegisters = kConsumerWarps == 12 ? 160 : kDecodes ? 208 : 232;
+  STEELKIT_CONST int kProducerRegisters = TeamWarps > 2 ? 64 : kDecodes ? 88 : 40;
+  STEELKIT_CONST int kConsumerRegisters = TeamWarps > 2 ? 224 : kDecodes ? 208 : 232;
 
   using Scores = WarpgroupMMA<T, Shape::BN>;
   using Sums = WarpgroupMMA<T, kShare>;
@@ -93,19 +95,19 @@ struct AttentionLoop {
     float decay;
   };
 
-  STEELKIT_FUNC void bring_keys(Worker worker, Team team, TensorMap* maps, TensorMap& draft) {
+  STEELKIT_FUNC void bring_keys(Worker worker, Team team, TensorMap* maps, TensorMap (&drafts)[2]) {
     const Operands& in = wiring.in;
-    const Feed<T, K, typename Operands::Keys, 0> k = {in.k, maps[0]};
-    const Feed<T, Q, attn::Heads<T>, 1> q = {in.q, maps[1]};
-    const Feed<T, ExtraK, attn::Heads<T>, 1> k_extra = {in.k_extra, maps[2]};
-    const Feed<T, ExtraQ, attn::Heads<T>, 0> q_extra = {in.q_extra, maps[3]};
-    k.prepare(draft, team);
+    const Feed<T, K, typename Operands::Keys, Team, 0> k = {in.k, maps[0]};
+    const Feed<T, Q, attn::Heads<T>, Team, 1> q = {in.q, maps[1]};
+    const Feed<T, ExtraK, attn::Heads<T>, Team, 1> k_extra = {in.k_extra, maps[2]};
+    const Feed<T, ExtraQ, attn::Heads<T>, Team, 0> q_extra = {in.q_extra, maps[3]};
+    k.prepare(drafts, team);
     if constexpr (!Wiring::kGrouped) {
-      q.prepare(draft, team);
+      q.prepare(drafts, team);
     }
     if constexpr (kHasExtra) {
-      k_extra.prepare(draft, team);
-      q_extra.prepare(draft, team);
+      k_extra.prepare(drafts, team);
+      q_extra.prepare(drafts, team);
     }
 
     for_own_tiles(wiring, worker, [&](attn::Rows tile) {
@@ -138,7 +140,7 @@ struct AttentionLoop {
   STEELKIT_FUNC void
   load_rows(const Source& feed, attn::Rows tile, uint block, Barrier full, Team& team) const {
     if constexpr (Wiring::kGrouped) {
-      team.copy<Block>(block, tile.count, [&](int row) {
+      team.template copy<Block>(block, tile.count, [&](int row) {
         const attn::Place at = wiring.place(tile, row);
         return attn::head_of(feed.array, at.batch, at.head).from(at.query, 0);
       });
@@ -147,9 +149,9 @@ struct AttentionLoop {
     }
   }
 
-  STEELKIT_FUNC void bring_values(Worker worker, Team team, TensorMap& map, TensorMap& draft) {
-    const Feed<T, V, typename Operands::Values, 0> v = {wiring.in.v, map};
-    v.prepare(draft, team);
+  STEELKIT_FUNC void bring_values(Worker worker, Team team, TensorMap& map, TensorMap (&drafts)[2]) {
+    const Feed<T, V, typename Operands::Values, Team, 0> v = {wiring.in.v, map};
+    v.prepare(drafts, team);
     for_own_tiles(wiring, worker, [&](attn::Rows tile) {
       const auto blocks = wiring.blocks(tile);
       STEELKIT_ROLLED
@@ -164,12 +166,11 @@ struct AttentionLoop {
 
   STEELKIT_FUNC void consume(Worker worker) {
     const Seat<Shape> seat = {worker.simdgroup, worker.lane};
-    const Turns<seat.kWarpgroups> turns(worker.simdgroup);
     for_own_tiles(wiring, worker, [&](attn::Rows tile) {
       Row rows[2] = {{wiring.place(tile, seat.row(0))}, {wiring.place(tile, seat.row(1))}};
       Sums sums;
       if (const auto blocks = wiring.blocks(tile); blocks.begin < blocks.end) {
-        attend(blocks, rows, sums, seat, turns);
+        attend(blocks, rows, sums, seat);
       }
       STEELKIT_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -186,9 +187,8 @@ struct AttentionLoop {
     });
   }
 
-  template <typename Blocks, typename Order>
-  STEELKIT_FUNC void
-  attend(Blocks blocks, Row (&rows)[2], Sums& sums, Seat<Shape> seat, Order turns) {
+  template <typename Blocks>
+  STEELKIT_FUNC void attend(Blocks blocks, Row (&rows)[2], Sums& sums, Seat<Shape> seat) {
     Weights weights;
     const attn::Block opening = blocks.at(blocks.begin);
     queries.wait_full();
@@ -206,10 +206,8 @@ struct AttentionLoop {
       const attn::Block block = blocks.at(j);
       keys.wait_full();
       Scores scores = Scores::unset();
-      turns.await();
       issue_scores(scores, seat);
       issue_sums(sums, weights, seat);
-      turns.pass();
       scores.template wait<1>();
       keys.give_back(seat.lane);
       soften(scores.sums, rows, block, seat.lane);

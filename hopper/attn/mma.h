@@ -17,8 +17,8 @@ template <typename Shape>
 struct Seat {
   STEELKIT_CONST int kWarpgroups = Shape::WM * Shape::WN / 4;
 
-  static_assert(Shape::BM == kWarpRows * Shape::WM && Shape::WM % 4 == 0 && kWarpgroups <= 3,
-                "WM must be 4 warps for each 64 rows of BM, and WM * WN at most 12");
+  static_assert(Shape::BM == kWarpRows * Shape::WM && Shape::WM % 4 == 0 && kWarpgroups <= 2,
+                "WM must be 4 warps for each 64 rows of BM, and WM * WN at most 8");
 
   // The columns of a warpgroup's sums.
   static STEELKIT_FUNC constexpr int share(int dim) { return rounded_up(ceil_div(dim, Shape::WN), 64); }

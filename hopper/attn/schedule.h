@@ -19,30 +19,6 @@ STEELKIT_FUNC void for_own_tiles(const Wiring& wiring, Worker worker, Body body)
   }
 }
 
-// Warpgroups take turns at the tensor cores, so that one's softmax runs under another's products.
-template <int Warpgroups>
-struct Turns {
-  int own;
-
-  STEELKIT_FUNC explicit Turns(int warp) : own(warp / 4) {
-    if (own == Warpgroups - 1) {
-      pass();
-    }
-  }
-
-  STEELKIT_FUNC void await() const {
-    if (Warpgroups > 1) {
-      asm volatile("bar.sync %0, 256;" ::"r"(1 + own) : "memory");
-    }
-  }
-
-  STEELKIT_FUNC void pass() const {
-    if (Warpgroups > 1) {
-      asm volatile("bar.arrive %0, 256;" ::"r"(own + 1 < Warpgroups ? own + 2 : 1) : "memory");
-    }
-  }
-};
-
 // Blocks of `Bytes` under a Ring. Each role keeps its own.
 template <int Count, int Bytes>
 struct Slots : Ring<Count> {

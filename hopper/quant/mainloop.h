@@ -52,12 +52,12 @@ struct DecodingLoop {
     __syncthreads();
 
     if (worker.simdgroup >= kConsumerWarps) {
-      set_registers<kConsumerWarps, kCrowded ? 104 : 168>();
+      set_registers<kThreads, kCrowded ? 104 : 168>();
       worker.simdgroup -= kConsumerWarps;
       TensorMap* map = mapped ? static_cast<TensorMap*>(maps) + worker.group : nullptr;
       produce(wiring, storage, ring, worker, map);
     } else {
-      set_registers<kConsumerWarps, kCrowded ? 200 : 168>();
+      set_registers<kThreads, kCrowded ? 200 : 168>();
       consume(wiring, epilogue, storage, ring, worker, mapped);
     }
   }

@@ -22,7 +22,6 @@ _BACKWARD = {
     "nax": ("nax/attn/backward.h", "nax::BackwardLoop"),
     "hopper": ("hopper/attn/backward.h", "hopper::BackwardLoop"),
 }
-_PRODUCER_THREADS = 128
 _HOPPER_SHARED_BYTES = 227 * 1024
 
 
@@ -102,14 +101,17 @@ def _combiner(variant: Variant) -> KernelSource:
 
 def _finish(draft: Draft, header: str, loop: str) -> KernelSource:
     draft.includes.append(header)
-    draft.alias(Loop=f"{loop}<Wiring>")
     threads = 32 * draft.variant.tile.wm * draft.variant.tile.wn
     if not draft.variant.is_cuda:
+        draft.alias(Loop=f"{loop}<Wiring>")
         draft.body.append("config::Loop::run(wiring, storage, worker);")
         return draft.finish(threads)
+    # The producer is two teams. A lone consumer leaves registers for more of them to decode with.
+    team_warps = 8 if draft.variant.form.is_quantized and threads == 128 else 2
+    draft.alias(Loop=f"{loop}<Wiring, {team_warps}>")
     draft.outputs["maps"] = "uint8"
     draft.body.append("config::Loop::run(wiring, storage, worker, maps);")
-    return draft.finish(threads + _PRODUCER_THREADS, _HOPPER_SHARED_BYTES, resident=1)
+    return draft.finish(threads + 64 * team_warps, _HOPPER_SHARED_BYTES, resident=1)
 
 
 def _heads(draft: Draft, role: str, length: str, dim: int | str) -> str:
