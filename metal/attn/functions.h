@@ -1,9 +1,9 @@
 // Score functions and tests that were traced from Python. Each is a struct of tables and of the
 // values that no place changes, with
-//   evaluate(score, b, h, q_idx, kv_idx)    the Logit; its slope only in a backward kernel
-//   evaluate(b, h, q_idx, kv_idx)           whether the key is seen
-// They clamp their own lookups, so any q_idx is safe. They are also free of branches: a compiler
-// then finds once what is the same along a row or a column of a tile.
+//   evaluate(qk, b, h, q_idx, kv_idx)    the Logit; its slope only in a backward kernel
+//   evaluate(b, h, q_idx, kv_idx)        whether the key is seen
+// They clamp their own lookups, so any q_idx is safe, and any kv_idx from 0 up. They
+// avoid branches, so that a compiler finds once what is the same along a tile's row or column.
 #pragma once
 
 #include <steelkit/attn/scores.h>
@@ -32,7 +32,7 @@ struct Logit {
   float slope; // d value / d score
 };
 
-// logit = function(scale qk)
+// logit = function(scale qk). The function applies the scale, with any factors of its own.
 template <typename Function, typename Origin>
 struct ScoreTraced {
   Function function;
@@ -49,7 +49,7 @@ struct ScoreTraced {
   }
 
   STEELKIT_FUNC Logit logit(float qk, Place at) const thread {
-    return function.evaluate(scale * qk, at.batch, at.head, origin.q_idx(at), at.key);
+    return function.evaluate(qk, at.batch, at.head, origin.q_idx(at), at.key);
   }
 };
 
@@ -69,9 +69,9 @@ STEELKIT_FUNC int index(int i, int extent) {
   return lesser(greater(i + (i < 0 ? extent : 0), 0), extent - 1);
 }
 
-// Within 4e-7. That suits a term of a logit: a softmax feels only the absolute error.
-STEELKIT_FUNC float coarse_tanh(float x) {
-  const float tail = metal::fast::divide(1.0f, 1.0f + metal::fast::exp2(2 * kLog2E * x));
+// tanh(x) from 2 x log2(e), within 4e-7. In a term of a logit, only the absolute error matters.
+STEELKIT_FUNC float tanh_of_exponent(float exponent) {
+  const float tail = metal::fast::divide(1.0f, 1.0f + metal::fast::exp2(exponent));
   return STEELKIT_EXACT(fma)(-2.0f, tail, 1.0f);
 }
 

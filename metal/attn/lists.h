@@ -55,5 +55,12 @@ struct Listed {
   }
 };
 
+// The test is a traced one, which takes any key.
+template <typename Test, int Height, int Width>
+STEELKIT_FUNC bool sees_within(const thread Listed<Test, Height, Width>& mask, Place at, int keys) {
+  const bool seen = mask.sees(at);
+  return seen && at.key < keys;
+}
+
 } // namespace attn
 } // namespace steelkit

@@ -1,14 +1,19 @@
 """Prints a traced score_mod or mask_mod as a struct for attn/functions.h.
 
-What no place changes is worked out once, when the kernel starts, and kept as members.
+What no place changes is worked out once, when the kernel starts, and kept as members. That includes
+reciprocals, and the product of several such factors in a row.
 """
 
+import re
 from collections.abc import Sequence
 
 from mlx_steelkit.attention.problem import Function
 from mlx_steelkit.codegen.expressions import expression, held_as
 from mlx_steelkit.codegen.source import Draft
 from mlx_steelkit.tracer.program import OPERATIONS, Node, Program
+
+# By name, a type and a value.
+Definitions = dict[str, tuple[str, str]]
 
 _ARGUMENTS = ("score", "b", "h", "q_idx", "kv_idx")
 # A main loop has up to 64 copies of a function. Past this cost for each score, it is called.
@@ -19,7 +24,7 @@ _STEPS = ("Floor", "Ceil", "Round", "Remainder", "FloorDivide", "Sign")
 
 
 def declare(draft: Draft, role: str, function: Function) -> tuple[str, str]:
-    """The template arguments of a ScoreTraced or a TestTraced, and its first two members."""
+    """The template arguments of a ScoreTraced or a TestTraced, and its members."""
     name, program = f"Traced{role.title()}", function.program
     tables = {f"{role}_{i}": draft.take(f"{role}_{i}") for i in range(len(program.inputs))}
     draft.take(f"{role}_offset")
@@ -27,7 +32,8 @@ def declare(draft: Draft, role: str, function: Function) -> tuple[str, str]:
     results = 1 + (role == "score" and draft.variant.form.goal != "result")
     draft.config += _Printer(program, results).struct(name, list(tables.values()))
     origin = "attn::OffsetByBatch" if function.offsets > 1 else "attn::Offset"
-    members = f"config::{name}::of({', '.join(tables)}), steelkit::{origin}::of({role}_offset)"
+    given = ", ".join(["scale"] * (role == "score") + [*tables])
+    members = f"config::{name}::of({given}), steelkit::{origin}::of({role}_offset)"
     return f"{name}, {origin}", members
 
 
@@ -49,37 +55,35 @@ class _Printer:
                 self._amplified.update(node.args)
             if i in self._exact or node.op in _STEPS or not node.is_float:
                 self._exact.update(node.args)
+        self._once: Definitions = {}
+        self._always: Definitions = {}
+        # Nodes that are a varying value times a constant factor.
+        self._multiples: dict[int, tuple[str, str]] = {}
 
     def struct(self, name: str, elements: Sequence[str]) -> list[str]:
-        tables = {f"x{i}": f"const device {element}*" for i, element in enumerate(elements)}
-        members, once, always = dict(tables), [], []
         for i, node in enumerate(self._nodes):
-            is_varying = bool(self._follows[i]) or i in self._results
-            if self._divides_by_constant(i):
-                members[f"r{i}"] = "float"
-                once.append(f"    const float r{i} = 1.0f / {self._name(node.args[1])};")
-            if node.op in ("Sum", "Literal"):
-                continue
-            line = f"    const {held_as(node)} v{i} = {self._value(i)};"
-            (always if is_varying else once).append(line)
-            for arg in node.args if is_varying else ():
-                if not self._follows[arg] and self._nodes[arg].op != "Literal":
-                    members[f"v{arg}"] = held_as(self._nodes[arg])
+            if node.op != "Literal" and (node.op != "Sum" or node.is_float):
+                definitions = self._always if self._follows[i] else self._once
+                definitions[f"v{i}"] = held_as(node), self._value(i, node)
+        results = ", ".join(f"v{i}" for i in self._results)
+        always, used = _needed(self._always, results)
+        tables = {f"x{i}": f"const device {each}*" for i, each in enumerate(elements)}
+        kinds = tables | {constant: kind for constant, (kind, _) in self._once.items()}
+        members = [each for each in kinds if each in used]
 
         is_score = "score" in self._arguments
-        results = ", ".join(f"v{i}" for i in self._results)
+        given = ["float scale"] * is_score + [f"{kind} {x}" for x, kind in tables.items()]
+        taken = ["float qk"] * is_score + [f"int {each}" for each in _ARGUMENTS[1:]]
         inlining = "STEELKIT_FUNC" if self._cost() <= _MAX_INLINED_COST else "STEELKIT_CALLED"
-        given = ", ".join(f"{kind} {table}" for table, kind in tables.items())
-        taken = ", ".join(f"{'float' if x == 'score' else 'int'} {x}" for x in self._arguments)
         return [
             f"struct {name} {{",
-            *(f"  {kind} {member};" for member, kind in members.items()),
-            f"  static STEELKIT_FUNC {name} of({given}) {{",
-            *once,
+            *(f"  {kinds[member]} {member};" for member in members),
+            f"  static STEELKIT_FUNC {name} of({', '.join(given)}) {{",
+            *_needed(self._once, " ".join(members))[0],
             f"    return {{{', '.join(members)}}};",
             "  }",
             f"  {inlining} {'attn::Logit' if is_score else 'bool'}",
-            f"  evaluate({taken}) const thread {{",
+            f"  evaluate({', '.join(taken)}) const thread {{",
             *always,
             f"    return {{{results}}};" if is_score else f"    return {results};",
             "  }",
@@ -90,32 +94,61 @@ class _Printer:
         node = self._nodes[i]
         if node.op == "Literal":
             return f"{held_as(node)}({expression(node, ())})"
-        return self._arguments[node.value] if node.op == "Sum" else f"v{i}"
+        return self._arguments[node.value] if node.op == "Sum" and not node.is_float else f"v{i}"
 
-    def _value(self, i: int) -> str:
-        node = self._nodes[i]
+    def _value(self, i: int, node: Node) -> str:
+        if multiple := self._multiple(i, node):
+            varying, factor = multiple
+            self._once[f"f{i}"] = "float", factor
+            if node.op == "Tanh":
+                return f"attn::tanh_of_exponent({varying} * f{i})"
+            self._multiples[i] = varying, f"f{i}"
+            return f"{varying} * f{i}"
         args = [self._name(arg) for arg in node.args]
         if node.op in ("Field", "Take"):  # a field has one element
             return f"{held_as(node)}(x{node.value}[{f'uint({args[0]})' if args else 0}])"
         return expression(node, args, self._leaner_form(i, node))
 
+    def _multiple(self, i: int, node: Node) -> tuple[str, str] | None:
+        """What varies in a product, and its constant factor. Of a tanh, those of its exponent."""
+        if node.op == "Sum":
+            return "qk", "scale"
+        if node.dtype != "float32" or i in self._exact or not self._follows[i]:
+            return None
+        if node.op == "Tanh" and i not in self._amplified:
+            varying, step = node.args[0], "* (2 * attn::kLog2E)"
+        elif node.op in ("Multiply", "FastDivide"):
+            varying, constant = node.args
+            if node.op == "Multiply" and self._follows[constant]:
+                varying, constant = constant, varying
+            if self._follows[constant]:
+                return None
+            step = f"{'*' if node.op == 'Multiply' else '/'} {self._name(constant)}"
+        else:
+            return None
+        base, factor = self._multiples.get(varying, (self._name(varying), "1.0f"))
+        return base, f"{factor} {step}"
+
     def _leaner_form(self, i: int, node: Node) -> str | None:
         if node.op == "Index" and self._nodes[node.args[0]].dtype == "int32":
             is_natural = self._name(node.args[0]) in ("b", "h", "kv_idx")
             return "lesser({}, {} - 1)" if is_natural else "attn::index({}, {})"
-        if self._divides_by_constant(i):
-            return f"{{}} * r{i}"
-        if node.op == "Tanh" and i not in self._amplified | self._exact:
-            return "attn::coarse_tanh({})"
         if node.op == "Power" and node.is_float and i not in self._exact and self._follows[i]:
             return "attn::coarse_power({}, {})"
+        if node.op == "FastDivide" and i not in self._amplified | self._exact:
+            tanh = self._tanh_beside(node.args[1])
+            return tanh and f"{{}} * (1 - {tanh} * {tanh})"
         return None
 
-    def _divides_by_constant(self, i: int) -> bool:
-        node = self._nodes[i]
-        return (
-            node.op == "FastDivide" and bool(self._follows[i]) and not self._follows[node.args[1]]
-        )
+    def _tanh_beside(self, i: int) -> str | None:
+        """MLX's derivative of tanh(x) divides by cosh(x)^2. If this node is that, the tanh."""
+        square = self._nodes[i]
+        if square.op not in ("Square", "Multiply") or len(set(square.args)) != 1:
+            return None
+        cosh = self._nodes[square.args[0]]
+        tanh = Node("Tanh", "float32", cosh.args)
+        is_known = cosh.op == "Cosh" and tanh in self._nodes[:i]
+        return self._name(self._nodes.index(tanh)) if is_known else None
 
     def _cost(self) -> int:
         """Of what differs from one score to the next, along a row."""
@@ -124,3 +157,14 @@ class _Printer:
             for node, follows in zip(self._nodes, self._follows, strict=True)
             if node.op in OPERATIONS and follows & {"score", "kv_idx"}
         )
+
+
+def _needed(definitions: Definitions, text: str) -> tuple[list[str], set[str]]:
+    """The lines that `text` depends on, and all the names that it and they mention."""
+    lines: list[str] = []
+    used = set(re.findall(r"\w+", text))
+    for name, (kind, value) in reversed(definitions.items()):
+        if name in used:
+            lines.insert(0, f"    const {kind} {name} = {value};")
+            used.update(re.findall(r"\w+", value))
+    return lines, used
