@@ -1,0 +1,97 @@
+// Panel: a threadgroup copies a block of keys, values or queries into threadgroup memory, and
+// decodes it on the way if it is quantized. A line is one key, value or query.
+//
+// Layout: element (line, col) lands at values[line * kStride + col], whatever the source's strides.
+// Each thread works within one line, so it needs one address and one test of the edge.
+// Bounds: lines past the source's last are not read, and become zeros.
+// Every thread must take part in a load. Barriers are the caller's: one before it, and one after.
+#pragma once
+
+#include <steelkit/gemm/loader.h>
+#include <steelkit/quant/codes.h>
+
+namespace steelkit {
+namespace attn {
+
+// The largest power of two that divides n.
+STEELKIT_FUNC constexpr int power_in(int n) { return n & -n; }
+
+template <typename T, int Lines, int Dim, int Threads>
+struct Panel {
+  STEELKIT_CONST int kStride = padded<T>(Dim);
+  STEELKIT_CONST int kSize = Lines * kStride;
+
+  static_assert(Threads % Lines == 0, "a block's lines must divide the threads");
+
+  threadgroup T* values;
+
+  template <int N>
+  STEELKIT_FUNC Run<T, N> run(int line, int col) const thread {
+    return *reinterpret_cast<const threadgroup Run<T, N>*>(values + line * kStride + col);
+  }
+
+  // The lines from `first` on. `index` is the thread's, in its threadgroup.
+  STEELKIT_FUNC void load(View<T> source, int first, uint index) const thread {
+    constexpr int kRun = 16 / sizeof(T);
+    const int line = index / kPerLine;
+    const int turn = index % kPerLine;
+
+    if (source.col_stride == 1 && first + line < source.rows) {
+      STEELKIT_UNROLL
+      for (int begin = 0; begin < Dim; begin += kPerLine * kRun) {
+        const int col = begin + turn * kRun;
+        if (begin + kPerLine * kRun <= Dim || col < Dim) {
+          write(line, col, source.template run<kRun>(first + line, col));
+        }
+      }
+      return;
+    }
+
+    STEELKIT_ROLLED
+    for (int col = turn; col < Dim; col += kPerLine) {
+      write(line, col, source.template run_or_zeros<1>(first + line, col));
+    }
+  }
+
+  template <typename Format>
+  STEELKIT_FUNC void load(QuantizedView<Format> source, int first, uint index) const thread {
+    // The longest run that lies within a group, and leaves no thread idle.
+    constexpr int kRun = power_in(Format::kGroup | 32 | greater(8, power_in(Dim) / kPerLine));
+    constexpr int kSharers = power_in(Format::kGroup / kRun | kPerLine);
+    const int line = index / kPerLine;
+
+    STEELKIT_STREAMING
+    for (int begin = 0; begin < Dim; begin += kPerLine * kRun) {
+      const int col = begin + index % kPerLine * kRun;
+      const bool inside = Dim % (kPerLine * kRun) == 0 || col < Dim;
+      const bool exists = inside && first + line < source.words.rows;
+      const auto group =
+          Group<Format>::template of<kSharers>(source, first + line, col, exists, index % kLanes);
+      Codes<Format::kBits, kRun> codes = {};
+      if (exists) {
+        codes = codes.of(source.words, first + line, col);
+      }
+      Run<T, kRun> decoded;
+      STEELKIT_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        decoded.values[i] = T(group.weight(codes[i]));
+      }
+      if (inside) {
+        write(line, col, decoded);
+      }
+    }
+  }
+
+ private:
+  STEELKIT_CONST int kPerLine = Threads / Lines;
+
+  template <int N>
+  STEELKIT_FUNC void write(int line, int col, Run<T, N> run) const thread {
+    *reinterpret_cast<threadgroup Run<T, N>*>(values + line * kStride + col) = run;
+  }
+};
+
+STEELKIT_FUNC void synchronize() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }
+
+} // namespace attn
+} // namespace steelkit
