@@ -69,10 +69,12 @@ STEELKIT_FUNC int index(int i, int extent) {
   return lesser(greater(i + (i < 0 ? extent : 0), 0), extent - 1);
 }
 
-// tanh(x) from 2 x log2(e), within 4e-7. In a term of a logit, only the absolute error matters.
+// tanh(x) from 2 x log2(e), within 4e-7 and also within 5e-5 of itself. That suits a term of a
+// logit: a softmax feels only the absolute error.
 STEELKIT_FUNC float tanh_of_exponent(float exponent) {
   const float tail = metal::fast::divide(1.0f, 1.0f + metal::fast::exp2(exponent));
-  return STEELKIT_EXACT(fma)(-2.0f, tail, 1.0f);
+  const float far = STEELKIT_EXACT(fma)(-2.0f, tail, 1.0f);
+  return math::abs(exponent) < 0.023f ? exponent * (0.5f / kLog2E) : far;
 }
 
 // Loses a unit in the last place for each doubling between 1 and the result.

@@ -51,7 +51,8 @@ class _Printer:
         self._amplified: set[int] = set()
         self._exact: set[int] = set()
         for i, node in reversed(list(enumerate(nodes))):
-            if i in self._amplified or node.op not in _LINEAR:
+            is_scaled = node.op == "FastDivide" and not self._follows[node.args[1]]
+            if i in self._amplified or not (node.op in _LINEAR or is_scaled):
                 self._amplified.update(node.args)
             if i in self._exact or node.op in _STEPS or not node.is_float:
                 self._exact.update(node.args)
