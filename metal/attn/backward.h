@@ -28,6 +28,7 @@ struct SteelBackwardLoop {
   struct alignas(16) Storage {
     T first[First::kSize];
     T second[Second::kSize];
+    Statistics queries[Wiring::kForKeys ? Shape::BN : 1];
     float posted[2][greater(1, Members::size(Own::kFragments))];
   };
 
@@ -61,6 +62,10 @@ struct SteelBackwardLoop {
           synchronize();
           first.load(visited[0], block.first, worker.index());
           second.load(visited[1], block.first, worker.index());
+          if (Wiring::kForKeys && worker.index() < Shape::BN) {
+            const Place query = wiring.place(tile, pass, 0, block.first + worker.index());
+            storage.queries[worker.index()] = wiring.statistics(query);
+          }
           synchronize();
 
           Scores qk = Scores::zeros();
@@ -81,7 +86,7 @@ struct SteelBackwardLoop {
           for (int n = 0; n < 2 * Own::kFragments; ++n) {
             const Place at = wiring.place(tile, pass, seat.row, block.first + seat.line(n));
             if (Wiring::kForKeys) {
-              of_query = wiring.statistics(at);
+              of_query = storage.queries[seat.line(n)];
             }
             const Weights weights = wiring.weigh(qk.get(n), dp.get(n), at, of_query);
             probabilities.set(n, weights.probability);

@@ -120,7 +120,8 @@ def _bytes(problem: Attention, tile: Tile) -> int:
 
     scores = 4 * tile.bm * tile.bn * tile.wn if tile.wn > 1 else 0
     if problem.goal != "result":
-        return panel(problem.dim) + panel(problem.value_dim) + 2 * scores
+        statistics = 16 * tile.bn
+        return panel(problem.dim) + panel(problem.value_dim) + statistics + 2 * scores
     return max(panel(problem.dim) + panel(problem.extra_dim), panel(problem.value_dim), scores)
 
 
