@@ -82,8 +82,8 @@ struct AttentionLoop {
  private:
   STEELKIT_CONST bool kDecodes =
       sizeof(typename Operands::Keys) + sizeof(typename Operands::Values) > 2 * sizeof(attn::Heads<T>);
-  STEELKIT_CONST int kProducerRegisters = TeamWarps > 2 ? 64 : kDecodes ? 88 : 40;
-  STEELKIT_CONST int kConsumerRegisters = TeamWarps > 2 ? 224 : kDecodes ? 208 : 232;
+  STEELKIT_CONST int kProducerRegisters = TeamWarps > 2 ? 512 / TeamWarps : kDecodes ? 88 : 40;
+  STEELKIT_CONST int kConsumerRegisters = TeamWarps == 8 ? 224 : kDecodes && TeamWarps == 2 ? 208 : 232;
 
   using Scores = WarpgroupMMA<T, Shape::BN>;
   using Sums = WarpgroupMMA<T, kShare>;

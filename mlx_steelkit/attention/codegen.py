@@ -2,6 +2,7 @@
 
 import functools
 
+from mlx_steelkit.attention import hopper
 from mlx_steelkit.attention.flex import source as flex
 from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.codegen.source import Draft, KernelSource, type_name
@@ -106,8 +107,7 @@ def _finish(draft: Draft, header: str, loop: str) -> KernelSource:
         draft.alias(Loop=f"{loop}<Wiring>")
         draft.body.append("config::Loop::run(wiring, storage, worker);")
         return draft.finish(threads)
-    # The producer is two teams. A lone consumer leaves registers for more of them to decode with.
-    team_warps = 8 if draft.variant.form.is_quantized and threads == 128 else 2
+    team_warps = hopper.team_warps(draft.variant.form, draft.variant.tile)
     draft.alias(Loop=f"{loop}<Wiring, {team_warps}>")
     draft.outputs["maps"] = "uint8"
     draft.body.append("config::Loop::run(wiring, storage, worker, maps);")

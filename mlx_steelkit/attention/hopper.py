@@ -31,6 +31,14 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
     return Schedule("hopper", "decode", tile, parts), reason
 
 
+def team_warps(problem: Attention, tile: Tile) -> int:
+    """In each of the producer's two teams. A lone consumer leaves registers for more to decode."""
+    if not problem.is_quantized or tile.wm * tile.wn > 4:
+        return 2
+    # One wgmma's sums must fit in the registers that a thread starts with.
+    return 8 if problem.value_dim <= 128 else 4
+
+
 def _padded(dim: int, shares: int = 1) -> int:
     return ceil_div(dim, _PANEL * shares) * _PANEL * shares
 
