@@ -1,7 +1,7 @@
 // The hopper layer for attention's gradients, as kernels/attention_backward.h sets them out.
 //
-// Each of the producer's teams brings one kept array and one visited one. The consumers
-// fall out of step by themselves, and each weighs a block while the other multiplies.
+// Each of the producer's teams brings one kept array and one visited one. The consumers fall out
+// of step by themselves, and each weighs a block while the other multiplies.
 #pragma once
 
 #include <steelkit/hopper/attn/loader.h>
@@ -85,15 +85,16 @@ struct BackwardLoop {
 
   template <int Which>
   STEELKIT_FUNC void bring(Worker worker, Team team, TensorMap* maps, TensorMap (&drafts)[2]) {
-    const attn::Heads<T> arrays[2] = {wiring.array(Which, kForKeys), wiring.array(Which, !kForKeys)};
+    const attn::Heads<T> arrays[2] = {
+        wiring.array(Which, kForKeys), wiring.array(Which, !kForKeys)};
     const Feed<T, Kept<Which>, attn::Heads<T>, Team, 0> rows = {arrays[0], maps[0]};
     const Feed<T, Visited<Which>, attn::Heads<T>, Team, 1> lines = {arrays[1], maps[1]};
     rows.prepare(drafts, team);
     lines.prepare(drafts, team);
 
     for_own_tiles(wiring, worker, [&](attn::KeptRows tile) {
-      kept.fill(team, [&](uint block, Barrier full) {
-        rows.load(wiring.kept(Which, tile), tile.first, block + Which * Kept<0>::kBytes, full, team);
+      kept.fill(team, [&](uint to, Barrier full) {
+        rows.load(wiring.kept(Which, tile), tile.first, to + Which * Kept<0>::kBytes, full, team);
       });
       for_blocks(tile, [&](int pass, attn::Block block) {
         visited.fill(team, [&](uint to, Barrier full) {
@@ -196,12 +197,14 @@ struct BackwardLoop {
   }
 
   template <int Which, int Count>
-  STEELKIT_FUNC void store(const float (&sums)[Count], attn::KeptRows tile, Seat<Shape> seat) const {
+  STEELKIT_FUNC void
+  store(const float (&sums)[Count], attn::KeptRows tile, Seat<Shape> seat) const {
     const int left = seat.left(kDim<Which>);
     STEELKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int cols = seat.row(half) < tile.count ? kDim<Which> - left : 0;
-      store_row(wiring.destination(Which, tile, seat.row(half)) + left, sums, half, 1, cols, seat.lane);
+      T* to = wiring.destination(Which, tile, seat.row(half)) + left;
+      store_row(to, sums, half, 1, cols, seat.lane);
     }
   }
 };

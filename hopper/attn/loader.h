@@ -1,7 +1,8 @@
 // The producer's side of attention. Its warps make two teams, and each team fills
 // blocks of its own arrays: by TMA where the strides allow, and otherwise with its own hands.
 //
-// Bounds: lines past the matrix's last, and columns up to the next multiple of 16, become zeros.
+// Bounds: nothing outside a matrix is read. A dense block is zeros past the matrix's last line, and
+// in its columns up to the next multiple of 16.
 #pragma once
 
 #include <steelkit/attn/operands.h>
@@ -43,7 +44,7 @@ struct Team {
     copied = false;
   }
 
-  // Fills a block's first `lines`. source(line) is a view from that line on, with no rows for zeros.
+  // Fills a block's first `lines`. source(line) is a view from that line on: empty for zeros.
   template <typename Block, typename Source>
   STEELKIT_FUNC void copy(uint block, int lines, Source source) {
     constexpr uint kPieces = rounded_up(Block::kDim, 16) / 8;
@@ -86,7 +87,8 @@ struct Feed {
   STEELKIT_FUNC void load(View<T> matrix, int first, uint block, Barrier full, Team& team) const {
     const int shift = TensorMap::shift_for(2 * (matrix.data - array.first.data));
     if (shift < 0 || !TensorMap::can_describe(array.first)) {
-      team.template copy<Block>(block, Block::kLines, [&](int line) { return matrix.from(first + line, 0); });
+      team.template copy<Block>(
+          block, Block::kLines, [&](int line) { return matrix.from(first + line, 0); });
     } else if (team.index() == Owner * kLanes) {
       full.expect(Block::kCount * Block::kPanelBytes);
       STEELKIT_UNROLL
@@ -96,6 +98,11 @@ struct Feed {
     }
   }
 };
+
+template <typename Array>
+constexpr bool kIsQuantized = false;
+template <typename Format>
+constexpr bool kIsQuantized<QuantizedTensor<Format, 2, true>> = true;
 
 // A quantized cache is decoded on its way in. Its last line stands in for those past it, which have
 // no weight.
@@ -125,7 +132,8 @@ struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Team, Owner> {
   STEELKIT_CONST int kRunsPerLine = Block::kDim / kRun;
   STEELKIT_CONST int kAcross = power_of_two_from(kRunsPerLine);
   STEELKIT_CONST int kDown = Team::kThreads / kAcross;
-  STEELKIT_CONST int kBurst = lesser(ceil_div(Block::kLines, kDown), kWords > 4 || Team::kWarps > 2 ? 2 : 4);
+  STEELKIT_CONST int kBurst =
+      lesser(ceil_div(Block::kLines, kDown), kWords > 4 || Team::kWarps > 2 ? 2 : 4);
 
   struct Packed {
     uint words[kWords + 1];
@@ -141,8 +149,9 @@ struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Team, Owner> {
     lines = {
         lines.words.from(0, index % kAcross * kWords), lines.scales.from(0, col / Format::kGroup),
         lines.biases.from(0, col / Format::kGroup)};
+    const int height = col < Block::kDim ? Block::kLines : 0;
     STEELKIT_ROLLED
-    for (int top = index / kAcross; top < Block::kLines && col < Block::kDim; top += Burst * kDown) {
+    for (int top = index / kAcross; top < height; top += Burst * kDown) {
       Packed runs[Burst] = {};
       STEELKIT_UNROLL
       for (int i = 0; i < Burst; ++i) {

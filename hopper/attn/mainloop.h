@@ -1,4 +1,4 @@
-// The hopper layer for attention: a producer warpgroup, and a consumer for each 64 rows.
+// The hopper layer for attention: two teams of producers, and a consumer for each 64 rows.
 //
 // A consumer issues a block's scores together with the previous block's sums, and takes the softmax
 // of the one while the other runs. Decoding is the same loop: memory sets its time, so a tile of
@@ -81,9 +81,10 @@ struct AttentionLoop {
 
  private:
   STEELKIT_CONST bool kDecodes =
-      sizeof(typename Operands::Keys) + sizeof(typename Operands::Values) > 2 * sizeof(attn::Heads<T>);
+      kIsQuantized<typename Operands::Keys> || kIsQuantized<typename Operands::Values>;
   STEELKIT_CONST int kProducerRegisters = TeamWarps > 2 ? 512 / TeamWarps : kDecodes ? 88 : 40;
-  STEELKIT_CONST int kConsumerRegisters = TeamWarps == 8 ? 224 : kDecodes && TeamWarps == 2 ? 208 : 232;
+  STEELKIT_CONST int kConsumerRegisters =
+      TeamWarps == 8 ? 224 : kProducerRegisters == 88 ? 208 : 232;
 
   using Scores = WarpgroupMMA<T, Shape::BN>;
   using Sums = WarpgroupMMA<T, kShare>;
@@ -149,7 +150,8 @@ struct AttentionLoop {
     }
   }
 
-  STEELKIT_FUNC void bring_values(Worker worker, Team team, TensorMap& map, TensorMap (&drafts)[2]) {
+  STEELKIT_FUNC void
+  bring_values(Worker worker, Team team, TensorMap& map, TensorMap (&drafts)[2]) {
     const Feed<T, V, typename Operands::Values, Team, 0> v = {wiring.in.v, map};
     v.prepare(drafts, team);
     for_own_tiles(wiring, worker, [&](attn::Rows tile) {

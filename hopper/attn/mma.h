@@ -1,7 +1,7 @@
 // Attention's two products on wgmma, and the way out for their sums.
 //
 // Layout: a lane has two of its warp's 16 rows. Its sums[i] is in half_of(i) of them, at col_of(i).
-// Packed in pairs, those sums are the left operand of the next product, so scores stay in registers.
+// Packed in pairs, those sums are the next product's left operand, so scores stay in registers.
 #pragma once
 
 #include <steelkit/hopper/attn/panels.h>
@@ -15,20 +15,24 @@ STEELKIT_FUNC constexpr int col_of(int i, int lane) { return lane % 4 * 2 + i / 
 // Where a consumer thread stands. WM warps lie down a tile's rows, and WN share each row's columns.
 template <typename Shape>
 struct Seat {
-  STEELKIT_CONST int kWarpgroups = Shape::WM * Shape::WN / 4;
-
-  static_assert(Shape::BM == kWarpRows * Shape::WM && Shape::WM % 4 == 0 && kWarpgroups <= 2,
+  static_assert(Shape::BM == kWarpRows * Shape::WM && Shape::BM % 64 == 0 && Shape::kThreads <= 256,
                 "WM must be 4 warps for each 64 rows of BM, and WM * WN at most 8");
 
   // The columns of a warpgroup's sums.
-  static STEELKIT_FUNC constexpr int share(int dim) { return rounded_up(ceil_div(dim, Shape::WN), 64); }
+  static STEELKIT_FUNC constexpr int share(int dim) {
+    return rounded_up(ceil_div(dim, Shape::WN), 64);
+  }
 
   int warp;
   int lane;
 
   STEELKIT_FUNC int top() const { return warp % Shape::WM / 4 * 64; } // of the warpgroup
-  STEELKIT_FUNC int row(int half) const { return warp % Shape::WM * kWarpRows + lane / 4 + 8 * half; }
-  STEELKIT_FUNC int left(int dim) const { return Shape::WN > 1 ? warp / Shape::WM * share(dim) : 0; }
+  STEELKIT_FUNC int row(int half) const {
+    return warp % Shape::WM * kWarpRows + lane / 4 + 8 * half;
+  }
+  STEELKIT_FUNC int left(int dim) const {
+    return Shape::WN > 1 ? warp / Shape::WM * share(dim) : 0;
+  }
 };
 
 // sums = kept visited^T, or += with `Keep`. `kept` and `visited` are Panels::start.

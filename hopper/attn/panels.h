@@ -24,7 +24,8 @@ struct Panels {
   static_assert(Lines % 16 == 0 && Lines <= 256, "BM and BN must be multiples of 16, up to 256");
 
   static STEELKIT_FUNC uint address(uint block, uint line, uint col) {
-    return Layout::swizzled(block + col / kWidth * kPanelBytes + Layout::offset(line, col % kWidth));
+    const uint panel = block + col / kWidth * kPanelBytes;
+    return Layout::swizzled(panel + Layout::offset(line, col % kWidth));
   }
 
   // Descriptors count in 16 bytes. `block` may be moved on by whole panels, or by eight lines.

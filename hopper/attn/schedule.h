@@ -9,7 +9,7 @@ namespace steelkit::hopper {
 // Of a multiprocessor's 227 KB, what is left after barriers and drafts of maps.
 STEELKIT_CONST int kBlockBytes = 226 * 1024;
 
-// Tiles come longest first. Dealt out back and forth, they give each threadgroup about the same sum.
+// Tiles come longest first. Dealt out back and forth, they give threadgroups about equal work.
 template <typename Wiring, typename Body>
 STEELKIT_FUNC void for_own_tiles(const Wiring& wiring, Worker worker, Body body) {
   STEELKIT_ROLLED

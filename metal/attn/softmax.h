@@ -50,6 +50,10 @@ struct Softmax {
 //                              what to multiply the row's sums by first. `softmax` has the whole
 //                              row's total. One of the threads that call it for a row `records`.
 
+STEELKIT_FUNC long row_index(Sizes sizes, Place at) {
+  return (long(at.batch) * sizes.queries + at.query) * sizes.heads + at.head;
+}
+
 struct NoSinks {
   STEELKIT_FUNC float at(uint) const thread { return hidden(); }
 };
@@ -65,7 +69,7 @@ struct Final {
   device float* statistics;
 
   STEELKIT_FUNC device U* row(Sizes sizes, Place at, int) const thread {
-    return result + ((long(at.batch) * sizes.queries + at.query) * sizes.heads + at.head) * ValueDim;
+    return result + row_index(sizes, at) * ValueDim;
   }
 
   STEELKIT_FUNC float
@@ -94,8 +98,7 @@ struct Partial {
   int parts;
 
   STEELKIT_FUNC device float* row(Sizes sizes, Place at, int part) const thread {
-    const long index = (long(at.batch) * sizes.queries + at.query) * sizes.heads + at.head;
-    return partials + (index * parts + part) * kLength;
+    return partials + (row_index(sizes, at) * parts + part) * kLength;
   }
 
   STEELKIT_FUNC float

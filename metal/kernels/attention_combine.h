@@ -22,8 +22,9 @@ struct Combiner {
     const Sizes sizes = {shape[0], shape[2], shape[2], shape[1], 0};
     const int parts = shape[3];
     const int col = lesser(worker.index(), ValueDim - 1);
+    const int rows = sizes.batches * sizes.queries * sizes.heads;
 
-    for (int i = worker.group; i < sizes.batches * sizes.queries * sizes.heads; i += worker.groups) {
+    for (int i = worker.group; i < rows; i += worker.groups) {
       const device float* row = partials + long(i) * parts * kLength;
       Softmax softmax;
       float sum = 0;
