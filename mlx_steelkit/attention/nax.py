@@ -74,7 +74,8 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
 
 def _parts(problem: Attention, chip: Chip, tile: Tile) -> int:
     room = _THREADGROUPS_PER_CORE * chip.cores // max(1, problem.tiles(tile.bm))
-    return max(1, min(room, problem.visible_keys // _MIN_KEYS_PER_PART))
+    keys_of_a_tile = min(problem.visible_keys, tile.bm + sum(problem.reach))
+    return max(1, min(room, keys_of_a_tile // _MIN_KEYS_PER_PART))
 
 
 def examples(chip: Chip) -> list[tuple[Attention, Schedule]]:

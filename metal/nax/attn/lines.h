@@ -49,11 +49,11 @@ struct DeviceLines {
     const int last = lines.rows - 1;
     if (lines.col_stride == 1 && ulong(lines.row_stride) < kMaxNearStride) {
       const device T* start = lines.data + own.first;
-      visit(0, Columns::kCount, [=](int line, int col) {
+      visit(0, Columns::kCount, [&](int line, int col) {
         return own.has(col) ? (start + lesser(line, last) * int(lines.row_stride))[col] : T(0);
       });
     } else {
-      visit(0, Columns::kCount, [=](int line, int col) {
+      visit(0, Columns::kCount, [&](int line, int col) {
         return own.has(col) ? *lines.at(lesser(line, last), own.first + col) : T(0);
       });
     }
@@ -96,7 +96,7 @@ struct DecodedLines {
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
       decode(begin);
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-      visit(begin, lesser(begin + kWidth, Columns::kCount), [=](int line, int col) {
+      visit(begin, lesser(begin + kWidth, Columns::kCount), [&](int line, int col) {
         return values[line * Room::kStride + col - begin];
       });
     }
