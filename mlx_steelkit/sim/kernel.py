@@ -111,6 +111,24 @@ def metal_kernel(
     Raises CompileError for what Metal would refuse, and KernelFault for undefined behaviour.
     Every math mode computes as "safe" does.
     """
+    definition = define(
+        name, input_names, output_names, source, header, atomic_outputs, compile_options
+    )
+    caller = sys._getframe(1)
+    places = Places(definition, caller.f_code.co_filename, caller.f_lineno)
+    return Kernel(definition, bool(ensure_row_contiguous), places)
+
+
+def define(
+    name: str,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    source: str,
+    header: str,
+    atomic_outputs: bool,
+    compile_options: Mapping[str, str] | None,
+) -> Definition:
+    """Checks the arguments of `metal_kernel`."""
     for argument, text in (("name", name), ("source", source), ("header", header)):
         if not isinstance(text, str):
             raise TypeError(f"{argument} must be a string, not {type(text).__name__}")
@@ -130,12 +148,9 @@ def metal_kernel(
         if not is_identifier(word):
             raise CompileError(f"kernel {name!r}: {word!r} is not a Metal identifier")
 
-    definition = Definition(
+    return Definition(
         name, tuple(input_names), tuple(output_names), source, header, bool(atomic_outputs)
     )
-    caller = sys._getframe(1)
-    places = Places(definition, caller.f_code.co_filename, caller.f_lineno)
-    return Kernel(definition, bool(ensure_row_contiguous), places)
 
 
 def _without_derivatives(
