@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
 
 
 def _linked_checkout() -> Path:
-    """A checkout has no folder named steelkit, so the cache gets one, of links that follow edits."""
+    """A checkout has no folder named steelkit, so the cache gets one, made of links."""
     families = {name.partition("/")[0] for name in includes.metal_headers()} | {"hopper"}
     targets = {family: includes.header_path(f"{family}/") for family in families}
     # Not cache.folder(): under a read-only home that one vanishes with the process.
