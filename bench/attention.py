@@ -110,8 +110,9 @@ def quantized_decode(bits: int, target: float | None) -> race.Case:
     def routine(q: mx.array, *parts: mx.array) -> mx.array:
         from mlx_lm.models.base import quantized_scaled_dot_product_attention as attend
 
+        k, v = (parts[0], parts[1], parts[2]), (parts[3], parts[4], parts[5])
         # It scales its queries in place.
-        return attend(mx.array(q), parts[:3], parts[3:], DIM**-0.5, None, 64, bits)
+        return attend(mx.array(q), k, v, DIM**-0.5, None, 64, bits)
 
     def count_wrong(_: sk.Plan, result: mx.array, q: mx.array, *parts: mx.array) -> int:
         def decoded(codes: mx.array, *groups: mx.array) -> mx.array:

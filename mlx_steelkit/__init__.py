@@ -9,9 +9,12 @@ except ImportError as _error:
     ) from _error
 
 from mlx_steelkit import sim
+from mlx_steelkit.attention.flex.block_mask import BlockMask, and_masks, create_block_mask, or_masks
+from mlx_steelkit.custom import kernel
 from mlx_steelkit.dispatch.plan import Plan, Tile
 from mlx_steelkit.errors import FallbackWarning, UnsupportedError
 from mlx_steelkit.integrations.patching import PatchReport, patch, unpatch
+from mlx_steelkit.ops.attention import flex_attention, scaled_dot_product_attention
 from mlx_steelkit.ops.dense import addmm, matmul
 from mlx_steelkit.ops.layers import gated_linear, linear, moe
 from mlx_steelkit.ops.quantized import gather_qmm, quantized_matmul
@@ -22,6 +25,7 @@ from mlx_steelkit.runtime.context import explain, policy, simulate
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockMask",
     "FallbackWarning",
     "PatchReport",
     "Plan",
@@ -29,17 +33,23 @@ __all__ = [
     "Tile",
     "UnsupportedError",
     "addmm",
+    "and_masks",
     "block_masked_mm",
+    "create_block_mask",
     "explain",
+    "flex_attention",
     "gated_linear",
     "gather_mm",
     "gather_qmm",
+    "kernel",
     "linear",
     "matmul",
     "moe",
+    "or_masks",
     "patch",
     "policy",
     "quantized_matmul",
+    "scaled_dot_product_attention",
     "segmented_mm",
     "sim",
     "simulate",

@@ -4,6 +4,7 @@ Each dtype, dim and option costs a kernel to compile, and sizes, windows and str
 the tests share a few forms, and vary the rest.
 """
 
+import contextlib
 from dataclasses import replace
 
 import mlx.core as mx
@@ -15,6 +16,7 @@ from formats import exact_weight, wide
 from harness import M5, normal, on
 from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.runtime.context import Route, Session, routed
 from strategies import Operand
 
 Q4, Q8 = Format("affine", 4, 64), Format("affine", 8, 32)
@@ -40,6 +42,8 @@ def sized(problem, batch, heads, kv_heads, queries, keys, **options):
 
 PLAIN = form("bfloat16", 64)
 WITH_LSE = form("float16", 64, statistics=True)
+BOOLEAN = replace(WITH_LSE, mask="bool")
+QUANTIZED = replace(PLAIN, key_format=Q4, value_format=Q4)
 MASKED = form("float16", 192, 128, mask="bool", sinks=True)
 CAPPED = form("bfloat16", 256, softcap=3.0, statistics=True)
 EVERYTHING = form(
@@ -155,3 +159,55 @@ def assert_right(target, problem, seed=0, **changes):
     result, plan = attend(target, given, problem.statistics)
     Reference(**given, plans=[plan]).check(result)
     return plan
+
+
+def assert_backward_ran(target, plans):
+    for plan, kernel in zip(plans[-2:], ("attention_dq", "attention_dkv"), strict=True):
+        assert_ran(target, plan, kernel)
+
+
+def assert_gradients(
+    target, given, return_lse=False, op=sk.scaled_dot_product_attention, **written
+):
+    """Of every floating array in `given`, on stock if `target` is None. Returns them by name.
+
+    `written` replaces, for the reference, the arguments that are written in MLX.
+    """
+    named = {role: x for role, x in given.items() if isinstance(x, mx.array)}
+    named |= zip(("q_extra", "k_extra"), given.get("qk_extra", ()), strict=False)
+    named |= enumerate(given.get("operands", ()))
+    named = {role: x for role, x in named.items() if mx.issubdtype(x.dtype, mx.floating)}
+
+    def function(*arrays):
+        moved = dict(zip(named, arrays, strict=True))
+        if "qk_extra" in given:
+            moved["qk_extra"] = moved.pop("q_extra"), moved.pop("k_extra")
+        if "operands" in given:
+            moved["operands"] = [moved.pop(i, x) for i, x in enumerate(given["operands"])]
+        return op(**given | moved, return_lse=return_lse)
+
+    known = {role: x for role, x in (given | written).items() if role != "block_mask"}
+    shape, dtype = Reference(**known).out.exact.shape, given["q"].dtype
+    cotangents = [normal(shape, dtype, 9), *[normal(shape[:3], mx.float32, 9)] * return_lse]
+    with target.kit() if target else on_stock() as plans:
+        results, found = mx.vjp(function, list(named.values()), cotangents)
+        mx.eval(results, found)
+    if target:
+        assert_backward_ran(target, plans)
+
+    reference = Reference(**known, plans=plans)
+    reference.check(results if return_lse else results[0])
+    deltas = reference.deltas(*cotangents, out=results[0])
+    expected = reference.gradients(cotangents[0], deltas)
+    expected |= enumerate(expected["operands"])
+    for (role, x), gradient in zip(named.items(), found, strict=True):
+        assert gradient.dtype == x.dtype, role
+        expected[role].rounded(x.dtype).check(gradient)
+    return dict(zip(named, found, strict=True))
+
+
+@contextlib.contextmanager
+def on_stock():
+    plans = []
+    with routed(Route("stock", Session(plans=plans))):
+        yield plans

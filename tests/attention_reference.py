@@ -186,7 +186,7 @@ class Reference:
         p = Bounded(p, np.maximum(high - p, p - low) + summing * high + _TINY * is_live)
         self.p, self.of_sinks = p.map(lambda x: x[..., :-1]), p.map(lambda x: x[..., -1:])
         # Recomputed from the statistics, a probability no longer shares its error with the total.
-        self.recomputed = self.p.widened(self.p.size * np.expm1(errors[..., :-1]))
+        self.recomputed = self.p.widened(((up - down) / np.maximum(total, 1))[..., :-1])
 
         self.out = self.p.rounded(self.dtype).dot(self.v, self.lost).rounded(self.dtype)
         with np.errstate(divide="ignore", invalid="ignore"):

@@ -95,21 +95,27 @@ def normal(shape, dtype, seed=0):
     return mx.array(values).astype(dtype)
 
 
-def sparse_ones(shape, last_rows):
-    """A giant bfloat16 matrix whose last rows are ones. Its other pages are never touched."""
-    rows, depth = shape
+def sparse(shape, corner):
+    """A giant matrix whose last rows start with `corner`. Its other pages are never touched."""
+    (rows, depth), (last_rows, width) = shape, corner.shape
     fill = sk.sim.metal_kernel(
-        "fill", ["one"], ["out"], "out[first + thread_position_in_grid.x] = one[0];",
-        header=f"constant long first = {(rows - last_rows) * depth};\n",
+        "fill", ["corner"], ["out"],
+        "const uint3 at = thread_position_in_grid;"
+        "out[(top + at.y) * depth + at.x] = corner[at.y * threads_per_grid.x + at.x];",
+        header=f"constant long top = {rows - last_rows}, depth = {depth};\n",
     )  # fmt: skip
-    with sk.sim.Run(threadgroups=lambda grid: [(x, 0, 0) for x in range(grid[0])]):
+    with sk.sim.Run(threadgroups=np.ndindex):
         return fill(
-            inputs=[mx.ones((1,), mx.bfloat16)],
+            inputs=[corner],
             output_shapes=[shape],
-            output_dtypes=[mx.bfloat16],
-            grid=(last_rows * depth, 1, 1),
-            threadgroup=(1024, 1, 1),
+            output_dtypes=[corner.dtype],
+            grid=(width, last_rows, 1),
+            threadgroup=(min(width, 1024), 1, 1),
         )[0]
+
+
+def sparse_ones(shape, last_rows):
+    return sparse(shape, mx.ones((last_rows, shape[1]), mx.bfloat16))
 
 
 def exact_and_bound(a, b, c=None, alpha=1.0, beta=1.0, *, dtype, plan=None):

@@ -4,10 +4,15 @@ import argparse
 import math
 from collections.abc import Sequence
 
-from bench.counts import dense, quantized, targets, wirings
+from bench.counts import attention, dense, quantized, targets, wirings
 from bench.counts.measure import LIMIT, Row, count, count_all, ratios, within_limit
 
-FAMILIES = {"Dense": dense.ROWS, "Quantized": quantized.ROWS, "Wirings": wirings.ROWS}
+FAMILIES = {
+    "Dense": dense.ROWS,
+    "Quantized": quantized.ROWS,
+    "Wirings": wirings.ROWS,
+    "Attention": attention.ROWS,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -18,11 +18,11 @@ NAX = "steel/gemm/gemm_nax.h"
 POSITIONS = "threadgroup_position_in_grid, thread_position_in_threadgroup"
 
 
-def headers(*names: str, **function_constants: bool) -> str:
-    """MLX's headers as one text. Function constants that are not named are false."""
+def headers(*names: str, **function_constants: int) -> str:
+    """MLX's headers as one text. Function constants that are not named are zero."""
     text = _flattened(names)
     return _FUNCTION_CONSTANT.sub(
-        lambda found: f"{found[1]} = {int(function_constants.get(found[2], False))};", text
+        lambda found: f"{found[1]} = {int(function_constants.get(found[2], 0))};", text
     )
 
 
@@ -86,9 +86,9 @@ def transposes(layout: str) -> str:
     return listed([letter == "t" for letter in layout])
 
 
-def constant(declaration: str, fields: Sequence[int]) -> str:
+def constant(declaration: str, fields: Sequence[float]) -> str:
     return f"constant {declaration} = {{{listed(fields)}}};\n"
 
 
-def listed(values: Sequence[int]) -> str:
+def listed(values: Sequence[float]) -> str:
     return ", ".join(str(value).lower() for value in values)

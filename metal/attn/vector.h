@@ -31,16 +31,35 @@ struct VectorLoop {
   static_assert(kLanes % kCrew == 0, "BK must divide a simdgroup's lanes");
   static_assert(kKeys * Shape::kThreads == Shape::BN * kCrew, "the crews must share BN equally");
 
-  using Query = Burst<View<T>, 1, In::kDim, kCrew>;
-  using ExtraQuery = Burst<View<T>, 1, kExtraDim, kCrew>;
+  // A lane's columns of a query. A simdgroup's first crew reads them for the others.
+  template <int Dim>
+  struct Query {
+    using Line = Burst<View<T>, 1, Dim, kCrew>;
+
+    float values[Line::kRun];
+
+    static STEELKIT_FUNC Query of(Heads<T> array, Place at, int lane) {
+      Line line = {};
+      if (lane < kCrew) {
+        line = Line::of(head_of(array, at.batch, at.head), at.query, lane);
+      }
+      Query query;
+      STEELKIT_UNROLL
+      for (int i = 0; i < Line::kRun; ++i) {
+        query.values[i] = metal::simd_shuffle(line.at(0, i), ushort(uint(lane) % kCrew));
+      }
+      return query;
+    }
+  };
+
   using Keys = Burst<typename In::Keys::Matrix, kKeys, In::kDim, kCrew>;
   using ExtraKeys = Burst<View<T>, kKeys, kExtraDim, kCrew>;
   using Values = Burst<typename In::Values::Matrix, kKeys, In::kValueDim, kCrew>;
 
   struct Row {
     Place place;
-    Query q;
-    ExtraQuery q_extra;
+    Query<In::kDim> q;
+    Query<kExtraDim> q_extra;
     Softmax softmax;
     float scores[kKeys];
     float sums[Values::kRun];
@@ -68,10 +87,9 @@ struct VectorLoop {
       for (int r = 0; r < kRows; ++r) {
         const Place at = wiring.place(tile, r);
         rows[r].place = at;
-        rows[r].q = Query::of(head_of(wiring.in.q, at.batch, at.head), at.query, worker.lane);
+        rows[r].q = Query<In::kDim>::of(wiring.in.q, at, worker.lane);
         if (kHasExtra) {
-          const View<T> extra = head_of(wiring.in.q_extra, at.batch, at.head);
-          rows[r].q_extra = ExtraQuery::of(extra, at.query, worker.lane);
+          rows[r].q_extra = Query<kExtraDim>::of(wiring.in.q_extra, at, worker.lane);
         }
       }
 
@@ -113,8 +131,8 @@ struct VectorLoop {
   static STEELKIT_FUNC float product(const thread One& query, const thread Many& keys, int key) {
     float sum = 0;
     STEELKIT_UNROLL
-    for (int i = 0; i < One::kRun; ++i) {
-      sum += query.at(0, i) * keys.at(key, i);
+    for (int i = 0; i < Many::kRun; ++i) {
+      sum += query.values[i] * keys.at(key, i);
     }
     return sum;
   }

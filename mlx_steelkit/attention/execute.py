@@ -64,7 +64,7 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
         )
         count = len(source.outputs) - ("maps" in source.outputs)
 
-        def launched(*arrays: mx.array) -> list[mx.array]:
+        def bound(*arrays: mx.array) -> list[mx.array]:
             inputs = [arrays[place] for place in places]
             if listed:
                 inputs[listed[0]] = lists.listed(inputs[listed[0]], listed[1])
@@ -73,7 +73,7 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
                 inputs[i] = mx.broadcast_to(x[..., None], (*x.shape, _MIN_DEVICE_SIZE))
             return launch(inputs=inputs, **fixed)[:count]
 
-        return launched
+        return bound
 
     limit = plan.chip.cores if variant.is_cuda else MAX_THREADGROUPS
     tiles = problem.tiles(plan.tile.bm, plan.loop == "decode")
@@ -82,3 +82,22 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
         return lambda *arrays: first(*arrays, settings)
     second = bind(sources[1], (min(math.prod(rows), MAX_THREADGROUPS), 1))
     return lambda *arrays: second(*arrays, settings, *first(*arrays, settings))
+
+
+def launched(plan: Plan, run: sim.Run | None = None, poison: bool = False) -> Executor:
+    """The same, with results by head, and for a mask that has yet to be broadcast."""
+    problem, launch = plan.problem, executor(plan, run=run, poison=poison)
+    mask_at = problem.mask and list(problem.operands()).index("mask")
+    scores = (problem.batch, problem.heads, problem.queries, problem.keys)
+    stored_by_length = 2 if problem.goal == "keys" else 1
+
+    def function(*arrays: mx.array) -> list[mx.array]:
+        if mask_at:
+            mask = mx.broadcast_to(arrays[mask_at], scores)
+            arrays = (*arrays[:mask_at], mask, *arrays[mask_at + 1 :])
+        results = launch(*arrays)
+        for i in range(stored_by_length):
+            results[i] = results[i].swapaxes(1, 2)
+        return results
+
+    return function

@@ -11,6 +11,7 @@ _PANEL = 64  # columns, as in hopper/attn/panels.h
 _BLOCK_BYTES = 226 * 1024
 # Float32 values that a consumer thread can hold, beside its addresses and its softmax.
 _REGISTERS = 192
+_WIDEST = "the widest block that fits"
 
 
 def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
@@ -18,12 +19,11 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
     if not problem.half:
         return None
     if problem.goal != "result":
-        return Schedule("hopper", "flash", _backward_tile(problem)), "the widest block that fits"
+        found = _backward_tile(problem)
+        return found and (Schedule("hopper", "flash", found), _WIDEST)
     is_wide = max(problem.dim, problem.value_dim) > 256
     if problem.queries > 64 and not is_wide:
-        return Schedule(
-            "hopper", "flash", _forward_tile(problem, 128)
-        ), "the widest block that fits"
+        return Schedule("hopper", "flash", _forward_tile(problem, 128)), _WIDEST
     tile = _forward_tile(problem, 64)
     to_fill = chip.cores // problem.tiles(tile.bm, grouped=True)
     parts = max(1, min(to_fill, problem.visible_keys // (4 * tile.bn)))
@@ -58,12 +58,12 @@ def _forward_tile(problem: Attention, bm: int) -> Tile:
     return Tile(bm, bn, _PANEL, bm // 16, wn)
 
 
-def _backward_tile(problem: Attention) -> Tile:
+def _backward_tile(problem: Attention) -> Tile | None:
     """Two warpgroups have 64 rows each, or else share the columns of the same 64."""
     dims = (problem.dim, problem.value_dim)
     summed = dims if problem.goal == "keys" else dims[:1]
     kept = sum(map(_padded, dims))
-    return next(
+    fitting = (
         Tile(128 // wn, bn, _PANEL, 8 // wn, wn)
         for wn in (1, 2)
         for bn in (64, 32)
@@ -71,6 +71,7 @@ def _backward_tile(problem: Attention) -> Tile:
         and sum(_padded(dim, wn) for dim in summed) // wn // 2 + bn <= _REGISTERS
         and _padded(problem.dim) <= 256 * wn
     )
+    return next(fitting, None)
 
 
 def examples(chip: Chip) -> list[tuple[Attention, Schedule]]:

@@ -1,15 +1,51 @@
 """Plans for attention: a pure function of the problem and the chip."""
 
 from mlx_steelkit.attention import hopper, nax, steel
-from mlx_steelkit.attention.problem import Attention
+from mlx_steelkit.attention.problem import MAX_LENGTH, Attention
+from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dispatch.plan import Plan, Schedule
+from mlx_steelkit.dispatch.problem import ITEM_BYTES
+
+# Of q with its extra dims, and of v.
+_MAX_DIMS = {"result": (576, 512), "queries": (320, 256), "keys": (320, 256)}
 
 
-def plans(problem: Attention, chip: Chip) -> list[Plan]:
-    """The plans to try, best first."""
+def why_unsupported(problem: Attention, chip: Chip) -> str | None:
+    """None if some layer of `chip` takes the problem."""
+    if problem.dtype not in ITEM_BYTES:
+        return f"no kit kernel takes {problem.dtype}"
+    if chip.is_hopper and not problem.half:
+        return f"the hopper layer takes float16 and bfloat16, not {problem.dtype}"
+    rows = problem.batch * problem.heads * problem.queries
+    lines = problem.batch * problem.kv_heads * problem.keys if problem.goal == "keys" else 0
+    if max(problem.queries, problem.keys) > MAX_LENGTH or max(rows, lines) > planner.MAX_EXTENT:
+        return f"{problem} has too many queries or keys to count in 32 bits"
+    if not chip.is_hopper and (buffers := _buffers(problem)) > planner.METAL_BUFFERS:
+        return f"its arrays need {buffers} buffers, and Metal binds {planner.METAL_BUFFERS}"
+    if not problem.is_empty and not plans(problem, chip):
+        kernel = "kernel" if problem.goal == "result" else "backward kernel"
+        return f"no kit {kernel} takes the head dims of {problem}"
+    return None
+
+
+def _buffers(problem: Attention) -> int:
+    """Besides the arrays and most of their strides: the settings, and three arrays' shapes."""
+    roles = problem.operands().keys()
+    strided = roles - problem.flex_operands().keys() - {"recorded"}
+    return len(roles) + len(strided) + len(problem.results()) + 3 + bool(problem.blocks)
+
+
+def plans(problem: Attention, chip: Chip, chosen: Schedule | None = None) -> list[Plan]:
+    """The plans to try, best first. Their problem's dims are padded."""
+    problem = problem.padded()
+    if chosen:
+        return [planner.scheduled(problem, chip, chosen, "chosen by the caller")]
+    dim, value_dim = _MAX_DIMS[problem.goal]
+    if problem.dim + problem.extra_dim > dim or problem.value_dim > value_dim:
+        return []
     layers = [hopper] if chip.is_hopper else [steel]
     if chip.why_no_nax is None and (problem.half or chip.tf32):
         layers.insert(0, nax)
     choices = (layer.choose(problem, chip) for layer in layers)
-    return [Plan(problem, chip, *choice) for choice in choices if choice]
+    return [planner.scheduled(problem, chip, *choice) for choice in choices if choice]

@@ -43,7 +43,7 @@ class Blocks(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention:
-    """softmax(mask(softcap(scale * (Q K^T + Q' K'^T)))) V. Dims are multiples of 8."""
+    """softmax(mask(softcap(scale * (Q K^T + Q' K'^T)))) V."""
 
     op: str
     batch: int
@@ -92,6 +92,35 @@ class Attention:
     def visible_keys(self) -> int:
         """That some query may see."""
         return min(self.keys, self.queries + self.reach[0])
+
+    @property
+    def blind(self) -> int:
+        """The first queries, which stand too far before the first key to see it."""
+        return max(0, self.queries - self.keys - self.reach[1])
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.batch, self.heads, self.queries, self.keys, self.value_dim)
+
+    @property
+    def size_class(self) -> str:
+        """Problems of one class and kernel share timings: each size within a factor of two."""
+        sizes = (self.batch * self.kv_heads, self.group, self.queries, self.keys, self.visible_keys)
+        powers = "x".join(str(1 << (size - 1).bit_length()) for size in sizes)
+        return powers + "-causal" * self.causal + "-window" * bool(self.window)
+
+    def kernel_name(self, loop: str, parts: int) -> str:
+        if self.goal != "result":
+            return "attention_dq" if self.goal == "queries" else "attention_dkv"
+        return "attention" + "_decode" * (loop == "decode") + "_split" * (parts > 1)
+
+    def padded(self) -> "Attention":
+        """With the dims that kernels take."""
+        dims = (max(self.dim, 1), self.value_dim, self.extra_dim)
+        dim, value_dim, extra_dim = (8 * ceil_div(each, 8) for each in dims)
+        if (dim, value_dim, extra_dim) == (self.dim, self.value_dim, self.extra_dim):
+            return self
+        return replace(self, dim=dim, value_dim=value_dim, extra_dim=extra_dim)
 
     def tiles(self, bm: int, grouped: bool = False) -> int:
         """Before keys are split."""

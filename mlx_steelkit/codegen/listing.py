@@ -2,11 +2,10 @@
 
 import re
 
-from mlx_steelkit.codegen.gemm import kernels
 from mlx_steelkit.codegen.includes import flatten
 from mlx_steelkit.codegen.source import KernelSource, type_name
-from mlx_steelkit.codegen.variant import variant_of
 from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.families import kernels_of
 
 # Stands in for the preamble of mx.fast.cuda_kernel.
 _CUDA_PREAMBLE = """\
@@ -37,12 +36,11 @@ _METAL_ATTRIBUTES = {
 
 
 def listing(plan: Plan) -> str:
-    variant = variant_of(plan)
-    sources = kernels(variant)
+    sources, is_cuda = kernels_of(plan), plan.layer == "hopper"
     headers = flatten(name for source in sources for name in source.includes)
-    parts = [_CUDA_PREAMBLE if variant.is_cuda else "", headers]
+    parts = [_CUDA_PREAMBLE if is_cuda else "", headers]
     for source in sources:
-        signature = _cuda_signature(source) if variant.is_cuda else _metal_signature(source)
+        signature = _cuda_signature(source) if is_cuda else _metal_signature(source)
         parts.append(f"\n{source.config}{signature} {{\n{source.body}}}\n")
     # Errors in a listing should point into the listing.
     return re.sub(r'(?m)^#line \d+ "(.*)"$', r"// \1", "".join(parts))
@@ -66,7 +64,7 @@ def _cuda_signature(source: KernelSource) -> str:
 def _metal_signature(source: KernelSource) -> str:
     buffers = []
     for name, dtype in source.inputs.items():
-        space = "constant" if name == "scales" else "device"
+        space = "constant" if name in ("scales", "settings") else "device"
         buffers.append(f"const {space} {type_name(dtype, cuda=False)}* {name}")
         for part in source.injected(name):
             buffers.append(f"const constant {_METAL_INJECTED[part]} {name}_{part}")

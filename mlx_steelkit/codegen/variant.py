@@ -1,6 +1,6 @@
 """All that a plan's source depends on. Sizes are not part of it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlx_steelkit.dispatch.plan import Layer, Loop, Plan, Tile
 from mlx_steelkit.dispatch.problem import Gemm, Masking, Segmenting
@@ -13,7 +13,7 @@ class Variant(NamedTuple):
     layer: Layer
     loop: Loop
     tile: Tile
-    form: Gemm  # without its sizes
+    form: Any  # the problem, without its sizes
     axes: int  # batch axes that the kernel walks
     rank: int  # of the result, where an input besides A and B has the batch's axes
     whole: tuple[bool, bool, bool]

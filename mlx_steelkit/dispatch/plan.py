@@ -1,15 +1,15 @@
 """The Plan that answers a problem."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.problem import Gemm
 
 Layer = Literal["steel", "nax", "hopper", "stock"]
-Loop = Literal[
+ProductLoop = Literal[
     "gemv", "staged", "fragments", "whole_tile", "decoded", "block_scaled", "tma", "cp_async"
 ]
+Loop = Literal[ProductLoop, "flash", "decode"]
 
 DENSE_LOOPS: dict[Layer, tuple[Loop, ...]] = {
     "steel": ("staged", "gemv"),
@@ -43,18 +43,36 @@ class Schedule(NamedTuple):
     layer: Layer
     loop: Loop
     tile: Tile
-    parts: int = 1  # of K; more than one is split-K
+    parts: int = 1  # of a product's K, or of attention's keys
 
     def __str__(self) -> str:
-        parts = f", K in {self.parts} parts" if self.parts > 1 else ""
+        axis = "keys" if self.loop in ("flash", "decode") else "K"
+        parts = f", {axis} in {self.parts} parts" if self.parts > 1 else ""
         return f"{self.layer} {self.loop} {self.tile}{parts}"
 
 
+class Problem(Protocol):
+    """A product, or attention."""
+
+    @property
+    def op(self) -> str: ...
+    @property
+    def half(self) -> bool: ...
+    @property
+    def is_empty(self) -> bool: ...
+    @property
+    def size_class(self) -> str: ...
+    def kernel_name(self, loop: str, parts: int) -> str: ...
+
+
+Posed = TypeVar("Posed", bound=Problem)
+
+
 @dataclass(frozen=True)
-class Plan:
+class Plan(Generic[Posed]):
     """How one call runs, and why. `layer` is "stock" when it goes to MLX's own kernels."""
 
-    problem: Gemm = field(repr=False)
+    problem: Posed = field(repr=False)
     chip: Chip | None = field(repr=False)
     schedule: Schedule | None
     reason: str
@@ -81,13 +99,10 @@ class Plan:
 
     @property
     def kernel(self) -> str:
-        """The wiring, such as "fused", "split_k", "gemv" or "masked", perhaps after "gated_"."""
+        """The wiring, such as "fused", "split_k", "gated_gemv", "masked" or "attention"."""
         if self.schedule is None:
             return "stock"
-        dense = "split_k" if self.parts > 1 else "fused"
-        if self.loop == "gemv":
-            dense = "gemv_split_k" if self.parts > 1 else "gemv"
-        return "gated_" * self.problem.gated + (self.problem.wiring_name or dense)
+        return self.problem.kernel_name(self.schedule.loop, self.parts)
 
     @property
     def source(self) -> str | None:
@@ -96,7 +111,7 @@ class Plan:
 
         return listing(self) if self.schedule else None
 
-    def as_stock(self, reason: str) -> "Plan":
+    def as_stock(self, reason: str) -> "Plan[Posed]":
         return replace(self, schedule=None, reason=reason)
 
     def __str__(self) -> str:

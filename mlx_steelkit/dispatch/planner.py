@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 from mlx_steelkit.dispatch import tables
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import DENSE_LOOPS, QUANTIZED_LOOPS, Layer, Loop, Plan, Schedule
+from mlx_steelkit.dispatch.plan import (
+    DENSE_LOOPS,
+    QUANTIZED_LOOPS,
+    Layer,
+    Loop,
+    Plan,
+    Problem,
+    Schedule,
+)
 from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Gemm, Masking, ceil_div
 from mlx_steelkit.dispatch.tables import Row
 
@@ -76,7 +84,7 @@ def plans(problem: Gemm, chip: Chip, tuned: Schedule | None = None) -> list[Plan
     return [scheduled(problem, chip, tuned, "tuned on this chip"), *others]
 
 
-def scheduled(problem: Gemm, chip: Chip, schedule: Schedule, reason: str) -> Plan:
+def scheduled(problem: Problem, chip: Chip, schedule: Schedule, reason: str) -> Plan:
     """A plan whose reason also owns up to any loss of precision."""
     if schedule.layer == "nax" and not problem.half:
         reason += "; float32 is multiplied as TF32, as MLX does unless MLX_ENABLE_TF32=0"

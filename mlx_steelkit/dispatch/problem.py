@@ -176,6 +176,16 @@ class Gemm:
             return "masked"
         return "segmented" if self.wiring else None
 
+    def kernel_name(self, loop: str, parts: int) -> str:
+        dense = "split_k" if parts > 1 else "fused"
+        if loop == "gemv":
+            dense = "gemv_split_k" if parts > 1 else "gemv"
+        return "gated_" * self.gated + (self.wiring_name or dense)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.outputs == 0 or self.k == 0
+
     @property
     def size_class(self) -> str:
         """Problems of one class share timings and tuning: each size within a factor of two."""

@@ -11,8 +11,9 @@ from typing import Any, cast
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.problem import PARTS, SIDES, Shape
-from mlx_steelkit.dtypes import dtype_name, dtype_named, is_floating
+from mlx_steelkit.dtypes import dtype_name, dtype_named
 from mlx_steelkit.ops.call import Call, Stream, given
+from mlx_steelkit.ops.derivatives import gradients_of, tangents_of
 from mlx_steelkit.ops.product import form_of, prepare_on, product, signature_of
 from mlx_steelkit.ops.rules import with_fixed_codes
 from mlx_steelkit.ops.shapes import Signature, broadcast
@@ -176,41 +177,15 @@ def _add_rules(
         traced.require_unchanged()
         # The second product is never evaluated unless the derivative reads it.
         again = [*sums(mx.float32, *primals[:count]), *primals[count:]]
-        found = _gradients(functools.partial(_forward, traced, dtype), again, [cotangent])
+        found = gradients_of(functools.partial(_forward, traced, dtype), again, [cotangent])
         of_sums = [x.astype(working) for x in found[: traced.sums]]
-        of_arrays = _gradients(functools.partial(sums, working), primals[:count], of_sums)
+        of_arrays = gradients_of(functools.partial(sums, working), primals[:count], of_sums)
         return (*of_arrays, *found[traced.sums :])
 
-    def jvp(primals: Sequence[mx.array], tangents: Sequence[mx.array | None]) -> mx.array:
-        moved = {i: t for i, t in enumerate(tangents) if t is not None and is_floating(primals[i])}
-        along = _in_terms_of(unfused, primals, list(moved))
-        return mx.jvp(along, [primals[i] for i in moved], list(moved.values()))[1][0]
-
     fused.vjp(vjp)
-    fused.jvp(jvp)
+    fused.jvp(lambda primals, tangents: tangents_of(unfused, primals, tangents)[0])
     fused.vmap(lambda inputs, axes: (mx.vmap(unfused, tuple(axes))(*inputs), 0))
 
 
 def _forward(traced: Trace, dtype: mx.Dtype, *arrays: mx.array) -> mx.array:
     return traced(*arrays).astype(dtype)
-
-
-def _gradients(
-    function: Callable[..., Any], primals: Sequence[mx.array], cotangents: Sequence[mx.array]
-) -> list[mx.array]:
-    """mx.vjp, with zeros for arrays that are not floating-point."""
-    wanted = [i for i, x in enumerate(primals) if is_floating(x)]
-    along = _in_terms_of(function, primals, wanted)
-    found = mx.vjp(along, [primals[i] for i in wanted], list(cotangents))[1]
-    by_place = dict(zip(wanted, found, strict=True))
-    return [by_place[i] if i in by_place else mx.zeros_like(x) for i, x in enumerate(primals)]
-
-
-def _in_terms_of(
-    function: Callable[..., Any], arrays: Sequence[mx.array], places: Sequence[int]
-) -> Callable[..., Any]:
-    def partial(*chosen: mx.array) -> Any:
-        by_place = dict(zip(places, chosen, strict=True))
-        return function(*(by_place.get(i, x) for i, x in enumerate(arrays)))
-
-    return partial

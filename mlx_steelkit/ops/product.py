@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_steelkit.attention.call import Call as AttentionCall
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.ops import rules
 from mlx_steelkit.ops.call import Call, Stream
@@ -47,7 +48,7 @@ def product(call: Call, route: Route, stream: Stream, *arrays: mx.array) -> mx.a
     return result
 
 
-def signature_of(call: Call, arrays: Sequence[mx.array]) -> Signature:
+def signature_of(call: Call | AttentionCall, arrays: Sequence[mx.array]) -> Signature:
     signature = tuple([(x.shape, x.dtype) for x in arrays if isinstance(x, mx.array)])
     if len(signature) < len(arrays):
         role, x = next(
@@ -137,4 +138,5 @@ def as_function(plan: Plan) -> Function:
 
 def forget_plans() -> None:
     """The next call of each shape plans afresh."""
-    prepare.cache_clear()
+    for forget in (prepare.cache_clear, *routing.forgetters):
+        forget()

@@ -63,10 +63,11 @@ def with_fixed_codes(call: Call, arrays: Sequence[mx.array]) -> Sequence[mx.arra
     if call.format is None:
         return arrays
     roles = ("b", "up") if call.format.is_affine else ("b", "up", "b_scales", "up_scales")
-    return [
-        _fixed()(x) if role in roles and any_traced(x) else x
-        for role, x in zip(call.roles, arrays, strict=True)
-    ]
+    return [fixed(x) if role in roles else x for role, x in zip(call.roles, arrays, strict=True)]
+
+
+def fixed(codes: mx.array) -> mx.array:
+    return _fixed()(codes) if any_traced(codes) else codes
 
 
 @functools.cache

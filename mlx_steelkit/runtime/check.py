@@ -68,7 +68,7 @@ def check(plan: Plan, run: sim.Run | None = None) -> Failure | None:
             result = executor(small, *scales, run=run, poison=True)(*arrays)
             mx.eval(result)
         except (RuntimeError, ValueError) as error:
-            return _failure(error)
+            return failure_of(error)
         with mx.stream(mx.cpu):
             wrong = _count_wrong(problem, result, values, *scales)
         if wrong:
@@ -185,7 +185,7 @@ def _shrunk(batch: Shape, count: int) -> Shape:
     return (count, *(1,) * (len(batch) - 1)) if math.prod(batch) > 1 else batch
 
 
-def _failure(error: Exception) -> Failure:
+def failure_of(error: Exception) -> Failure:
     text = str(error).strip()
     if isinstance(error, sim.KernelFault):
         return Failure("result", text)

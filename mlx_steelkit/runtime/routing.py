@@ -12,34 +12,41 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from mlx_steelkit import sim
-from mlx_steelkit.dispatch import planner, tuning
 from mlx_steelkit.dispatch.chips import Chip, local_chip
-from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.dispatch.problem import Gemm
+from mlx_steelkit.dispatch.plan import Plan, Problem
 from mlx_steelkit.errors import FallbackWarning, UnsupportedError
+from mlx_steelkit.families import family_of
 from mlx_steelkit.runtime import timing, verdicts
 from mlx_steelkit.runtime.context import Route, Session
 
 # The function that a call would run under a plan, host work included.
 Builder = Callable[[Plan], Callable[..., mx.array]]
 
+# Each empties a cache of plans.
+forgetters: list[Callable[[], None]] = []
+
 _warned: set[tuple[tuple[str, str], ...]] = set()
 
 
-def foresee(problem: Gemm, chip: Chip, policy: str) -> Plan:
+def foresee(problem: Problem, chip: Chip, policy: str) -> Plan:
     """The plan that a call would get, as far as is known without running a kernel."""
     return choose(problem, Route(policy, Session(chip)), True, None)
 
 
-def without_kernel(problem: Gemm, route: Route, obstacle: str) -> Plan:
+def without_kernel(problem: Problem, route: Route, obstacle: str) -> Plan:
     """The plan for a call that no kit kernel takes."""
     if route.policy == "kit":
         raise UnsupportedError(f"[{problem.op}] {obstacle}")
     return Plan(problem, (route.session and route.session.chip) or local_chip(), None, obstacle)
 
 
-def choose(problem: Gemm, route: Route, on_gpu: bool, build: Builder | None) -> Plan:
-    """Without `build`, nothing is checked or timed: only recorded verdicts count."""
+def choose(
+    problem: Problem, route: Route, on_gpu: bool, build: Builder | None, timed: bool = True
+) -> Plan:
+    """Without `build`, nothing is checked or timed: only recorded verdicts count.
+
+    Unless `timed`, any kernel that works is chosen.
+    """
     session = route.session or Session()
     chip = session.chip or local_chip()
     if route.policy == "stock":
@@ -48,25 +55,22 @@ def choose(problem: Gemm, route: Route, on_gpu: bool, build: Builder | None) -> 
     if obstacle := _obstacle(problem, chip, on_gpu or session.chip is not None):
         return without_kernel(problem, route, obstacle)
     assert chip is not None
-    if problem.outputs == 0 or problem.k == 0:
+    if problem.is_empty:
         return Plan(problem, chip, None, "an empty product needs no kernel")
 
-    if session.schedule:
-        candidates = [planner.scheduled(problem, chip, session.schedule, "chosen by the caller")]
-    else:
-        candidates = planner.plans(problem, chip, tuning.stored(problem, chip))
-    return candidates[0] if route.policy == "kit" else _auto(candidates, session, build)
+    candidates = family_of(problem).plans(problem, chip, session.schedule)
+    return candidates[0] if route.policy == "kit" else _auto(candidates, session, build, timed)
 
 
-def _obstacle(problem: Gemm, chip: Chip | None, on_gpu: bool) -> str | None:
+def _obstacle(problem: Problem, chip: Chip | None, on_gpu: bool) -> str | None:
     if chip is None:
         return "this machine has no Apple or Hopper GPU; sk.simulate() runs kernels without one"
     if not on_gpu:
         return "the call's stream is on the CPU"
-    return planner.why_unsupported(problem, chip)
+    return family_of(problem).why_unsupported(problem, chip)
 
 
-def _auto(candidates: list[Plan], session: Session, build: Builder | None) -> Plan:
+def _auto(candidates: list[Plan], session: Session, build: Builder | None, timed: bool) -> Plan:
     failures: list[tuple[Plan, verdicts.Verdict]] = []
     chosen = candidates[0].as_stock("no kit kernel works here")
     for index, plan in enumerate(candidates):
@@ -77,7 +81,7 @@ def _auto(candidates: list[Plan], session: Session, build: Builder | None) -> Pl
             failures.append((plan, verdict))
             continue
         # The simulator's speed says nothing about a GPU's.
-        chosen = plan if session.run else _faster(plan, build)
+        chosen = _faster(plan, build) if timed and not session.run else plan
         # A layer's next loop may yet beat stock. A lower layer will not.
         if chosen.schedule or not any(each.layer == plan.layer for each in candidates[index + 1 :]):
             break
@@ -108,9 +112,7 @@ def _callers_level() -> int:
 
 
 def check_and_record(plan: Plan, run: sim.Run | None) -> verdicts.Verdict:
-    from mlx_steelkit.runtime import check
-
-    kind, message = check.check(plan, run) or (None, "")
+    kind, message = family_of(plan.problem).check(plan, run) or (None, "")
     # A refused launch may only mean that memory was short just now.
     return verdicts.record(
         verdicts.key_for(plan, run, "check"),
@@ -144,7 +146,7 @@ def _faster(plan: Plan, build: Builder | None) -> Plan:
 
 
 def _race(plan: Plan, build: Builder) -> verdicts.Verdict:
-    kit = dataclasses.replace(plan, problem=timing.bounded(plan.problem))
+    kit, arguments = family_of(plan.problem).trial(plan)
     contestants = {"kit_us": build(kit), "stock_us": build(kit.as_stock("the baseline"))}
-    seconds = timing.in_turns(contestants, timing.fresh_arguments(kit))
+    seconds = timing.in_turns(contestants, arguments)
     return {name: round(1e6 * value, 1) for name, value in seconds.items()}

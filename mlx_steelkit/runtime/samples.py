@@ -14,7 +14,7 @@ def structure(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarr
     shape, dtype = problem.operands()[role]
     side, _, part = role.partition("_")
     if problem.format and side in ("b", "up") and part in ("", "scales", "biases", "global"):
-        return _quantized(problem.format, part, shape, random)
+        return quantized_part(problem.format, part, shape, random)
     if role.startswith("mask_"):
         live = random.random(shape) < 0.6
         return live if dtype == "bool" else live * random.choice([0.5, 1, -2], shape)
@@ -28,7 +28,9 @@ def structure(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarr
     return None
 
 
-def _quantized(format: Format, part: str, shape: Shape, random: np.random.Generator) -> np.ndarray:
+def quantized_part(
+    format: Format, part: str, shape: Shape, random: np.random.Generator
+) -> np.ndarray:
     """Weights come out exact in every dtype, and so do their sums with small integers."""
     if part == "global":
         return NVFP4_RANGE * random.choice([0.5, 1, 2], shape)

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from mlx_steelkit import sim
-from mlx_steelkit.codegen.gemm import kernels
-from mlx_steelkit.codegen.variant import Variant, variant_of
+from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.dispatch.chips import MLX_VERSION
 from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.families import kernels_of
 from mlx_steelkit.runtime import cache
 
 FORMAT = 1
@@ -34,12 +34,12 @@ def key_for(plan: Plan, run: sim.Run | None, *question: str) -> str:
     machine = platform.platform()
     if run is not None:
         machine = repr(dataclasses.replace(run, threadgroups=None))
-    return cache.digest(plan.chip, machine, MLX_VERSION, _source_key(variant_of(plan)), question)
+    return cache.digest(plan.chip, machine, MLX_VERSION, _source_key(kernels_of(plan)), question)
 
 
 @functools.lru_cache(maxsize=512)
-def _source_key(variant: Variant) -> str:
-    return cache.digest([(source.header, source.body) for source in kernels(variant)])
+def _source_key(sources: tuple[KernelSource, ...]) -> str:
+    return cache.digest([(source.header, source.body) for source in sources])
 
 
 def recall(key: str) -> Verdict | None:

@@ -4,5 +4,4 @@ functions    traces a score_mod or a mask_mod, and evaluates it in MLX's own ope
 block_mask   sorts the blocks of a mask into empty, partial and full
 lists        turns those into what a kernel's tiles walk
 source       prints the functions for a kernel
-op           flex_attention
 """

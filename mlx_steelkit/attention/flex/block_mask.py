@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlx_steelkit.attention.flex import functions, lists
 from mlx_steelkit.attention.flex.functions import Bound, MaskTrace, Mod, Operands, Places
-from mlx_steelkit.attention.problem import MAX_LENGTH, Blocks
+from mlx_steelkit.attention.problem import MAX_LENGTH, Attention, Blocks
 from mlx_steelkit.dispatch.problem import ceil_div
 
 _OP = "create_block_mask"
@@ -27,8 +27,6 @@ class BlockMask:
     ) -> None:
         self._test, self._kinds, self._lengths, self._offset = test, kinds, lengths, offset
         self._blocks = Blocks(kinds.shape[0], kinds.shape[1], size)
-        # All that a call needs, so that it costs the host nothing.
-        self._arrays = [*test.arrays, kinds]
         lists.keep_with(kinds)
 
     @property
@@ -51,12 +49,30 @@ class BlockMask:
         return cast(int, (self._kinds != lists.EMPTY).sum().item()) / max(self._kinds.size, 1)
 
     def picture(self, b: int = 0, h: int = 0) -> str:
-        """`#` is full, `+` partial and `.` empty. In a large mask, each stands for several blocks."""
+        """`#` is full, `+` partial and `.` empty. In a large mask, each is several blocks."""
         kinds = self._kinds[b % max(self.shape[0], 1), h % self.shape[1]]
         for axis in (0, 1):
             kinds = lists.merged(kinds, axis, max(1, ceil_div(kinds.shape[axis], _PICTURE_CELLS)))
         rows = cast(list[list[int]], kinds.tolist())
         return "\n".join(" ".join(_SHADES[kind] for kind in row) for row in rows)
+
+    def _serving(self, call: Attention, q_offset: Any) -> tuple[Bound, Blocks, mx.array]:
+        """Raises ValueError unless the mask was made for such a call."""
+        batch, heads, *lengths = self.shape
+        scores = (call.batch, call.heads, call.queries, call.keys)
+        if (
+            (*lengths,) != scores[2:]
+            or batch not in (1, call.batch)
+            or heads not in (1, call.heads)
+        ):
+            raise ValueError(
+                f"[{call.op}] block_mask has shape {self.shape}, and the scores have {scores}"
+            )
+        if isinstance(q_offset, int) and self._offset not in (None, q_offset):
+            raise ValueError(
+                f"[{call.op}] block_mask was made with q_offset={self._offset}, not {q_offset}"
+            )
+        return self._test, self._blocks, self._kinds
 
     def __repr__(self) -> str:
         return f"BlockMask(shape={self.shape}, block_size={self.block_size})"
@@ -113,7 +129,7 @@ def _extent(name: str, value: Any, least: int) -> int:
 def sort_blocks(
     sees: Callable[[Places], mx.array], blocks: Blocks, queries: int, keys: int
 ) -> mx.array:
-    """The blocks' kinds, a few rows at a time: each chunk waits for the last, and reuses its memory."""
+    """The blocks' kinds, in chunks of rows. Each waits for the last, and reuses its memory."""
     batch, heads, size = blocks
     rows, columns = ceil_div(queries, size), ceil_div(keys, size)
     if not rows or not columns:

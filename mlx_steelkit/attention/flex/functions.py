@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import io
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
 import mlx.core as mx
@@ -83,7 +82,7 @@ class ScoreTrace(Trace):
     def with_slope(self) -> "ScoreTrace":
         """Its program gives the logit, and then MLX's derivative of that by the score."""
         fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        sloped = _SlopeTrace(**fields | {"program": None})
+        sloped = dataclasses.replace(_SlopeTrace(**fields), program=None)
         return cast(ScoreTrace, complete(sloped, vet=False))
 
     @functools.cached_property
@@ -128,7 +127,7 @@ class _SlopeTrace(ScoreTrace):
         def logit(score: mx.array) -> mx.array:
             return self.checked(self(score, *arrays[1:]), score.shape).astype(mx.float32)
 
-        logits, slopes = mx.vjp(logit, arrays[:1], [mx.broadcast_to(1.0, arrays[0].shape)])
+        logits, slopes = mx.vjp(logit, [arrays[0]], [mx.broadcast_to(1.0, arrays[0].shape)])
         return [*logits, *slopes]
 
 
@@ -139,10 +138,21 @@ class Bound(NamedTuple):
     offset: mx.array  # int32, for all batches or for each
     arguments: Sequence[mx.array]
 
+    def named(self, role: str) -> dict[str, mx.array]:
+        arguments = {f"{role}_argument_{i}": x for i, x in enumerate(self.arguments)}
+        return {f"{role}_offset": self.offset, **arguments}
+
+    @staticmethod
+    def among(arrays: Mapping[str, mx.array], role: str, traced: ScoreTrace) -> "Bound":
+        """The inverse of `named`."""
+        arguments = [arrays[f"{role}_argument_{i}"] for i in range(len(traced.signature))]
+        return Bound(traced, arrays[f"{role}_offset"], arguments)
+
     @property
-    def function(self) -> Function:
+    def function(self) -> Function | None:
         traced = self.traced
-        assert traced.program is not None
+        if traced.program is None:
+            return None
         numbers = {i: x for i, x in traced.numbers.items() if x.size <= _MAX_NUMBERS}
         return Function(traced.program, traced.sizes, self.offset.size, numbers)
 
@@ -156,7 +166,9 @@ class Bound(NamedTuple):
         traced, leading = self.traced, [*score, *places.indices(self.offset)]
         if traced.is_faithful:
             assert traced.program is not None
-            return traced.program.values(leading, traced.inputs(self.arguments), 0, on_read)[-1]
+            # A table's gradient is summed in the dtype that it is read in.
+            inputs = [widened(x) for x in traced.inputs(self.arguments)]
+            return traced.program.values(leading, inputs, 0, on_read)[-1]
         if on_read:
             leading[: len(score)] = map(on_read, score)
         own = traced.operands
@@ -229,7 +241,25 @@ def bind(
         raise TypeError(
             f"{what} must take {names} and {len(operands)} operands: {error}"
         ) from error
-    return Bound(cast(ScoreTrace, traced), offset, arguments)
+    return Bound(
+        cast(ScoreTrace, traced if traced.is_pure else _vouched(traced)), offset, arguments
+    )
+
+
+# Programs of functions that read objects, and were found to have captured no tracer.
+_vetted: set[Program] = set()
+
+
+def _vouched(traced: Trace) -> Trace:
+    """mx.checkpoint repeats a call where tracers cannot be told. The first call vouches for it."""
+    if not traced.is_vetted:
+        again = complete(dataclasses.replace(traced, obstacle=None), vet=False)
+        return again if again.program in _vetted else traced
+    if traced.program:
+        _vetted.add(traced.program)
+    else:
+        _vetted.clear()
+    return traced
 
 
 def checked_operands(op: str, operands: Operands) -> list[mx.array]:

@@ -1,0 +1,96 @@
+"""From an attention call to its plan and its function. A warm call is one cache look-up."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_steelkit.attention import gradients, stock
+from mlx_steelkit.attention.call import Call, Step, describe, steps
+from mlx_steelkit.attention.execute import Executor, launched
+from mlx_steelkit.attention.problem import Attention
+from mlx_steelkit.attention.unfused import Unfused
+from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.ops.shapes import Signature
+from mlx_steelkit.runtime import routing
+from mlx_steelkit.runtime.context import Route, Session
+
+
+class Prepared(NamedTuple):
+    plan: Plan[Attention]
+    problem: Attention  # padded only if a kit kernel runs
+    steps: list[tuple[int, Step]]
+    function: Executor | None  # of the problem's operands, if its functions have programs
+    value_dim: int  # before any padding
+    is_kit: bool = False
+
+
+@functools.lru_cache(maxsize=256)
+def prepare(call: Call, route: Route, signature: Signature, on_gpu: bool, traced: bool) -> Prepared:
+    """A kernel that is `traced` records the statistics that its gradient would need."""
+    problem, session = describe(call, signature), route.session or Session()
+    build = None if session.dry else as_function
+    plan = routing.choose(problem, route, on_gpu, build, timed=not call.force_fused)
+    if plan.schedule and traced and not problem.statistics and build:
+        plan = routing.choose(replace(problem, statistics=True), route, on_gpu, build, timed=False)
+    if plan.schedule and not session.dry:
+        found = steps(call, signature, plan.problem)
+        function = launched(plan, session.run, session.poison)
+        return Prepared(plan, plan.problem, found, function, problem.value_dim, is_kit=True)
+    function = _stock(problem, call.force_fused and not plan.schedule)
+    return Prepared(plan, problem, steps(call, signature, problem), function, problem.value_dim)
+
+
+def _stock(problem: Attention, force_fused: bool) -> Executor:
+    if shortcut := stock.shortcut(problem, force_fused):
+        return shortcut
+    roles = list(problem.operands())
+    return lambda *arrays: stock.results(
+        Unfused(problem, dict(zip(roles, arrays, strict=True))), force_fused
+    )
+
+
+def as_function(plan: Plan[Attention]) -> Callable[..., mx.array]:
+    """What a forward call runs under `plan`, on the problem's own operands."""
+    function = launched(plan) if plan.schedule else _stock(plan.problem, False)
+    return lambda *arrays: function(*arrays)[0]
+
+
+@functools.lru_cache(maxsize=256)
+def prepare_backward(
+    problem: Attention, route: Route, on_gpu: bool
+) -> tuple[list[Plan[Attention]], list[Executor]]:
+    """For dQ, and then for dK and dV. They are timed together, and take stock together."""
+    session = route.session or Session()
+    # A schedule that the caller chose is the forward pass's.
+    route = route._replace(session=route.session and replace(session, schedule=None))
+
+    def build(plan: Plan[Attention]) -> Callable[..., mx.array]:
+        if not plan.schedule:
+            return functools.partial(_all_of, [functools.partial(_stock_backward, plan.problem)])
+        sibling = replace(first, problem=replace(plan.problem, goal="queries"))
+        return functools.partial(_all_of, [launched(sibling), launched(plan)])
+
+    first = routing.choose(replace(problem, goal="queries"), route, on_gpu, build, timed=False)
+    if not first.schedule:
+        return [first], []
+    second = routing.choose(replace(problem, goal="keys"), route, on_gpu, build)
+    if not second.schedule:
+        return [second], []
+    return [first, second], [
+        launched(each, session.run, session.poison) for each in (first, second)
+    ]
+
+
+def _stock_backward(problem: Attention, *arrays: mx.array) -> list[mx.array]:
+    return gradients.of_stock(Unfused(problem, dict(zip(problem.operands(), arrays, strict=True))))
+
+
+def _all_of(functions: list[Executor], *arrays: mx.array) -> mx.array:
+    first, *rest = (x for function in functions for x in function(*arrays))
+    return mx.depends([first], rest)[0]
+
+
+routing.forgetters += [prepare.cache_clear, prepare_backward.cache_clear]

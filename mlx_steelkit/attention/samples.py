@@ -1,0 +1,98 @@
+"""Made-up operands for attention's checks and timings. They leave MLX's random stream alone."""
+
+import math
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_steelkit.attention import stock
+from mlx_steelkit.attention.flex.block_mask import sort_blocks
+from mlx_steelkit.attention.problem import Attention
+from mlx_steelkit.attention.unfused import Unfused
+from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dtypes import dtype_named
+from mlx_steelkit.runtime import timing
+from mlx_steelkit.runtime.samples import quantized_part
+
+_PATTERN = 1021  # a table repeats after so many entries
+_STOCK_BYTES_PER_SCORE = 12
+
+
+def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dict[str, mx.array]:
+    """Floats are bfloat16 values, so that TF32 products of them are exact. "recorded" is zeros."""
+    wanted, random = problem.operands(), np.random.default_rng(0)
+    keys = dict(zip(wanted, mx.random.split(mx.random.key(0), len(wanted)), strict=True))
+    found = {}
+    for role, (shape, dtype) in wanted.items():
+        owner, _, part = role.partition("_")
+        format = {"k": problem.key_format, "v": problem.value_format}.get(owner)
+        function = {"score": problem.score, "test": problem.test}.get(owner)
+        if format and part != "extra":
+            x = mx.array(quantized_part(format, part, shape, random))
+        elif function and part == "offset":
+            x = mx.arange(shape[0]) % 3 + (problem.keys - problem.queries)
+        elif function and int(part) in function.numbers:
+            x = function.numbers[int(part)]
+        elif function:
+            entries = random.integers(0 if dtype == "bool" else 1, 4, _PATTERN)
+            x = mx.array(np.resize(entries.astype(np.int8), shape))
+            x = x / 2 if "float" in dtype else x
+        elif role in ("blocks", "recorded"):
+            x = mx.zeros(shape)
+        else:
+            shape = (*mask_matrices, *shape[2:]) if role == "mask" else shape
+            x = mx.random.uniform(-2, 2, shape, mx.bfloat16, key=keys[role])
+            x = x > -1 if dtype == "bool" else x
+        found[role] = x.astype(dtype_named(dtype))
+    if problem.blocks:
+        whole = Unfused(problem, found)
+        found["blocks"] = sort_blocks(whole.sees, problem.blocks, problem.queries, problem.keys)
+    return found
+
+
+def trial(plan: Plan[Attention]) -> tuple[Plan, timing.Arguments]:
+    problem = bounded(plan.problem)
+    arguments = [list(operands(problem).values())]
+    mx.eval(arguments)
+    return replace(plan, problem=problem), arguments
+
+
+def bounded(problem: Attention) -> Attention:
+    """The problem, shrunk until it fits the budget: first its count of matrices, and then those."""
+    while footprint(problem) > timing.MEMORY_BUDGET and problem.keys > 1:
+        if problem.batch > 1:
+            problem = resized(problem, batch=problem.batch // 2)
+        elif problem.kv_heads > 1:
+            count = problem.kv_heads // 2
+            problem = resized(problem, heads=count * problem.group, kv_heads=count)
+        else:
+            queries = problem.queries // (1 + (problem.queries > 256))
+            problem = resized(problem, queries=queries, keys=problem.keys // 2)
+    return problem
+
+
+def resized(problem: Attention, **sizes: int) -> Attention:
+    """With offsets and a block mask to suit."""
+    problem = replace(problem, **sizes)  # type: ignore[arg-type]
+    score, test = (
+        each and replace(each, offsets=problem.batch if each.offsets > 1 else 1)
+        for each in (problem.score, problem.test)
+    )
+    blocks = problem.blocks and problem.blocks._replace(
+        batch=problem.batch if problem.blocks.batch > 1 else 1,
+        heads=problem.heads if problem.blocks.heads > 1 else 1,
+    )
+    return replace(problem, score=score, test=test, blocks=blocks)
+
+
+def footprint(problem: Attention) -> int:
+    """Of what grows with the sizes, on the kit's route or on stock."""
+    arrays = problem.operands() | problem.results()
+    total = sum(
+        math.prod(shape[2:] if role == "mask" else shape) * dtype_named(dtype).size
+        for role, (shape, dtype) in arrays.items()
+        if role not in problem.flex_operands()
+    )
+    scores = problem.batch * problem.heads * problem.queries * problem.keys
+    return total + stock.stores_scores(problem) * _STOCK_BYTES_PER_SCORE * scores

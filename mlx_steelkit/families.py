@@ -1,0 +1,78 @@
+"""What routing needs from each family of kernels: products, and attention.
+
+Checks and trials need NumPy, so their modules load on first use.
+"""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from mlx_steelkit import sim
+from mlx_steelkit.attention import codegen as attention_codegen
+from mlx_steelkit.attention import planner as attention_planner
+from mlx_steelkit.attention.problem import Attention
+from mlx_steelkit.codegen import gemm
+from mlx_steelkit.codegen.source import KernelSource
+from mlx_steelkit.codegen.variant import variant_of
+from mlx_steelkit.dispatch import planner, tuning
+from mlx_steelkit.dispatch.chips import Chip
+from mlx_steelkit.dispatch.plan import Plan, Problem, Schedule
+from mlx_steelkit.runtime import timing
+
+if TYPE_CHECKING:
+    from mlx_steelkit.runtime.check import Failure
+
+
+class Products:
+    why_unsupported: Any = staticmethod(planner.why_unsupported)
+
+    @staticmethod
+    def plans(problem: Any, chip: Chip, chosen: Schedule | None) -> list[Plan]:
+        """Those to try, best first."""
+        if chosen:
+            return [planner.scheduled(problem, chip, chosen, "chosen by the caller")]
+        return planner.plans(problem, chip, tuning.stored(problem, chip))
+
+    @staticmethod
+    def kernels(plan: Plan) -> tuple[KernelSource, ...]:
+        return gemm.kernels(variant_of(plan))
+
+    @staticmethod
+    def check(plan: Plan, run: sim.Run | None) -> "Failure | None":
+        from mlx_steelkit.runtime import check
+
+        return check.check(plan, run)
+
+    @staticmethod
+    def trial(plan: Plan) -> tuple[Plan, timing.Arguments]:
+        """The plan at a size that is safe to time, and operands for it."""
+        plan = dataclasses.replace(plan, problem=timing.bounded(plan.problem))
+        return plan, timing.fresh_arguments(plan)
+
+
+class Attentions:
+    why_unsupported: Any = staticmethod(attention_planner.why_unsupported)
+    plans: Any = staticmethod(attention_planner.plans)
+
+    @staticmethod
+    def kernels(plan: Plan) -> tuple[KernelSource, ...]:
+        return attention_codegen.kernels(attention_codegen.variant_of(plan))
+
+    @staticmethod
+    def check(plan: Plan, run: sim.Run | None) -> "Failure | None":
+        from mlx_steelkit.attention import check
+
+        return check.check(plan, run)
+
+    @staticmethod
+    def trial(plan: Plan) -> tuple[Plan, timing.Arguments]:
+        from mlx_steelkit.attention import samples
+
+        return samples.trial(plan)
+
+
+def family_of(problem: Problem) -> type[Products] | type[Attentions]:
+    return Attentions if isinstance(problem, Attention) else Products
+
+
+def kernels_of(plan: Plan) -> tuple[KernelSource, ...]:
+    return family_of(plan.problem).kernels(plan)
