@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
+from mlx_steelkit.attention import examples as attention
 from mlx_steelkit.dispatch import planner, tables, tile_rules
 from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Layer, Plan, Schedule
@@ -102,7 +103,7 @@ def every_quantized_wiring(chip: Chip, dtype: str = "bfloat16") -> list[Plan]:
 
 def every_kernel(chip: Chip) -> list[Plan]:
     groups = (every_row, every_wiring, every_quantized_row, every_quantized_wiring)
-    return [plan for group in groups for plan in group(chip)]
+    return [plan for group in (*groups, attention.every_tile) for plan in group(chip)]
 
 
 def every_family(chip: Chip) -> list[Plan]:
@@ -113,7 +114,8 @@ def every_family(chip: Chip) -> list[Plan]:
             problem = dataclasses.replace(plan.problem, scaled=False)
             key = (plan.layer, plan.loop, plan.kernel, problem.dtype)
             families[key] = dataclasses.replace(plan, problem=problem)
-    return [*families.values(), *every_wiring(chip), *_quantized_families(chip)]
+    others = (every_wiring, _quantized_families, attention.every_family)
+    return [*families.values(), *(plan for group in others for plan in group(chip))]
 
 
 def _quantized_families(chip: Chip) -> list[Plan]:

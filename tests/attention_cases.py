@@ -6,15 +6,19 @@ the tests share a few forms, and vary the rest.
 
 import contextlib
 from dataclasses import replace
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
+import pytest
 from attention_reference import Reference
 
 import mlx_steelkit as sk
 from formats import exact_weight, wide
-from harness import M5, normal, on
+from harness import GPU, M5, Target, needs_gpu, normal, on
+from mlx_steelkit.attention import gradients, route
 from mlx_steelkit.attention.problem import Attention
+from mlx_steelkit.attention.unfused import Unfused
 from mlx_steelkit.dispatch.problem import Format
 from mlx_steelkit.runtime.context import Route, Session, routed
 from strategies import Operand
@@ -211,3 +215,37 @@ def on_stock():
     plans = []
     with routed(Route("stock", Session(plans=plans))):
         yield plans
+
+
+class Lazy(Target):
+    """For mx.vmap and mx.compile, which the simulator cannot run under: the rules are tested
+    around a lazy body. That hides its own derivatives, as a kernel would."""
+
+    @contextlib.contextmanager
+    def kit(self):
+        def launched(plan, *_):
+            problem = plan.problem
+
+            def launch(*operands):
+                arrays = dict(zip(problem.operands(), map(mx.stop_gradient, operands), strict=True))
+                assert all(x.shape == problem.operands()[role].shape for role, x in arrays.items())
+                whole = Unfused(problem, arrays)
+                if problem.goal == "result":
+                    result, statistics = whole.densified(mx.float32).results()
+                    found = [result.astype(arrays["q"].dtype), statistics]
+                else:
+                    roles = ["q"] if problem.goal == "queries" else ["k", "v"]
+                    found = gradients.in_chunks(whole, roles).values()
+                return list(map(mx.stop_gradient, found))
+
+            return launch
+
+        session = Session(self.chip, plans=[])
+        with mock.patch.object(route, "launched", launched), routed(Route("kit", session)):
+            yield session.plans
+
+
+lazily = pytest.mark.parametrize(
+    "target",
+    [pytest.param(Lazy("m3-max"), id="lazy"), pytest.param(GPU, id="gpu", marks=needs_gpu)],
+)

@@ -170,6 +170,40 @@ def test_explain_and_emit_take_quantized_weights(steelkit, chip):
         assert steelkit(f"explain {line} --chip {chip} --json")["problem"] == str(plan.problem)
 
 
+@pytest.mark.parametrize("chip", ["m3-max", "m5-max", "h100"])
+def test_attention_is_explained_and_emitted_as_it_is_called(steelkit, chip):
+    q, k = mx.zeros((1, 8, 300, 64), mx.bfloat16), mx.zeros((1, 2, 500, 64), mx.bfloat16)
+    k = sk.Quantized(*mx.quantize(k, bits=8), 64, 8)
+    options = {"scale": 0.125, "mask": "causal", "window_size": 99, "softcap": 30}
+    (plan,) = sk.explain(sk.scaled_dot_product_attention, q, k, k, **options, chip=chip)
+    line = (
+        f"attention 300x500x64 --heads 8 --bits 8 --causal --window 99 --softcap 30 --chip {chip}"
+    )
+    assert steelkit(f"emit {line}").out.endswith(plan.source)
+    assert steelkit(f"explain {line} --json")["extras"] == ["causal", "window", "softcap"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("explain attention 1x9x64 --chip m1 --kv-heads 5", "not a multiple"),
+        ("explain attention 1x9x72 --chip m1 --bits 4", "multiple of 64"),
+        ("explain attention 1x9x64 --chip m1 --bias", "does not go with attention"),
+        ("explain linear 1x9x64 --chip m1 --causal", "goes with attention"),
+        ("tune --op attention 1x9x64", "nothing to tune"),
+    ],
+)
+def test_attentions_flags_are_checked(steelkit, line, message):
+    assert message in steelkit(line, status=1).err
+
+
+def test_bench_verifies_and_times_attention(steelkit):
+    with a_mac("m3-max"):
+        (row,) = steelkit("bench --op attention 9x20x8 --heads 1 --causal --json")["rows"]
+    assert row["kernel"] == "attention"
+    assert row["kit_tflops"] * row["kit_us"] * 1e6 == pytest.approx(32 * sum(range(12, 21)))
+
+
 def test_emit_writes_every_row(steelkit, tmp_path):
     chip = parse_chip("m5-max", "27")
     files = steelkit("emit --chip m5-max --macos 27 --json --all", tmp_path / "all")["files"]
@@ -193,8 +227,10 @@ def test_doctor_checks_every_family(steelkit):
     assert kernels == {
         *("fused", "split_k", "gemv", "gemv_split_k", "gated_fused", "gated_gemv"),
         *("masked", "gather", "sorted_gather", "segmented"),
+        *(f"attention{name}" for name in ("", "_decode", "_decode_split", "_dq", "_dkv")),
     }
-    quantized = [check for check in report["checks"] if len(check["problem"].split("float")[1]) > 2]
+    products = [check for check in report["checks"] if "attention" not in check["op"]]
+    quantized = [check for check in products if len(check["problem"].split("float")[1]) > 2]
     assert {check["loop"] for check in quantized} == {"gemv", "staged"}
     assert len({check["problem"].split()[-1] for check in quantized}) == 4
     assert ["lora"] in [check["extras"] for check in quantized]

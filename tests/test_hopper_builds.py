@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from mlx_steelkit import catalogue
+from mlx_steelkit.attention import examples as attention
 from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.chips import parse_chip
 from mlx_steelkit.dispatch.problem import Format
@@ -86,6 +87,13 @@ def test_kernel_compiles(plan):
     assert "Performance Loss" not in log and "ignored" not in log
     if plan.op == "linear":
         assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+
+
+@pytest.mark.parametrize("plan", attention.every_tile(H100), ids=str)
+def test_attention_compiles(plan):
+    cubin, log = compile_for_hopper(plan.source)
+    assert cubin.startswith(b"\x7fELF")
+    assert "Performance Loss" not in log and "ignored" not in log
 
 
 def test_a_bad_tile_is_refused_in_words():

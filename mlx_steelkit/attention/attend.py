@@ -13,7 +13,7 @@ from mlx_steelkit.attention.unfused import Arrays, Unfused
 from mlx_steelkit.ops.product import signature_of
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.context import Route
-from mlx_steelkit.tracer.tracers import any_traced
+from mlx_steelkit.tracer.tracers import is_followed
 
 
 def attend(
@@ -29,8 +29,7 @@ def attend(
     for each in functions.values() if functions else ():
         followed += (each.offset, *each.arguments)
         obstacle = obstacle or each.traced.obstacle
-    # Asked twice, so that a first call takes the path of later ones.
-    traced = any_traced(*followed) and any_traced(*followed)
+    traced = is_followed(*followed)
     if obstacle:
         problem = describe(call, signature)
         plan = routing.without_kernel(problem, route, obstacle)

@@ -63,7 +63,6 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
     tile, reason = row.tile, f"head dims up to {row.dim}/{row.value_dim}"
     if not problem.half:
         tile = tile._replace(bk=_FLOAT32_BK)
-        reason += "; float32 is multiplied as TF32, as MLX does unless MLX_ENABLE_TF32=0"
     if problem.is_quantized and tile.wn == 1 and problem.queries > tile.bm:
         tile = tile._replace(bm=2 * tile.bm, wm=2 * tile.wm)
         reason += f"; {tile.bm} queries share each decoded block"

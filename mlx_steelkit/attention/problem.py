@@ -94,6 +94,14 @@ class Attention:
         return min(self.keys, self.queries + self.reach[0])
 
     @property
+    def visible_scores(self) -> int:
+        """That causality and the window leave."""
+        behind, ahead = self.reach
+        places = range(self.keys - self.queries, self.keys)
+        rows = (min(at + ahead + 1, self.keys) - max(at - behind, 0) for at in places)
+        return self.batch * self.heads * sum(max(count, 0) for count in rows)
+
+    @property
     def blind(self) -> int:
         """The first queries, which stand too far before the first key to see it."""
         return max(0, self.queries - self.keys - self.reach[1])

@@ -20,7 +20,7 @@ from mlx_steelkit.errors import UnsupportedError
 from mlx_steelkit.ops.derivatives import gradients_of, tangents_of
 from mlx_steelkit.ops.rules import fixed
 from mlx_steelkit.runtime.context import Route
-from mlx_steelkit.tracer.tracers import any_traced
+from mlx_steelkit.tracer.tracers import is_followed
 
 _FACTORS = ("q", "k", "v", "q_extra", "k_extra", "k_scales", "k_biases", "v_scales", "v_biases")
 
@@ -40,14 +40,14 @@ class Differentiable:
     def __call__(self, arrays: Arrays) -> list[mx.array]:
         """The result and the statistics."""
         # A block mask's lists are kept with its very array, which MLX would replace.
-        is_kept = "blocks" in arrays and not any_traced(arrays["blocks"])
+        is_kept = "blocks" in arrays and not is_followed(arrays["blocks"])
         self._kept = {"blocks": arrays["blocks"]} if is_kept else {}
         self._roles = [role for role in arrays if role not in self._kept]
         # These take a pass over every score, so they are left out where no transform follows them.
         self._by_score = [
             role
             for role, x in arrays.items()
-            if (role == "mask" or "score_argument" in role) and is_floating(x) and any_traced(x)
+            if (role == "mask" or "score_argument" in role) and is_floating(x) and is_followed(x)
         ]
         self._stream = mx.default_stream(mx.default_device())
         inputs = [

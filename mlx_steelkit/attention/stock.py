@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.attention.unfused import Unfused
 from mlx_steelkit.dtypes import dtype_named
-from mlx_steelkit.tracer.tracers import any_traced
+from mlx_steelkit.tracer.tracers import is_followed
 
 # Past this many queries, a pass over K and V costs less than the scores would.
 _FEW_QUERIES = 8
@@ -67,7 +67,7 @@ def results(whole: Unfused, force_fused: bool = False) -> list[mx.array]:
         problem.queries > _FEW_QUERIES
         or problem.is_empty
         or any(each and each.bits == 1 for each in (problem.key_format, problem.value_format))
-        or any_traced(*whole.arrays.values())
+        or is_followed(*whole.arrays.values())
     ):
         whole = whole.densified(dtype)
     result, statistics = whole.results()
@@ -92,7 +92,7 @@ def _fast(whole: Unfused, force_fused: bool) -> mx.array:
             visible = mask != -math.inf if visible is None else visible & (mask != -math.inf)
         assert visible is not None
         has_keys = visible.any(3, keepdims=True)
-        if any_traced(*arrays.values()):  # for the gradient's sake
+        if is_followed(*arrays.values()):  # for the gradient's sake
             mask = mx.where(has_keys, mask, mx.array(problem.mask == "bool"))
     if blind:
         q = q[:, :, blind:]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from mlx_steelkit import __version__
-from mlx_steelkit.cli import bench, demo, doctor, emit, explain, tune
+from mlx_steelkit.cli import bench, demo, doctor, emit, explain, include_dir, tune
 from mlx_steelkit.cli.terminal import Terminal
 
 # Each has configure(parser), and run(arguments, terminal), which returns what --json prints.
@@ -18,6 +18,7 @@ _COMMANDS = {
     "emit": emit,
     "bench": bench,
     "tune": tune,
+    "include-dir": include_dir,
 }
 
 

@@ -5,12 +5,16 @@ median of rounds in which kit and stock take turns.
 """
 
 import argparse
+from dataclasses import replace
 
 import mlx.core as mx
 
+from mlx_steelkit.attention import route
+from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.dispatch.chips import Chip
+from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.ops.product import as_function
 from mlx_steelkit.runtime import compare, routing, timing
@@ -24,6 +28,8 @@ _DEFAULT_SHAPES = (
     (4096, 4096, 4096),
     (64, 64, 262144),
 )
+_ATTENTION_SHAPES = ((1, 32768, 128), (512, 4096, 128), (4096, 4096, 128))
+_VERIFIED_QUERIES = 64
 _BAR_WIDTH = 48
 
 configure = problems.add_many_problems
@@ -32,7 +38,7 @@ configure = problems.add_many_problems
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     chip = problems.measurable_chip()
     if not arguments.shapes and arguments.model is None:
-        arguments.shapes = _DEFAULT_SHAPES
+        arguments.shapes = _ATTENTION_SHAPES if arguments.op == "attention" else _DEFAULT_SHAPES
     wanted = problems.many_problems(arguments)
     rows = []
     with terminal.progress("timing", len(wanted)) as step:
@@ -63,24 +69,48 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     return {"ok": len(timed) == len(rows), "hardware": problems.hardware(chip), "rows": rows}
 
 
-def _measure(problem: Gemm, chip: Chip) -> Report:
+def _measure(problem: Gemm | Attention, chip: Chip) -> Report:
     try:
         plan = routing.foresee(problem, chip, "kit")
-        timing.require_room(problem)
-        kit, stock = as_function(plan), as_function(plan.as_stock("the baseline"))
-        arguments = timing.fresh_arguments(plan)
-        for arrays in arguments[:2]:
-            if wrong := compare.count_wrong(problem, kit(*arrays), arrays):
-                raise RuntimeError(f"{wrong} of {problem.outputs} results differ from stock")
-        seconds = timing.in_turns({"kit": kit, "stock": stock}, arguments, rounds=15)
+        is_product = isinstance(problem, Gemm)
+        build, verified = (as_function, _product) if is_product else (route.as_function, _attention)
+        arguments, flops = verified(plan)
+        functions = {"kit": build(plan), "stock": build(plan.as_stock("the baseline"))}
+        seconds = timing.in_turns(functions, arguments, rounds=15)
     except (RuntimeError, ValueError) as error:
         return {"op": problem.op, "problem": str(problem), "error": str(error)}
     return problems.plan_report(plan) | {
         "kit_us": 1e6 * seconds["kit"],
         "stock_us": 1e6 * seconds["stock"],
-        "kit_tflops": 2e-12 * problem.outputs * problem.k / seconds["kit"],
+        "kit_tflops": 1e-12 * flops / seconds["kit"],
         "speedup": seconds["stock"] / seconds["kit"],
     }
+
+
+def _product(plan: Plan[Gemm]) -> tuple[timing.Arguments, int]:
+    """Operands on which the plan is right, and its FLOPs."""
+    problem = plan.problem
+    timing.require_room(problem)
+    arguments = timing.fresh_arguments(plan)
+    for arrays in arguments[:2]:
+        if wrong := compare.count_wrong(problem, as_function(plan)(*arrays), arrays):
+            raise RuntimeError(f"{wrong} of {problem.outputs} results differ from stock")
+    return arguments, 2 * problem.outputs * problem.k
+
+
+def _attention(plan: Plan[Attention]) -> tuple[timing.Arguments, int]:
+    """Likewise. Only the last queries are verified, which bounds the reference's memory."""
+    from mlx_steelkit.attention import check, samples  # they need NumPy
+
+    problem = plan.problem
+    timing.require_bytes(2 * samples.footprint(problem), problem)
+    arrays, count = samples.operands(problem), min(problem.queries, _VERIFIED_QUERIES)
+    mx.eval(arrays)
+    result = route.as_function(plan)(*arrays.values())[:, :, -count:]
+    last = arrays | {"q": arrays["q"][:, :, -count:]}
+    if wrong := check.count_wrong(replace(problem, queries=count), [result], last):
+        raise RuntimeError(f"{wrong} of {result.size} results differ from stock")
+    return [list(arrays.values())], 2 * problem.visible_scores * (problem.dim + problem.value_dim)
 
 
 def _chart(rows: list[Report]) -> str:

@@ -13,6 +13,7 @@ import mlx.core as mx
 
 import mlx_steelkit
 from mlx_steelkit import catalogue, sim
+from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.dispatch import planner, tuning
@@ -92,10 +93,12 @@ def _machine(chip: Chip | None) -> dict[str, str]:
 
 
 def _failure(plan: Plan, simulation: sim.Run | None) -> str | None:
-    """First the first-use check, on whole numbers. Then random values, against MLX."""
+    """The first-use check. A product's is on whole numbers, so random values follow it."""
     verdict = routing.check_and_record(plan, simulation)
     if verdict["failure"]:
         return f"{verdict['failure']}: {verdict['message']}"
+    if isinstance(plan.problem, Attention):
+        return None
     arrays = samples.random_operands(plan.problem)
     try:
         result = executor(plan, run=simulation, poison=True)(*arrays)

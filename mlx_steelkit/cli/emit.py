@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from mlx_steelkit import catalogue
+from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.dispatch.chips import Chip
@@ -51,7 +52,11 @@ def _emit_all(folder: Path, chip: Chip, terminal: Terminal) -> Report:
         op = "_".join((plan.op, *problems.extras(plan.problem)))
         tile = str(plan.tile).replace("/", "-")
         name = "-".join((plan.layer, plan.kernel, str(plan.loop), tile, op, plan.problem.dtype))
-        name += f"-{plan.problem.format}" if plan.problem.format else ""
+        problem = plan.problem
+        if isinstance(problem, Attention):
+            name += f"-{problem.dim}x{problem.value_dim}"
+        format = problem.key_format if isinstance(problem, Attention) else problem.format
+        name += f"-{format}" if format else ""
         files.append(folder / f"{name}.{'cu' if chip.is_hopper else 'metal'}")
         files[-1].write_text(f"// {plan}\n{plan.source}")
     terminal.say(f"wrote {len(files)} files to {folder}")

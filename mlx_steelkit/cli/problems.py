@@ -1,10 +1,12 @@
-"""Command-line arguments that describe products and chips."""
+"""Command-line arguments that describe problems and chips."""
 
 import argparse
+import math
 import re
 
 import mlx.core as mx
 
+from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.cli.terminal import Report
 from mlx_steelkit.dispatch.chips import MLX_VERSION, Chip, local_chip, parse_chip
 from mlx_steelkit.dispatch.plan import Plan
@@ -13,7 +15,12 @@ from mlx_steelkit.integrations import models
 from mlx_steelkit.ops.examples import OPS, problem
 from mlx_steelkit.ops.weights import FORMATS, format_of
 
-_SHAPE_HELP = "MxNxK for (M, K) @ (K, N), or BxMxNxK for a batch of B, or B experts or segments"
+_SHAPE_HELP = (
+    "MxNxK for (M, K) @ (K, N), or BxMxNxK for a batch of B, or B experts or segments. "
+    "Attention has M queries, N keys and a head dim of K"
+)
+_OPS = (*OPS, "attention")
+_ATTENTION_FLAGS = ("heads", "kv_heads", "causal", "window", "softcap")
 
 
 def count(text: str) -> int:
@@ -36,7 +43,7 @@ def shape(text: str) -> tuple[int, ...]:
 def add_one_problem(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     """For commands that plan, and so work for any chip from any machine."""
     nargs = "?" if optional else None
-    parser.add_argument("op", choices=OPS, nargs=nargs)
+    parser.add_argument("op", choices=_OPS, nargs=nargs)
     parser.add_argument("shape", type=shape, nargs=nargs, help=_SHAPE_HELP)
     _add_options(parser)
     parser.add_argument("--chip", help="such as m3-max or h100 (default: this machine's)")
@@ -46,7 +53,7 @@ def add_one_problem(parser: argparse.ArgumentParser, optional: bool = False) -> 
 def add_many_problems(parser: argparse.ArgumentParser) -> None:
     """For commands that measure on this machine."""
     parser.add_argument("shapes", type=shape, nargs="*", metavar="SHAPE", help=_SHAPE_HELP)
-    parser.add_argument("--op", choices=OPS, default="linear", help="(default: %(default)s)")
+    parser.add_argument("--op", choices=_OPS, default="linear", help="(default: %(default)s)")
     _add_options(parser)
     parser.add_argument("--model", help="also this model's linear layers: a hub name or a folder")
     parser.add_argument(
@@ -71,6 +78,12 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="transpose=False, for quantized_matmul and gather_qmm",
     )
+    group = parser.add_argument_group("attention", "A format is that of its keys and values.")
+    group.add_argument("--heads", type=count, help="(default: 32)")
+    group.add_argument("--kv-heads", type=count, help="(default: a quarter as many)")
+    group.add_argument("--causal", action="store_true")
+    group.add_argument("--window", type=count, metavar="SIZE")
+    group.add_argument("--softcap", type=count, metavar="CAP")
 
 
 def add_format(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -90,7 +103,14 @@ def named_format(arguments: argparse.Namespace) -> Format | None:
     return format_of("quantize", arguments.mode or "affine", arguments.bits, arguments.group_size)
 
 
-def one_problem(arguments: argparse.Namespace, sizes: tuple[int, ...] | None = None) -> Gemm:
+def one_problem(
+    arguments: argparse.Namespace, sizes: tuple[int, ...] | None = None
+) -> Gemm | Attention:
+    if arguments.op == "attention":
+        return _attention(arguments, sizes or arguments.shape)
+    for flag in _ATTENTION_FLAGS:
+        if getattr(arguments, flag):
+            raise ValueError(f"--{flag.replace('_', '-')} goes with attention, not {arguments.op}")
     return problem(
         arguments.op,
         sizes or arguments.shape,
@@ -102,7 +122,27 @@ def one_problem(arguments: argparse.Namespace, sizes: tuple[int, ...] | None = N
     )
 
 
-def many_problems(arguments: argparse.Namespace) -> list[Gemm]:
+def _attention(arguments: argparse.Namespace, sizes: tuple[int, ...]) -> Attention:
+    for flag in ("bias", "lora", "untransposed"):
+        if getattr(arguments, flag):
+            raise ValueError(f"--{flag} does not go with attention")
+    batch, queries, keys, dim = (1, *sizes)[-4:]
+    heads, format = arguments.heads or 32, named_format(arguments)
+    kv_heads = arguments.kv_heads or heads // math.gcd(heads, 4)
+    if heads % kv_heads:
+        raise ValueError(f"{heads} heads are not a multiple of --kv-heads {kv_heads}")
+    if format and dim % format.group:
+        raise ValueError(f"in {format}, the dim must be a multiple of {format.group}, not {dim}")
+    return Attention(
+        *("scaled_dot_product_attention", batch, heads, kv_heads, queries, keys, dim, dim),
+        *(arguments.dtype, dim**-0.5, 0, format, format),
+        causal=arguments.causal,
+        window=arguments.window or 0,
+        softcap=float(arguments.softcap or 0),
+    )
+
+
+def many_problems(arguments: argparse.Namespace) -> list[Gemm | Attention]:
     found = [one_problem(arguments, sizes) for sizes in arguments.shapes]
     if arguments.model is not None:
         wanted = named_format(arguments)
@@ -143,18 +183,24 @@ def hardware(chip: Chip) -> str:
     return f"{mx.device_info().get('device_name', chip.name)}, MLX {MLX_VERSION}"
 
 
-def extras(problem: Gemm) -> list[str]:
+def extras(problem: Gemm | Attention) -> list[str]:
     """What sets a kernel apart, and its op, sizes and format do not show."""
-    has = {
-        "untransposed": problem.format and not problem.weight,
-        "lora": any(problem.low_ranks),
-        "traced": problem.program and not problem.gated,
-    }
+    has: dict[str, object]
+    if isinstance(problem, Attention):
+        has = {name: getattr(problem, name) for name in ("causal", "window", "softcap", "mask")}
+        has["traced"] = problem.score or problem.test
+    else:
+        has = {
+            "untransposed": problem.format and not problem.weight,
+            "lora": any(problem.low_ranks),
+            "traced": problem.program and not problem.gated,
+        }
     return [name for name, present in has.items() if present]
 
 
-def label(problem: Gemm) -> str:
-    return ", ".join([f"{problem.op} {problem}", *extras(problem)])
+def label(problem: Gemm | Attention) -> str:
+    op = "attention" if isinstance(problem, Attention) else problem.op
+    return ", ".join([f"{op} {problem}", *extras(problem)])
 
 
 def plan_report(plan: Plan) -> Report:

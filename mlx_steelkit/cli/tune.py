@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.dispatch import planner, tuning
+from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.ops.product import as_function, forget_plans
 from mlx_steelkit.runtime import tuner
 
@@ -28,8 +29,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     if not arguments.shapes and arguments.model is None:
         raise ValueError("give shapes, as in `tune 512x4096x4096`, or --model")
+    if arguments.op == "attention":
+        raise ValueError("attention's tiles follow from its head dims, so there is nothing to tune")
     chip = problems.measurable_chip()
-    classes = {problem.size_class: problem for problem in problems.many_problems(arguments)}
+    classes = {x.size_class: x for x in problems.many_problems(arguments) if isinstance(x, Gemm)}
     for problem in classes.values():
         if obstacle := planner.why_unsupported(problem, chip):
             raise ValueError(obstacle)

@@ -22,7 +22,7 @@ from mlx_steelkit.runtime.context import Route, current_route
 from mlx_steelkit.tracer.captures import is_known_pure
 from mlx_steelkit.tracer.graph import checked_result
 from mlx_steelkit.tracer.trace import Trace, trace, widened
-from mlx_steelkit.tracer.tracers import any_traced
+from mlx_steelkit.tracer.tracers import any_traced, is_followed
 
 Epilogue = Callable[..., mx.array]
 Operands = Sequence[mx.array | float]
@@ -111,8 +111,7 @@ def _fused(
     if route.session:
         route.session.record(plan)
 
-    # Asked twice, so that a first call takes the path of later ones, and gives their bits.
-    if traced.program and not (any_traced(*arrays, *arguments) and any_traced(*arrays, *arguments)):
+    if traced.program and not is_followed(*arrays, *arguments):
         return launch(*arrays, *inputs)
     if plan.schedule is None or (route.session and route.session.dry):
         working = dtype_named(stock.working_dtype(problem))

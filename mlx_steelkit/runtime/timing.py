@@ -94,9 +94,13 @@ def footprint(problem: Gemm) -> int:
 
 def require_room(problem: Gemm) -> None:
     """Verifying a result takes float32 copies of everything, several times over."""
+    require_bytes(12 * footprint(replace(problem, format=None)), problem)
+
+
+def require_bytes(count: int, problem: object) -> None:
     device = mx.device_info()
     memory = int(device.get("memory_size", device.get("total_memory", 0)))
-    if memory and 12 * footprint(replace(problem, format=None)) > memory:
+    if memory and count > memory:
         raise ValueError(f"{problem} is too large to verify in {memory / 2**30:.0f} GiB of memory")
 
 

@@ -25,6 +25,11 @@ def any_traced(*arrays: mx.array) -> bool:
     return _last != before
 
 
+def is_followed(*arrays: mx.array) -> bool:
+    """Asks twice, so that a first call takes the path of later ones, and gives their bits."""
+    return any_traced(*arrays) and any_traced(*arrays)
+
+
 def is_traced(x: mx.array) -> bool:
     """Certain, except that every array seems so in a vjp rule or with mx.compile disabled."""
     runs: list[mx.array] = []
