@@ -96,6 +96,18 @@ def flex_attention(variant: Callable[[Any], tuple[Any, Any]], length: int) -> Ca
     return functools.partial(compiled, score_mod=score_mod, block_mask=blocks, enable_gqa=True)
 
 
+def warm(call: Callable[[], None] | None) -> None:
+    """Starts the profiler, and has PyTorch compile whatever `call` needs."""
+    import torch
+    from torch.profiler import ProfilerActivity, profile
+
+    if call:
+        call()
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True):
+        torch.zeros(1, device="cuda").neg_()
+    torch.cuda.empty_cache()
+
+
 def kernel_times(calls: Mapping[str, Callable[[], None]]) -> dict[str, float]:
     """Median microseconds that each call's kernels ran. Calls take turns, and each one waits."""
     import torch

@@ -77,7 +77,7 @@ CASES = (
     sorted_gather(16384, 128, 768, 2048, 25),
     *(product(1, format, 1.0) for format in OTHERS),
     *(product(m, FOUR_BITS, 1.0, transpose=False) for m in (1, 2048)),
-    *(product(2048, format, None, unpack=True) for format in (FOUR_BITS, *OTHERS)),
+    *(product(2048, format, None, unpack=True) for format in (FOUR_BITS, *OTHERS[5::3])),
 )
 
 if __name__ == "__main__":

@@ -22,7 +22,12 @@ SHORT_ROUNDS = 150  # where the noisy host sets the time
 SHORT_US = 100
 ROTATION_BYTES = 160 * 2**20  # well past any L2
 RESULT_BYTES = 4 * 2**30  # of one round, so that an evaluation's fixed cost is shared out
+TURN_SECONDS = 0.04  # past this, that cost is lost in any case
 AUTO_SLACK = 1.05
+HEADER = (
+    "| Case | Wall: kit | stock | auto | speed-up | Kernel: kit | stock | PyTorch | speed-up "
+    "| Target | GB/s | Extra KB | Stock's call | Misses |\n" + "|---" * 14 + "|"
+)
 
 Function = Callable[..., mx.array]
 
@@ -84,7 +89,7 @@ def measure(case: Case) -> Result:
         if wrong := case.count_wrong(plan, result, *first):
             raise AssertionError(f"{case.name}: {wrong} results are wrong")
         extra = extra_bytes(lambda: [case.kit(*first)])
-        trial = in_turns(case.stock, copies, 5)
+        trial = in_turns(case.stock, copies, 3)
     baseline = min(trial, key=trial.__getitem__)
     stock = case.stock[baseline]
 
@@ -95,7 +100,7 @@ def measure(case: Case) -> Result:
         if trial[baseline] < 1.5e-6 * SHORT_US
         else ROUNDS // (1 + (trial[baseline] > 1e-3)),
         around=lambda name: sk.policy("auto" if name == "auto" else "kit"),
-        room=RESULT_BYTES,
+        room=min(RESULT_BYTES, result.nbytes * max(4, int(TURN_SECONDS / trial[baseline]))),
     )
     with sk.policy("auto"):
         auto_layer = sk.explain(case.kit, *first)[0].layer
@@ -127,7 +132,7 @@ def extra_bytes(function: Callable[[], list[mx.array]]) -> int:
     return mx.get_peak_memory() - before - sum(x.nbytes for x in results)
 
 
-def _line(result: Result) -> str:
+def line(result: Result) -> str:
     wall, kernel = result.wall_us, result.kernel_us
     cells = [result.name, *(f"{wall[name]:.1f}" for name in ("kit", "stock", "auto"))]
     cells.append(f"{speedup(wall):.2f}")
@@ -157,14 +162,11 @@ def main(description: str, cases: Sequence[Case]) -> int:
         parser.error("this benchmark needs an Apple or Hopper GPU")
 
     print(f"{mx.device_info()['device_name']}, MLX {MLX_VERSION}, bfloat16, microseconds\n")
-    print(
-        "| Case | Wall: kit | stock | auto | speed-up | Kernel: kit | stock | PyTorch | speed-up "
-        "| Target | GB/s | Extra KB | Stock's call | Misses |\n" + "|---" * 14 + "|"
-    )
+    print(HEADER)
     results = []
     for case in chosen:
         results.append(measure(case))
-        print(_line(results[-1]), flush=True)
+        print(line(results[-1]), flush=True)
         mx.clear_cache()
     if arguments.json:
         with open(arguments.json, "w") as file:

@@ -104,6 +104,7 @@ def arguments(problem, seed=0):
 def _cut(order, steps=(1, 1, 1, 1), offset=0):
     def stored(x):
         values = wide(x).astype(np.float32) if mx.issubdtype(x.dtype, mx.floating) else np.array(x)
+        values = np.flip(values, [axis for axis, step in enumerate(steps) if step < 0])
         return Operand(x.shape, x.dtype, order, steps, offset, 0).holding(values)
 
     return stored

@@ -171,7 +171,13 @@ class Reference:
         is_live = logits > -np.inf
         peak = np.where(is_live.any(-1, keepdims=True), logits.max(-1, keepdims=True), 0)
         sizes = abs(np.where(is_live, logits, 0)) + abs(peak) + (self.softcap or 0) + 1
-        errors = (4 * ULP + coarse) * sizes + with_sinks(self.slopes.size * scores.bound, 0)
+        moved = self.slopes.size * scores.bound
+        if self.softcap:  # which never decreases, so a logit lies between those of its score's ends
+            ends = (
+                np.tanh((scores.exact + sign * scores.bound) / self.softcap) for sign in (1, -1)
+            )
+            moved = np.minimum(moved, self.softcap * np.subtract(*ends))
+        errors = (4 * ULP + coarse) * sizes + with_sinks(moved, 0)
         errors = np.where(is_live, errors, 0)
 
         # A probability is highest where its own logit errs upwards and all the others downwards.

@@ -324,7 +324,9 @@ def test_random_problems_agree_with_float64_and_mlx(target, stream):
     def agree(problem, data):
         found = arguments(problem)
         for role in "qkv":
-            found[role] = data.draw(operands(found[role].shape, found[role].dtype), role).build()
+            found[role] = data.draw(
+                operands(found[role].shape, found[role].dtype), label=role
+            ).build()
         result, plan = attend(target, found, problem.statistics)
         reference = Reference(**found, plans=[plan])
         reference.check(result)

@@ -88,7 +88,7 @@ def _posed(plan: Plan[Attention]) -> tuple[Plan[Attention], dict[str, mx.array]]
     arrays = samples.operands(problem, (problem.batch, problem.heads))
     k = Unfused(problem, arrays).densified(mx.float32).arrays["k"]
     scale = _LOGIT_SPREAD / float(mx.sqrt(mx.square(k).sum(3).mean()))
-    problem = replace(problem, scale=scale * problem.without_sizes().scale)
+    problem = replace(problem, scale=scale * problem.form.scale)
     if problem.goal != "result":
         forward = replace(problem, sinks=False)
         result, statistics = Unfused(forward, arrays).densified(mx.float32).results()

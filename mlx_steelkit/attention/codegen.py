@@ -29,7 +29,7 @@ _HOPPER_SHARED_BYTES = 227 * 1024
 def variant_of(plan: Plan) -> Variant:
     assert plan.schedule is not None
     layer, loop, tile, parts = plan.schedule
-    form = plan.problem.without_sizes()
+    form = plan.problem.form
     return Variant(layer, loop, tile, form, 2, 4, (False, False, False), int(parts > 1))
 
 

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlx_steelkit.attention import hopper, nax, steel
 from mlx_steelkit.attention.flex import functions
-from mlx_steelkit.attention.flex.functions import Bound, MaskTrace, ScoreTrace
+from mlx_steelkit.attention.flex.functions import MaskTrace, ScoreTrace
 from mlx_steelkit.attention.problem import Attention, Blocks
 from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.chips import Chip
@@ -43,7 +43,7 @@ def _flex() -> list[Attention]:
     test = functions.bind("example", MaskTrace, _documents, [mx.arange(200)], offset)
     forward = Attention("flex_attention", 1, 2, 1, 200, 200, 128, 128, "bfloat16", 0.125)
     forward = replace(forward, score=score.function, test=test.function, blocks=Blocks(1, 1, 128))
-    sloped = Bound(score.traced.with_slope, *score[1:]).function
+    sloped = replace(score, traced=score.traced.with_slope).function
     return [forward, *(replace(forward, goal=x, score=sloped) for x in ("queries", "keys"))]
 
 

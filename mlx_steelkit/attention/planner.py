@@ -1,5 +1,7 @@
 """Plans for attention: a pure function of the problem and the chip."""
 
+import functools
+
 from mlx_steelkit.attention import hopper, nax, steel
 from mlx_steelkit.attention.problem import MAX_LENGTH, Attention
 from mlx_steelkit.dispatch import planner
@@ -23,7 +25,7 @@ def why_unsupported(problem: Attention, chip: Chip) -> str | None:
         return f"{problem} has too many queries or keys to count in 32 bits"
     if not chip.is_hopper and (buffers := _buffers(problem)) > planner.METAL_BUFFERS:
         return f"its arrays need {buffers} buffers, and Metal binds {planner.METAL_BUFFERS}"
-    if not problem.is_empty and not plans(problem, chip):
+    if not problem.is_empty and not plans(problem, chip, None):
         kernel = "kernel" if problem.goal == "result" else "backward kernel"
         return f"no kit {kernel} takes the head dims of {problem}"
     return None
@@ -36,6 +38,7 @@ def _buffers(problem: Attention) -> int:
     return len(roles) + len(strided) + len(problem.results()) + 3 + bool(problem.blocks)
 
 
+@functools.lru_cache(maxsize=1)  # a call asks whether there are any, and then for them
 def plans(problem: Attention, chip: Chip, chosen: Schedule | None = None) -> list[Plan]:
     """The plans to try, best first. Their problem's dims are padded."""
     problem = problem.padded()

@@ -1,5 +1,6 @@
 """The problem that an attention op poses."""
 
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -195,8 +196,9 @@ class Attention:
             found["statistics"] = Operand((self.batch, self.heads, self.queries, 2), "float32")
         return found
 
-    def without_sizes(self) -> "Attention":
-        """What a kernel's source depends on."""
+    @functools.cached_property
+    def form(self) -> "Attention":
+        """What a kernel's source depends on: no sizes."""
         return replace(
             self,
             op="",

@@ -120,7 +120,7 @@ def flex_attention(
     call = call._replace(
         scale=max(sizes.dim, 1) ** -0.5 if scale is None else _number(_FLEX, "scale", scale),
         score=found["score"].function if "score" in found else None,
-        test=test and test.function,
+        test=test.function if test else None,
         blocks=blocks,
     )
     return _returned(call, attend(call, current_route(), arrays, found, kinds))

@@ -14,7 +14,7 @@ from typing import Any
 
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.source import KernelSource
-from mlx_steelkit.dispatch.chips import MLX_VERSION
+from mlx_steelkit.dispatch.chips import MLX_VERSION, Chip
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.families import kernels_of
 from mlx_steelkit.runtime import cache
@@ -31,15 +31,19 @@ def folder() -> Path:
 
 
 def key_for(plan: Plan, run: sim.Run | None, *question: str) -> str:
-    machine = platform.platform()
-    if run is not None:
-        machine = repr(dataclasses.replace(run, threadgroups=None))
-    return cache.digest(plan.chip, machine, MLX_VERSION, _source_key(kernels_of(plan)), question)
+    machine = None if run is None else repr(dataclasses.replace(run, threadgroups=None))
+    return _key(plan.chip, machine, kernels_of(plan), question)
 
 
-@functools.lru_cache(maxsize=512)
-def _source_key(sources: tuple[KernelSource, ...]) -> str:
-    return cache.digest([(source.header, source.body) for source in sources])
+@functools.lru_cache(maxsize=2048)
+def _key(
+    chip: Chip | None,
+    simulation: str | None,
+    sources: tuple[KernelSource, ...],
+    question: tuple[str, ...],
+) -> str:
+    text = cache.digest([(source.header, source.body) for source in sources])
+    return cache.digest(chip, simulation or platform.platform(), MLX_VERSION, text, question)
 
 
 def recall(key: str) -> Verdict | None:
@@ -65,4 +69,4 @@ def record(key: str, verdict: Verdict, *, lasting: bool = True) -> Verdict:
 def forget_all() -> None:
     """Drops what this process remembers. The files stay."""
     _known.clear()
-    _source_key.cache_clear()
+    _key.cache_clear()

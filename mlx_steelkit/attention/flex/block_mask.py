@@ -28,6 +28,7 @@ class BlockMask:
         self._test, self._kinds, self._lengths, self._offset = test, kinds, lengths, offset
         self._blocks = Blocks(kinds.shape[0], kinds.shape[1], size)
         lists.keep_with(kinds)
+        _ = test.arrays  # now, and not inside some later call's transform
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -109,10 +110,10 @@ def create_block_mask(
     batch = batch or offset.size
 
     given = functions.checked_operands(_OP, operands)
-    traced, _, arguments = functions.bind(_OP, MaskTrace, mask_mod, given, offset)
-    traced = cast(MaskTrace, traced).at_zero(batch == 1, heads == 1)
+    bound = functions.bind(_OP, MaskTrace, mask_mod, given, offset)
+    traced = cast(MaskTrace, bound.traced).at_zero(batch == 1, heads == 1)
     # New objects, which no assignment to the caller's reaches.
-    test = Bound(traced, offset, [mx.stop_gradient(x) for x in arguments])
+    test = Bound(traced, offset, [mx.stop_gradient(x) for x in bound.arguments])
     kinds = sort_blocks(test.evaluate, Blocks(batch, heads, size), queries, keys)
     known = q_offset if isinstance(q_offset, int) else None
     return BlockMask(test, kinds, (queries, keys), size, known)

@@ -131,7 +131,8 @@ class _SlopeTrace(ScoreTrace):
         return [*logits, *slopes]
 
 
-class Bound(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bound:
     """A trace with the arrays of one call."""
 
     traced: ScoreTrace
@@ -150,13 +151,9 @@ class Bound(NamedTuple):
 
     @property
     def function(self) -> Function | None:
-        traced = self.traced
-        if traced.program is None:
-            return None
-        numbers = {i: x for i, x in traced.numbers.items() if x.size <= _MAX_NUMBERS}
-        return Function(traced.program, traced.sizes, self.offset.size, numbers)
+        return _function(self.traced, self.offset.size)
 
-    @property
+    @functools.cached_property
     def arrays(self) -> list[mx.array]:
         """The operands that `function` asks for."""
         return [self.offset, *self.traced.inputs(self.arguments)]
@@ -175,6 +172,14 @@ class Bound(NamedTuple):
         arguments = [*map(widened, self.arguments[:own]), *self.arguments[own:]]
         tables = [_Clamped(x, on_read) for x in arguments]
         return traced.checked(traced(*leading, *tables), (1,) * 4)
+
+
+@functools.lru_cache(maxsize=256)
+def _function(traced: ScoreTrace, offsets: int) -> Function | None:
+    if traced.program is None:
+        return None
+    numbers = {i: x for i, x in traced.numbers.items() if x.size <= _MAX_NUMBERS}
+    return Function(traced.program, traced.sizes, offsets, numbers)
 
 
 class Places(NamedTuple):

@@ -1,0 +1,103 @@
+"""Every timed row in one run, on a machine with many cores.
+
+    python -m bench.all FILE [--only REGEX] [--workers N]
+
+Compiling takes longer than timing, and MLX keeps no custom kernel on disk. So several processes
+compile their shares at once, and then time them one after another while the rest sleep.
+FILE gets a line of JSON for each row.
+"""
+
+import argparse
+import contextlib
+import fcntl
+import json
+import multiprocessing
+import os
+import re
+import sys
+import traceback
+import warnings
+from dataclasses import asdict
+from multiprocessing.connection import wait
+from threading import BrokenBarrierError
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+
+import mlx_steelkit as sk
+from bench import attention, cuda_peer, fusions, gemm, quantized, race
+from mlx_steelkit.ops.product import forget_plans
+from mlx_steelkit.runtime import routing
+
+CASES = (*attention.CASES, *fusions.CASES, *quantized.CASES, *gemm.CASES)
+
+
+def warm(case: race.Case) -> None:
+    """Compiles and checks. `auto` is kept from timing anything while the machine is busy."""
+    arrays = case.operands()
+    with sk.policy("auto"), mock.patch.object(routing, "_faster", lambda plan, _: plan):
+        result = case.kit(*arrays)
+        case.count_wrong(sk.explain(case.kit, *arrays)[0], result, *arrays)
+        mx.eval([function(*arrays) for function in case.stock.values()])
+    if cuda_peer.available():
+        cuda_peer.warm(case.peer and case.peer(1))
+    forget_plans()
+
+
+def work(rows: list[int], path: str, everyone: Any) -> None:
+    warnings.simplefilter("error", sk.FallbackWarning)
+    ready = [CASES[row] for row in rows if _attempt(warm, CASES[row])[0]]
+    _meet(everyone)
+    results = []
+    with open(path, "a", buffering=1) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # which a crash releases
+        for case in ready:
+            worked, result = _attempt(race.measure, case)
+            if worked:
+                results.append(result)
+                print(race.line(result), flush=True)
+                print(json.dumps(asdict(result)), file=file)
+    # Leaving frees the GPU's memory, which would disturb another's turn.
+    _meet(everyone)
+    sys.exit(len(results) < len(rows) or any(result.misses() for result in results))
+
+
+def _meet(everyone: Any) -> None:
+    with contextlib.suppress(BrokenBarrierError):
+        everyone.wait()
+
+
+def _attempt(function: Any, case: race.Case) -> tuple[bool, Any]:
+    try:
+        return True, function(case)
+    except Exception:
+        print(f"{case.name} failed: {traceback.format_exc()}", flush=True)
+        return False, None
+    finally:
+        mx.clear_cache()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("file")
+    parser.add_argument("--only", default="", help="rows whose name matches")
+    parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 14))
+    arguments = parser.parse_args()
+    rows = [i for i, case in enumerate(CASES) if re.search(arguments.only, case.name)]
+    count, context = min(arguments.workers, len(rows)), multiprocessing.get_context("spawn")
+    shared = (arguments.file, context.Barrier(count))
+    workers = [context.Process(target=work, args=(rows[i::count], *shared)) for i in range(count)]
+    print(race.HEADER, flush=True)
+    for worker in workers:
+        worker.start()
+    # The others would wait for ever for one that crashed.
+    wait([worker.sentinel for worker in workers])
+    shared[1].abort()
+    for worker in workers:
+        worker.join()
+    return int(any(worker.exitcode for worker in workers))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
