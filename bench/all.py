@@ -26,22 +26,32 @@ from unittest import mock
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from bench import attention, cuda_peer, fusions, gemm, quantized, race
+from bench import attention, fusions, gemm, models, quantized, race
+from mlx_steelkit.families import family_of
 from mlx_steelkit.ops.product import forget_plans
 from mlx_steelkit.runtime import routing
 
-CASES = (*attention.CASES, *fusions.CASES, *quantized.CASES, *gemm.CASES)
+CASES: tuple[Any, ...] = (
+    *(*models.CASES, *attention.CASES),
+    *(*fusions.CASES, *quantized.CASES, *gemm.CASES),
+)
 
 
-def warm(case: race.Case) -> None:
-    """Compiles and checks. `auto` is kept from timing anything while the machine is busy."""
-    arrays = case.operands()
-    with sk.policy("auto"), mock.patch.object(routing, "_faster", lambda plan, _: plan):
-        result = case.kit(*arrays)
-        case.count_wrong(sk.explain(case.kit, *arrays)[0], result, *arrays)
-        mx.eval([function(*arrays) for function in case.stock.values()])
-    if cuda_peer.available():
-        cuda_peer.warm(case.peer and case.peer(1))
+def _method(case: object) -> Any:
+    return models if isinstance(case, models.Case) else race
+
+
+def warm(case: object) -> None:
+    """`auto` checks its kernels and compiles its trials, but times nothing on a busy machine."""
+
+    def untimed(plan: sk.Plan, build: routing.Builder | None) -> sk.Plan:
+        if build:
+            kit, arguments = family_of(plan.problem).trial(plan)
+            mx.eval([build(kit)(*each) for each in arguments])
+        return plan
+
+    with sk.policy("auto"), mock.patch.object(routing, "_faster", untimed):
+        _method(case).warm(case)
     forget_plans()
 
 
@@ -53,10 +63,10 @@ def work(rows: list[int], path: str, everyone: Any) -> None:
     with open(path, "a", buffering=1) as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # which a crash releases
         for case in ready:
-            worked, result = _attempt(race.measure, case)
+            worked, result = _attempt(_method(case).measure, case)
             if worked:
                 results.append(result)
-                print(race.line(result), flush=True)
+                print(_method(case).line(result), flush=True)
                 print(json.dumps(asdict(result)), file=file)
     # Leaving frees the GPU's memory, which would disturb another's turn.
     _meet(everyone)
@@ -68,7 +78,7 @@ def _meet(everyone: Any) -> None:
         everyone.wait()
 
 
-def _attempt(function: Any, case: race.Case) -> tuple[bool, Any]:
+def _attempt(function: Any, case: Any) -> tuple[bool, Any]:
     try:
         return True, function(case)
     except Exception:
@@ -88,7 +98,7 @@ def main() -> int:
     count, context = min(arguments.workers, len(rows)), multiprocessing.get_context("spawn")
     shared = (arguments.file, context.Barrier(count))
     workers = [context.Process(target=work, args=(rows[i::count], *shared)) for i in range(count)]
-    print(race.HEADER, flush=True)
+    print(race.HEADER, models.HEADER, sep="\n", flush=True)
     for worker in workers:
         worker.start()
     # The others would wait for ever for one that crashed.

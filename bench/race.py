@@ -5,9 +5,12 @@ import functools
 import itertools
 import json
 import math
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from types import ModuleType
+from typing import Any
 
 import mlx.core as mx
 
@@ -25,7 +28,7 @@ RESULT_BYTES = 4 * 2**30  # of one round, so that an evaluation's fixed cost is 
 TURN_SECONDS = 0.04  # past this, that cost is lost in any case
 AUTO_SLACK = 1.05
 HEADER = (
-    "| Case | Wall: kit | stock | auto | speed-up | Kernel: kit | stock | PyTorch | speed-up "
+    "| Case | Wall, µs: kit | stock | auto | speed-up | Kernel: kit | stock | PyTorch | speed-up "
     "| Target | GB/s | Extra KB | Stock's call | Misses |\n" + "|---" * 14 + "|"
 )
 
@@ -75,6 +78,16 @@ def speedup(times: Mapping[str, float]) -> float:
 
 def random(*shape: int) -> mx.array:
     return (0.3 * mx.random.normal(shape)).astype(mx.bfloat16)
+
+
+def warm(case: Case) -> None:
+    """Compiles all that `measure` runs."""
+    arrays = case.operands()
+    result = case.kit(*arrays)
+    case.count_wrong(sk.explain(case.kit, *arrays)[0], result, *arrays)
+    mx.eval([function(*arrays) for function in case.stock.values()])
+    if cuda_peer.available():
+        cuda_peer.warm(case.peer and case.peer(1))
 
 
 def measure(case: Case) -> Result:
@@ -143,8 +156,12 @@ def line(result: Result) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
-def main(description: str, cases: Sequence[Case]) -> int:
-    """The exit status is 1 if a row misses its target on Hopper."""
+def main(description: str, cases: Sequence[Any], method: ModuleType | None = None) -> int:
+    """The exit status is 1 if a row misses its target on Hopper.
+
+    `method` has the `HEADER`, `measure` and `line` for these cases, if they are not this module's.
+    """
+    method = method or sys.modules[__name__]
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", default="", help="rows whose name contains this text")
     parser.add_argument("--list", action="store_true", help="print the rows' names")
@@ -161,12 +178,12 @@ def main(description: str, cases: Sequence[Case]) -> int:
     if chip is None:
         parser.error("this benchmark needs an Apple or Hopper GPU")
 
-    print(f"{mx.device_info()['device_name']}, MLX {MLX_VERSION}, bfloat16, microseconds\n")
-    print(HEADER)
+    print(f"{mx.device_info()['device_name']}, MLX {MLX_VERSION}, bfloat16\n")
+    print(method.HEADER)
     results = []
     for case in chosen:
-        results.append(measure(case))
-        print(line(results[-1]), flush=True)
+        results.append(method.measure(case))
+        print(method.line(results[-1]), flush=True)
         mx.clear_cache()
     if arguments.json:
         with open(arguments.json, "w") as file:

@@ -1,5 +1,7 @@
+import json
 import os
 
+import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -22,3 +24,31 @@ def nothing_stored(tmp_path, monkeypatch):
     monkeypatch.setattr(routing, "_warned", set())
     verdicts.forget_all()
     forget_plans()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A small Llama with random weights, saved as the hub would hold it."""
+    from mlx_lm.models import llama
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    folder = tmp_path_factory.mktemp("a model :smile: ")
+    config = {
+        "model_type": "llama",
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "rms_norm_eps": 1e-5,
+        "vocab_size": 40,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    mx.random.seed(0)
+    model = llama.Model(llama.ModelArgs.from_dict(config))
+    model.set_dtype(mx.bfloat16)
+    model.save_weights(str(folder / "model.safetensors"))
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(40)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1").save_pretrained(folder)
+    return folder

@@ -44,34 +44,6 @@ def steelkit(capsys):
 
 
 @pytest.fixture(scope="module")
-def model_folder(tmp_path_factory):
-    """A small Llama with random weights, saved as the hub would hold it."""
-    from mlx_lm.models import llama
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    folder = tmp_path_factory.mktemp("a model :smile: ")
-    config = {
-        "model_type": "llama",
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "rms_norm_eps": 1e-5,
-        "vocab_size": 40,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    mx.random.seed(0)
-    model = llama.Model(llama.ModelArgs.from_dict(config))
-    model.set_dtype(mx.bfloat16)
-    model.save_weights(str(folder / "model.safetensors"))
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(40)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1").save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
 def quantized_folder(model_folder, tmp_path_factory):
     """The same in mxfp4, but for the layer with 48 inputs."""
     from mlx_lm import convert
@@ -389,7 +361,7 @@ def test_the_demo_runs_quantized_models(steelkit, model_folder, quantized_folder
     made = steelkit(f"{line} --mode mxfp4 --model", model_folder)
     assert made["plans"] == saved["plans"] and made["logit_error"] == saved["logit_error"]
     calls = sum(plan["calls"] for plan in made["plans"] if "mxfp4" in plan["problem"])
-    assert calls == 7 * len(made["answer"].split())
+    assert calls == 6 * len(made["answer"].split())
     assert (
         "whole groups of 64"
         in steelkit(f"{line} --bits 4 --model", model_folder, status=1)["error"]

@@ -1,6 +1,8 @@
 """sk.patch moves a model's linear layers onto the kit, and sk.unpatch moves them back."""
 
 import copy
+import pickle
+import re
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,6 +11,8 @@ from mlx.utils import tree_flatten
 
 import mlx_steelkit as sk
 from harness import assert_product, normal, on
+from machines import a_mac
+from mlx_steelkit.runtime import routing
 
 
 class Named(nn.Linear):
@@ -34,13 +38,28 @@ class Model(nn.Module):
         return self.embedding.as_linear(x)
 
 
+X = 4 * normal((2, 9, 32), mx.float32)
+
+
+class Gated(nn.Module):
+    def __init__(self, activation, limit=99.0):
+        super().__init__()
+        self.w1, self.w2, self.w3 = nn.Linear(32, 64), nn.Linear(64, 32), nn.Linear(32, 64)
+        self.activation, self.limit = activation, limit
+
+    def __call__(self, x):
+        return self.w2(mx.minimum(self.w3(x), self.limit) * self.activation(self.w1(x)))
+
+
 def test_the_report_says_what_changed_and_what_did_not():
     report = sk.patch(Model())
     assert list(report.patched) == ["embedding", "layers.0", "layers.1", "quantized"]
     assert report.skipped["layers.2"] == "Doubling has its own __call__"
     assert "quantized activations" in report.skipped["unused"]
     assert str(report).startswith("4 modules on the kit, 2 left alone\n")
-    assert str(sk.patch(nn.Linear(8, 8))) == "1 module on the kit, 0 left alone"
+    assert str(sk.patch(nn.Linear(8, 8))) == (
+        "1 module on the kit, 0 left alone\n  1 x Linear.__call__"
+    )
 
 
 @on("m3-max")
@@ -111,6 +130,13 @@ def test_patching_is_local_repeatable_and_reversible():
     assert not sk.explain(model, x)
 
 
+def test_a_patched_model_can_be_pickled():
+    model = Gated(nn.SiLU())
+    sk.patch(model)
+    again = pickle.loads(pickle.dumps(copy.deepcopy(model.eval())))
+    assert [plan.op for plan in sk.explain(again, X)] == ["gated_linear", "linear"]
+
+
 def test_a_patched_model_can_be_quantized():
     model = nn.Sequential(nn.Linear(64, 64))
     sk.patch(model)
@@ -121,3 +147,124 @@ def test_a_patched_model_can_be_quantized():
 def test_only_modules_can_be_patched():
     with pytest.raises(TypeError, match="not tuple"):
         sk.patch((Model(), "a tokenizer"))
+
+
+def assert_as_unpatched(model, ops):
+    other = copy.deepcopy(model)
+    sk.unpatch(other)
+    with sk.simulate() as run:
+        found = model(X)
+    assert [launch.plan.op for launch in run.launches] == ops
+    assert mx.allclose(found, other(X), rtol=1e-4, atol=1e-5)
+
+
+FUSED, UNFUSED = ["gated_linear", "linear"], ["linear"] * 3
+
+
+def test_a_fused_mlp_follows_its_settings_and_its_children():
+    from mlx_lm.tuner.dora import DoRALinear
+    from mlx_lm.tuner.lora import LoRALinear
+
+    model = Gated(nn.SiLU()).eval()
+    assert sk.patch(model).patched[""] == "MLP, as gated_linear"
+    assert_as_unpatched(model, FUSED)
+    model.limit = 0.5
+    assert_as_unpatched(model, FUSED)
+    model.activation = nn.LeakyReLU(0.2)
+    assert_as_unpatched(model, FUSED)
+    model.activation._negative_slope = 0.7
+    assert_as_unpatched(model, FUSED)
+    model.activation = nn.Softmax()
+    assert_as_unpatched(model, UNFUSED)
+    model.activation = nn.SiLU()
+
+    plain, model.w1 = model.w1, LoRALinear.from_base(model.w1)
+    model.w1.lora_b = 0.01 * normal(model.w1.lora_b.shape, mx.float32)
+    assert_as_unpatched(model, FUSED)
+    model.w1 = DoRALinear.from_base(plain)
+    assert_as_unpatched(model, UNFUSED[1:])
+    model.w1 = plain.to_quantized(32, 8)
+    assert_as_unpatched(model, UNFUSED[1:])
+    model.w3 = model.w3.to_quantized(32, 8)
+    assert_as_unpatched(model, FUSED)
+
+
+def variation(call):
+    return type("Odd", (Gated,), {"__call__": call})(nn.SiLU()).eval()
+
+
+def counting(self, x):
+    self.limit += 1
+    return Gated.__call__(self, x)
+
+
+def doubling_in_place(self, x):
+    y = self.w2(self.w1(x) * self.w3(x))
+    y *= 2
+    return y
+
+
+@pytest.mark.parametrize(
+    ("model", "why"),
+    [
+        (variation(lambda m, x: x + m.w2(m.w1(x) * m.w3(x))), "does more after"),
+        (variation(doubling_in_place), "does more after"),
+        (variation(lambda m, x: m.w2(m.w1(2 * x) * m.w3(x))), "do not all take its input"),
+        (variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x[..., :1])), "stand-ins|element-wise"),
+        (variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x.sum())), "Reduce"),
+        (variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x.shape[1])), "reads shape"),
+        (variation(lambda m, x: m.w2(m.w1(x) * m.w1(x))), "calls w1 twice"),
+        (variation(counting), "changes its state"),
+        (Gated(nn.Softmax()), "not element-wise"),
+        (Gated(nn.Dropout(0.5)), "dropout"),
+        (Gated(nn.SiLU(), mx.array(1.0)), "has parameters"),
+    ],
+)
+def test_an_unfamiliar_mlp_is_left_alone_and_listed(model, why):
+    report = sk.patch(model)
+    assert re.search(why, report.skipped[""]) and list(report.patched) == ["w1", "w2", "w3"]
+
+
+@pytest.mark.parametrize(
+    ("activation", "is_fused"),
+    [
+        (lambda a, b: a * nn.gelu_approx(b), True),
+        (lambda a, b: nn.silu(a) * b, True),
+        (lambda a, b: nn.silu(a) * mx.clip(b, -300, 300), False),
+    ],
+)
+def test_joined_gate_and_up(activation, is_fused):
+    class Joined(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate_up_proj, self.down_proj = nn.Linear(32, 128), nn.Linear(64, 32)
+
+        def __call__(self, x):
+            return self.down_proj(activation(*mx.split(self.gate_up_proj(x), 2, -1)))
+
+    model = Joined().eval()
+    assert ("" in sk.patch(model).patched) == is_fused
+    assert_as_unpatched(model, FUSED if is_fused else UNFUSED[1:])
+
+
+def test_mlx_nns_own_attention():
+    layer = nn.MultiHeadAttention(32, 1)
+    expected = layer(X, X, X, mask="causal")
+    assert sk.patch(layer).patched[""] == "attention"
+    with sk.simulate() as run:
+        assert mx.allclose(layer(X, X, X, mask="causal"), expected, rtol=1e-4, atol=1e-5)
+    assert "attention" in [launch.plan.kernel for launch in run.launches]
+
+
+@pytest.mark.parametrize(("stock_us", "launches"), [(12, 0), (30, 2)])
+def test_a_few_rows_take_the_kit_only_if_that_pays_for_its_python(stock_us, launches, monkeypatch):
+    monkeypatch.setattr(routing, "_race", lambda *_: {"kit_us": 10, "stock_us": stock_us})
+    layer = nn.Linear(32, 24)
+    sk.patch(layer)
+    with a_mac("m3-max"), sk.policy("auto"):
+        layer(X[0, :1])
+        with sk.sim.Run() as run:
+            layer(X[0, :1]), layer(X[1, :1])
+            assert len(run.launches) == launches
+            layer(mx.tile(X, (1, 4, 1)))
+            assert len(run.launches) > launches

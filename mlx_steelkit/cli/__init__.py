@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from mlx_steelkit import __version__
-from mlx_steelkit.cli import bench, demo, doctor, emit, explain, include_dir, tune
+from mlx_steelkit.cli import bench, demo, doctor, emit, explain, include_dir, lm, tune
 from mlx_steelkit.cli.terminal import Terminal
 
 # Each has configure(parser), and run(arguments, terminal), which returns what --json prints.
@@ -24,6 +24,9 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 0 on success, 1 on failure and 2 for a bad command line."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == ["lm"]:  # whose flags are mlx-lm's
+        return lm.main(argv[1:])
     arguments = _parser().parse_args(argv)
     terminal = Terminal(quiet=arguments.json)
     try:
@@ -55,4 +58,5 @@ def _parser() -> argparse.ArgumentParser:
         )
         module.configure(command)
         command.add_argument("--json", action="store_true", help="print one JSON object instead")
+    commands.add_parser("lm", help=lm.__doc__.partition("\n")[0])
     return parser

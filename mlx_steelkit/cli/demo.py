@@ -55,9 +55,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
         models.quantize(speaker.model, format)
         mx.eval(speaker.model.parameters())
     patched = patch(speaker.model)
-    if patched.skipped or not patched.patched:
-        why = next(iter(patched.skipped.values()), "it has no linear layers")
-        raise ValueError(f"not every linear layer of {speaker.name} can run on the kit: {why}")
+    if not patched.patched:
+        raise ValueError(f"nothing in {speaker.name} can run on the kit: {patched}")
+    if patched.skipped:
+        terminal.note(str(patched))
 
     start = time.perf_counter()
     with _kit_kernels(simulated) as plans:
@@ -72,9 +73,9 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     used = collections.Counter((str(plan.problem), str(plan.schedule)) for plan in plans)
     answer = speaker.decode(tokens)
     name = f"{speaker.name} in {format}" if format else speaker.name
-    terminal.say(f"Model:  {name}, {len(patched.patched)} layers on {where}")
+    terminal.say(f"Model:  {name}, {len(patched.patched)} modules on {where}")
     terminal.say(f"Prompt: {speaker.prompt}\nAnswer: {answer}\n")
-    terminal.table(("product", "plan", "calls"), ((*key, calls) for key, calls in used.items()))
+    terminal.table(("problem", "plan", "calls"), ((*key, calls) for key, calls in used.items()))
     terminal.say(
         "\nLogit error against stock: {relative:.2%} of their norm; at most {largest:.3g}, on "
         "logits up to {scale:.3g}.".format(**error)

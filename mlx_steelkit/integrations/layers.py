@@ -1,52 +1,161 @@
-"""mlx.nn layers whose products go through the kit. They add no state, only behaviour."""
+"""Layers that are one product: linears, tied heads, experts' linears, shards and LoRA."""
 
 import functools
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.nn.layers.distributed import sum_gradients
 
-from mlx_steelkit.ops.layers import linear
+from mlx_steelkit.integrations.classes import (
+    Change,
+    Method,
+    Unfamiliar,
+    original_class,
+    require_inherited,
+    stock_class,
+)
+from mlx_steelkit.integrations.hedging import is_allowed, pays
+from mlx_steelkit.ops.layers import LoRA, Weight, linear
 from mlx_steelkit.ops.weights import Quantized
 
-
-class Patched:
-    """Marks a class that `patch` made. Its last base is the class that it replaced."""
-
-
-class KitLinear(Patched, nn.Linear):
-    def __call__(self, x: mx.array) -> mx.array:
-        return linear(x, self["weight"], self.get("bias"))
+_LINEAR = (nn.Linear, nn.QuantizedLinear)
+_SCATTERING = (nn.AllToShardedLinear, nn.QuantizedAllToShardedLinear)
+_GATHERING = (nn.ShardedToAllLinear, nn.QuantizedShardedToAllLinear)
 
 
-class KitEmbedding(Patched, nn.Embedding):
-    """For models whose output head is their embedding."""
-
-    def as_linear(self, x: mx.array) -> mx.array:
-        return linear(x, self["weight"])
+def _expert_classes() -> tuple[type, ...]:
+    names = ("SwitchLinear", "QuantizedSwitchLinear")
+    return tuple(stock_class("mlx_lm.models.switch_layers", name) for name in names)
 
 
-class KitQuantizedLinear(Patched, nn.QuantizedLinear):
-    def __call__(self, x: mx.array) -> mx.array:
-        return linear(x, Quantized.from_module(self), self.get("bias"))
+def _lora_class() -> Any:
+    return stock_class("mlx_lm.tuner.lora", "LoRALinear")
 
 
-class KitQuantizedEmbedding(Patched, nn.QuantizedEmbedding):
-    def as_linear(self, x: mx.array) -> mx.array:
-        return linear(x, Quantized.from_module(self))
+def weight_of(layer: Any) -> Weight:
+    return Quantized.from_module(layer) if "scales" in layer else layer["weight"]
 
 
-# The stock class, the method that the kit replaces, and the replacement.
-REPLACEMENTS: tuple[tuple[type, str, type], ...] = (
-    (nn.Linear, "__call__", KitLinear),
-    (nn.Embedding, "as_linear", KitEmbedding),
-    (nn.QuantizedLinear, "__call__", KitQuantizedLinear),
-    (nn.QuantizedEmbedding, "as_linear", KitQuantizedEmbedding),
-)
+def kind_of(layer: object) -> str | None:
+    """What it is known to compute."""
+    return _kind_of(original_class(layer))
 
 
-@functools.cache
-def patched_class(original: type, replacement: type, method: str) -> type:
-    """`replacement` itself, or a subclass of a user's subclass with the one method swapped."""
-    if original is replacement.__bases__[-1]:
-        return replacement
-    return type(f"Kit{original.__name__}", (Patched, original), {method: vars(replacement)[method]})
+@functools.lru_cache(maxsize=256)
+def _kind_of(original: type) -> str | None:
+    kinds = {
+        "linear": _LINEAR,
+        "scattering": _SCATTERING,
+        "gathering": _GATHERING,
+        "experts": _expert_classes(),
+        "lora": (_lora_class(),),
+    }
+    for kind, classes in kinds.items():
+        if any(issubclass(original, x) and original.__call__ is x.__call__ for x in classes):
+            return kind
+    return None
+
+
+class Projection(NamedTuple):
+    """A layer's product, which its parent may fuse."""
+
+    base: Any
+    adapter: Any = None
+    group: mx.distributed.Group | None = None  # that shares out the outputs
+
+    @staticmethod
+    def of(layer: Any) -> "Projection | None":
+        kind = kind_of(layer)
+        if kind == "lora":
+            is_plain = kind_of(layer["linear"]) == "linear"
+            return Projection(layer["linear"], layer) if is_plain else None
+        if kind == "scattering":
+            return Projection(layer, group=layer.group)
+        return Projection(layer) if kind == "linear" else None
+
+    @property
+    def format(self) -> tuple[object, ...]:
+        """Projections that agree in this can share a kernel."""
+        base = self.base
+        coding = (base.mode, base.bits, base.group_size) if "scales" in base else ()
+        return (base["weight"].shape, self.group, *coding)
+
+    def received(self, x: mx.array) -> mx.array:
+        return x if self.group is None else sum_gradients(self.group)(x)
+
+    def lora(self, x: mx.array) -> LoRA | None:
+        if (adapter := self.adapter) is None:
+            return None
+        return adapter.scale * (adapter.dropout(x) @ adapter["lora_a"]), adapter["lora_b"]
+
+
+def change_for(module: nn.Module) -> Change | None:
+    if isinstance(module, nn.QQLinear):
+        raise Unfamiliar("the kit has no kernel for quantized activations")
+    rules: tuple[tuple[tuple[type, ...], str, Any], ...] = (
+        (_LINEAR, "__call__", _linear),
+        ((nn.Embedding, nn.QuantizedEmbedding), "as_linear", _linear),
+        (_SCATTERING, "__call__", _scattering),
+        (_GATHERING, "__call__", _gathering),
+        (_expert_classes(), "__call__", _experts),
+        ((_lora_class(),), "__call__", _adapted),
+    )
+    for classes, name, replace in rules:
+        for stock in classes:
+            if isinstance(module, stock):
+                require_inherited(module, stock, name)
+                return Change(f"{stock.__name__}.{name}", {name: replace(getattr(stock, name))})
+    return None
+
+
+def _hedged(kit: Method) -> Method:
+    """Makes the replacement for a layer's own method, which runs when the kit does not pay."""
+
+    def replace(own: Method) -> Method:
+        def method(self: Any, x: mx.array) -> mx.array:
+            if pays(x, self["weight"].shape, lambda: kit(self, x)):
+                return kit(self, x)
+            return own(self, x)
+
+        return method
+
+    return replace
+
+
+@_hedged
+def _linear(layer: Any, x: mx.array) -> mx.array:
+    return linear(x, weight_of(layer), layer.get("bias"))
+
+
+@_hedged
+def _scattering(layer: Any, x: mx.array) -> mx.array:
+    return linear(sum_gradients(layer.group)(x), weight_of(layer), layer.get("bias"))
+
+
+@_hedged
+def _gathering(layer: Any, x: mx.array) -> mx.array:
+    y = mx.distributed.all_sum(linear(x, weight_of(layer)), group=layer.group)
+    return y + layer["bias"] if "bias" in layer else y
+
+
+def _experts(own: Method) -> Method:
+    def method(self: Any, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        def kit() -> mx.array:
+            routing: dict[str, Any] = {"indices": indices, "sorted_indices": sorted_indices}
+            return linear(x, weight_of(self), self.get("bias"), **routing)
+
+        if pays(x, (self["weight"].shape, indices.shape), kit):
+            return kit()
+        return own(self, x, indices, sorted_indices)
+
+    return method
+
+
+def _adapted(own: Method) -> Method:
+    def method(self: Any, x: mx.array) -> mx.array:
+        if (found := Projection.of(self)) is None or not is_allowed():
+            return own(self, x)
+        return linear(x, weight_of(found.base), found.base.get("bias"), lora=found.lora(x))
+
+    return method

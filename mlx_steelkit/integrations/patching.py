@@ -3,8 +3,11 @@
 Only each module's class changes, so parameters, their names and other models are untouched.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+from mlx_steelkit.integrations import classes
 
 if TYPE_CHECKING:
     import mlx.nn as nn
@@ -20,39 +23,59 @@ class PatchReport:
     def __str__(self) -> str:
         modules = "module" if len(self.patched) == 1 else "modules"
         lines = [f"{len(self.patched)} {modules} on the kit, {len(self.skipped)} left alone"]
-        return "\n".join(lines + [f"  {path}: {why}" for path, why in self.skipped.items()])
+        lines += [f"  {count} x {text}" for text, count in Counter(self.patched.values()).items()]
+        paths: dict[str, list[str]] = {}
+        for path, why in self.skipped.items():
+            paths.setdefault(why, []).append(path or "the model")
+        for why, (first, *others) in paths.items():
+            lines.append(f"  left {first}{f' and {len(others)} more' * bool(others)}: {why}")
+        return "\n".join(lines)
 
 
 def patch(model: "nn.Module") -> PatchReport:
-    """Sends every linear layer and tied embedding head, dense or quantized, through `sk.linear`."""
-    import mlx.nn as nn
-
-    from mlx_steelkit.integrations.layers import REPLACEMENTS, Patched, patched_class
+    """Sends linear layers, MLPs, experts, adapters and attention through the kit's ops."""
+    from mlx_steelkit.integrations import attention, layers, mlps
 
     report = PatchReport()
     for path, module in _modules(model, "patch"):
-        if isinstance(module, nn.QQLinear):
-            report.skipped[path] = "the kit has no kernel for quantized activations"
-        for stock, method, replacement in REPLACEMENTS:
-            if not isinstance(module, stock):
-                continue
-            original = type(module)
-            if not isinstance(module, Patched):
-                if getattr(original, method) is not getattr(stock, method):
-                    report.skipped[path] = f"{original.__name__} has its own {method}"
-                    continue
-                module.__class__ = patched_class(original, replacement, method)
-            report.patched[path] = f"{stock.__name__}.{method}"
+        try:
+            changes = (rules.change_for(module) for rules in (layers, attention, mlps))
+            change = next(filter(None, changes), None)
+        except classes.Unfamiliar as why:
+            report.skipped[path] = str(why)
+            _restore(module)
+            continue
+        if change:
+            module.__class__ = classes.patched_class(classes.original_class(module), change)
+            report.patched[path] = change.text
+        elif why_not := _left_out(module):
+            report.skipped[path] = why_not
     return report
+
+
+def _left_out(module: "nn.Module") -> str | None:
+    """For a module that no rule takes, if its name says that a user would look for it."""
+    name = type(module).__name__
+    for ending, why in (
+        (("Linear",), "is no linear layer that the kit knows"),
+        (("MLP", "FeedForward"), "is no MLP that the kit can fuse"),
+        (("Attention", "AttentionBlock"), "calls no attention function that the kit knows"),
+    ):
+        if name.endswith(ending) and not isinstance(module, classes.Patched):
+            return f"{name} {why}"
+    return None
 
 
 def unpatch(model: "nn.Module") -> None:
     """Gives every module that `patch` changed its own class back."""
-    from mlx_steelkit.integrations.layers import Patched
-
     for _, module in _modules(model, "unpatch"):
-        if isinstance(module, Patched):
-            module.__class__ = type(module).__bases__[-1]
+        _restore(module)
+
+
+def _restore(module: "nn.Module") -> None:
+    if isinstance(module, classes.Patched):
+        module.__class__ = classes.original_class(module)
+    vars(module).pop(classes.LEARNT, None)
 
 
 def _modules(model: "nn.Module", op: str) -> list[tuple[str, "nn.Module"]]:

@@ -128,9 +128,19 @@ def _summary(failure: verdicts.Verdict) -> str:
     return f"{what[failure['failure']]}: {line[:200]}"
 
 
+def _timing_key(plan: Plan) -> str:
+    return verdicts.key_for(plan, None, "time", plan.problem.size_class)
+
+
+def saving_us(plan: Plan) -> float:
+    """Over stock, as first use measured it."""
+    times = verdicts.recall(_timing_key(plan)) if plan.schedule else None
+    return times["stock_us"] - times["kit_us"] if times else 0.0
+
+
 def _faster(plan: Plan, build: Builder | None) -> Plan:
     """`plan`, or stock if stock is faster for problems of this size."""
-    key = verdicts.key_for(plan, None, "time", plan.problem.size_class)
+    key = _timing_key(plan)
     times = verdicts.recall(key)
     if times is None:
         if build is None:

@@ -133,14 +133,14 @@ class _Walk:
         if isinstance(value, types.FunctionType):
             return self._visit_function(value, names)
         if type(value) is functools.partial:
-            names = names | _names_used_by(value.func)
+            names = names | names_used_by(value.func)
             self.key.append(tuple(value.keywords))
             parts = (value.func, value.args, tuple(value.keywords.values()))
             function, args, keywords = self.visit(parts, names)
             keywords = dict(zip(value.keywords, keywords, strict=True))
             return functools.partial(function, *args, **keywords)
         if isinstance(value, types.MethodType):
-            parts = self.visit((value.__func__, value.__self__), _names_used_by(value))
+            parts = self.visit((value.__func__, value.__self__), names_used_by(value))
             return types.MethodType(*parts)
 
         if type(value).__module__ == _ACTIVATIONS:
@@ -215,7 +215,7 @@ class _Walk:
             return value
         pending = {*names, "__call__"}
         while pending:
-            more = _names_used_by(getattr(type(value), pending.pop(), None)) - names
+            more = names_used_by(getattr(type(value), pending.pop(), None)) - names
             names, pending = names | more, pending | more
         return self._with_attributes(value, names)
 
@@ -237,6 +237,6 @@ class _Walk:
         return copied
 
 
-def _names_used_by(member: Any) -> frozenset[str]:
+def names_used_by(member: Any) -> frozenset[str]:
     code = getattr(getattr(member, "fget", member), "__code__", None)
     return _read(code).names if isinstance(code, types.CodeType) else frozenset()

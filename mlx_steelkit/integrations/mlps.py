@@ -1,0 +1,155 @@
+"""MLPs and mixtures of experts, whose activations join the product before them.
+
+A module looks at its layers on every call, and runs its own code if it cannot fuse them.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlx_steelkit.integrations import probing
+from mlx_steelkit.integrations.classes import (
+    LEARNT,
+    Change,
+    Method,
+    Unfamiliar,
+    original_class,
+    require_inherited,
+    stock_class,
+)
+from mlx_steelkit.integrations.hedging import is_allowed, pays
+from mlx_steelkit.integrations.layers import Projection, kind_of, weight_of
+from mlx_steelkit.ops.layers import gated_linear, linear, moe
+from mlx_steelkit.ops.weights import Quantized
+from mlx_steelkit.tracer.tracers import is_followed
+
+Found = TypeVar("Found")
+
+_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj")
+
+
+class _Learnt(NamedTuple):
+    layers: tuple[str, ...]
+    settings: list[Any]
+    found: Any  # None if it was unfamiliar
+
+
+def change_for(module: nn.Module) -> Change | None:
+    own = original_class(module).__call__
+    if isinstance(module, switch := stock_class("mlx_lm.models.switch_layers", "SwitchGLU")):
+        require_inherited(module, switch, "__call__")
+        _learn(module, _expert_activation)
+        return Change("SwitchGLU, as moe", {"__call__": _mixture(own)})
+
+    layers = [x for x in module.values() if probing.is_layer(x)]
+    are_linear = all(kind_of(x) not in (None, "experts") for x in layers)
+    if len(layers) not in (2, 3) or not are_linear or not probing.takes_one_array(module):
+        return None
+    wiring = _learn(module, probing.wiring_of)
+    is_gated = wiring.is_joined or len(wiring.firsts) == 2
+    text = "MLP, as gated_linear" if is_gated else "MLP, as linear with an epilogue"
+    return Change(text, {"__call__": _fused(own)})
+
+
+def _learn(module: Any, probe: Callable[[Any], Found]) -> Found:
+    found = probe(module)
+    _remember(module, found)
+    return found
+
+
+def _remember(module: Any, found: Any) -> None:
+    layers = tuple(name for name, x in module.items() if probing.is_layer(x))
+    vars(module)[LEARNT] = _Learnt(layers, probing.settings(module, layers), found)
+
+
+def _recalled(module: Any, probe: Callable[[Any], Found]) -> Found | None:
+    """Probes again if a setting or an activation has changed."""
+    learnt = vars(module).get(LEARNT)
+    if learnt and probing.settings(module, learnt.layers) == learnt.settings:
+        return learnt.found
+    try:
+        return _learn(module, probe)
+    except Unfamiliar:
+        _remember(module, None)
+        return None
+
+
+def _is_learning(module: Any, x: mx.array) -> bool:
+    """A fused activation's gradient repeats its products, which would cost more than it saved."""
+    if not module.training:
+        return False
+    return is_followed(x, *dict(tree_flatten(module.trainable_parameters())).values())
+
+
+def _fused(own: Method) -> Method:
+    def method(self: Any, x: mx.array) -> mx.array:
+        wiring = _recalled(self, probing.wiring_of)
+        firsts = [Projection.of(self[name]) for name in wiring.firsts] if wiring else [None]
+        gate, up = firsts[0], firsts[-1]
+        if not (wiring and gate and up) or _is_learning(self, x):
+            return own(self, x)
+        if (format := gate.format) != up.format:
+            return own(self, x)
+
+        def hidden() -> mx.array:
+            return _hidden(wiring, gate, up, gate.received(x))
+
+        # Asking would run an adapter's dropout.
+        is_adapted = gate.adapter is not None or up.adapter is not None
+        key = (format[0], wiring.activation)
+        if is_allowed() if is_adapted else pays(x, key, hidden):
+            return self[wiring.last](hidden())
+        return own(self, x)
+
+    return method
+
+
+def _hidden(wiring: probing.Wiring, gate: Projection, up: Projection, x: mx.array) -> mx.array:
+    w, bias, lora = weight_of(gate.base), gate.base.get("bias"), gate.lora(x)
+    sides: Iterable[tuple[Any, Any, Any]]
+    if len(wiring.firsts) == 2:
+        sides = (w, bias, lora), (weight_of(up.base), up.base.get("bias"), up.lora(x))
+    elif wiring.is_joined:
+        sides = zip(
+            w.split(2) if isinstance(w, Quantized) else mx.split(w, 2),
+            [None] * 2 if bias is None else mx.split(bias, 2),
+            [None] * 2 if lora is None else [(lora[0], b) for b in mx.split(lora[1], 2, 1)],
+            strict=True,
+        )
+    else:
+        return linear(x, w, bias, epilogue=wiring.activation, lora=lora)
+    (w_gate, gate_bias, gate_lora), (w_up, up_bias, up_lora) = sides
+    return gated_linear(
+        *(x, w_gate, w_up),
+        gate_bias=gate_bias,
+        up_bias=up_bias,
+        gate_lora=gate_lora,
+        up_lora=up_lora,
+        activation=wiring.activation,
+    )
+
+
+def _expert_activation(module: Any) -> probing.Activation:
+    return probing.activation_of(module.activation, lambda function, gate, up: function(up, gate))
+
+
+def _mixture(own: Method) -> Method:
+    def method(self: Any, x: mx.array, indices: mx.array) -> mx.array:
+        activation, layers = _recalled(self, _expert_activation), [self[x] for x in _EXPERT_LAYERS]
+        is_known = activation and all(kind_of(each) == "experts" for each in layers)
+        if not is_known or _is_learning(self, x) or x.shape[:-1] != indices.shape[:-1]:
+            return own(self, x, indices)
+        if (format := Projection(layers[0]).format) != Projection(layers[1]).format:
+            return own(self, x, indices)
+
+        def kit() -> mx.array:
+            gate, up, down = map(weight_of, layers)
+            biases = [each.get("bias") for each in layers]
+            return moe(x, gate, up, down, indices, biases=biases, activation=activation)
+
+        return kit() if pays(x, (format, indices.shape), kit) else own(self, x, indices)
+
+    return method
