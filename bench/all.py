@@ -57,12 +57,15 @@ def warm(case: object) -> None:
 
 def work(rows: list[int], path: str, everyone: Any) -> None:
     warnings.simplefilter("error", sk.FallbackWarning)
-    ready = [CASES[row] for row in rows if _attempt(warm, CASES[row])[0]]
+    cases, limit = [CASES[row] for row in rows], mx.set_cache_limit(2**29)  # all share one GPU
+    for case in cases:
+        _attempt(warm, case)
+    mx.set_cache_limit(limit)
     _meet(everyone)
     results = []
     with open(path, "a", buffering=1) as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # which a crash releases
-        for case in ready:
+        for case in cases:
             worked, result = _attempt(_method(case).measure, case)
             if worked:
                 results.append(result)

@@ -22,21 +22,26 @@ class Patched:
     """Marks a class that `patch` made. Its last base is the class that it replaced."""
 
     _change: str
+    _steelkit_declined: object = None
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         """Pickle cannot find the class by name. Where it was never made, the original serves."""
-        state = {name: x for name, x in vars(self).items() if name != LEARNT}
-        return _blank, (original_class(self), self._change), state, None, iter(self.items())
+        identity = original_class(self), self._change
+        return _blank, identity, own_attributes(self), None, iter(self.items())
 
 
-# The one attribute that a patched module may gain.
-LEARNT = "_steelkit"
+# The attributes that a patched module may gain.
+LEARNT, DECLINED = GAINED = "_steelkit", "_steelkit_declined"
 
 _made: dict[tuple[type, str], type] = {}
 
 
 def original_class(module: object) -> Any:
     return type(module).__bases__[-1] if isinstance(module, Patched) else type(module)
+
+
+def own_attributes(module: object) -> dict[str, Any]:
+    return {name: x for name, x in vars(module).items() if name not in GAINED}
 
 
 def patched_class(original: type, change: Change) -> type:

@@ -15,7 +15,7 @@ from mlx_steelkit.integrations.classes import (
     require_inherited,
     stock_class,
 )
-from mlx_steelkit.integrations.hedging import is_allowed, pays
+from mlx_steelkit.integrations.hedging import is_allowed, pays, unless_declined
 from mlx_steelkit.ops.layers import LoRA, Weight, linear
 from mlx_steelkit.ops.weights import Quantized
 
@@ -112,15 +112,10 @@ def change_for(module: nn.Module) -> Change | None:
 def _hedged(kit: Method) -> Method:
     """Makes the replacement for a layer's own method, which runs when the kit does not pay."""
 
-    def replace(own: Method) -> Method:
-        def method(self: Any, x: mx.array) -> mx.array:
-            if pays(x, self["weight"].shape, lambda: kit(self, x)):
-                return kit(self, x)
-            return own(self, x)
+    def attempt(layer: Any, x: mx.array) -> mx.array | None:
+        return kit(layer, x) if pays(x, layer["weight"].shape, lambda: kit(layer, x)) else None
 
-        return method
-
-    return replace
+    return functools.partial(unless_declined, attempt=attempt)
 
 
 @_hedged
@@ -140,16 +135,16 @@ def _gathering(layer: Any, x: mx.array) -> mx.array:
 
 
 def _experts(own: Method) -> Method:
-    def method(self: Any, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+    def attempt(
+        self: Any, x: mx.array, indices: mx.array, sorted_indices: bool = False
+    ) -> mx.array | None:
         def kit() -> mx.array:
             routing: dict[str, Any] = {"indices": indices, "sorted_indices": sorted_indices}
             return linear(x, weight_of(self), self.get("bias"), **routing)
 
-        if pays(x, (self["weight"].shape, indices.shape), kit):
-            return kit()
-        return own(self, x, indices, sorted_indices)
+        return kit() if pays(x, (self["weight"].shape, indices.shape), kit) else None
 
-    return method
+    return unless_declined(own, attempt)
 
 
 def _adapted(own: Method) -> Method:

@@ -20,7 +20,7 @@ from mlx_steelkit.integrations.classes import (
     require_inherited,
     stock_class,
 )
-from mlx_steelkit.integrations.hedging import is_allowed, pays
+from mlx_steelkit.integrations.hedging import is_allowed, pays, unless_declined
 from mlx_steelkit.integrations.layers import Projection, kind_of, weight_of
 from mlx_steelkit.ops.layers import gated_linear, linear, moe
 from mlx_steelkit.ops.weights import Quantized
@@ -85,14 +85,14 @@ def _is_learning(module: Any, x: mx.array) -> bool:
 
 
 def _fused(own: Method) -> Method:
-    def method(self: Any, x: mx.array) -> mx.array:
+    def attempt(self: Any, x: mx.array) -> mx.array | None:
         wiring = _recalled(self, probing.wiring_of)
         firsts = [Projection.of(self[name]) for name in wiring.firsts] if wiring else [None]
         gate, up = firsts[0], firsts[-1]
         if not (wiring and gate and up) or _is_learning(self, x):
-            return own(self, x)
+            return None
         if (format := gate.format) != up.format:
-            return own(self, x)
+            return None
 
         def hidden() -> mx.array:
             return _hidden(wiring, gate, up, gate.received(x))
@@ -102,9 +102,9 @@ def _fused(own: Method) -> Method:
         key = (format[0], wiring.activation)
         if is_allowed() if is_adapted else pays(x, key, hidden):
             return self[wiring.last](hidden())
-        return own(self, x)
+        return None
 
-    return method
+    return unless_declined(own, attempt)
 
 
 def _hidden(wiring: probing.Wiring, gate: Projection, up: Projection, x: mx.array) -> mx.array:
@@ -137,19 +137,19 @@ def _expert_activation(module: Any) -> probing.Activation:
 
 
 def _mixture(own: Method) -> Method:
-    def method(self: Any, x: mx.array, indices: mx.array) -> mx.array:
+    def attempt(self: Any, x: mx.array, indices: mx.array) -> mx.array | None:
         activation, layers = _recalled(self, _expert_activation), [self[x] for x in _EXPERT_LAYERS]
         is_known = activation and all(kind_of(each) == "experts" for each in layers)
         if not is_known or _is_learning(self, x) or x.shape[:-1] != indices.shape[:-1]:
-            return own(self, x, indices)
+            return None
         if (format := Projection(layers[0]).format) != Projection(layers[1]).format:
-            return own(self, x, indices)
+            return None
 
         def kit() -> mx.array:
             gate, up, down = map(weight_of, layers)
             biases = [each.get("bias") for each in layers]
             return moe(x, gate, up, down, indices, biases=biases, activation=activation)
 
-        return kit() if pays(x, (format, indices.shape), kit) else own(self, x, indices)
+        return kit() if pays(x, (format, indices.shape), kit) else None
 
-    return method
+    return unless_declined(own, attempt)

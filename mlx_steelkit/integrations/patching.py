@@ -38,15 +38,15 @@ def patch(model: "nn.Module") -> PatchReport:
 
     report = PatchReport()
     for path, module in _modules(model, "patch"):
+        _restore(module)
         try:
             changes = (rules.change_for(module) for rules in (layers, attention, mlps))
             change = next(filter(None, changes), None)
         except classes.Unfamiliar as why:
             report.skipped[path] = str(why)
-            _restore(module)
             continue
         if change:
-            module.__class__ = classes.patched_class(classes.original_class(module), change)
+            module.__class__ = classes.patched_class(type(module), change)
             report.patched[path] = change.text
         elif why_not := _left_out(module):
             report.skipped[path] = why_not
@@ -61,7 +61,7 @@ def _left_out(module: "nn.Module") -> str | None:
         (("MLP", "FeedForward"), "is no MLP that the kit can fuse"),
         (("Attention", "AttentionBlock"), "calls no attention function that the kit knows"),
     ):
-        if name.endswith(ending) and not isinstance(module, classes.Patched):
+        if name.endswith(ending):
             return f"{name} {why}"
     return None
 
@@ -75,7 +75,8 @@ def unpatch(model: "nn.Module") -> None:
 def _restore(module: "nn.Module") -> None:
     if isinstance(module, classes.Patched):
         module.__class__ = classes.original_class(module)
-    vars(module).pop(classes.LEARNT, None)
+    for name in classes.GAINED:
+        vars(module).pop(name, None)
 
 
 def _modules(model: "nn.Module", op: str) -> list[tuple[str, "nn.Module"]]:

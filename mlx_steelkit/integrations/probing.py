@@ -14,7 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_steelkit.integrations.classes import LEARNT, Unfamiliar, original_class
+from mlx_steelkit.integrations.classes import Unfamiliar, original_class, own_attributes
 from mlx_steelkit.tracer.captures import known_pure, names_used_by
 from mlx_steelkit.tracer.trace import Trace, complete
 
@@ -43,7 +43,7 @@ def is_layer(x: object) -> bool:
 
 def settings(module: Any, layers: tuple[str, ...]) -> list[Any]:
     """All that its code can read, besides those layers. Compare two to notice a change."""
-    found: list[Any] = [original_class(module), {**vars(module), LEARNT: None, "_no_grad": None}]
+    found: list[Any] = [original_class(module), own_attributes(module) | {"_no_grad": None}]
     for name, x in module.items():
         if name not in layers:
             is_array = isinstance(x, mx.array)
@@ -105,7 +105,7 @@ def _hollow(module: Any, layers: tuple[str, ...]) -> Any:
     if any(isinstance(x, mx.array) for x in dict(tree_flatten(rest)).values()):
         raise Unfamiliar("its activation has parameters")
     hollow = dict.__new__(original_class(module))
-    vars(hollow).update({name: x for name, x in vars(module).items() if name != LEARNT})
+    vars(hollow).update(own_attributes(module))
     dict.update(hollow, copy.deepcopy(rest))
     for each in hollow.modules():
         if isinstance(each, nn.Dropout):
