@@ -1,25 +1,25 @@
 """Every timed row in one run, on a machine with many cores.
 
-    python -m bench.all FILE [--only REGEX] [--workers N]
+    python -m bench.all FILE [--models] [--only REGEX] [--patience SECONDS]
 
-Compiling takes longer than timing, and MLX keeps no custom kernel on disk. So several processes
-compile their shares at once, and then time them one after another while the rest sleep.
-FILE gets a line of JSON for each row.
+Compiling takes longer than timing, and MLX keeps no custom kernel on disk. So each group of rows
+gets a process, and all compile at once. They are then timed one after another, while the rest sleep
+or are stopped. FILE gets a line of JSON for each row.
 """
 
 import argparse
-import contextlib
-import fcntl
 import json
 import multiprocessing
 import os
 import re
+import signal
 import sys
+import time
 import traceback
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from multiprocessing.connection import wait
-from threading import BrokenBarrierError
+from multiprocessing.connection import Connection
 from typing import Any
 from unittest import mock
 
@@ -31,10 +31,37 @@ from mlx_steelkit.families import family_of
 from mlx_steelkit.ops.product import forget_plans
 from mlx_steelkit.runtime import routing
 
-CASES: tuple[Any, ...] = (
-    *(*models.CASES, *attention.CASES),
-    *(*fusions.CASES, *quantized.CASES, *gemm.CASES),
+OPS = (*gemm.CASES, *fusions.CASES, *quantized.CASES, *attention.CASES)
+# Rows that share kernels, in groups that take about as long to compile. The first match counts.
+GROUPS = (
+    r"^(?!16x|64x).* linear$",
+    r"^\d",
+    "^gelu|^swiglu",
+    "^masked|^segmented",
+    "sorted gather",
+    r"^affine4g64 \d",
+    "^affine[1235]",
+    r"^affine\w+ \d",
+    "fp[48] ",
+    "untransposed",
+    "softcap$(?<!flex softcap)",
+    "^causal|flex causal",
+    "^decode",
+    "backward",
+    *(f"flex {name}" for name in ("documents", "softcap", "alibi", "window")),
 )
+# MLX lets each process fill the GPU, so they are told their shares.
+WARM_BYTES, TURN_BYTES = 2 * 2**30, 40 * 2**30
+ROW_SECONDS = 30  # after which a row has hung
+
+
+def grouped(cases: Sequence[Any]) -> list[list[str]]:
+    """By name. A row that no group takes gets its own."""
+    groups: dict[tuple[int, str], list[str]] = {}
+    for name in dict.fromkeys(case.name for case in cases):
+        matches = ((i, "") for i, pattern in enumerate(GROUPS) if re.search(pattern, name))
+        groups.setdefault(next(matches, (len(GROUPS), name)), []).append(name)
+    return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
 
 
 def _method(case: object) -> Any:
@@ -47,7 +74,7 @@ def warm(case: object) -> None:
     def untimed(plan: sk.Plan, build: routing.Builder | None) -> sk.Plan:
         if build:
             kit, arguments = family_of(plan.problem).trial(plan)
-            mx.eval([build(kit)(*each) for each in arguments])
+            mx.eval([build(each)(*arguments[0]) for each in (kit, kit.as_stock("the baseline"))])
         return plan
 
     with sk.policy("auto"), mock.patch.object(routing, "_faster", untimed):
@@ -55,61 +82,99 @@ def warm(case: object) -> None:
     forget_plans()
 
 
-def work(rows: list[int], path: str, everyone: Any) -> None:
+def work(names: list[str], path: str, parent: Connection) -> None:
+    """Reports when it is ready, then whether each row met its target, and then None."""
     warnings.simplefilter("error", sk.FallbackWarning)
-    cases, limit = [CASES[row] for row in rows], mx.set_cache_limit(2**29)  # all share one GPU
+    known: tuple[Any, ...] = (*OPS, *models.CASES)
+    cases = [case for case in known if case.name in names]
+    mx.set_memory_limit(WARM_BYTES)
     for case in cases:
         _attempt(warm, case)
-    mx.set_cache_limit(limit)
-    _meet(everyone)
-    results = []
-    with open(path, "a", buffering=1) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # which a crash releases
-        for case in cases:
-            worked, result = _attempt(_method(case).measure, case)
-            if worked:
-                results.append(result)
-                print(_method(case).line(result), flush=True)
+    parent.send(None)
+    parent.recv()
+    mx.set_memory_limit(TURN_BYTES)
+    for case in cases:
+        if result := _attempt(_method(case).measure, case):
+            print(_method(case).line(result), flush=True)
+            with open(path, "a") as file:
                 print(json.dumps(asdict(result)), file=file)
-    # Leaving frees the GPU's memory, which would disturb another's turn.
-    _meet(everyone)
-    sys.exit(len(results) < len(rows) or any(result.misses() for result in results))
+        parent.send(bool(result) and not result.misses())
+    parent.send(None)
+    parent.recv()  # leaving frees the GPU's memory, which would disturb another's turn
 
 
-def _meet(everyone: Any) -> None:
-    with contextlib.suppress(BrokenBarrierError):
-        everyone.wait()
-
-
-def _attempt(function: Any, case: Any) -> tuple[bool, Any]:
+def _attempt(function: Callable[[Any], Any], case: Any) -> Any:
     try:
-        return True, function(case)
+        return function(case)
     except Exception:
         print(f"{case.name} failed: {traceback.format_exc()}", flush=True)
-        return False, None
     finally:
         mx.clear_cache()
+
+
+class Worker:
+    def __init__(self, names: list[str], path: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.names, (self.pipe, theirs) = names, context.Pipe()
+        self.process = context.Process(target=work, args=(names, path, theirs))
+        self.process.start()
+        theirs.close()
+
+    def signal(self, number: int) -> None:
+        if self.process.pid and self.process.is_alive():
+            os.kill(self.process.pid, number)
+
+    def take_turn(self) -> bool:
+        """Whether every row met its target. A process that dies or hangs loses only its own."""
+        met: list[bool] = []
+        try:
+            self.pipe.send(self.pipe.recv())
+            while self.pipe.poll(ROW_SECONDS):
+                if (message := self.pipe.recv()) is None:
+                    return all(met)
+                met.append(message)
+        except (EOFError, OSError):
+            pass
+        print(f"died or hung after {len(met)} of {self.names}", flush=True)
+        self.process.kill()
+        self.process.join()
+        return False
+
+
+def run(workers: list[Worker], patience: float) -> bool:
+    waiting, met = workers, []
+    while waiting:
+        deadline, patience = time.monotonic() + patience, min(patience, 15)
+        for each in waiting:
+            each.pipe.poll(max(0, deadline - time.monotonic()))
+        ready = [each for each in waiting if each.pipe.poll()]
+        waiting = [each for each in waiting if each not in ready]
+        print(f"{len(ready)} groups are ready, and {len(waiting)} are not", file=sys.stderr)
+        for each in waiting:
+            each.signal(signal.SIGSTOP)
+        met += [each.take_turn() for each in ready]
+        for each in waiting:
+            each.signal(signal.SIGCONT)
+    return all(met)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("file")
+    parser.add_argument("--models", action="store_true", help="whole models, in place of ops")
     parser.add_argument("--only", default="", help="rows whose name matches")
-    parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 14))
+    parser.add_argument("--patience", type=float, default=70, help="before the first turns begin")
     arguments = parser.parse_args()
-    rows = [i for i, case in enumerate(CASES) if re.search(arguments.only, case.name)]
-    count, context = min(arguments.workers, len(rows)), multiprocessing.get_context("spawn")
-    shared = (arguments.file, context.Barrier(count))
-    workers = [context.Process(target=work, args=(rows[i::count], *shared)) for i in range(count)]
-    print(race.HEADER, models.HEADER, sep="\n", flush=True)
-    for worker in workers:
-        worker.start()
-    # The others would wait for ever for one that crashed.
-    wait([worker.sentinel for worker in workers])
-    shared[1].abort()
-    for worker in workers:
-        worker.join()
-    return int(any(worker.exitcode for worker in workers))
+    cases: Sequence[Any] = models.CASES if arguments.models else OPS
+    if not (cases := [case for case in cases if re.search(arguments.only, case.name)]):
+        parser.error(f"no row's name matches {arguments.only!r}")
+    print(_method(cases[0]).HEADER, flush=True)
+    workers = [Worker(names, arguments.file) for names in grouped(cases)]
+    try:
+        return int(not run(workers, arguments.patience))
+    finally:
+        for each in workers:
+            each.process.kill()
 
 
 if __name__ == "__main__":

@@ -133,30 +133,34 @@ def prefill(length: int, model: Any) -> Job:
 
 
 def decoding(context: int, cache_bits: int | None, model: Any) -> Job:
-    """As in mlx-lm, the next token's graph is built while this one's runs."""
+    """As in mlx-lm, the next token's graph is built while this one's runs.
+
+    Each token takes the cache's last place: on CUDA, stock refuses a partly filled quantized cache.
+    """
     from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
     cache = [QuantizedKVCache(64, cache_bits) if cache_bits else KVCache() for _ in model.layers]
-    shape = (2, 1, model.args.num_key_value_heads, context - TOKENS, model.args.head_dim)
+    shape = (2, 1, model.args.num_key_value_heads, context - 1, model.args.head_dim)
     for each in cache:
         each.update_and_fetch(*mx.random.normal(shape, key=mx.random.key(0)).astype(mx.bfloat16))
         mx.eval(each.state)
     first = _tokens(model, 1)
 
-    def rewound(result: mx.array, count: int) -> mx.array:
+    def logits(token: mx.array) -> mx.array:
+        result = model(token, cache=cache)
         for each in cache:
-            each.trim(count)
+            each.trim(1)
         return result
 
     def run() -> mx.array:
         token = first
         for _ in range(TOKENS):
-            last, token = token, model(token, cache=cache).argmax(-1)
+            last, token = token, logits(token).argmax(-1)
             mx.async_eval(token)
             last.item()
-        return rewound(token, TOKENS)
+        return token
 
-    return Job(run, lambda: rewound(model(first, cache=cache), 1))
+    return Job(run, lambda: logits(first))
 
 
 def lora_step(length: int, model: Any) -> Job:

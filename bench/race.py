@@ -19,8 +19,8 @@ from bench import cuda_peer
 from mlx_steelkit.dispatch.chips import MLX_VERSION, local_chip
 from mlx_steelkit.runtime.timing import in_turns
 
-ROUNDS = 30
-SHORT_ROUNDS = 150  # where the noisy host sets the time
+ROUNDS = 24
+SHORT_ROUNDS = 96  # where the noisy host sets the time
 # Below this MLX's own overhead hides the kernel, so a row is judged by kernel time.
 SHORT_US = 100
 ROTATION_BYTES = 160 * 2**20  # well past any L2
@@ -35,7 +35,7 @@ HEADER = (
 Function = Callable[..., mx.array]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
     name: str
     target: float | None  # the least speed-up over stock, on Hopper
@@ -80,29 +80,35 @@ def random(*shape: int) -> mx.array:
     return (0.3 * mx.random.normal(shape)).astype(mx.bfloat16)
 
 
+@functools.cache
+def verified(case: Case) -> sk.Plan:
+    arrays = case.operands()
+    with sk.policy("kit"):
+        plan = sk.explain(case.kit, *arrays)[0]
+        if wrong := case.count_wrong(plan, case.kit(*arrays), *arrays):
+            raise AssertionError(f"{case.name}: {wrong} results are wrong")
+    return plan
+
+
 def warm(case: Case) -> None:
     """Compiles all that `measure` runs."""
+    verified(case)
     arrays = case.operands()
-    result = case.kit(*arrays)
-    case.count_wrong(sk.explain(case.kit, *arrays)[0], result, *arrays)
-    mx.eval([function(*arrays) for function in case.stock.values()])
+    mx.eval([function(*arrays) for function in (case.kit, *case.stock.values())])
     if cuda_peer.available():
         cuda_peer.warm(case.peer and case.peer(1))
 
 
 def measure(case: Case) -> Result:
-    first = case.operands()
+    plan, first = verified(case), case.operands()
     size = sum(x.nbytes for x in first if isinstance(x, mx.array))
     copies = [first, *(case.operands() for _ in range(math.ceil(ROTATION_BYTES / size) - 1))]
     mx.eval(copies)
 
     with sk.policy("kit"):
-        plan = sk.explain(case.kit, *first)[0]
-        result = case.kit(*first)
-        if wrong := case.count_wrong(plan, result, *first):
-            raise AssertionError(f"{case.name}: {wrong} results are wrong")
+        result_bytes = case.kit(*first).nbytes
         extra = extra_bytes(lambda: [case.kit(*first)])
-        trial = in_turns(case.stock, copies, 3)
+        trial = in_turns(case.stock, copies, 3, room=4 * result_bytes)
     baseline = min(trial, key=trial.__getitem__)
     stock = case.stock[baseline]
 
@@ -113,7 +119,7 @@ def measure(case: Case) -> Result:
         if trial[baseline] < 1.5e-6 * SHORT_US
         else ROUNDS // (1 + (trial[baseline] > 1e-3)),
         around=lambda name: sk.policy("auto" if name == "auto" else "kit"),
-        room=min(RESULT_BYTES, result.nbytes * max(4, int(TURN_SECONDS / trial[baseline]))),
+        room=min(RESULT_BYTES, result_bytes * max(4, int(TURN_SECONDS / trial[baseline]))),
     )
     with sk.policy("auto"):
         auto_layer = sk.explain(case.kit, *first)[0].layer
@@ -129,7 +135,7 @@ def measure(case: Case) -> Result:
             peer = {"torch": case.peer(len(copies))} if case.peer else {}
             kernel = cuda_peer.kernel_times(calls | peer)
     wall = {name: 1e6 * value for name, value in seconds.items()}
-    figures = (wall, kernel, extra, size + result.nbytes)
+    figures = (wall, kernel, extra, size + result_bytes)
     return Result(
         case.name, case.target, str(plan), baseline, auto_layer, *figures, case.beats_peer
     )

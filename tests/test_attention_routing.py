@@ -12,11 +12,13 @@ from attention_cases import (
     EVERYTHING,
     MASKED,
     PLAIN,
+    Q4,
     QUANTIZED,
     WITH_LSE,
     arguments,
     each_layer,
     form,
+    laid_out,
     on_stock,
     sized,
 )
@@ -54,6 +56,15 @@ def test_stock(problem, where):
         with on_stock() as plans:
             result = attend(**given, return_lse=problem.statistics)
         Reference(**given, plans=plans).check(result)
+
+
+@pytest.mark.parametrize("where", ["default", pytest.param("gpu", marks=needs_gpu)])
+def test_stock_reads_a_partly_filled_quantized_cache(where):
+    given = arguments(sized(form("bfloat16", 128, key_format=Q4, value_format=Q4), 1, 8, 2, 1, 128))
+    sliced = {name: laid_out(x, "cache slice") if name != "q" else x for name, x in given.items()}
+    with on_stock() as plans:
+        result = attend(**sliced)
+    Reference(**given, plans=plans).check(result)
 
 
 def test_where_mlx_has_the_op_stock_is_that_op():
