@@ -100,7 +100,10 @@ def forward(
 def quantized_decode(bits: int, target: float | None) -> race.Case:
     def operands() -> tuple[mx.array, ...]:
         q, k, v = (normal(*shape) for shape in shapes(DIM, 1, CACHE))
-        return q, *mx.quantize(k, 64, bits), *mx.quantize(v, 64, bits)
+        codes, *groups = mx.quantize(k, 64, bits)
+        # On CUDA, stock's kernel prefetches 64 codes past the last key. This gives it room.
+        longer = mx.pad(codes.flatten(), (0, 64))
+        return q, longer[: codes.size].reshape(codes.shape), *groups, *mx.quantize(v, 64, bits)
 
     def ours(q: mx.array, *parts: mx.array) -> mx.array:
         k = sk.Quantized(parts[0], parts[1], parts[2], 64, bits)
@@ -136,15 +139,17 @@ def training(
         (result,), found = mx.vjp(function, list(arrays[:3]), [arrays[3]])
         return mx.depends([result], found)[0]
 
+    def count_wrong(_: sk.Plan, result: mx.array, *arrays: mx.array) -> int:
+        wrong = variants.count_wrong_gradients(variant, gradients(ours, *arrays), *arrays, result)
+        return wrong + variants.count_wrong(variant, result, *arrays[:3])
+
     return race.Case(
         f"forward and backward, {name}",
         target,
         lambda: tuple(normal(*shape) for shape in (*shapes(DIM), shapes(DIM)[0])),
         functools.partial(step, ours),
         {"vjp": functools.partial(step, baseline)},
-        lambda _, __, *arrays: variants.count_wrong_gradients(
-            variant, gradients(ours, *arrays), *arrays
-        ),
+        count_wrong,
         functools.partial(cuda_peer.attention, shapes(DIM), cuda_peer.causal_attention, True)
         if variant is variants.causal
         else None,

@@ -1,6 +1,5 @@
 """The attention that benchmarks run, written once for MLX and PyTorch, and what checks a result."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,12 +50,12 @@ def positions(queries: int, keys: int) -> tuple[mx.array, mx.array]:
     return mx.arange(keys - queries, keys)[:, None], mx.arange(keys)
 
 
-def _probabilities(variant: Variant, head: int, q: mx.array, k: mx.array) -> mx.array:
+def _logits(variant: Variant, head: int, q: mx.array, k: mx.array) -> mx.array:
     score_mod, mask_mod = variant(mx)
     at = (0, head, *positions(len(q), len(k)))
     scores = q @ k.T * q.shape[-1] ** -0.5
     scores = score_mod(scores, *at) if score_mod else scores
-    return mx.softmax(mx.where(mask_mod(*at), scores, -mx.inf), -1)
+    return mx.where(mask_mod(*at), scores, -mx.inf)
 
 
 def _head(head: int, arrays: Sequence[mx.array]) -> list[mx.array]:
@@ -68,22 +67,29 @@ def count_wrong(variant: Variant, result: mx.array, *qkv: mx.array) -> int:
     wrong = 0
     for head in range(HEADS):
         got, q, k, v = _head(head, (result, *qkv))
-        p = _probabilities(variant, head, q, k)
+        p = mx.softmax(_logits(variant, head, q, k), -1)
         slack = 2.0**-8 * mx.abs(p @ v) + 2.0**-6 * mx.sqrt(mx.square(p) @ mx.square(v))
         wrong += int((~(mx.abs(got - p @ v) <= slack)).sum())
     return wrong
 
 
 def count_wrong_gradients(variant: Variant, found: Sequence[mx.array], *arrays: mx.array) -> int:
-    """`arrays` are q, k, v and the cotangent. Slack follows an element's size and its row's."""
+    """`arrays` are q, k, v, the cotangent and the result. Slack follows an element and its row.
 
-    def attend(head: int, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-        return _probabilities(variant, head, q, k) @ v
+    A flash backward pass takes each row's sum(cotangent * result) from the rounded result. Where
+    one key has nearly all the weight, that rounding outweighs dQ, so the reference takes it too.
+    """
+
+    def loss(qkv: list[mx.array], head: int, cotangent: mx.array, result: mx.array) -> mx.array:
+        logits = _logits(variant, head, *qkv[:2])
+        exact = mx.softmax(logits, -1) @ qkv[2]
+        rounding = mx.stop_gradient((cotangent * (result - exact)).sum(-1))
+        return (cotangent * exact).sum() - (rounding * mx.logsumexp(logits, -1)).sum()
 
     by_head = []
     for head in range(HEADS):
-        *qkv, cotangent = _head(head, arrays)
-        by_head.append(mx.vjp(functools.partial(attend, head), qkv, [cotangent])[1])
+        *qkv, cotangent, result = _head(head, arrays)
+        by_head.append(mx.grad(loss)(qkv, head, cotangent, result))
         mx.eval(by_head[-1])
     wrong = 0
     for got, parts in zip(found, zip(*by_head, strict=True), strict=True):

@@ -243,6 +243,8 @@ def line(result: Result) -> str:
 
 
 _LLAMA, _GEMMA, _QWEN = CONFIGS
+# On CUDA, stock prefetches past the last quantized key, so the cache must not end on a page.
+_LONG = 32768 + 256
 _PREFILL = "prefill of 2048", functools.partial(prefill, 2048)
 _DECODING = f"{TOKENS} tokens at 256", functools.partial(decoding, 256, None)
 
@@ -253,10 +255,10 @@ CASES = (
     Case(_GEMMA, None, "prefill of 4096", functools.partial(prefill, 4096), 1.4),
     Case(_GEMMA, None, "a LoRA step on 4096", functools.partial(lora_step, 4096), 1.3),
     Case(
-        *(_LLAMA, None, f"{TOKENS} tokens at 32768, 4-bit cache"),
-        functools.partial(decoding, 32768, 4),
+        *(_LLAMA, None, f"{TOKENS} tokens at {_LONG}, 4-bit cache"),
+        functools.partial(decoding, _LONG, 4),
         1.5,
-        rival=functools.partial(decoding, 32768, None),
+        rival=functools.partial(decoding, _LONG, None),
     ),
     Case(_LLAMA, None, *_DECODING, 0.97),
     Case(_LLAMA, 4, *_DECODING, 0.97),

@@ -53,7 +53,7 @@ class Result:
     target: float | None
     plan: str
     baseline: str
-    auto_layer: str
+    auto: str  # its layer, and why
     wall_us: dict[str, float]
     kernel_us: dict[str, float]
     extra_bytes: int
@@ -122,7 +122,7 @@ def measure(case: Case) -> Result:
         room=min(RESULT_BYTES, result_bytes * max(4, int(TURN_SECONDS / trial[baseline]))),
     )
     with sk.policy("auto"):
-        auto_layer = sk.explain(case.kit, *first)[0].layer
+        chosen = sk.explain(case.kit, *first)[0]
 
     kernel = {}
     if cuda_peer.available():
@@ -135,10 +135,9 @@ def measure(case: Case) -> Result:
             peer = {"torch": case.peer(len(copies))} if case.peer else {}
             kernel = cuda_peer.kernel_times(calls | peer)
     wall = {name: 1e6 * value for name, value in seconds.items()}
+    auto = f"{chosen.layer}: {chosen.reason}"
     figures = (wall, kernel, extra, size + result_bytes)
-    return Result(
-        case.name, case.target, str(plan), baseline, auto_layer, *figures, case.beats_peer
-    )
+    return Result(case.name, case.target, str(plan), baseline, auto, *figures, case.beats_peer)
 
 
 def extra_bytes(function: Callable[[], list[mx.array]]) -> int:

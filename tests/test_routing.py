@@ -150,6 +150,16 @@ def test_a_layers_next_loop_races_when_its_first_is_slow(second, loop):
         assert sk.explain(sk.quantized_matmul, *arguments, mode="mxfp4")[0].loop == loop
 
 
+@pytest.mark.parametrize(
+    ("kit", "layer"), [((1, 19), "steel"), ((1, 21), "stock"), ((21, 1), "stock")]
+)
+def test_the_kit_must_win_in_both_of_bs_layouts(kit, layer):
+    times = iter(kit)
+    with a_mac(), clock(lambda name: 1e-6 * (next(times) if name == "kit_us" else 20)):
+        sk.matmul(X, W.T)
+        assert sk.explain(sk.matmul, X, W.T)[0].layer == layer
+
+
 def test_a_variant_is_checked_once_and_a_size_class_timed_once():
     with a_mac(), kit_wins() as races, spy_on_checks() as checks:
         for rows in (70, 71, 100, 300):

@@ -63,10 +63,11 @@ def results(whole: Unfused, force_fused: bool = False) -> list[mx.array]:
     if problem.statistics or whole.has("score"):
         whole = whole.densified(mx.result_type(dtype, mx.float32))
     elif problem.is_quantized and (
-        # mx.quantized_matmul has no vmap, and on CUDA no 1-bit kernel.
+        # mx.quantized_matmul has no vmap. On CUDA it has no 1-bit kernel, refuses a slice of a
+        # cache, and prefetches past the end of keys with up to 128 dims.
         problem.queries > _FEW_QUERIES
         or problem.is_empty
-        or any(each and each.bits == 1 for each in (problem.key_format, problem.value_format))
+        or mx.cuda.is_available()
         or is_followed(*whole.arrays.values())
     ):
         whole = whole.densified(dtype)

@@ -6,7 +6,7 @@ It serves where neither the kit nor MLX has a kernel, and is the reference for t
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import cast
 
 import mlx.core as mx
 
@@ -126,11 +126,10 @@ class Unfused:
         problem, y = self.problem, self.arrays[role]
         rows = x.reshape(*y.shape[:2], problem.group * x.shape[2], x.shape[3])
         if format := {"k": problem.key_format, "v": problem.value_format}.get(role):
-            parts: list[Any] = [y, self.arrays[f"{role}_scales"], self.arrays.get(f"{role}_biases")]
-            if mx.cuda.is_available():  # where MLX has no kernel for a slice of a cache
-                parts = [each if each is None else mx.contiguous(each) for each in parts]
-            layout: tuple[Any, ...] = (transposed, format.group, format.bits, format.mode)
-            product = mx.quantized_matmul(rows, *parts, *layout)
+            parts = self.arrays[f"{role}_scales"], self.arrays.get(f"{role}_biases")
+            product = mx.quantized_matmul(
+                rows, y, *parts, transposed, format.group, format.bits, format.mode
+            )
         else:
             product = rows @ (y.swapaxes(2, 3) if transposed else y)
         return product.reshape(*x.shape[:3], product.shape[3])

@@ -156,7 +156,9 @@ def _faster(plan: Plan, build: Builder | None) -> Plan:
 
 
 def _race(plan: Plan, build: Builder) -> verdicts.Verdict:
+    """A lazy array hides its layout, so the times are those of the layout least kind to the kit."""
     kit, arguments = family_of(plan.problem).trial(plan)
     contestants = {"kit_us": build(kit), "stock_us": build(kit.as_stock("the baseline"))}
-    seconds = timing.in_turns(contestants, arguments)
+    races = (timing.in_turns(contestants, [each]) for each in arguments)
+    seconds = max(races, key=lambda times: times["kit_us"] / times["stock_us"])
     return {name: round(1e6 * value, 1) for name, value in seconds.items()}
