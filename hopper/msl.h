@@ -82,6 +82,18 @@ STEELKIT_FUNC float simd_shuffle_xor(float value, ushort mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
 
+STEELKIT_FUNC float simd_shuffle(float value, ushort lane) {
+  return __shfl_sync(~0u, value, lane);
+}
+
+STEELKIT_FUNC float simd_max(float value) {
+  STEELKIT_UNROLL
+  for (int distance = 16; distance > 0; distance /= 2) {
+    value = fmaxf(value, simd_shuffle_xor(value, distance));
+  }
+  return value;
+}
+
 STEELKIT_FUNC float simd_sum(float value) {
   STEELKIT_UNROLL
   for (int distance = 16; distance > 0; distance /= 2) {

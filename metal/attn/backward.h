@@ -1,5 +1,8 @@
 // The steel layer's backward loop, for dQ or for dK and dV. The kept rows and the sums stay in
 // registers. Each block of the two visited arrays is staged once, and serves both its products.
+//
+// Layout: rows and columns are shared out as in team.h, and a block as in Panel.
+// Bounds: reads are Panel's, and only the tile's rows are written.
 #pragma once
 
 #include <steelkit/attn/mma.h>

@@ -1,6 +1,7 @@
 // Burst: a lane's share of a few adjacent lines, read from device memory into its registers, with
 // all the loads in flight at once. `Sharers` adjacent lanes cover a line, each with one run.
 //
+// Layout: a run is adjacent columns of one line, whatever the source's strides.
 // Bounds: lines past the source's last are not read, nor columns past Dim. Both are zeros.
 // Every lane of the simdgroup must take part.
 #pragma once

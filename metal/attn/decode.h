@@ -1,5 +1,8 @@
 // The steel layer's loop for a few queries over many keys. The wiring packs a group's heads into
 // one tile, and the tile's height decides how they are multiplied.
+//
+// Layout: mainloop.h's from eight rows on, and vector.h's below that.
+// Bounds: as theirs.
 #pragma once
 
 #include <steelkit/attn/mainloop.h>

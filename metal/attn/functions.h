@@ -4,6 +4,9 @@
 //   evaluate(b, h, q_idx, kv_idx)        whether the key is seen
 // They clamp their own lookups, so any q_idx is safe, and any kv_idx from 0 up. They
 // avoid branches, so that a compiler finds once what is the same along a tile's row or column.
+//
+// Layout: tables are flat and contiguous.
+// Bounds: only the tables are read.
 #pragma once
 
 #include <steelkit/attn/scores.h>

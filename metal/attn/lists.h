@@ -1,12 +1,14 @@
 // A block mask: lists of the blocks that hold something visible, and a test for within them.
 //
-// The lists are (batch, head, row, 1 + columns) of int, contiguous. A batch or head axis of 1
+// Layout: (batch, head, row, 1 + columns) of int, contiguous. A batch or head axis of 1
 // broadcasts. A row serves every strip that starts within its `Height` lines, and holds
 //
 //   the summed widths of its live blocks, then for each of them in order: first | whole
 //
 // Blocks are `Width` wide, except that the matrix's edge may cut the last one short. Both sizes are
 // powers of two, and no smaller than a kernel's tile, which takes a listed block in pieces.
+//
+// Bounds: the lists are trusted. Each must name only blocks of the matrix.
 #pragma once
 
 #include <steelkit/attn/masks.h>

@@ -2,6 +2,9 @@
 // then the values pass through one Panel, and the scores between them never leave the lanes.
 //
 // There is one body for all blocks. Edges branch inside the loads, and masks around one loop.
+//
+// Layout: rows and columns are shared out as in team.h.
+// Bounds: reads are Panel's, and only the tile's rows are written.
 #pragma once
 
 #include <steelkit/attn/masks.h>

@@ -3,6 +3,9 @@
 //   blocks<Size, OfQueries>(strip)    the blocks of Size keys that a strip of queries may see;
 //                                     with OfQueries, those of queries for a strip of keys
 // Blocks have `begin`, `end`, and at(j) for j between them.
+//
+// Layout: an array mask is (batch, head, query, key), with any strides.
+// Bounds: sees() does not test its place. sees_within() also takes a key past the last.
 #pragma once
 
 #include <steelkit/attn/operands.h>

@@ -1,4 +1,7 @@
 // What attention reads: arrays of (batch, heads, length, dim), with any strides.
+//
+// Layout: each is a Tensor with two batch axes, the head innermost.
+// Bounds: batches and heads are not checked.
 #pragma once
 
 #include <steelkit/core/tensor.h>

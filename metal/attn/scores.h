@@ -3,6 +3,9 @@
 //   factor()        a positive number, which the softmax folds into its exponent
 //   slope(qk, at)   d logit / d qk, for the backward pass
 // `at` is always inside the score matrix.
+//
+// Layout: scores are passed by value.
+// Bounds: no memory is read but an additive mask's, at `at`.
 #pragma once
 
 #include <steelkit/attn/operands.h>

@@ -1,4 +1,7 @@
 // The online softmax of one row, and the two places where a finished row can go.
+//
+// Layout: Final and Partial each give their own.
+// Bounds: a destination does not test `at`, which must be a real row.
 #pragma once
 
 #include <steelkit/attn/scores.h>

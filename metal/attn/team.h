@@ -3,6 +3,9 @@
 // A strip is 8 of the tile's rows. A team is WN simdgroups that work on one strip, and share out
 // the columns of a head too wide for one lane's registers. There are WM teams. Where that is more
 // than the strips, as in decoding, the kWays teams of a strip share out the lines of each block.
+//
+// Layout: a strip's scores are fragments of 8 x 8.
+// Bounds: only the caller's threadgroup storage is touched.
 #pragma once
 
 #include <steelkit/attn/loader.h>

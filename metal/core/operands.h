@@ -1,5 +1,8 @@
 // What epilogues read. An operand has get(at): its element for a position of the result. A Tensor
 // is the general one, and these spare it work.
+//
+// Layout: any strides, in elements.
+// Bounds: none are checked. An operand must cover the result, or be broadcast to it.
 #pragma once
 
 #include <steelkit/core/tensor.h>

@@ -1,4 +1,7 @@
 // The operands of a batched A (M x K) times B (K x N), and their division into tiles.
+//
+// Layout: operands have any strides, and the result is contiguous (batch, M, N).
+// Bounds: a tile's rows and cols stop at the result's edge. Its index must be under tiles().
 #pragma once
 
 #include <steelkit/core/tile.h>

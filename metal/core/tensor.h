@@ -2,6 +2,9 @@
 //
 // Axes are counted from the last one, as in broadcasting. `Axes` is the number of batch axes that
 // a kernel is compiled for: an array may have fewer, and any further ones are ignored.
+//
+// Layout: a Tensor is its first matrix's View, and a stride for each batch axis.
+// Bounds: indices are not checked. Sizes and counts must fit an int; offsets are 64-bit.
 #pragma once
 
 #include <steelkit/core/view.h>

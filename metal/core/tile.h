@@ -8,6 +8,9 @@
 //   kScaled              whether a span's scale can be other than 1
 // A simdgroup's lanes call these together, with the same arguments.
 // A layer's main loop does the work: run(wiring, epilogue, storage, worker).
+//
+// Layout: a tile's `a` and `b` are whole matrices, and its `out` starts at its own corner.
+// Bounds: a wiring promises that its rows, cols and spans lie inside those.
 #pragma once
 
 #include <steelkit/core/tensor.h>

@@ -1,4 +1,7 @@
 // Matrices in device memory. Strides count elements and may be zero or negative.
+//
+// Layout: a View has any strides, and needs only its elements' alignment. An Output is row-major.
+// Bounds: only run_or_zeros() looks at the extents. For the rest, the caller does.
 #pragma once
 
 #include <steelkit/core/platform.h>

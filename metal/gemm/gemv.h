@@ -2,6 +2,9 @@
 //
 // The tile's short side is the "vectors", its long side the "matrix"; both are seen as lines along
 // K. The matrix is read once, straight into registers, in runs along whichever axis is contiguous.
+//
+// Layout: any strides.
+// Bounds: nothing outside a tile's views is read, and only its rows and cols are written.
 #pragma once
 
 #include <steelkit/core/tile.h>

@@ -1,6 +1,10 @@
 // The steel layer: BlockLoader stages A and B in threadgroup memory, and BlockMMA multiplies them.
 //
 // There is one MMA body. Edges and layouts branch inside the loads, uniformly for the threadgroup.
+//
+// Layout: any strides. `Expected` names those to be fast for.
+// Bounds: nothing outside a tile's views is read, and only its rows and cols are written. `Whole`
+// drops the checks on the axes that it promises.
 #pragma once
 
 #include <steelkit/gemm/mma.h>

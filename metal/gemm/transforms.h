@@ -1,6 +1,9 @@
 // Epilogues. One is any type with `float apply(float y, Position at) const`: it maps a float32 sum
 // to its result while the sum is in a register. A gated product's has `apply(gate, up, at)`.
 // It is only ever given positions inside the result.
+//
+// Layout: each operand has its own, as in core/operands.h.
+// Bounds: none is checked here.
 #pragma once
 
 #include <steelkit/core/operands.h>

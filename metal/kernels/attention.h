@@ -3,6 +3,9 @@
 // A tile's rows are queries of one head. With `Grouped` they are the (query, head) pairs of all the
 // heads that share K and V, so that a few queries read those once. Each of `parts` tiles takes its
 // share of the blocks. A layer's loop does the work: run(wiring, storage, worker).
+//
+// Layout: operands are as in attn/operands.h, and results as in attn/softmax.h.
+// Bounds: place() and score() clamp a row or key that is past the last.
 #pragma once
 
 #include <steelkit/attn/masks.h>

@@ -13,8 +13,10 @@
 //   weights = weigh(kept(0) visited(0)^T, kept(1) visited(1)^T)
 //   sums(0) += weights.slope visited(0),   sums(1) += weights.probability visited(1)
 //
-// Arrays 0 are kDim wide, and arrays 1 kValueDim. A tile makes passes() over its blocks: one for
-// each query head that shares it.
+// A tile makes passes() over its blocks: one for each query head that shares it.
+//
+// Layout: arrays 0 are kDim wide, and arrays 1 kValueDim. Gradients are (batch, length, head, dim).
+// Bounds: a loop may go past the last row or line, but must not store such a row.
 #pragma once
 
 #include <steelkit/attn/masks.h>

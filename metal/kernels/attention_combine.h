@@ -1,4 +1,7 @@
 // The second launch when keys are split: it merges each row's Partials, in a fixed order.
+//
+// Layout: the input is Partial's and the output is Final's, both in attn/softmax.h.
+// Bounds: any number of threadgroups may run. Each row is written once.
 #pragma once
 
 #include <steelkit/attn/softmax.h>
@@ -7,7 +10,7 @@ namespace steelkit {
 namespace attn {
 
 // A threadgroup takes a row, and each thread a column. Parts come in bursts, whose loads are all
-// in flight at once.
+// in flight at once. Lane j of each simdgroup weighs a burst's part j.
 template <int ValueDim>
 struct Combiner {
   STEELKIT_CONST int kThreads = ceil_div(ValueDim, kLanes) * kLanes;
@@ -29,23 +32,23 @@ struct Combiner {
       Softmax softmax;
       float sum = 0;
       for (int first = 0; first < parts; first += kBurst, row += kBurst * kLength) {
-        float sums[kBurst];
-        Softmax each[kBurst];
-        float peak = kLowest;
-        STEELKIT_UNROLL
-        for (int j = 0; j < kBurst; ++j) {
-          const bool exists = first + j < parts;
-          const device float* part = row + (exists ? j * kLength : 0);
-          sums[j] = part[col];
-          each[j] = {exists ? part[ValueDim] : hidden(), part[ValueDim + 1]};
-          peak = STEELKIT_EXACT(fmax)(peak, each[j].peak);
+        const int count = lesser(kBurst, parts - first);
+        Softmax own = {hidden(), 0};
+        if (worker.lane < count) {
+          const device float* found = row + worker.lane * kLength + ValueDim;
+          own = {found[0], found[1]};
         }
-        sum *= softmax.lift(peak, 1);
+        float sums[kBurst];
         STEELKIT_UNROLL
         for (int j = 0; j < kBurst; ++j) {
-          const float weight = softmax.relative(each[j].peak, 1);
-          softmax.total += weight * each[j].total;
-          sum += weight * sums[j];
+          sums[j] = j < count ? row[j * kLength + col] : 0;
+        }
+        sum *= softmax.lift(metal::simd_max(own.peak), 1);
+        const float weight = softmax.relative(own.peak, 1);
+        softmax.total += metal::simd_sum(weight * own.total);
+        STEELKIT_UNROLL
+        for (int j = 0; j < kBurst; ++j) {
+          sum += metal::simd_shuffle(weight, ushort(j)) * sums[j];
         }
       }
       const int query = i / sizes.heads;

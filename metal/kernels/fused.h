@@ -1,4 +1,7 @@
 // The fused wiring: each tile adds up all of K and is written once, through the epilogue.
+//
+// Layout: the result is contiguous (batch, M, N), and tiles are in swizzled() order.
+// Bounds: tiles cover the result once, and stop at its edges.
 #pragma once
 
 #include <steelkit/core/product.h>

@@ -1,5 +1,8 @@
 // The gather wiring: each matrix of the result is the product of an A and a B that indices pick
 // from their batches. An index outside its batch reads nothing, and leaves Position::choice at -1.
+//
+// Layout: indices have the result's batch axes, and the result is contiguous (batch, M, N).
+// Bounds: any index is safe.
 #pragma once
 
 #include <steelkit/core/product.h>

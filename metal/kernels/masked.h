@@ -1,6 +1,9 @@
 // The masked wiring: A, B and the result are cut into Block x Block squares, and each square is
 // multiplied by its entry in a mask. A tile's spans are the K blocks that no zero entry hides, so
 // the others are neither loaded nor multiplied.
+//
+// Layout: masks have any strides, and the result is contiguous (batch, M, N).
+// Bounds: a mask needs an entry for every square, ragged ones included.
 #pragma once
 
 #include <steelkit/core/product.h>

@@ -1,4 +1,7 @@
 // Split-K's second launch: result = epilogue(sum over parts of partials), in a fixed order.
+//
+// Layout: the partials are contiguous (parts, batch, M, N), and the result is one such plane.
+// Bounds: threads past the plane's end touch no device memory.
 #pragma once
 
 #include <steelkit/core/tensor.h>

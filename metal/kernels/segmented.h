@@ -1,5 +1,8 @@
 // The segmented wiring: one A and one B, and a matrix of the result for each range of K. Ranges may
 // overlap. They are clamped to K, and an empty or reversed one sums to zero.
+//
+// Layout: segments are (..., 1, 2) with any strides, and the result is contiguous (batch, M, N).
+// Bounds: any limits are safe.
 #pragma once
 
 #include <steelkit/core/product.h>

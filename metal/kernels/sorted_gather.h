@@ -1,6 +1,9 @@
 // The sorted gather wiring: each row of A goes with the B, or expert, that its index picks, and the
 // indices are in order. So an expert's rows are adjacent, and tiles follow their ranges. The host
 // never learns those: tile_table.h writes them on the device, and the grid is an upper bound.
+//
+// Layout: A's rows are evenly spaced, and the result is contiguous (M, N).
+// Bounds: any indices are safe. One that names no expert leaves Position::choice at -1.
 #pragma once
 
 #include <steelkit/core/product.h>

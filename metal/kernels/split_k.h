@@ -1,6 +1,9 @@
 // The split-K wiring, for results too small to fill the chip: K is cut into parts, and each part's
 // sums go to its own float32 plane. Run it with TransformNone; reduce.h adds the planes up and
 // applies the real epilogue.
+//
+// Layout: the partials are contiguous (parts, batch, M, N).
+// Bounds: every plane is written whole, with zeros if its part is empty.
 #pragma once
 
 #include <steelkit/kernels/fused.h>

@@ -3,6 +3,7 @@
 // A tile whose arrays miss Metal's rules is decoded instead.
 //
 // Layout: B is (N, K), since a scaled right operand must be transposed.
+// Bounds: nothing outside a tile's views is read, and only its rows and cols are written.
 #pragma once
 
 #include <steelkit/nax/decoding_loop.h>

@@ -1,4 +1,8 @@
 // How the main loops walk a tile's operands: one branch on their layouts, then K block by block.
+//
+// Layout: each operand is row-major, column-major or Strided.
+// Bounds: a window must lie inside its view. write_result() tests its cell, unless the tile is
+// whole.
 #pragma once
 
 #include <steelkit/core/tile.h>

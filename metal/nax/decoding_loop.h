@@ -3,6 +3,7 @@
 // of A from device memory. Edges and K tails are filled with zeros.
 //
 // Layout: a block of B keeps the orientation that it is stored in.
+// Bounds: nothing outside a tile's views is read, and only its rows and cols are written.
 #pragma once
 
 #include <metal_tensor>

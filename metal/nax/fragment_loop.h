@@ -1,5 +1,8 @@
 // The nax layer's "fragments" loop: each simdgroup loads its own operands from device memory into
 // registers, and multiplies them there. Edges and K tails are filled with zeros.
+//
+// Layout: any strides. The simdgroups share the tile as in part.h.
+// Bounds: nothing outside a tile's views is read, and only its rows and cols are written.
 #pragma once
 
 #include <steelkit/nax/fragments.h>

@@ -1,6 +1,7 @@
 // A simdgroup's part of a tile, in the loops that keep their sums in Fragments.
 //
 // Layout: simdgroup (i, j) of WM x WN owns the (i, j)th block of SM x SN sums.
+// Bounds: a part may overhang its tile. Only the tile's rows and cols are written.
 #pragma once
 
 #include <steelkit/nax/blocks.h>

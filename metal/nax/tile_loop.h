@@ -3,6 +3,9 @@
 //
 // Each K block gets fresh tensors, whose extents stop at the tile's edge and the span's end. A
 // tensor's own offsets, which wrap at 2 GiB, then stay small.
+//
+// Layout: the sums' is unspecified, so the cooperative tensor is asked for each one's place.
+// Bounds: nothing outside a tile's views is read, and only its rows and cols are written.
 #pragma once
 
 #include <metal_tensor>

@@ -1,4 +1,7 @@
 // A lane's share of a quantized line: a run of codes, and the group that they belong to.
+//
+// Layout: as in quant/tensor.h.
+// Bounds: only the run's own bytes are read, and they must exist.
 #pragma once
 
 #include <steelkit/quant/tensor.h>

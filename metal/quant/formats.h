@@ -3,6 +3,9 @@
 //   weight = element(code) * scale(stored scale) + bias
 //
 // Only affine formats have a bias. nvfp4's global scale is left to the epilogue.
+//
+// Layout: as in quant/tensor.h.
+// Bounds: no memory is touched.
 #pragma once
 
 #include <steelkit/core/platform.h>

@@ -3,6 +3,7 @@
 //   sum of x (scale * element + bias)  =  scale * sum of x element  +  bias * sum of x
 //
 // Layout: a simdgroup owns kOwned lines of the weight, and its lanes spread along K.
+// Bounds: nothing outside a tile's views is read, and only its rows and cols are written.
 #pragma once
 
 #include <steelkit/gemm/gemv.h>

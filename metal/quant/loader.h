@@ -2,6 +2,7 @@
 // memory. It has BlockLoader's layout and interface, with the stored lines as rows.
 //
 // Each code, scale and bias is read once: lanes pass a group along, and keep it between blocks.
+// Layout: BlockLoader's.
 // Bounds: load_safe's `cols` is a multiple of the group, or the whole block.
 // Every thread of the threadgroup must take part in each load.
 #pragma once

@@ -1,4 +1,7 @@
 // The steel layer for quantized weights: the same main loop, with B's loader replaced.
+//
+// Layout: the weight is as in quant/tensor.h.
+// Bounds: as in gemm/mainloop.h.
 #pragma once
 
 #include <steelkit/gemm/mainloop.h>

@@ -3,6 +3,7 @@
 // Layout: a matrix is lines of codes. Each line is one little-endian stream of bits in 32-bit
 // words, and has a scale, and perhaps a bias, for each group. A line's length is a whole number of
 // groups. A weight's lines run along K, one for each column of the result; otherwise along N.
+// Bounds: none are checked. A view can be cut only between groups.
 #pragma once
 
 #include <steelkit/core/tensor.h>

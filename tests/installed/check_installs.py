@@ -64,6 +64,13 @@ def test_the_headers_ship_inside(complete, sources, kind):
     assert "wgmma" in json.loads(emitted.stdout)["source"]
 
 
+def test_a_kernel_authors_first_steps(complete, sources):
+    complete.run("pip", "install", "--force-reinstall", "--no-deps", sources["wheel"])
+    folder = Path(complete.run("steelkit", "include-dir").stdout.strip())
+    assert (folder / "steelkit/gemm/loader.h").is_file() and (folder.parent / "py.typed").is_file()
+    assert "matches MLX" in complete.run("python", ROOT / "examples/gemm.py").stdout
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="MLX always has its back end on a Mac")
 def test_errors_name_the_missing_extra(tmp_path, sources):
     bare = Environment(tmp_path)

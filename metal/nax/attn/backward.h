@@ -3,6 +3,7 @@
 // Layout: a team owns 16 kept rows. Each of its WN members weighs its own 32 lines of a block, at
 // full depth, so that no score or exponential is found twice. They pass the weights round, and each
 // sums its own columns over the whole block. BK columns of the kept arrays are held at a time.
+// Bounds: reads are those of lines.h, and only the tile's rows are written.
 #pragma once
 
 #include <steelkit/kernels/attention_backward.h>

@@ -4,6 +4,7 @@
 //   each_panel(visit)    calls visit(begin, end, read) for ranges that cover the Columns
 // and read(line, col) is an element of the first 32 lines, for `col` in that range.
 //
+// Layout: any strides.
 // Bounds: nothing outside the matrix is read. A column past the last is zero. A line past the last
 // is finite if the others are, and it is for the caller to give it no weight.
 #pragma once

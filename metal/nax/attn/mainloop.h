@@ -4,6 +4,7 @@
 //
 // Layout: the WN members of a team divide the columns of every operand. They add up their parts of
 // the scores in the same order, and so take the same steps. BK columns of Q are held at a time.
+// Bounds: reads are those of lines.h, and only the tile's rows are written.
 #pragma once
 
 #include <steelkit/kernels/attention.h>

@@ -5,6 +5,7 @@
 // Layout: the second takes all 32 lines in one step. Its left input then has the shape of the
 // scores, and is taken to have their slots, so that weights stay in the lanes that made them.
 // Every thread of the simdgroup must call a product.
+// Bounds: lines are read through the caller's functions. store() keeps to its rows and columns.
 #pragma once
 
 #include <steelkit/nax/attn/lines.h>

@@ -2,6 +2,7 @@
 //
 // Layout: a lane has slots in two rows, one from each half of the piece. Which rows, which slots,
 // and which other lanes share them is left to the cooperative tensors.
+// Bounds: no memory is touched.
 #pragma once
 
 #include <steelkit/nax/fragments.h>

@@ -3,6 +3,7 @@
 //
 // Layout: a piece goes slot for slot to the same lane of another simdgroup, so its own layout does
 // not matter. Adjacent lanes write adjacent vectors. Barriers are the caller's.
+// Bounds: only the caller's threadgroup storage is touched.
 #pragma once
 
 #include <steelkit/nax/attn/rows.h>

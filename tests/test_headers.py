@@ -1,0 +1,59 @@
+"""What a kernel author relies on: headers that stand alone, and bad tiles refused in words."""
+
+import re
+
+import mlx.core as mx
+import pytest
+
+import mlx_steelkit as sk
+from mlx_steelkit.codegen.includes import metal_headers, read_header
+
+SCALAR = {"core/math.h", "core/platform.h"}  # they have no arrays
+
+
+def build(header, source="", **simulation):
+    kernel = sk.kernel("alone", ["x"], ["out"], f"{source} out[0] = x[0];", header)
+    with sk.simulate("m5-max", checked=False, **simulation):
+        launch = {"grid": (1, 1, 1), "threadgroup": (1, 1, 1), "output_dtypes": [mx.float32]}
+        return kernel(inputs=[mx.ones(8)], output_shapes=[(1,)], **launch)[0]
+
+
+@pytest.mark.parametrize("name", metal_headers())
+def test_a_header_compiles_alone(name):
+    """Only the nax layer may need Metal 4."""
+    macos = "27.0" if "block_scaled" in name else "26.2" if name.startswith("nax/") else "15.0"
+    assert build(f"#include <steelkit/{name}>\n", macos=macos).item() == 1
+
+
+@pytest.mark.parametrize("name", sorted(set(metal_headers()) - SCALAR))
+def test_a_header_states_its_contract(name):
+    opening = read_header(name).partition("#pragma once")[0]
+    assert set(re.findall(r"^// (Layout|Bounds): \S", opening, re.M)) == {"Layout", "Bounds"}
+
+
+@pytest.mark.parametrize(
+    ("loop", "tile", "message"),
+    [
+        ("SteelLoop", "24, 32, 16, 2, 2", "does not divide evenly among the threads"),
+        ("SteelLoop", "32, 32, 16, 8, 1", r"BM must be a multiple of 8 \* WM"),
+        ("SteelLoop", "32, 40, 16, 2, 2", r"BN must be a multiple of 8 \* WN"),
+        ("SteelLoop", "32, 32, 4, 2, 2", "BK must be a multiple of 8"),
+        ("SteelLoop", "64, 64, 128, 2, 2", "exceed 32 KB: lower BK"),
+        ("SteelLoop", "64, 64, 16, 8, 8", "at most 32 simdgroups"),
+        ("SteelLoop", "0, 32, 16, 2, 2", "must be positive"),
+        ("nax::FragmentLoop", "32, 32, 32, 2, 2", r"BN must be a multiple of 32 \* WN"),
+        ("nax::FragmentLoop", "32, 64, 16, 2, 2", "BK must be a multiple of 32"),
+    ],
+)
+def test_a_bad_tile_is_refused_in_words(loop, tile, message):
+    names = ("gemm/mainloop.h", "nax/fragment_loop.h", "kernels/fused.h")
+    source = f"""
+        using namespace steelkit;
+        using Shape = TileShape<{tile}>;
+        using Rows = Layouts<Layout::RowMajor, Layout::RowMajor>;
+        using Loop = {loop}<half, Shape, Rows, Aligned<false, false, false>>;
+        threadgroup Loop::Storage storage;
+        Loop::run(Fused<Product<half, 0>, float, Shape, 4>{{}}, TransformNone{{}}, storage, {{}});
+    """
+    with pytest.raises(sk.sim.CompileError, match=message):
+        build("".join(f"#include <steelkit/{name}>\n" for name in names), source)
