@@ -36,7 +36,11 @@ def anchors(page):
 # tests/sim/test_docs.py runs the simulator's pages.
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/api.md", "docs/epilogues.md", "docs/quantized.md", "docs/routing.md"],
+    [
+        page.relative_to(ROOT).as_posix()
+        for page in PAGES
+        if blocks(page, "python") and page.name not in ("simulator.md", "finding-a-race.md")
+    ],
 )
 def test_examples_print_what_the_page_says(page, tmp_path):
     # The developer's tuning results and verdicts stay out, but the simulator's builds are reused.

@@ -1,4 +1,4 @@
-"""Answer a prompt with a real language model, its linear layers on kit kernels.
+"""Answer a prompt with a real language model, its layers on kit kernels.
 
 They run on this machine's GPU, or in the simulator if it has none. With no network, a small
 built-in model stands in. --bits, --group-size or --mode quantizes the model first.
