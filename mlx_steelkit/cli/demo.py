@@ -9,9 +9,11 @@ import collections
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import mlx.core as mx
 
+from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.speakers import ChatModel, Reciter, Speaker
 from mlx_steelkit.cli.terminal import Report, Terminal
@@ -70,12 +72,11 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     error = _logit_error(logits, speaker.replay(tokens))
 
     where = f"Metal kernels for {simulated}, simulated on the CPU" if simulated else "this GPU"
-    used = collections.Counter((str(plan.problem), str(plan.schedule)) for plan in plans)
     answer = speaker.decode(tokens)
     name = f"{speaker.name} in {format}" if format else speaker.name
     terminal.say(f"Model:  {name}, {len(patched.patched)} modules on {where}")
     terminal.say(f"Prompt: {speaker.prompt}\nAnswer: {answer}\n")
-    terminal.table(("problem", "plan", "calls"), ((*key, calls) for key, calls in used.items()))
+    terminal.table(("problem", "plan", "calls"), _rows(plans))
     terminal.say(
         "\nLogit error against stock: {relative:.2%} of their norm; at most {largest:.3g}, on "
         "logits up to {scale:.3g}.".format(**error)
@@ -101,6 +102,17 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
             for plan, calls in collections.Counter(plans).items()
         ],
     }
+
+
+def _rows(plans: list[Plan]) -> Iterator[tuple[str, str, int]]:
+    """Attention over a growing cache shares a row, under its last problem."""
+    groups = collections.defaultdict(list)
+    for plan in plans:
+        problem = plan.problem
+        key = replace(problem, keys=0) if isinstance(problem, Attention) else problem
+        groups[str(key), str(plan.schedule)].append(problem)
+    for (_, schedule), group in groups.items():
+        yield "up to " * (str(group[0]) != str(group[-1])) + str(group[-1]), schedule, len(group)
 
 
 def _speaker(arguments: argparse.Namespace, terminal: Terminal) -> Speaker:
