@@ -247,6 +247,16 @@ def test_joined_gate_and_up(activation, is_fused):
     assert_as_unpatched(model, FUSED if is_fused else UNFUSED[1:])
 
 
+def test_a_patched_module_keeps_its_signature():
+    named = variation(lambda m, hidden: m.w2(m.w1(hidden) * m.w3(hidden)))
+    optional = variation(lambda m, x, *, gain=1: m.w2(gain * m.w1(x) * m.w3(x)))
+    expected = named(hidden=X), optional(X, gain=3)
+    assert "" in sk.patch(named).patched and "" not in sk.patch(optional).patched
+    assert [plan.op for plan in sk.explain(named, hidden=X)] == ["gated_linear", "linear"]
+    for found, wanted in zip((named(hidden=X), optional(X, gain=3)), expected, strict=True):
+        assert mx.allclose(found, wanted, atol=1e-5)
+
+
 def test_mlx_nns_own_attention():
     layer = nn.MultiHeadAttention(32, 1)
     expected = layer(X, X, X, mask="causal")

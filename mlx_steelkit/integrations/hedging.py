@@ -52,8 +52,13 @@ def unless_declined(own: Method, attempt: Callable[..., mx.array | None]) -> Met
 
     Even asking takes a microsecond, so a module remembers the last few rows that it declined.
     """
+    name = own.__code__.co_varnames[1]
 
-    def method(self: Any, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+    def method(self: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> mx.array:
+        if x is None and name in kwargs:
+            x = kwargs.pop(name)
+        if not isinstance(x, mx.array):
+            return own(self, x, *args, **kwargs)
         call = x.shape, x.dtype, current_route()
         if call != self._steelkit_declined:
             if (result := attempt(self, x, *args, **kwargs)) is not None:

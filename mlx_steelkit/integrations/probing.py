@@ -56,7 +56,9 @@ def settings(module: Any, layers: tuple[str, ...]) -> list[Any]:
 
 def takes_one_array(module: nn.Module) -> bool:
     method = original_class(module).__call__
-    return inspect.isfunction(method) and method.__code__.co_argcount == 2
+    if not inspect.isfunction(method):
+        return False
+    return method.__code__.co_argcount == len(inspect.signature(method).parameters) == 2
 
 
 def wiring_of(module: Any) -> Wiring:
