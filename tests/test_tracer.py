@@ -544,7 +544,7 @@ def test_the_longest_function_runs():
     assert_equal(fused(chain(MAX_PRIMITIVES)), Y)
 
 
-@pytest.mark.parametrize("length", [MAX_PRIMITIVES + 1, 20_000, 300_000])
+@pytest.mark.parametrize("length", [MAX_PRIMITIVES + 1, 20_000, 100_000, 300_000])
 def test_a_longer_one_is_refused_quickly(length):
     start = time.process_time()
     with pytest.raises(sk.UnsupportedError, match="primitives"):

@@ -23,7 +23,8 @@ _ELEMENTWISE |= {"Conjugate", "ConvertFP8", "Imag", "Real", "View"}  # though no
 
 # MLX walks a graph by recursion. A function that returns this soon cannot have overgrown a stack.
 _SAFE_SECONDS = 0.003
-_LARGE_STACK, _SAFE_SECONDS_THERE = 512 * 2**20, 0.25
+_LARGE_STACK, _SAFE_SECONDS_THERE = 512 * 2**20, 0.1
+_MAX_EVENTS = 2**14  # far more than can fuse, and each costs some 40 microseconds
 _THREAD = "steelkit-tracer"
 _stack_size_lock = threading.Lock()
 
@@ -104,8 +105,14 @@ def _export(
         return [mx.stop_gradient(each) for each in results]
 
     events: list[dict[str, Any]] = []
+
+    def note(event: dict[str, Any]) -> None:
+        events.append(event)
+        if len(events) > _MAX_EVENTS:
+            raise Unfusable(f"has over {_MAX_EVENTS} primitives")
+
     try:
-        mx.export_function(events.append, traced, *placeholders)
+        mx.export_function(note, traced, *placeholders)
     except (RuntimeError, ValueError) as error:
         if returned:
             hint = ". Write ~x as -1 - x" if "BitwiseInvert" in str(error) else ""

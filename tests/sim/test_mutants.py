@@ -5,6 +5,7 @@ check can catch has to be listed in HARMLESS, with the reason.
 """
 
 import dataclasses
+import functools
 import re
 from typing import NamedTuple
 
@@ -12,15 +13,18 @@ import mlx.core as mx
 import pytest
 
 from mlx_steelkit import sim
+from mlx_steelkit.attention import examples, planner, samples
+from mlx_steelkit.attention.check import count_wrong
+from mlx_steelkit.attention.execute import launched
+from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.catalogue import every_row, every_wiring
 from mlx_steelkit.codegen import includes
-from mlx_steelkit.codegen.gemm import kernels
-from mlx_steelkit.codegen.variant import variant_of
 from mlx_steelkit.dispatch.chips import parse_chip
 from mlx_steelkit.dispatch.plan import DENSE_LOOPS, Plan, Schedule, Tile
 from mlx_steelkit.dispatch.problem import Format, Gemm
+from mlx_steelkit.families import family_of, kernels_of
 from mlx_steelkit.runtime import execute, launchers
-from mlx_steelkit.runtime.check import Failure, check
+from mlx_steelkit.runtime.check import Failure
 from mlx_steelkit.runtime.samples import random_operands
 
 HARMLESS = {
@@ -35,6 +39,23 @@ HARMLESS = {
     "nax/decoding_loop.h: part.rows > 0": "it only saves work: load_safe checks each row",
     "nax/decoding_loop.h: part.cols > 0": "it only saves work: those columns were decoded as zeros",
     "nax/block_scaled_loop.h: plane_aligned": "a precaution: Apple gives no rule for the scales",
+    "attn/mma.h: simdgroup_barrier(mem_none)": "it orders no memory, and only steers the compiler",
+    "attn/vector.h: lane < kCrew": "it only saves work: the other crews would read the same query",
+    "attn/vector.h: r < tile.count": "the same thread would store the last row again",
+    "kernels/attention.h: lesser(found.begin + tile.part * share, found.end)": "a range that "
+    "begins past its end is empty too",
+    "nax/attn/mainloop.h: threadgroup_barrier(mem_none)": "it only helps the cache",
+    "nax/attn/backward.h: threadgroup_barrier(mem_none)": "it only helps the cache",
+    **dict.fromkeys(
+        (
+            "nax/attn/mainloop.h: seat.top() >= tile.count",
+            "nax/attn/backward.h: seat.top() < tile.count",
+            "nax/attn/backward.h: lesser(seat.top(), tile.count - 1)",
+            "nax/attn/backward.h: lesser(first.visited.rows - block.first, Shape::BN)",
+            "nax/attn/backward.h: seat.member < members",
+        ),
+        "lines past the last repeat it, and are neither weighted nor stored",
+    ),
 }
 
 # Guards that no pattern below finds: tests of strides and addresses, and flags. Each becomes true.
@@ -54,9 +75,12 @@ SPELLED_OUT = {
 
 TERM = r"(?:[\w.:]+(?:\[\d\][\w.]*)?(?:\(\))?)"
 SUM = rf"{TERM}(?: [-+*/] {TERM})*"
+CONSTANT = r"(?:\w+::)?k?[A-Z]\w*"
 BARRIER = re.compile(r"(?:metal::)?\w+group_barrier\([^;]*\);")
 # An ordering, or the test that a tile is whole. `Ways > 1` only selects code.
-COMPARISON = re.compile(rf"\b(?![A-Z]\w* [<>]=? \d){SUM} (?:[<>]=? {SUM}|== Shape::B[MNK])")
+COMPARISON = re.compile(
+    rf"(?<![\w:])(?!{CONSTANT} [<>]=? \d){SUM} (?:[<>]=? {SUM}|== Shape::B[MNK])"
+)
 CLAMP = re.compile(rf"(?<!int )lesser\(({SUM}|\w+\({SUM}\)), ({SUM})\)")
 COMPILE_TIME = re.compile(r"STEELKIT_CONST|static_assert|constexpr|for \(|^\s*(?://|#)")
 LEAVES = re.compile(r"[^;{]*\{?\s*(?:return|continue|break);")
@@ -149,16 +173,53 @@ def wiring_witnesses():
     return list({plan.kernel: plan for plan in reversed(plans)}.values())
 
 
+def attention_witnesses():
+    """Dims that fill no step, each with the headers that it is for. Most kernels include more."""
+    base = Attention("scaled_dot_product_attention", 1, 2, 1, 43, 75, 72, 40, "bfloat16", 0.125)
+    four = Format("affine", 4, 32)
+    quantized = {"dim": 160, "value_dim": 96, "key_format": four, "value_format": four}
+    wide = {"dim": 256, "value_dim": 256}
+
+    def plan(chip, parts=1, **changes):
+        problem = dataclasses.replace(base, **changes)
+        found = planner.plans(problem, parse_chip(chip))[0]
+        return dataclasses.replace(found, schedule=found.schedule._replace(parts=parts))
+
+    steel, nax = (functools.partial(plan, chip) for chip in ("m3-max", "m5-max"))
+    flex = next(each for each in examples.every_tile(parse_chip("m3-max")) if each.problem.blocks)
+    return {
+        steel(2, mask="bfloat16"): r"attn/(loader|mainloop|masks|mma)|kernels/attention(_combine)?",
+        steel(mask="bool"): "attn/masks",
+        steel(**quantized): "attn/loader",
+        steel(heads=1, queries=2): "attn/(burst|vector)",
+        steel(queries=1, **quantized): "attn/burst",
+        steel(goal="keys"): "attn/backward|kernels/attention_backward",
+        steel(goal="queries"): "kernels/attention_backward",
+        flex: "attn/lists|kernels/attention",
+        nax(statistics=True): "nax/attn/(lines|mainloop|products)",
+        nax(dim=80): "nax/attn/products",
+        nax(**quantized): "nax/attn/(lines|products)",
+        nax(**wide): "nax/attn/mainloop",
+        nax(**quantized | wide): "nax/attn/products",
+        nax(goal="keys"): "nax/attn/backward",
+        nax(goal="queries", dim=40): "nax/attn/backward",
+    }
+
+
 MUTANTS = list(mutants())
 WITNESSES = witnesses() + nax_witnesses() + wiring_witnesses() + quantized_witnesses()
+FOR_ATTENTION = attention_witnesses()
+WITNESSES += FOR_ATTENTION
 
 
 def first_failure(plan, **settings):
     """The first-use check, then the inputs that are too costly or too rare for it."""
     run = sim.Run(macos="{}.{}".format(*plan.chip.macos), **settings)
-    if failure := check(plan, run):
+    if failure := family_of(plan.problem).check(plan, run):
         return failure
     try:
+        if plan in FOR_ATTENTION:
+            return run_on_uneven_parts_of_a_list(plan, run) if plan.problem.blocks else None
         if plan.loop == "whole_tile":
             run_on_rare_strides(plan, run)
         if plan.loop == "block_scaled" and not agrees_when_one_rule_is_missed(plan, run):
@@ -168,6 +229,15 @@ def first_failure(plan, **settings):
     except sim.KernelFault as fault:
         return Failure("result", str(fault))
     return None
+
+
+def run_on_uneven_parts_of_a_list(plan, run):
+    """With no ALiBi, which would hide a distant block that was counted twice."""
+    problem = samples.resized(dataclasses.replace(plan.problem, score=None), queries=256, keys=256)
+    plan = dataclasses.replace(plan, problem=problem, schedule=plan.schedule._replace(parts=3))
+    arrays = samples.operands(problem)
+    wrong = count_wrong(problem, launched(plan, run)(*arrays.values()), arrays)
+    return Failure("result", f"{wrong} results were wrong") if wrong else None
 
 
 def run_on_rare_strides(plan, run):
@@ -210,13 +280,16 @@ def run_on_more_experts_than_threads(plan, run):
 
 
 def uses(plan, header):
-    return any(f'"steelkit/{header}"' in source.header for source in kernels(variant_of(plan)))
+    if plan in FOR_ATTENTION and not re.fullmatch(rf"({FOR_ATTENTION[plan]})\.h", header):
+        return False
+    return any(f'"steelkit/{header}"' in source.header for source in kernels_of(plan))
 
 
 @pytest.fixture(autouse=True)
 def uncached_and_persistent(monkeypatch):
     # A threadgroup takes several tiles only in a huge grid, and some barriers matter only then.
     monkeypatch.setattr(execute, "MAX_THREADGROUPS", 1)
+    monkeypatch.setattr("mlx_steelkit.attention.execute.MAX_THREADGROUPS", 1)
     launchers._build.cache_clear()
     yield
     launchers._build.cache_clear()
