@@ -16,7 +16,8 @@ from mlx_steelkit.errors import FallbackWarning, UnsupportedError
 from mlx_steelkit.integrations.patching import PatchReport, patch, unpatch
 from mlx_steelkit.ops.attention import flex_attention, scaled_dot_product_attention
 from mlx_steelkit.ops.dense import addmm, matmul
-from mlx_steelkit.ops.layers import gated_linear, linear, moe
+from mlx_steelkit.ops.layers import gated_linear, linear
+from mlx_steelkit.ops.moe import moe
 from mlx_steelkit.ops.quantized import gather_qmm, quantized_matmul
 from mlx_steelkit.ops.sparse import block_masked_mm, gather_mm, segmented_mm
 from mlx_steelkit.ops.weights import Quantized

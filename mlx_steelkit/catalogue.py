@@ -1,36 +1,17 @@
-"""Enumerations of a chip's kernels: to emit them, to check them, and to search among them."""
+"""Enumerations of a chip's kernels: to emit them and to check them."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterator
 
 from mlx_steelkit.attention import examples as attention
-from mlx_steelkit.dispatch import planner, tables, tile_rules
+from mlx_steelkit.dispatch import planner, tables
 from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Layer, Plan, Schedule
-from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Gemm, ceil_div
+from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Gemm
+from mlx_steelkit.dispatch.schedules import table_rows, table_schedules
 from mlx_steelkit.ops import examples
 from mlx_steelkit.ops.weights import FORMATS
-
-# Float32 sums for each thread. Beyond this a tile is certain to spill.
-_MAX_ACCUMULATORS = 128
-
-
-def table_schedules(chip: Chip, quantized: bool = False) -> list[Schedule]:
-    """Each distinct row of the tables of the chip's layers."""
-    found = (Schedule(layer, row.loop, row.tile) for layer, row in _rows(chip, quantized))
-    return list(dict.fromkeys(found))
-
-
-def _rows(chip: Chip, quantized: bool) -> list[tuple[Layer, tables.Row]]:
-    by_layer = tables.QUANTIZED_BY_LAYER if quantized else tables.BY_LAYER
-    return [
-        (layer, row)
-        for layer, rows in by_layer.items()
-        if planner.why_no_layer(layer, chip) is None
-        for row in rows
-        if planner.has_loop(chip, row.loop)
-    ]
 
 
 def formats_in_turn() -> Iterator[Format]:
@@ -58,7 +39,7 @@ def every_row(chip: Chip) -> list[Plan]:
 def every_quantized_row(chip: Chip) -> list[Plan]:
     """The same for quantized weights. Formats take turns, and so do the layouts that a row has."""
     plans, formats = [], formats_in_turn()
-    for (layer, row), dtype in itertools.product(_rows(chip, quantized=True), ITEM_BYTES):
+    for (layer, row), dtype in itertools.product(table_rows(chip, quantized=True), ITEM_BYTES):
         for form in ("whole", "ragged", "deep"):
             plans += _quantized_plans(chip, layer, row, dtype, form, formats)
     return plans
@@ -121,7 +102,7 @@ def every_family(chip: Chip) -> list[Plan]:
 def _quantized_families(chip: Chip) -> list[Plan]:
     """Formats take turns: one plan for each loop, then each layer's experts and LoRA."""
     formats = formats_in_turn()
-    loops = {(layer, row.loop): row for layer, row in _rows(chip, quantized=True)}
+    loops = {(layer, row.loop): row for layer, row in table_rows(chip, quantized=True)}
     plans = [
         plan
         for (layer, _), row in loops.items()
@@ -134,49 +115,3 @@ def _quantized_families(chip: Chip) -> list[Plan]:
     ):
         plans += planner.plans(problem, chip)
     return plans
-
-
-def starting_points(defaults: list[Plan]) -> list[Schedule]:
-    """The tables' choices, then one schedule for each other main loop that could serve."""
-    problem, chip = defaults[0].problem, defaults[0].chip
-    assert chip is not None
-    starts = [plan.schedule for plan in defaults if plan.schedule]
-    schedules = table_schedules(chip, quantized=bool(problem.format))
-    for schedule in sorted(schedules, key=lambda each: problem.tiles(each.tile)):
-        is_new = all(schedule[:2] != start[:2] for start in starts)
-        if is_new and schedule.layer in planner.layers(problem, chip) and _fits(schedule, problem):
-            starts.append(schedule)
-    return starts
-
-
-def neighbours(plan: Plan) -> list[Schedule]:
-    """One step from the plan: K split further or less, or a tile twice or half as large."""
-    assert plan.schedule is not None
-    schedule, tile = plan.schedule, plan.schedule.tile
-    moves = (("bn",), ("bm",), ("bk",), ("bm", "wm"), ("bn", "wn"), ("wm",), ("wn",))
-    found = [schedule._replace(parts=parts) for parts in (plan.parts * 2, plan.parts // 2)]
-    for names, factor in itertools.product(moves, (2, 0.5)):
-        sizes = {name: int(getattr(tile, name) * factor) for name in names}
-        found.append(schedule._replace(tile=tile._replace(**sizes)))
-    return [each for each in found if _fits(each, plan.problem)]
-
-
-def _fits(schedule: Schedule, problem: Gemm) -> bool:
-    """Whether a schedule is worth compiling for the problem."""
-    bm, bn, bk, wm, wn = schedule.tile
-    if not all(0 < size <= 1024 for size in (*schedule.tile, schedule.parts, 32 * wm * wn)):
-        return False
-    if not planner.suits(problem, schedule):
-        return False
-    if problem.format and not tile_rules.can_decode(schedule, problem):
-        return False
-    if schedule.loop == "gemv" and min(problem.rows, problem.n) > 2 * min(bm, bn):
-        return False
-    if schedule.layer == "nax" and (bm % (16 * wm) or bn % (32 * wn) or bk % 32):
-        return False
-    return (
-        (1 + problem.gated) * bm * bn <= _MAX_ACCUMULATORS * 32 * wm * wn
-        and bm < max(2 * problem.rows, 65)
-        and bn < max(2 * problem.n, 65)
-        and schedule.parts <= ceil_div(problem.k, bk)
-    )

@@ -16,7 +16,7 @@ from mlx_steelkit.codegen.variant import variant_of
 from mlx_steelkit.dispatch import planner, tuning
 from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Plan, Problem, Schedule
-from mlx_steelkit.runtime import timing
+from mlx_steelkit.runtime import timing, trials
 
 if TYPE_CHECKING:
     from mlx_steelkit.runtime.check import Failure
@@ -45,8 +45,8 @@ class Products:
     @staticmethod
     def trial(plan: Plan) -> tuple[Plan, timing.Arguments]:
         """The plan at a size that is safe to time, and operands for it."""
-        plan = dataclasses.replace(plan, problem=timing.bounded(plan.problem))
-        return plan, timing.fresh_arguments(plan)
+        plan = dataclasses.replace(plan, problem=trials.bounded(plan.problem))
+        return plan, trials.fresh_arguments(plan)
 
 
 class Attentions:

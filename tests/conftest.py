@@ -12,7 +12,7 @@ from mlx_steelkit.runtime import routing, verdicts
 # Seeded and quick by default. HYPOTHESIS_PROFILE=long explores.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=12, derandomize=True, **_common)
-settings.register_profile("long", max_examples=300, **_common)
+settings.register_profile("long", max_examples=300, print_blob=True, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 

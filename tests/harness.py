@@ -8,6 +8,7 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 import pytest
+from hypothesis import seed, settings
 
 import mlx_steelkit as sk
 from mlx_steelkit.dispatch import chips
@@ -70,6 +71,11 @@ def on(*simulated, gpu=True):
     if gpu:
         targets.append(pytest.param(GPU, id="gpu", marks=needs_gpu))
     return pytest.mark.parametrize("target", targets)
+
+
+def seeded(label):
+    """Gives a property its own cases: the same each time, except under the long profile."""
+    return seed(label) if settings.default.derandomize else lambda test: test
 
 
 @contextlib.contextmanager

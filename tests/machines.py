@@ -69,14 +69,10 @@ def refused_launches(layer):
     def refuse(**_):
         raise ValueError("Thread group size (256) is greater than the maximum allowed (192).")
 
-    return _patched(
-        mock.patch(
-            "mlx_steelkit.runtime.execute.launcher",
-            lambda source, plan, run: (
-                refuse if plan.layer == layer else launchers.launcher(source, plan, run)
-            ),
-        )
-    )
+    def launcher(source, plan, run, usual=launchers.launcher):
+        return refuse if plan.layer == layer else usual(source, plan, run)
+
+    return _patched(mock.patch.object(launchers, "launcher", launcher))
 
 
 def clock(seconds):

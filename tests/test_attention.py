@@ -28,12 +28,12 @@ from attention_cases import (
     sized,
 )
 from attention_reference import Reference, band
-from hypothesis import given, seed
+from hypothesis import given
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
 from formats import MXFP4, MXFP8, NVFP4, wide
-from harness import UNIT_ROUNDOFF, assert_within, normal, on, tf32_variable
+from harness import UNIT_ROUNDOFF, assert_within, normal, on, seeded, tf32_variable
 from mlx_steelkit.dispatch.problem import Format
 from strategies import operands
 
@@ -319,7 +319,7 @@ def problems(draw):
 @every_layer
 @pytest.mark.parametrize("stream", range(2))
 def test_random_problems_agree_with_float64_and_mlx(target, stream):
-    @seed(f"{target} {stream}")
+    @seeded(f"{target} {stream}")
     @given(problems(), st.data())
     def agree(problem, data):
         found = arguments(problem)

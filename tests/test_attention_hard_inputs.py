@@ -130,3 +130,9 @@ def test_calls_that_differ_only_in_their_settings_share_one_eval(target):
     assert len({plan.source for plan in plans}) == 1
     for result, each in zip(results, changes, strict=True):
         Reference(**base | each).check(result)
+
+
+@decoding_layers
+def test_a_scale_past_float32_is_infinite_as_in_mlx(target):
+    given = arguments(sized(PLAIN, 1, 2, 1, 1, 5)) | {"scale": 1e40}
+    assert np.isnan(wide(attend(target, given)[0])).all()

@@ -12,7 +12,7 @@ from harness import assert_product, needs_gpu, normal
 from machines import a_mac, clock, edited_header, kit_wins, no_gpu
 from mlx_steelkit import catalogue
 from mlx_steelkit.cli import main
-from mlx_steelkit.dispatch import planner, tables, tuning
+from mlx_steelkit.dispatch import planner, schedules, tables, tuning
 from mlx_steelkit.dispatch.chips import parse_chip
 from mlx_steelkit.dispatch.plan import QUANTIZED_LOOPS
 from mlx_steelkit.ops import examples
@@ -20,7 +20,7 @@ from mlx_steelkit.ops.product import forget_plans
 from mlx_steelkit.ops.weights import FORMATS
 
 COMMANDS = ("demo", "doctor", "explain", "emit", "bench", "tune")
-WRONG_SUMS = ("gemm/mma.h", "Fragment::of(0, 0)", "Fragment::of(0, 1)")
+WRONG_SUMS = ("gemm/mma.h", "Fragment::of(0.0f, 0.0f)", "Fragment::of(0.0f, 1.0f)")
 
 
 @pytest.fixture
@@ -289,9 +289,9 @@ def test_tune_searches_quantized_kernels(steelkit):
 def test_the_tuner_offers_tiles_that_decode(chip, rows, refused, allowed):
     problem = examples.problem("linear", (rows, 4096, 4096), "bfloat16", format=FORMATS[0])
     plans = planner.plans(problem, parse_chip(chip))
-    tiles = [schedule.tile for schedule in catalogue.neighbours(plans[0])]
+    tiles = [schedule.tile for schedule in schedules.neighbours(plans[0])]
     assert allowed in tiles and refused not in tiles
-    starts = {start[:2] for start in catalogue.starting_points(plans)}
+    starts = {start[:2] for start in schedules.starting_points(plans)}
     layers = planner.layers(problem, parse_chip(chip))
     loops = {(layer, loop) for layer in layers for loop in QUANTIZED_LOOPS[layer]}
     loops -= {("nax", "block_scaled")}  # it takes no affine weights

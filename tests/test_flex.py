@@ -22,12 +22,12 @@ from attention_cases import (
     sized,
 )
 from attention_reference import Reference
-from hypothesis import given, seed
+from hypothesis import given
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
 from formats import wide
-from harness import normal, on
+from harness import normal, on, seeded
 from mlx_steelkit.attention import gradients
 from mlx_steelkit.attention.flex import block_mask
 
@@ -290,7 +290,7 @@ def test_the_first_use_check_passes(name):
     assert [x.plan.kernel for x in run.launches] == ["attention", "attention_dq", "attention_dkv"]
 
 
-@seed(0)
+@seeded(0)
 @given(st.integers(0, 70), st.integers(0, 70), st.sampled_from([8, 16]), st.integers(-9, 40))
 def test_blocks_are_sorted_as_the_whole_mask_says(queries, keys, size, offset):
     def mask_mod(b, h, i, j):

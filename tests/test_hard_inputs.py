@@ -6,7 +6,7 @@ import pytest
 
 import mlx_steelkit as sk
 from harness import GPU, assert_product, f64, needs_gpu, normal, on, sparse_ones, tf32_variable
-from mlx_steelkit.runtime import execute
+from mlx_steelkit.runtime import launchers
 
 EVERY_CHIP = [f"m{n}{size}" for n in range(1, 6) for size in ("", "-pro", "-max", "-ultra")]
 
@@ -142,7 +142,7 @@ def test_beta_zero_ignores_nan_in_c(target):
 @on("m3-max", "m5-max")
 @pytest.mark.parametrize("sizes", [(70, 70, 20), (1, 70, 20), (40, 40, 700)])
 def test_threadgroups_take_several_tiles_when_the_grid_is_capped(target, sizes, monkeypatch):
-    monkeypatch.setattr(execute, "MAX_THREADGROUPS", 2)
+    monkeypatch.setattr(launchers, "MAX_THREADGROUPS", 2)
     m, n, k = sizes
     a, b = normal((3, m, k), mx.float16), normal((3, k, n), mx.float16)
     with target.kit():

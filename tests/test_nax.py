@@ -10,7 +10,7 @@ import mlx_steelkit as sk
 from harness import M5, assert_product, f64, normal, on, sparse_ones, tf32_variable
 from mlx_steelkit import catalogue
 from mlx_steelkit.codegen.includes import flatten
-from mlx_steelkit.dispatch import planner
+from mlx_steelkit.dispatch import planner, schedules
 from mlx_steelkit.dispatch.chips import parse_chip
 from mlx_steelkit.dispatch.plan import Schedule
 from mlx_steelkit.dispatch.problem import Gemm
@@ -198,7 +198,7 @@ def test_inputs_small_enough_for_constant_memory(target, schedule):
 def test_the_tuner_tries_both_loops_and_only_legal_tiles():
     problem, chip = Gemm("matmul", 2048, 2048, 2048, "bfloat16"), parse_chip("m5-max")
     plans = planner.plans(problem, chip)
-    starts = catalogue.starting_points(plans)
+    starts = schedules.starting_points(plans)
     assert {start.loop for start in starts} == {"fragments", "whole_tile", "staged"}
-    tiles = [schedule.tile for schedule in catalogue.neighbours(plans[0])]
+    tiles = [schedule.tile for schedule in schedules.neighbours(plans[0])]
     assert sk.Tile(128, 128, 256, 4, 4) in tiles and sk.Tile(64, 128, 256, 2, 8) not in tiles

@@ -2,11 +2,11 @@
 
 import mlx.core as mx
 import pytest
-from hypothesis import given, seed
+from hypothesis import given
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
-from harness import M5, UNIT_ROUNDOFF, assert_within, exact_and_bound, f64, on
+from harness import M5, UNIT_ROUNDOFF, assert_within, exact_and_bound, f64, on, seeded
 from strategies import products
 
 scales = st.sampled_from([(1.0, 1.0), (0.5, -2.0), (0.0, 1.0), (1.0, 0.0)])
@@ -30,7 +30,7 @@ def assert_agreement(target, op, stream):
     """Returns the layers that ran."""
     layers = set()
 
-    @seed(f"{target.name} {op} {stream}")
+    @seeded(f"{target.name} {op} {stream}")
     @given(products(target.dtypes, op), scales)
     def agree(operands, scale):
         a, b, c = (operand and operand.build() for operand in operands)

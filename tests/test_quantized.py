@@ -7,7 +7,7 @@ import math
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
@@ -28,7 +28,7 @@ from formats import (
     stored,
     wide,
 )
-from harness import FLOATS, GPU, assert_within, needs_gpu, on
+from harness import FLOATS, GPU, assert_within, needs_gpu, on, seeded
 from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.problem import Format, Gemm
 from mlx_steelkit.runtime.check import Storage, stored_as
@@ -156,7 +156,7 @@ def assert_agreement(kit, x, w, transpose, options):
 @on("m3-max", "m5-max", gpu=False)
 @pytest.mark.parametrize("op", [products, gathers])
 def test_products_agree_with_float64_and_mlx(target, op):
-    @seed(f"{target} {op.__name__}")
+    @seeded(f"{target} {op.__name__}")
     @given(op(EVERY_FORMAT[::-1], FLOATS))
     def agree(case):
         assert_agreement(target.kit, *case)
@@ -168,7 +168,7 @@ def test_products_agree_with_float64_and_mlx(target, op):
 def test_the_stock_route_agrees(op):
     """In float32, where MLX's rounding is within a kit kernel's."""
 
-    @seed(op.__name__)
+    @seeded(op.__name__)
     @settings(max_examples=10 * settings.default.max_examples)
     @given(op(EVERY_FORMAT[::-1], [mx.float32]))
     def agree(case):
@@ -184,7 +184,7 @@ def test_products_agree_on_a_gpu(target, format, transpose):
     problem = Gemm("quantized_matmul", 64, 256, 256, "bfloat16", weight=transpose, format=format)
     schedule = planner.plans(problem, target.chip)[0].schedule._replace(parts=1)
 
-    @seed(str(format))
+    @seeded(str(format))
     @settings(max_examples=3 * settings.default.max_examples)
     @given(products([format], [BF16], [transpose]))
     def agree(case):

@@ -18,13 +18,13 @@ from machines import a_mac, clock, edited_header, forget_everything, kit_wins, r
 from mlx_steelkit.codegen import gemm
 from mlx_steelkit.dispatch.chips import local_chip
 from mlx_steelkit.dispatch.problem import Gemm
-from mlx_steelkit.runtime import cache, check, timing, verdicts
+from mlx_steelkit.runtime import cache, check, timing, trials, verdicts
 
 X, W = normal((70, 40), mx.bfloat16), normal((90, 40), mx.bfloat16, 1)
 
 # For each layer: a header, text in it, and text that gives wrong sums instead.
 SABOTAGE = {
-    "steel": ("gemm/mma.h", "Fragment::of(0, 0)", "Fragment::of(0, 1)"),
+    "steel": ("gemm/mma.h", "Fragment::of(0.0f, 0.0f)", "Fragment::of(0.0f, 1.0f)"),
     "nax": ("nax/blocks.h", "first, last, at)", "first + 1, last, at)"),
     "hopper": ("hopper/wgmma.h", "sums[N / 2] = {}", "sums[N / 2] = {1}"),
 }
@@ -186,8 +186,8 @@ def test_probes_leave_the_random_stream_alone():
     ids=str,
 )
 def test_races_use_bounded_memory(problem):
-    small = timing.bounded(problem)
-    assert timing.footprint(small) <= timing.MEMORY_BUDGET
+    small = trials.bounded(problem)
+    assert trials.footprint(small) <= timing.MEMORY_BUDGET
     for axis in "mnk":
         assert getattr(small, axis) > 0
         assert getattr(small, axis) % 512 == getattr(problem, axis) % 512
@@ -197,7 +197,7 @@ CHANGES = {
     "chip": lambda: a_mac("m4-max"),
     "os": lambda: a_mac(macos="26.3"),
     "mlx": lambda: mock.patch.object(verdicts, "MLX_VERSION", "0.99.0"),
-    "source": lambda: edited_header("gemm/mma.h", "// sums += scale A B.", "// Adds A B."),
+    "source": lambda: edited_header("gemm/mma.h", "float scale = 1)", "float scale = 1.0f)"),
 }
 
 

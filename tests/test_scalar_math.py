@@ -13,11 +13,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
-from harness import on
+from harness import on, seeded
 from mlx_steelkit.tracer.program import OPERATIONS
 from nvrtc import compile_for_hopper
 
@@ -343,7 +343,7 @@ def test_random_expressions(target):
     operands = [row.astype(mx.int8), column.astype(mx.float32), full.astype(mx.int32), full > 0]
     operands.append(mx.arange(count)[:, None, None])
 
-    @seed("expressions")
+    @seeded("expressions")
     @settings(max_examples=max(6, settings.default.max_examples // 4))
     @given(st.lists(EXPRESSIONS, min_size=count, max_size=count))
     def agree(expressions):

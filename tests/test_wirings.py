@@ -6,12 +6,23 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from hypothesis import given, seed
+from hypothesis import given
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
 import reference
-from harness import GPU, M5, UNIT_ROUNDOFF, Target, assert_within, f64, needs_gpu, normal, on
+from harness import (
+    GPU,
+    M5,
+    UNIT_ROUNDOFF,
+    Target,
+    assert_within,
+    f64,
+    needs_gpu,
+    normal,
+    on,
+    seeded,
+)
 from mlx_steelkit import catalogue
 from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.chips import local_chip, parse_chip
@@ -60,7 +71,7 @@ def assert_close(result, plans, formula, arrays, depth, kernels, stock=None):
 @everywhere
 @pytest.mark.parametrize("stream", range(2))
 def test_masked_products(target, stream):
-    @seed(f"masked {target} {stream}")
+    @seeded(f"masked {target} {stream}")
     @given(st.data(), SIZES, SIZES, st.sampled_from([5, 64, 100, 192]), st.sampled_from([32, 64]))
     def agree(data, m, n, k, block):
         dtype, batch = (
@@ -96,7 +107,7 @@ def test_masked_products(target, stream):
 
 @everywhere
 def test_gathered_products(target):
-    @seed(f"gather {target}")
+    @seeded(f"gather {target}")
     @given(st.data(), SIZES, SIZES, SIZES, st.sampled_from(["lhs", "rhs", "both"]))
     def agree(data, m, n, k, sides):
         dtype, random = data.draw(st.sampled_from(target.dtypes)), rng(data)
@@ -132,7 +143,7 @@ def test_gathered_products(target):
 def test_sorted_experts(target):
     counts = st.lists(st.sampled_from([0, 0, 1, 5, 17, 64, 150]), min_size=1, max_size=5)
 
-    @seed(f"sorted {target}")
+    @seeded(f"sorted {target}")
     @given(
         st.data(),
         counts.filter(lambda c: sum(c) >= 2 * len(c)),
@@ -157,7 +168,7 @@ def test_sorted_experts(target):
 
 @everywhere
 def test_segmented_products(target):
-    @seed(f"segmented {target}")
+    @seeded(f"segmented {target}")
     @given(
         st.data(),
         SIZES,
@@ -190,7 +201,7 @@ def test_segmented_products(target):
 def test_gated_products(target):
     """With the activation gate - 2 up, whose error has the bound of a product."""
 
-    @seed(f"gated {target}")
+    @seeded(f"gated {target}")
     @given(st.data(), SIZES, SIZES, SIZES, st.sampled_from(["dense", "gather", "sorted"]))
     def agree(data, m, n, k, routing):
         dtype = data.draw(st.sampled_from(target.dtypes))

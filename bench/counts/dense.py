@@ -9,7 +9,7 @@ from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.chips import parse_chip
 from mlx_steelkit.dispatch.plan import Plan, Schedule, Tile
 from mlx_steelkit.dispatch.problem import Gemm
-from mlx_steelkit.runtime.execute import executor, operand_shapes
+from mlx_steelkit.runtime.execute import executor
 
 
 def row(chip_name: str, m: int, n: int, k: int, dtype_name: str, layout: str) -> Row:
@@ -20,7 +20,7 @@ def row(chip_name: str, m: int, n: int, k: int, dtype_name: str, layout: str) ->
     schedule = _same_schedule(choice, m, transposed=not weight)
 
     def operands(plan: Plan) -> list[mx.array]:
-        return [mx.zeros(shape, dtype) for shape in operand_shapes(plan)]
+        return [mx.zeros(shape, dtype) for shape, _ in plan.problem.operands().values()]
 
     def stock(run: sim.Run) -> mx.array:
         a, b = operands(planned)

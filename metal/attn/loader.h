@@ -67,17 +67,8 @@ struct Panel {
       const bool exists = inside && first + line < source.words.rows;
       const auto group =
           Group<Format>::template of<kSharers>(source, first + line, col, exists, index % kLanes);
-      Codes<Format::kBits, kRun> codes = {};
-      if (exists) {
-        codes = codes.of(source.words, first + line, col);
-      }
-      Run<T, kRun> decoded;
-      STEELKIT_UNROLL
-      for (int i = 0; i < kRun; ++i) {
-        decoded.values[i] = T(group.weight(codes[i]));
-      }
       if (inside) {
-        write(line, col, decoded);
+        write(line, col, group.template decode<T, kRun>(source.words, first + line, col, exists));
       }
     }
   }

@@ -33,17 +33,6 @@ struct Steps {
 };
 
 // 16-bit operands stay narrow, at one register a fragment. Products are summed in float32.
-template <typename T>
-STEELKIT_FUNC metal::simdgroup_matrix<T, 8, 8> operand(T left, T right) {
-  metal::simdgroup_matrix<T, 8, 8> matrix;
-  matrix.thread_elements()[0] = left;
-  matrix.thread_elements()[1] = right;
-  return matrix;
-}
-
-// Stops the compiler from hoisting every step's operands into registers at once.
-STEELKIT_FUNC void end_step() { metal::simdgroup_barrier(metal::mem_flags::mem_none); }
-
 template <typename T, typename Shape, int Dim>
 struct Kept {
   using Scores = Fragments<Seat<Shape>::kFragments>;
@@ -58,7 +47,7 @@ struct Kept {
       }
       STEELKIT_UNROLL
       for (int i = 0; i < kRun; ++i) {
-        rows[step][i] = operand(run.values[i], run.values[kRun + i]);
+        rows[step][i] = Fragment::of(run.values[i], run.values[kRun + i]);
       }
     }
   }
@@ -77,12 +66,12 @@ struct Kept {
           STEELKIT_UNROLL
           for (int i = 0; i < kRun; ++i) {
             metal::simdgroup_multiply_accumulate(
-                scores.matrices[n], rows[step][i], operand(left.values[i], right.values[i]),
+                scores.matrices[n], rows[step][i], Fragment::of(left.values[i], right.values[i]),
                 scores.matrices[n]);
           }
         }
       }
-      end_step();
+      separate_steps();
     }
   }
 
@@ -122,11 +111,11 @@ struct Sums {
           for (int i = 0; i < kRun; ++i) {
             metal::simdgroup_multiply_accumulate(
                 steps[step].matrices[i], weights.matrices[n],
-                operand(run.values[2 * i], run.values[2 * i + 1]), steps[step].matrices[i]);
+                Fragment::of(run.values[2 * i], run.values[2 * i + 1]), steps[step].matrices[i]);
           }
         }
       }
-      end_step();
+      separate_steps();
     }
   }
 

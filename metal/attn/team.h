@@ -60,7 +60,7 @@ struct Fragments {
     Fragments all;
     STEELKIT_UNROLL
     for (int n = 0; n < N; ++n) {
-      all.matrices[n] = Fragment::of(0, 0);
+      all.matrices[n] = Fragment::of(0.0f, 0.0f);
     }
     return all;
   }

@@ -22,13 +22,17 @@ struct Fragment {
   static STEELKIT_FUNC int row(int lane) { return (lane >> 2 & 4) | (lane >> 1 & 3); }
   static STEELKIT_FUNC int col(int lane) { return (lane >> 1 & 4) | (lane << 1 & 2); }
 
-  static STEELKIT_FUNC Matrix of(float left, float right) {
-    Matrix matrix;
+  template <typename T>
+  static STEELKIT_FUNC metal::simdgroup_matrix<T, 8, 8> of(T left, T right) {
+    metal::simdgroup_matrix<T, 8, 8> matrix;
     matrix.thread_elements()[0] = left;
     matrix.thread_elements()[1] = right;
     return matrix;
   }
 };
+
+// Stops the compiler from hoisting every step's fragments into registers at once.
+STEELKIT_FUNC void separate_steps() { metal::simdgroup_barrier(metal::mem_flags::mem_none); }
 
 template <typename T, typename Shape, bool TransposeB = false>
 struct BlockMMA {
@@ -46,7 +50,7 @@ struct BlockMMA {
     b_offset = Fragment::row(lane) * kBRow + col * kBCol;
     STEELKIT_UNROLL
     for (int i = 0; i < TM * kAcross; ++i) {
-      sums[i] = Fragment::of(0, 0);
+      sums[i] = Fragment::of(0.0f, 0.0f);
     }
   }
 
@@ -55,9 +59,7 @@ struct BlockMMA {
   mma(const threadgroup T* a_tile, const threadgroup T* b_tile, float scale = 1) thread {
     STEELKIT_UNROLL
     for (int k = 0; k < Shape::BK; k += Fragment::kSize) {
-      // Stops the compiler from hoisting every step's fragments into registers at once.
-      metal::simdgroup_barrier(metal::mem_flags::mem_none);
-
+      separate_steps();
       Fragment::Matrix b[kAcross];
       STEELKIT_UNROLL
       for (int n = 0; n < kAcross; ++n) {

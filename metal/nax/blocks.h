@@ -47,13 +47,15 @@ STEELKIT_FUNC View<T> window(View<T> view, int row, int col, int rows, int cols)
   return {view.at(row, col), view.row_stride, view.col_stride, rows, cols};
 }
 
+// For simdgroups that share nothing but the cache: this keeps them on the same part of it.
+STEELKIT_FUNC void keep_in_step() { metal::threadgroup_barrier(metal::mem_flags::mem_none); }
+
 // Calls body(k, depth) for blocks of at most BK steps that cover `span`.
 template <int BK, typename Body>
 STEELKIT_FUNC void each_block(Span span, Body body) {
   STEELKIT_ROLLED
   for (int k = span.begin; k < span.end; k += BK) {
-    // Nothing is shared but the cache: this keeps the simdgroups on the same part of it.
-    metal::threadgroup_barrier(metal::mem_flags::mem_none);
+    keep_in_step();
     body(k, lesser(span.end - k, BK));
   }
 }

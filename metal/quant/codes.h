@@ -79,6 +79,23 @@ struct Group {
     const float scaled = scale * Format::element(code);
     return Format::kAffine ? scaled + bias : scaled;
   }
+
+  // The weights of `Count` codes from `first` of a line, all in this group. Without `exists` no
+  // code is read.
+  template <typename T, int Count>
+  STEELKIT_FUNC Run<T, Count>
+  decode(View<uint> words, int line, uint first, bool exists) const thread {
+    Codes<Format::kBits, Count> codes = {};
+    if (exists) {
+      codes = codes.of(words, line, first);
+    }
+    Run<T, Count> weights;
+    STEELKIT_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      weights.values[i] = T(weight(codes[i]));
+    }
+    return weights;
+  }
 };
 
 } // namespace steelkit

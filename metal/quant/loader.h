@@ -77,17 +77,9 @@ struct QuantizedLoader {
         groups[pass] =
             Group<Format>::template of<kWithinGroup / kRun>(src, down, offset, exists, lane);
       }
-      Codes<Format::kBits, kRun> codes = {};
-      if (exists) {
-        codes = codes.of(src.words, down, offset);
-      }
       if (has_run) {
-        Run<T, kRun> weights;
-        STEELKIT_UNROLL
-        for (int i = 0; i < kRun; ++i) {
-          weights.values[i] = T(groups[pass].weight(codes[i]));
-        }
-        *reinterpret_cast<threadgroup Run<T, kRun>*>(dst + down * kStride) = weights;
+        *reinterpret_cast<threadgroup Run<T, kRun>*>(dst + down * kStride) =
+            groups[pass].template decode<T, kRun>(src.words, down, offset, exists);
       }
     }
   }

@@ -10,7 +10,7 @@ from mlx_steelkit.attention.flex.functions import Bound
 from mlx_steelkit.attention.route import Prepared, prepare
 from mlx_steelkit.attention.rules import Differentiable
 from mlx_steelkit.attention.unfused import Arrays, Unfused
-from mlx_steelkit.ops.product import signature_of
+from mlx_steelkit.ops.arguments import signature_of
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.tracer.tracers import is_followed

@@ -9,13 +9,13 @@ import mlx.core as mx
 from mlx_steelkit.attention.problem import Attention, Blocks, Function
 from mlx_steelkit.dispatch.problem import Format
 from mlx_steelkit.dtypes import dtype_name, dtype_named
-from mlx_steelkit.ops.shapes import Signature, broadcast
+from mlx_steelkit.ops.arguments import Signature, broadcast
 from mlx_steelkit.ops.weights import mismatch
 
 Step = Callable[[mx.array], mx.array]
 
 _NAMES = {"q_extra": "qk_extra[0]", "k_extra": "qk_extra[1]"}
-_FACTORS = ("q", "k", "k_scales", "k_biases", "v", "v_scales", "v_biases", "q_extra", "k_extra")
+FACTORS = ("q", "k", "k_scales", "k_biases", "v", "v_scales", "v_biases", "q_extra", "k_extra")
 
 
 class Call(NamedTuple):
@@ -49,10 +49,10 @@ def describe(call: Call, signature: Signature) -> Attention:
 
     def refuse(text: str) -> NoReturn:
         given = ", ".join(f"{call.name(role)} {shape}" for role, shape in shapes.items())
-        names = {role: call.name(role) for role in (*_FACTORS, *call.roles)}
+        names = {role: call.name(role) for role in (*FACTORS, *call.roles)}
         raise ValueError(f"[{call.op}] {text.format_map(names)}. Got {given}.")
 
-    for role in shapes.keys() & _FACTORS:
+    for role in shapes.keys() & FACTORS:
         if len(shapes[role]) != 4:
             refuse(f"{{{role}}} must have four axes: batch, heads, length and dim")
     batch, heads, queries, dim = shapes["q"]
@@ -83,7 +83,7 @@ def describe(call: Call, signature: Signature) -> Attention:
     # Packed codes and their uint8 scales are no part of the promotion.
     coded = {role for role in "kv" if f"{role}_scales" in shapes}
     coded |= {f"{role}_scales" for role in coded if f"{role}_biases" not in shapes}
-    dtype = mx.result_type(*(dtypes[role] for role in (shapes.keys() & _FACTORS) - coded), mx.bool_)
+    dtype = mx.result_type(*(dtypes[role] for role in (shapes.keys() & FACTORS) - coded), mx.bool_)
     if not mx.issubdtype(dtype, mx.floating):
         refuse(f"q, k and v must promote to a floating-point dtype, not {dtype_name(dtype)}")
     for role in shapes.keys() & {"mask", "sinks"}:

@@ -5,7 +5,7 @@ import functools
 from mlx_steelkit.attention import hopper
 from mlx_steelkit.attention.flex import source as flex
 from mlx_steelkit.attention.problem import Attention
-from mlx_steelkit.codegen.source import Draft, KernelSource, type_name
+from mlx_steelkit.codegen.source import Draft, KernelSource, format_name, type_name
 from mlx_steelkit.codegen.variant import Variant
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Format, ceil_div
@@ -23,7 +23,6 @@ _BACKWARD = {
     "nax": ("nax/attn/backward.h", "nax::BackwardLoop"),
     "hopper": ("hopper/attn/backward.h", "hopper::BackwardLoop"),
 }
-_HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def variant_of(plan: Plan) -> Variant:
@@ -109,9 +108,9 @@ def _finish(draft: Draft, header: str, loop: str) -> KernelSource:
         return draft.finish(threads)
     team_warps = hopper.team_warps(draft.variant.form, draft.variant.tile)
     draft.alias(Loop=f"{loop}<Wiring, {team_warps}>")
-    draft.outputs["maps"] = "uint8"
+    draft.reserve_maps(5)
     draft.body.append("config::Loop::run(wiring, storage, worker, maps);")
-    return draft.finish(threads + 64 * team_warps, _HOPPER_SHARED_BYTES, resident=1)
+    return draft.finish(threads + 64 * team_warps, is_persistent=True)
 
 
 def _heads(draft: Draft, role: str, length: str, dim: int | str) -> str:
@@ -124,12 +123,11 @@ def _stored(draft: Draft, role: str, dim: int, format: Format | None) -> tuple[s
     if format is None:
         return "attn::Heads<T>", _heads(draft, role, "keys", dim)
     draft.includes.append("quant/tensor.h")
-    mode, bits, group = format
-    kind = f"Affine<T, {bits}, {group}>" if format.is_affine else mode.capitalize()
+    _, bits, group = format
     parts = [_heads(draft, role, "keys", dim * bits // 32)]
     for part in ("scales", "biases" if format.is_affine else "scales"):
         parts.append(_heads(draft, f"{role}_{part}", "keys", dim // group))
-    return f"QuantizedTensor<{kind}, 2, true>", "{" + ",\n     ".join(parts) + "}"
+    return f"QuantizedTensor<{format_name(format)}, 2, true>", "{" + ",\n     ".join(parts) + "}"
 
 
 def _declare_scores(draft: Draft) -> None:

@@ -4,23 +4,20 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_steelkit.attention import hopper, nax, steel
 from mlx_steelkit.attention.flex import functions
 from mlx_steelkit.attention.flex.functions import MaskTrace, ScoreTrace
+from mlx_steelkit.attention.planner import LAYERS
 from mlx_steelkit.attention.problem import Attention, Blocks
 from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Plan
 
-_LAYERS = {"steel": steel, "nax": nax, "hopper": hopper}
-
 
 def every_tile(chip: Chip) -> list[Plan]:
     """Each kind of tile on each of the chip's layers, and then traced functions in each pass."""
     plans = []
-    for name in ("steel", "nax", "hopper"):
+    for name, layer in LAYERS.items():
         if planner.why_no_layer(name, chip) is None:
-            layer = _LAYERS[name]
             found = [*layer.examples(chip), *((x, layer.choose(x, chip)[0]) for x in _flex())]
             plans += [Plan(problem, chip, schedule, "an example") for problem, schedule in found]
     return plans

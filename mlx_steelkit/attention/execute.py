@@ -4,7 +4,6 @@ import functools
 import math
 import struct
 from collections.abc import Callable
-from typing import Any
 
 import mlx.core as mx
 
@@ -13,15 +12,15 @@ from mlx_steelkit.attention.codegen import kernels, variant_of
 from mlx_steelkit.attention.flex import lists
 from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.dtypes import dtype_named
-from mlx_steelkit.runtime.execute import MAX_THREADGROUPS
-from mlx_steelkit.runtime.launchers import launcher
+from mlx_steelkit.runtime.launchers import (
+    MIN_DEVICE_SIZE,
+    configured,
+    in_device_space,
+    threadgroups,
+)
 
 # From the problem's operands to its results, as they are stored.
 Executor = Callable[..., list[mx.array]]
-
-_TENSOR_MAPS_BYTES = 5 * 128
-_MIN_DEVICE_SIZE = 8
 
 
 @functools.lru_cache(maxsize=256)
@@ -36,7 +35,7 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
     sources = kernels(variant)
     settings = _settings(problem.scale, problem.softcap, problem.reach)
     shapes = {role: operand.shape for role, operand in problem.operands().items()}
-    small = {role for role, shape in shapes.items() if math.prod(shape) < _MIN_DEVICE_SIZE}
+    small = {role for role, shape in shapes.items() if math.prod(shape) < MIN_DEVICE_SIZE}
     small.discard("blocks")  # their lists are never small
     roles = [*shapes, "settings", "partials"]
     outputs = {role: operand.shape for role, operand in problem.results().items()}
@@ -44,16 +43,7 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
     outputs["partials"] = (*rows, plan.parts, problem.value_dim + 4)
 
     def bind(source: KernelSource, groups: tuple[int, int]) -> Executor:
-        launch = launcher(source, plan, run)
-        outputs["maps"] = (math.prod(groups) * _TENSOR_MAPS_BYTES,)
-        fixed: dict[str, Any] = {
-            "output_shapes": [outputs[name] for name in source.outputs],
-            "output_dtypes": [dtype_named(dtype) for dtype in source.outputs.values()],
-            "grid": (groups[0] * source.threads, groups[1], 1),
-            "threadgroup": (source.threads, 1, 1),
-        }
-        if poison and run is None:
-            fixed["init_value"] = math.nan
+        launch = configured(source, plan, outputs, groups, run, poison)
         places = [roles.index(name) for name in source.inputs]
         lifted = [
             i for i, name in enumerate(source.inputs) if name in small and not variant.is_cuda
@@ -69,18 +59,17 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
             if listed:
                 inputs[listed[0]] = lists.listed(inputs[listed[0]], listed[1])
             for i in lifted:
-                x = inputs[i]
-                inputs[i] = mx.broadcast_to(x[..., None], (*x.shape, _MIN_DEVICE_SIZE))
-            return launch(inputs=inputs, **fixed)[:count]
+                inputs[i] = in_device_space(inputs[i])
+            return launch(inputs=inputs)[:count]
 
         return bound
 
-    limit = plan.chip.cores if variant.is_cuda else MAX_THREADGROUPS
     tiles = problem.tiles(plan.tile.bm, plan.loop == "decode")
-    first = bind(sources[0], (min(tiles, max(1, limit // plan.parts)), plan.parts))
+    cores = plan.chip.cores if variant.is_cuda else None
+    first = bind(sources[0], threadgroups(tiles, plan.parts, cores))
     if plan.parts == 1:
         return lambda *arrays: first(*arrays, settings)
-    second = bind(sources[1], (min(math.prod(rows), MAX_THREADGROUPS), 1))
+    second = bind(sources[1], threadgroups(math.prod(rows)))
     return lambda *arrays: second(*arrays, settings, *first(*arrays, settings))
 
 

@@ -1,24 +1,24 @@
 """Plans for attention: a pure function of the problem and the chip."""
 
 import functools
+from types import ModuleType
 
 from mlx_steelkit.attention import hopper, nax, steel
 from mlx_steelkit.attention.problem import MAX_LENGTH, Attention
 from mlx_steelkit.dispatch import planner
 from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import Plan, Schedule
-from mlx_steelkit.dispatch.problem import ITEM_BYTES
+from mlx_steelkit.dispatch.plan import Layer, Plan, Schedule
 
+# Each has choose(problem, chip) and examples(chip).
+LAYERS: dict[Layer, ModuleType] = {"steel": steel, "nax": nax, "hopper": hopper}
 # Of q with its extra dims, and of v.
 _MAX_DIMS = {"result": (576, 512), "queries": (320, 256), "keys": (320, 256)}
 
 
 def why_unsupported(problem: Attention, chip: Chip) -> str | None:
     """None if some layer of `chip` takes the problem."""
-    if problem.dtype not in ITEM_BYTES:
-        return f"no kit kernel takes {problem.dtype}"
-    if chip.is_hopper and not problem.half:
-        return f"the hopper layer takes float16 and bfloat16, not {problem.dtype}"
+    if obstacle := planner.why_not_dtype(problem.dtype, chip):
+        return obstacle
     rows = problem.batch * problem.heads * problem.queries
     lines = problem.batch * problem.kv_heads * problem.keys if problem.goal == "keys" else 0
     if max(problem.queries, problem.keys) > MAX_LENGTH or max(rows, lines) > planner.MAX_EXTENT:
@@ -47,8 +47,5 @@ def plans(problem: Attention, chip: Chip, chosen: Schedule | None = None) -> lis
     dim, value_dim = _MAX_DIMS[problem.goal]
     if problem.dim + problem.extra_dim > dim or problem.value_dim > value_dim:
         return []
-    layers = [hopper] if chip.is_hopper else [steel]
-    if chip.why_no_nax is None and (problem.half or chip.tf32):
-        layers.insert(0, nax)
-    choices = (layer.choose(problem, chip) for layer in layers)
+    choices = (LAYERS[x].choose(problem, chip) for x in planner.layers_by_precision(problem, chip))
     return [planner.scheduled(problem, chip, *choice) for choice in choices if choice]

@@ -4,7 +4,14 @@ import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Operand, Shape, ceil_div
+from mlx_steelkit.dispatch.problem import (
+    ITEM_BYTES,
+    Format,
+    Operand,
+    Shape,
+    ceil_div,
+    power_of_two_from,
+)
 from mlx_steelkit.tracer.program import Program
 
 # What a launch computes: the forward pass, dQ, or dK and dV.
@@ -103,6 +110,11 @@ class Attention:
         return self.batch * self.heads * sum(max(count, 0) for count in rows)
 
     @property
+    def flops(self) -> int:
+        """Of the forward pass's two products."""
+        return 2 * self.visible_scores * (self.dim + self.extra_dim + self.value_dim)
+
+    @property
     def blind(self) -> int:
         """The first queries, which stand too far before the first key to see it."""
         return max(0, self.queries - self.keys - self.reach[1])
@@ -115,7 +127,7 @@ class Attention:
     def size_class(self) -> str:
         """Problems of one class and kernel share timings: each size within a factor of two."""
         sizes = (self.batch * self.kv_heads, self.group, self.queries, self.keys, self.visible_keys)
-        powers = "x".join(str(1 << (size - 1).bit_length()) for size in sizes)
+        powers = "x".join(str(power_of_two_from(size)) for size in sizes)
         return powers + "-causal" * self.causal + "-window" * bool(self.window)
 
     def kernel_name(self, loop: str, parts: int) -> str:

@@ -13,7 +13,7 @@ from mlx_steelkit.attention.execute import Executor, launched
 from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.attention.unfused import Unfused
 from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.ops.shapes import Signature
+from mlx_steelkit.ops.arguments import Signature
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.context import Route, Session
 

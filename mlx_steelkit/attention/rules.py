@@ -11,6 +11,7 @@ from typing import Any, cast
 import mlx.core as mx
 
 from mlx_steelkit.attention import backward, gradients
+from mlx_steelkit.attention.call import FACTORS
 from mlx_steelkit.attention.execute import Executor
 from mlx_steelkit.attention.flex.functions import ScoreTrace
 from mlx_steelkit.attention.problem import Attention
@@ -21,8 +22,6 @@ from mlx_steelkit.ops.derivatives import gradients_of, tangents_of
 from mlx_steelkit.ops.rules import fixed
 from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.tracer.tracers import is_followed
-
-_FACTORS = ("q", "k", "v", "q_extra", "k_extra", "k_scales", "k_biases", "v_scales", "v_biases")
 
 
 @dataclass
@@ -51,7 +50,7 @@ class Differentiable:
         ]
         self._stream = mx.default_stream(mx.default_device())
         inputs = [
-            fixed(x) if role in _FACTORS and not is_floating(x) else x
+            fixed(x) if role in FACTORS and not is_floating(x) else x
             for role, x in arrays.items()
             if role not in self._kept
         ]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from mlx_steelkit.attention.problem import Attention, Goal
 from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Schedule, Tile
-from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, ceil_div
+from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, ceil_div, power_of_two_from
 
 _STRIP = 8  # rows, as in attn/team.h
 _STEP = 32
@@ -73,7 +73,7 @@ def _matrix_tile(problem: Attention, grouped: bool) -> Tile | None:
     most = _MAX_SIMDGROUPS // wn
     if grouped:
         wanted = ceil_div(problem.queries * problem.group, _STRIP)
-        strips = min(1 << (wanted - 1).bit_length(), most)
+        strips = min(power_of_two_from(wanted), most)
     elif problem.is_quantized and problem.queries > _STRIP * _SIMDGROUPS:
         strips = most  # more rows share each decoded block
     else:

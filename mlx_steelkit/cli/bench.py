@@ -5,6 +5,7 @@ median of rounds in which kit and stock take turns.
 """
 
 import argparse
+import math
 from dataclasses import replace
 
 import mlx.core as mx
@@ -17,7 +18,7 @@ from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.ops.product import as_function
-from mlx_steelkit.runtime import compare, routing, timing
+from mlx_steelkit.runtime import compare, routing, timing, trials
 
 # Decoding, batched decoding and prefill of an 8B model's layers, and a long thin product.
 _DEFAULT_SHAPES = (
@@ -90,12 +91,14 @@ def _measure(problem: Gemm | Attention, chip: Chip) -> Report:
 def _product(plan: Plan[Gemm]) -> tuple[timing.Arguments, int]:
     """Operands on which the plan is right, and its FLOPs."""
     problem = plan.problem
-    timing.require_room(problem)
-    arguments = timing.fresh_arguments(plan)
+    trials.require_room(problem)
+    arguments = trials.fresh_arguments(plan)
     for arrays in arguments[:2]:
         if wrong := compare.count_wrong(problem, as_function(plan)(*arrays), arrays):
             raise RuntimeError(f"{wrong} of {problem.outputs} results differ from stock")
-    return arguments, 2 * problem.outputs * problem.k
+    named = zip(problem.operands(), arguments[0], strict=True)
+    live = math.prod(float(x.astype(mx.bool_).mean()) for role, x in named if "mask" in role)
+    return arguments, round(live * problem.flops)
 
 
 def _attention(plan: Plan[Attention]) -> tuple[timing.Arguments, int]:
@@ -103,14 +106,14 @@ def _attention(plan: Plan[Attention]) -> tuple[timing.Arguments, int]:
     from mlx_steelkit.attention import check, samples  # they need NumPy
 
     problem = plan.problem
-    timing.require_bytes(2 * samples.footprint(problem), problem)
+    trials.require_bytes(2 * samples.footprint(problem), problem)
     arrays, count = samples.operands(problem), min(problem.queries, _VERIFIED_QUERIES)
     mx.eval(arrays)
     result = route.as_function(plan)(*arrays.values())[:, :, -count:]
     last = arrays | {"q": arrays["q"][:, :, -count:]}
     if wrong := check.count_wrong(replace(problem, queries=count), [result], last):
         raise RuntimeError(f"{wrong} of {result.size} results differ from stock")
-    return [list(arrays.values())], 2 * problem.visible_scores * (problem.dim + problem.value_dim)
+    return [list(arrays.values())], problem.flops
 
 
 def _chart(rows: list[Report]) -> str:

@@ -32,8 +32,8 @@ _QUANTIZED_LOOPS: dict[Loop, tuple[str, str]] = {
         "hopper::DecodingLoop<T, Shape, Expected, false, Format>",
     ),
 }
+_HOPPER_QUANTIZED_GEMV = "hopper/quant/gemv.h", "hopper::QuantizedGemvLoop<T, Shape, Format>"
 _PRODUCER_THREADS = 128
-_HOPPER_SHARED_BYTES = 227 * 1024
 
 REDUCER_THREADS = _TABLE_THREADS = 256
 
@@ -61,11 +61,11 @@ def _product(variant: Variant) -> KernelSource:
     name += f"_{form.format}" if form.format else ""
     draft = Draft(variant, name, {"result": form.result_dtype})
     if variant.loop == "tma":
-        draft.outputs["maps"] = "uint8"
+        draft.reserve_maps(2 + form.gated)
 
     header, loop = (_QUANTIZED_LOOPS if form.format else _LOOPS)[variant.loop]
     if form.format and (variant.layer, variant.loop) == ("hopper", "gemv"):
-        header, loop = f"hopper/{header}", f"hopper::{loop}"
+        header, loop = _HOPPER_QUANTIZED_GEMV
     layouts = ("RowMajor", "RowMajor") if form.format else ("Any", "Any")
     layouts = ("RowMajor", "ColumnMajor") if form.weight else layouts
     declare_product(draft)
@@ -88,7 +88,7 @@ def _product(variant: Variant) -> KernelSource:
 
     threads = 32 * tile.wm * tile.wn
     if variant.is_persistent:
-        return draft.finish(threads + _PRODUCER_THREADS, _HOPPER_SHARED_BYTES, resident=1)
+        return draft.finish(threads + _PRODUCER_THREADS, is_persistent=True)
     if form.format and variant.is_cuda:
         # Left alone, the compiler spends the registers that more warps could hide latency with.
         warps = 28 if tile.bn == 16 and tile.wn <= 4 and not form.gated else 16

@@ -1,14 +1,18 @@
 """A custom kernel's source, and the draft that wirings and epilogues add their parts to."""
 
+import re
 import textwrap
 from dataclasses import dataclass, field
 
 from mlx_steelkit.codegen.includes import flatten
 from mlx_steelkit.codegen.variant import Variant
 from mlx_steelkit.dispatch.planner import METAL_BUFFERS
+from mlx_steelkit.dispatch.problem import Format
 
 _FLOATS = {"float32": "float", "float16": "half", "bfloat16": "bfloat"}
 _CUDA_FLOATS = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}
+_HOPPER_SHARED_BYTES = 227 * 1024
+_INDENT_AND_COMMENT = re.compile(r"^ *(//.*)?", re.MULTILINE)
 
 _WORKER = """\
 const auto worker = steelkit::make_worker(
@@ -21,6 +25,12 @@ def type_name(dtype: str, cuda: bool = False) -> str:
     return (_CUDA_FLOATS if cuda else _FLOATS).get(
         dtype, "bool" if dtype == "bool" else f"{dtype}_t"
     )
+
+
+def format_name(format: Format) -> str:
+    """As in quant/formats.h, for a config that has named `T`."""
+    mode, bits, group = format
+    return f"Affine<T, {bits}, {group}>" if format.is_affine else mode.capitalize()
 
 
 def _injected(array: str, body: str) -> list[str]:
@@ -40,10 +50,13 @@ class KernelSource:
     threads: int
     shared_bytes: int
     packed: frozenset[str]  # inputs that must be contiguous
+    maps: int  # tensor maps that each threadgroup writes to the output "maps"
 
     @property
     def header(self) -> str:
-        return f'{flatten(self.includes)}#line 1 "{self.name}"\n{self.config}'
+        """Lines keep their numbers but not their comments, since MLX copies this at every call."""
+        code = _INDENT_AND_COMMENT.sub("", flatten(self.includes))
+        return f'{code}#line 1 "{self.name}"\n{self.config}'
 
     def injected(self, array: str) -> list[str]:
         """The extra arguments that MLX binds for an input, because the body mentions them."""
@@ -60,6 +73,7 @@ class Draft:
     config: list[str] = field(default_factory=list)
     body: list[str] = field(default_factory=list)
     packed: set[str] = field(default_factory=set)
+    maps: int = 0
 
     def alias(self, **types: str) -> None:
         self.config += [f"using {name} = {text};" for name, text in types.items()]
@@ -68,6 +82,9 @@ class Draft:
         """Makes an operand an input, and returns its element type."""
         self.inputs[role] = self.variant.form.operands()[role].dtype
         return type_name(self.inputs[role])
+
+    def reserve_maps(self, count: int) -> None:
+        self.outputs["maps"], self.maps = "uint8", count
 
     def strides(self, role: str) -> str:
         """Of an input with the result's rank. A constant rank saves a buffer."""
@@ -78,10 +95,11 @@ class Draft:
         body = "\n".join(self.body)
         return len(self.outputs) + sum(1 + len(_injected(each, body)) for each in self.inputs)
 
-    def finish(self, threads: int, shared_bytes: int = 0, resident: int = 0) -> KernelSource:
+    def finish(self, threads: int, resident: int = 0, is_persistent: bool = False) -> KernelSource:
         """The config must have named a `Loop`, which has the kernel's `Storage`.
 
-        On CUDA, registers are limited so that a multiprocessor holds `resident` threadgroups.
+        On CUDA, registers are limited so that a multiprocessor holds `resident` threadgroups. A
+        persistent one has it to itself, with all of its shared memory.
         """
         assert self.buffers <= METAL_BUFFERS, f"{self.name} would bind {self.buffers} buffers"
         # Named after the kernel, so that a plan's two kernels can share a translation unit.
@@ -96,6 +114,7 @@ class Draft:
             includes = ["hopper/msl.h", *includes]
             storage = "auto& storage = steelkit::shared_storage<config::Loop::Storage>();"
             # MLX writes the signature. This is the only way to give it launch bounds.
+            resident = 1 if is_persistent else resident
             bounds = f"{threads}, {resident}" if resident else f"{threads}"
             config += [
                 "#undef __global__",
@@ -110,6 +129,7 @@ class Draft:
             "\n".join(config) + "\n",
             textwrap.indent("\n".join(lines), "  ") + "\n",
             threads,
-            shared_bytes,
+            _HOPPER_SHARED_BYTES if is_persistent else 0,
             frozenset(self.packed),
+            self.maps,
         )

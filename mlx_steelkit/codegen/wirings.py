@@ -1,6 +1,6 @@
 """The lines that build a kernel's `product`, and its `wiring` around that."""
 
-from mlx_steelkit.codegen.source import Draft, type_name
+from mlx_steelkit.codegen.source import Draft, format_name, type_name
 from mlx_steelkit.dispatch.problem import Gathering, Masking, Segmenting
 
 
@@ -12,11 +12,10 @@ def declare_product(draft: Draft) -> None:
     draft.alias(T=type_name(form.dtype), Matrices=f"Tensor<T, {axes}>")
     right = "Matrices"
     if form.format:
-        mode, bits, group = form.format
         right = "Weights"
         draft.includes.append("quant/tensor.h")
         draft.alias(
-            Format=f"Affine<T, {bits}, {group}>" if form.format.is_affine else mode.capitalize(),
+            Format=format_name(form.format),
             Weights=f"QuantizedTensor<Format, {axes}, {str(form.weight).lower()}>",
         )
     draft.alias(Operands=f"Product<T, {axes}, {len(sides)}, {right}>")

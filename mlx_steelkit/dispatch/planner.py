@@ -45,14 +45,21 @@ _METAL: dict[Layer, tuple[tuple[Row, ...], tuple[Row, ...], Splitting]] = {
 }
 
 
+def why_not_dtype(dtype: str, chip: Chip) -> str | None:
+    """None if some layer of `chip` multiplies operands of this dtype."""
+    if dtype not in ITEM_BYTES:
+        return f"no kit kernel takes {dtype}"
+    if chip.is_hopper and ITEM_BYTES[dtype] != 2:
+        return f"the hopper layer takes float16 and bfloat16, not {dtype}"
+    return None
+
+
 def why_unsupported(problem: Gemm, chip: Chip) -> str | None:
     """None if some layer of `chip` takes the problem."""
-    if problem.dtype not in ITEM_BYTES:
-        return f"no kit kernel takes {problem.dtype}"
+    if obstacle := why_not_dtype(problem.dtype, chip):
+        return obstacle
     if problem.result_dtype not in ITEM_BYTES:
         return f"no kit kernel writes {problem.result_dtype}"
-    if chip.is_hopper and not problem.half:
-        return f"the hopper layer takes float16 and bfloat16, not {problem.dtype}"
     if chip.is_hopper and max(len(problem.batch), problem.batch_axes) > MAX_HOPPER_BATCH_AXES:
         return f"the hopper layer takes at most {MAX_HOPPER_BATCH_AXES} batch axes"
     if not chip.is_hopper and _least_buffers(problem) > METAL_BUFFERS:
@@ -114,8 +121,10 @@ def line_step(format: Format, schedule: Schedule) -> int:
 
 def layers(problem: Gemm, chip: Chip) -> list[Layer]:
     """Those that take the problem, best first."""
-    if why_unsupported(problem, chip):
-        return []
+    return [] if why_unsupported(problem, chip) else layers_by_precision(problem, chip)
+
+
+def layers_by_precision(problem: Problem, chip: Chip) -> list[Layer]:
     if chip.is_hopper:
         return ["hopper"]
     takes_nax = chip.why_no_nax is None and (problem.half or chip.tf32)

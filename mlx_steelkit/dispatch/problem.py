@@ -22,6 +22,10 @@ def ceil_div(n: int, d: int) -> int:
     return -(-n // d)
 
 
+def power_of_two_from(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
 class Operand(NamedTuple):
     shape: Shape
     dtype: str
@@ -161,6 +165,11 @@ class Gemm:
         return ceil_div(self.k, self.matrices) if isinstance(self.wiring, Segmenting) else self.k
 
     @property
+    def flops(self) -> int:
+        """If no mask hides anything, and segments divide K among them."""
+        return 2 * len(self.sides) * self.outputs * self.depth
+
+    @property
     def batch_axes(self) -> int:
         """The most that any operand has, or 0 if each is a single matrix."""
         batches = [self.batch]
@@ -189,9 +198,7 @@ class Gemm:
     @property
     def size_class(self) -> str:
         """Problems of one class share timings and tuning: each size within a factor of two."""
-        sizes = (
-            1 << (size - 1).bit_length() for size in (self.products, self.rows, self.n, self.k)
-        )
+        sizes = map(power_of_two_from, (self.products, self.rows, self.n, self.k))
         # Rows that are not multiples of 128 bytes straddle cache lines, and below 16 and again
         # below 4 they take other loaders.
         unit = math.gcd(self.n, self.k, 64)

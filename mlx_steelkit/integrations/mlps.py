@@ -22,7 +22,8 @@ from mlx_steelkit.integrations.classes import (
 )
 from mlx_steelkit.integrations.hedging import is_allowed, pays, unless_declined
 from mlx_steelkit.integrations.layers import Projection, kind_of, weight_of
-from mlx_steelkit.ops.layers import gated_linear, linear, moe
+from mlx_steelkit.ops.layers import gated_linear, linear
+from mlx_steelkit.ops.moe import moe
 from mlx_steelkit.ops.weights import Quantized
 from mlx_steelkit.tracer.tracers import is_followed
 

@@ -9,10 +9,10 @@ from mlx_steelkit.attention.attend import attend
 from mlx_steelkit.attention.call import Call, describe
 from mlx_steelkit.attention.flex import functions
 from mlx_steelkit.attention.flex.block_mask import BlockMask
-from mlx_steelkit.attention.flex.functions import Bound, MaskTrace, Mod, Operands, ScoreTrace
+from mlx_steelkit.attention.flex.functions import Bound, MaskTrace, Mod, ScoreTrace
 from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.ops.arguments import Operands, checked_operands, number, signature_of
 from mlx_steelkit.ops.call import Stream
-from mlx_steelkit.ops.product import signature_of
 from mlx_steelkit.ops.weights import Quantized, format_of
 from mlx_steelkit.runtime.context import current_route
 
@@ -53,7 +53,7 @@ def scaled_dot_product_attention(
     if sinks is not None:
         named["sinks"] = sinks
     call = Call(
-        *(_SDPA, tuple(named), _number(_SDPA, "scale", scale), bool(return_lse), *formats),
+        *(_SDPA, tuple(named), number(_SDPA, "scale", scale), bool(return_lse), *formats),
         isinstance(mask, str) and mask == "causal",
         0 if type(window_size) is int and window_size == -1 else _window(window_size),
         0.0 if softcap is None else _softcap(softcap),
@@ -91,7 +91,7 @@ def flex_attention(
     arrays = list(named.values())
     call = Call(_FLEX, tuple(named), 1.0, bool(return_lse), *formats)
     sizes = describe(call, signature_of(call, arrays))
-    given = functions.checked_operands(_FLEX, operands)
+    given = checked_operands(_FLEX, operands)
     if given and score_mod is None and mask_mod is None:
         raise ValueError(f"[{_FLEX}] operands are for score_mod or mask_mod, and there is neither")
 
@@ -118,7 +118,7 @@ def flex_attention(
         found["test"] = test
 
     call = call._replace(
-        scale=max(sizes.dim, 1) ** -0.5 if scale is None else _number(_FLEX, "scale", scale),
+        scale=max(sizes.dim, 1) ** -0.5 if scale is None else number(_FLEX, "scale", scale),
         score=found["score"].function if "score" in found else None,
         test=test.function if test else None,
         blocks=blocks,
@@ -162,14 +162,6 @@ def _extra(pair: Any) -> dict[str, mx.array]:
     return {"q_extra": pair[0], "k_extra": pair[1]}
 
 
-def _number(op: str, name: str, value: Any) -> float:
-    if type(value) is float:
-        return value
-    if isinstance(value, str) or not hasattr(value, "__float__"):
-        raise TypeError(f"[{op}] {name} must be a number, not {type(value).__name__}")
-    return float(value)
-
-
 def _window(size: Any) -> int:
     if not hasattr(size, "__index__"):
         raise TypeError(f"[{_SDPA}] window_size must be an int, not {type(size).__name__}")
@@ -179,7 +171,7 @@ def _window(size: Any) -> int:
 
 
 def _softcap(value: Any) -> float:
-    cap = _number(_SDPA, "softcap", value)
+    cap = number(_SDPA, "softcap", value)
     if not 1e-30 < cap < 1e30:
         raise ValueError(f"[{_SDPA}] softcap must be positive and finite, or None, not {value}")
     return cap

@@ -7,8 +7,9 @@ result's dtype, which is otherwise the product's own.
 
 import mlx.core as mx
 
+from mlx_steelkit.ops.arguments import Operands, number
 from mlx_steelkit.ops.call import Call, Stream
-from mlx_steelkit.ops.fused import Epilogue, Operands, run
+from mlx_steelkit.ops.fused import Epilogue, run
 
 _MATMUL = Call("matmul")
 
@@ -44,11 +45,6 @@ def addmm(
     stream: Stream = None,
 ) -> mx.array:
     """`alpha * (a @ b) + beta * c`, like `mx.addmm`, and then the epilogue."""
-    call = Call("addmm", ("a", "b", "c"), False, _scalar("alpha", alpha), _scalar("beta", beta))
+    alpha, beta = number("addmm", "alpha", alpha), number("addmm", "beta", beta)
+    call = Call("addmm", ("a", "b", "c"), False, alpha, beta)
     return run(call, (a, b, c), epilogue, operands, out_dtype, stream)
-
-
-def _scalar(name: str, value: float) -> float:
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"[addmm] {name} must be a number, not {type(value).__name__}")
-    return float(value)

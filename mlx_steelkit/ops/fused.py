@@ -11,12 +11,18 @@ from typing import Any, cast
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.problem import PARTS, SIDES, Shape
-from mlx_steelkit.dtypes import dtype_name, dtype_named
+from mlx_steelkit.dtypes import dtype_named
+from mlx_steelkit.ops.arguments import (
+    Operands,
+    Signature,
+    broadcast,
+    checked_operands,
+    signature_of,
+)
 from mlx_steelkit.ops.call import Call, Stream, given
 from mlx_steelkit.ops.derivatives import gradients_of, tangents_of
-from mlx_steelkit.ops.product import form_of, prepare_on, product, signature_of
+from mlx_steelkit.ops.product import form_of, prepare_on, product
 from mlx_steelkit.ops.rules import with_fixed_codes
-from mlx_steelkit.ops.shapes import Signature, broadcast
 from mlx_steelkit.runtime import routing, stock
 from mlx_steelkit.runtime.context import Route, current_route
 from mlx_steelkit.tracer.captures import is_known_pure
@@ -25,7 +31,6 @@ from mlx_steelkit.tracer.trace import Trace, trace, widened
 from mlx_steelkit.tracer.tracers import any_traced, is_followed
 
 Epilogue = Callable[..., mx.array]
-Operands = Sequence[mx.array | float]
 
 _STOCK = Route("stock")
 
@@ -43,22 +48,26 @@ def run(
         if not isinstance(out_dtype, mx.Dtype):
             raise TypeError(f"[{call.op}] out_dtype must be an mx.Dtype, not {out_dtype!r}")
         call = call._replace(out_dtype=out_dtype, wide=out_dtype != mx.float16)
-    if not isinstance(operands, (tuple, list)):
-        raise TypeError(f"[{call.op}] operands must be a tuple, not {type(operands).__name__}")
+    has_none = type(operands) is tuple and not operands
+    checked = () if has_none else checked_operands(call.op, operands)
+    route = current_route()
     if function is None:
-        if operands:
+        if checked:
             raise ValueError(
                 f"[{call.op}] operands are arguments for an epilogue, and there is none"
             )
-        return product(call, current_route(), stream, *arrays)
+        return product(call, route, stream, *arrays)
     if stream is not None:
         with mx.stream(stream):
-            return _fused(call, current_route(), stream, arrays, function, operands)
-    if not operands and is_known_pure(function):
-        compiled_in = _compiled_in(call, signature_of(call, arrays), function)
-        if compiled_in and not any_traced(*arrays):
-            return product(compiled_in, current_route(), None, *arrays)
-    return _fused(call, current_route(), None, arrays, function, operands)
+            return _fused(call, route, stream, arrays, function, checked)
+    if not checked and is_known_pure(function):
+        signature = signature_of(call, arrays)
+        if (compiled_in := _compiled_in(call, signature, function)) and not any_traced(*arrays):
+            plan, launch = prepare_on(compiled_in, route, signature, None)
+            if route.session:
+                route.session.record(plan)
+            return launch(*arrays)
+    return _fused(call, route, None, arrays, function, checked)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -86,11 +95,11 @@ def _fused(
     stream: Stream,
     arrays: Sequence[mx.array],
     function: Epilogue,
-    given_operands: Operands,
+    operands: Sequence[mx.array],
 ) -> mx.array:
     signature = signature_of(call, arrays)
     problem, shape, _ = form_of(call, signature)
-    operands = [_operand(call, i, x, shape) for i, x in enumerate(given_operands)]
+    _require_broadcastable(call, operands, shape)
     traced, arguments = _traced(call, signature, function, operands)
 
     dtype = dtype_named(problem.result_dtype)
@@ -123,19 +132,13 @@ def _fused(
     return cast(mx.array, fused(*with_fixed_codes(call, arrays), *arguments))
 
 
-def _operand(call: Call, index: int, x: Any, shape: Shape) -> mx.array:
-    if isinstance(x, int | float):
-        return mx.array(x)
-    if not isinstance(x, mx.array):
-        raise TypeError(
-            f"[{call.op}] operands[{index}] must be an mx.array or a number, not {type(x).__name__}"
-        )
-    if x.shape != shape[len(shape) - x.ndim :] and broadcast(x.shape, shape) != shape:
-        raise ValueError(
-            f"[{call.op}] operands[{index}] must broadcast to the result's shape {shape}, but has "
-            f"shape {x.shape}. An array to index can be captured instead."
-        )
-    return widened(x) if dtype_name(x.dtype) == "float64" else x
+def _require_broadcastable(call: Call, operands: Sequence[mx.array], shape: Shape) -> None:
+    for i, x in enumerate(operands):
+        if x.shape != shape[len(shape) - x.ndim :] and broadcast(x.shape, shape) != shape:
+            raise ValueError(
+                f"[{call.op}] operands[{i}] must broadcast to the result's shape {shape}, but has "
+                f"shape {x.shape}. An array to index can be captured instead."
+            )
 
 
 def _sums(

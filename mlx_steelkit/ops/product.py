@@ -4,17 +4,17 @@ A warm call is one cache look-up. All the rest happens once for each combination
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_steelkit.attention.call import Call as AttentionCall
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.ops import rules
+from mlx_steelkit.ops.arguments import Signature, signature_of
 from mlx_steelkit.ops.call import Call, Stream
 from mlx_steelkit.ops.forms import Form, normalize
-from mlx_steelkit.ops.shapes import Signature, describe
+from mlx_steelkit.ops.shapes import describe
 from mlx_steelkit.runtime import routing, stock
 from mlx_steelkit.runtime.context import Route, Session
 from mlx_steelkit.runtime.execute import executor
@@ -34,32 +34,17 @@ class _StreamKey(str):
 
 
 def product(call: Call, route: Route, stream: Stream, *arrays: mx.array) -> mx.array:
+    signature = signature_of(call, arrays)
     if stream is None:
-        plan, function = prepare(
-            call, route, signature_of(call, arrays), mx.default_device().type is mx.gpu
-        )
+        plan, function = prepare(call, route, signature, mx.default_device().type is mx.gpu)
         result = function(*arrays)
     else:
         with mx.stream(stream):
-            plan, function = prepare_on(call, route, signature_of(call, arrays), stream)
+            plan, function = prepare_on(call, route, signature, stream)
             result = function(*arrays)
     if route.session:
         route.session.record(plan)
     return result
-
-
-def signature_of(call: Call | AttentionCall, arrays: Sequence[mx.array]) -> Signature:
-    signature = tuple([(x.shape, x.dtype) for x in arrays if isinstance(x, mx.array)])
-    if len(signature) < len(arrays):
-        role, x = next(
-            pair
-            for pair in zip(call.roles, arrays, strict=False)
-            if not isinstance(pair[1], mx.array)
-        )
-        raise TypeError(
-            f"[{call.op}] {call.name(role)} must be an mx.array, not {type(x).__name__}"
-        )
-    return signature
 
 
 def prepare_on(call: Call, route: Route, signature: Signature, stream: Stream) -> Prepared:

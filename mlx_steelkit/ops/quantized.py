@@ -4,8 +4,9 @@ import math
 
 import mlx.core as mx
 
-from mlx_steelkit.ops.call import Stream, given, weighted
-from mlx_steelkit.ops.fused import Epilogue, Operands, run
+from mlx_steelkit.ops.arguments import Operands
+from mlx_steelkit.ops.call import Call, Stream, given, weighted
+from mlx_steelkit.ops.fused import Epilogue, run
 from mlx_steelkit.ops.weights import format_of
 
 _ROLES = ("a", "b", "b_scales", "b_biases")
@@ -31,10 +32,26 @@ def quantized_matmul(
 
     Weights are decoded inside the kernel, and never written out.
     """
-    format = format_of("quantized_matmul", mode, bits, group_size)
-    arrays = (x, w, scales) if biases is None else (x, w, scales, biases)
-    call = weighted("quantized_matmul", _ROLES[: len(arrays)], bool(transpose), False, format)
+    layout = (group_size, bits, mode, bool(transpose))
+    call, arrays = quantized_call("quantized_matmul", x, w, scales, biases, *layout)
     return run(call, arrays, epilogue, operands, out_dtype, stream)
+
+
+def quantized_call(
+    op: str,
+    x: mx.array,
+    w: mx.array,
+    scales: mx.array,
+    biases: mx.array | None,
+    group_size: int | None,
+    bits: int | None,
+    mode: str,
+    transpose: bool,
+) -> tuple[Call, list[mx.array]]:
+    format = format_of(op, mode, bits, group_size)
+    if biases is None:
+        return weighted(op, _ROLES[:3], transpose, False, format), [x, w, scales]
+    return weighted(op, _ROLES, transpose, False, format), [x, w, scales, biases]
 
 
 def gather_qmm(

@@ -18,11 +18,10 @@ from mlx_steelkit.dispatch.problem import (
     Spread,
 )
 from mlx_steelkit.dtypes import dtype_name
+from mlx_steelkit.ops.arguments import Signature, broadcast
 from mlx_steelkit.ops.call import Call
 from mlx_steelkit.ops.forms import Form, Step, steps_to
 from mlx_steelkit.ops.weights import mismatch
-
-Signature = tuple[tuple[Shape, mx.Dtype], ...]
 
 # With fewer rows for each expert, a table of their ranges would cost more than it saves.
 _MIN_ROWS_TO_SORT = 2
@@ -30,13 +29,6 @@ _MIN_ROWS_TO_SORT = 2
 
 def describe(call: Call, signature: Signature) -> Form:
     return _Arguments(call, signature).form()
-
-
-def broadcast(*shapes: Shape) -> Shape | None:
-    try:
-        return tuple(mx.broadcast_shapes(*shapes))
-    except ValueError:
-        return None
 
 
 class _Arguments:

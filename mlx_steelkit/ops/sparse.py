@@ -4,8 +4,9 @@ import numbers
 
 import mlx.core as mx
 
+from mlx_steelkit.ops.arguments import Operands
 from mlx_steelkit.ops.call import Call, Stream, given
-from mlx_steelkit.ops.fused import Epilogue, Operands, run
+from mlx_steelkit.ops.fused import Epilogue, run
 
 _SEGMENTED = Call("segmented_mm", ("a", "b", "segments"))
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import mlx.core as mx
 
@@ -12,23 +11,16 @@ from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.codegen.variant import variant_of
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Shape, ceil_div
-from mlx_steelkit.dtypes import dtype_named
-from mlx_steelkit.runtime.launchers import launcher
+from mlx_steelkit.runtime.launchers import (
+    MIN_DEVICE_SIZE,
+    configured,
+    in_device_space,
+    threadgroups,
+)
 
 # Takes the problem's operands.
 Executor = Callable[..., mx.array]
 Step = Callable[[mx.array], mx.array]
-
-# A Metal grid counts threads in int32. Past this many, threadgroups take several tiles each.
-MAX_THREADGROUPS = 2**20
-_TENSOR_MAP_BYTES = 128
-# MLX puts smaller inputs in Metal's constant address space.
-_MIN_DEVICE_SIZE = 8
-
-
-def operand_shapes(plan: Plan) -> list[Shape]:
-    """The shapes that the plan's executor takes."""
-    return [operand.shape for operand in plan.problem.operands().values()]
 
 
 def executor(
@@ -49,18 +41,9 @@ def executor(
     shapes |= {"scales": (2,)} if scales else {}
 
     def bind(source: KernelSource, output: Shape, groups: tuple[int, int]) -> Executor:
-        launch = launcher(source, plan, run)
-        maps = (math.prod(groups) * (2 + problem.gated) * _TENSOR_MAP_BYTES,)
-        fixed: dict[str, Any] = {
-            "output_shapes": [maps if name == "maps" else output for name in source.outputs],
-            "output_dtypes": [dtype_named(dtype) for dtype in source.outputs.values()],
-            "grid": (groups[0] * source.threads, groups[1], 1),
-            "threadgroup": (source.threads, 1, 1),
-        }
-        # The simulator poisons outputs itself, and would take this as a write to all of them.
-        if poison and run is None and "result" in source.outputs:
-            fixed["init_value"] = math.nan
+        launch = configured(source, plan, {"result": output, "table": output}, groups, run, poison)
         places = [list(shapes).index(name) for name in source.inputs]
+        count = len(places)
         steps = [
             (i, step)
             for i, name in enumerate(source.inputs)
@@ -71,12 +54,14 @@ def executor(
             inputs = [arrays[place] for place in places]
             for i, step in steps:
                 inputs[i] = step(inputs[i])
-            return launch(inputs=inputs, **fixed)[0]
+            return launch(inputs=inputs)[0]
 
-        return launched
+        # Where the arrays are the inputs as they stand, a call saves half a microsecond.
+        is_direct = not steps and places == list(range(count))
+        return (lambda *arrays: launch(inputs=arrays[:count])[0]) if is_direct else launched
 
-    limit = plan.chip.cores if variant.is_persistent else MAX_THREADGROUPS
-    groups = (min(problem.tiles(plan.tile), max(1, limit // plan.parts)), plan.parts)
+    cores = plan.chip.cores if variant.is_persistent else None
+    groups = threadgroups(problem.tiles(plan.tile), plan.parts, cores)
     result = (*problem.batch, problem.m, problem.n)
     if problem.sorting:
         shapes["table"] = (1 + 3 * problem.row_tiles(plan.tile.bm),)
@@ -99,7 +84,7 @@ def _steps(name: str, shape: Shape, source: KernelSource, plan: Plan) -> list[St
     if name in ("lhs", "rhs", "segments") and not plan.problem.sorting:
         shape = (*plan.problem.batch, 1, 2 if name == "segments" else 1)
         steps.append(lambda x: x.reshape(shape))
-    if plan.layer == "hopper" or name == "scales" or math.prod(shape) >= _MIN_DEVICE_SIZE:
+    if plan.layer == "hopper" or name == "scales" or math.prod(shape) >= MIN_DEVICE_SIZE:
         return steps
 
     # An extra axis, beyond those that the kernel reads, makes a small input `device`. Kernels count
@@ -107,8 +92,8 @@ def _steps(name: str, shape: Shape, source: KernelSource, plan: Plan) -> list[St
     from_last = name in ("a", "b", "up", "partials")
     if name.endswith(("_scales", "_biases")):
         # These are read with B's rank, so theirs may grow in front only if that does.
-        from_last = math.prod(plan.problem.operands()["b"].shape) < _MIN_DEVICE_SIZE
+        from_last = math.prod(plan.problem.operands()["b"].shape) < MIN_DEVICE_SIZE
     if from_last:
-        lifted = (_MIN_DEVICE_SIZE, *(1,) * (variant_of(plan).axes + 2 - len(shape)), *shape)
+        lifted = (MIN_DEVICE_SIZE, *(1,) * (variant_of(plan).axes + 2 - len(shape)), *shape)
         return [*steps, lambda x: mx.broadcast_to(x, lifted)]
-    return [*steps, lambda x: mx.broadcast_to(x[..., None], (*shape, _MIN_DEVICE_SIZE))]
+    return [*steps, in_device_space]

@@ -1,7 +1,8 @@
 """The three places where a kernel can run: Metal, CUDA and the simulator."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -9,10 +10,50 @@ import mlx.core as mx
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dispatch.problem import Shape
+from mlx_steelkit.dtypes import dtype_named
 from mlx_steelkit.runtime import cache
 
 # Takes the keywords of a `mx.fast.metal_kernel` call.
 Launcher = Callable[..., list[mx.array]]
+
+# A Metal grid counts threads in int32. Past this many, threadgroups take several tiles each.
+MAX_THREADGROUPS = 2**20
+# MLX puts smaller inputs in Metal's constant address space.
+MIN_DEVICE_SIZE = 8
+_TENSOR_MAP_BYTES = 128
+
+
+def threadgroups(tiles: int, parts: int = 1, cores: int | None = None) -> tuple[int, int]:
+    """A persistent kernel gets one for each of `cores`."""
+    return min(tiles, max(1, (cores or MAX_THREADGROUPS) // parts)), parts
+
+
+def configured(
+    source: KernelSource,
+    plan: Plan,
+    shapes: Mapping[str, Shape],
+    groups: tuple[int, int],
+    run: sim.Run | None,
+    poison: bool,
+) -> Launcher:
+    """A launcher that lacks only `inputs=`. `shapes` are the outputs', by name."""
+    shapes = {**shapes, "maps": (math.prod(groups) * source.maps * _TENSOR_MAP_BYTES,)}
+    # The simulator poisons outputs itself, and would take this as a write to all of them.
+    fills = poison and run is None and "table" not in source.outputs
+    return functools.partial(
+        launcher(source, plan, run),
+        output_shapes=[shapes[name] for name in source.outputs],
+        output_dtypes=[dtype_named(dtype) for dtype in source.outputs.values()],
+        grid=(groups[0] * source.threads, groups[1], 1),
+        threadgroup=(source.threads, 1, 1),
+        **({"init_value": math.nan} if fills else {}),
+    )
+
+
+def in_device_space(x: mx.array) -> mx.array:
+    """A small input with one more axis, after those that the kernel reads."""
+    return mx.broadcast_to(x[..., None], (*x.shape, MIN_DEVICE_SIZE))
 
 
 def launcher(source: KernelSource, plan: Plan, run: sim.Run | None) -> Launcher:

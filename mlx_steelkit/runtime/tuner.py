@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mlx_steelkit import catalogue
-from mlx_steelkit.dispatch import planner
+from mlx_steelkit.dispatch import planner, schedules
 from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Plan, Schedule
 from mlx_steelkit.dispatch.problem import Gemm
-from mlx_steelkit.runtime import routing, timing
+from mlx_steelkit.runtime import routing, timing, trials
 
 # A smaller gain than this is within the noise of a wall clock.
 _MIN_GAIN = 1.02
@@ -24,9 +23,9 @@ def search(
     problem: Gemm, chip: Chip, build: routing.Builder, budget: int, step: Callable[[str], None]
 ) -> Found:
     """Tries up to `budget` schedules. `step` hears of each one."""
-    defaults = planner.plans(timing.bounded(problem), chip)
-    arguments = timing.fresh_arguments(defaults[0])
-    queue = catalogue.starting_points(defaults)
+    defaults = planner.plans(trials.bounded(problem), chip)
+    arguments = trials.fresh_arguments(defaults[0])
+    queue = schedules.starting_points(defaults)
     tried: set[Schedule] = set()
     first = best = None
     failure = ""
@@ -46,8 +45,8 @@ def search(
             if seconds["new"] * _MIN_GAIN > seconds["best"]:
                 continue
         first, best = first or plan, plan
-        starts = [each for each in queue if each in catalogue.starting_points(defaults)]
-        queue = starts + catalogue.neighbours(plan)
+        starts = [each for each in queue if each in schedules.starting_points(defaults)]
+        queue = starts + schedules.neighbours(plan)
     if first is None or best is None:
         raise RuntimeError(f"no kit kernel for {problem} passed its check: {failure}")
 

@@ -39,13 +39,10 @@ HARMLESS = {
     "nax/decoding_loop.h: part.rows > 0": "it only saves work: load_safe checks each row",
     "nax/decoding_loop.h: part.cols > 0": "it only saves work: those columns were decoded as zeros",
     "nax/block_scaled_loop.h: plane_aligned": "a precaution: Apple gives no rule for the scales",
-    "attn/mma.h: simdgroup_barrier(mem_none)": "it orders no memory, and only steers the compiler",
     "attn/vector.h: lane < kCrew": "it only saves work: the other crews would read the same query",
     "attn/vector.h: r < tile.count": "the same thread would store the last row again",
     "kernels/attention.h: lesser(found.begin + tile.part * share, found.end)": "a range that "
     "begins past its end is empty too",
-    "nax/attn/mainloop.h: threadgroup_barrier(mem_none)": "it only helps the cache",
-    "nax/attn/backward.h: threadgroup_barrier(mem_none)": "it only helps the cache",
     **dict.fromkeys(
         (
             "nax/attn/mainloop.h: seat.top() >= tile.count",
@@ -70,7 +67,7 @@ SPELLED_OUT = {
     "nax/decoding_loop.h": (r"a\.col_stride == 1",),
     "quant/codes.h": (r"stored\.col_stride == 1", r"(?<=if \()exists"),
     "quant/gemv.h": (r"(?<=if \()exists",),
-    "quant/loader.h": (r"(?<=if \()exists", r"(?<=if \()has_run", r"(?<== )has_run"),
+    "quant/loader.h": (r"(?<=if \()has_run", r"(?<== )has_run"),
 }
 
 TERM = r"(?:[\w.:]+(?:\[\d\][\w.]*)?(?:\(\))?)"
@@ -242,7 +239,7 @@ def run_on_uneven_parts_of_a_list(plan, run):
 
 def run_on_rare_strides(plan, run):
     plan = dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, k=8))
-    a, b, c = (mx.ones(shape, mx.bfloat16) for shape in execute.operand_shapes(plan))
+    a, b, c = (mx.ones(x.shape, mx.bfloat16) for x in plan.problem.operands().values())
     for strided in (a[::-1], mx.ones((3, 65536), a.dtype)[:, :8]):
         execute.executor(plan, run=run)(strided, b, c)
 
@@ -275,7 +272,7 @@ def run_on_more_experts_than_threads(plan, run):
         wiring = dataclasses.replace(plan.problem.wiring, b_batch=(experts,))
         problem = dataclasses.replace(plan.problem, n=8, k=8, batch=(rows,), wiring=wiring)
         plan = dataclasses.replace(plan, problem=problem)
-        a, b, indices = (mx.ones(shape, mx.bfloat16) for shape in execute.operand_shapes(plan))
+        a, b, indices = (mx.ones(x.shape, mx.bfloat16) for x in problem.operands().values())
         execute.executor(plan, run=run)(a, b, indices.astype(mx.uint32))
 
 
@@ -288,8 +285,7 @@ def uses(plan, header):
 @pytest.fixture(autouse=True)
 def uncached_and_persistent(monkeypatch):
     # A threadgroup takes several tiles only in a huge grid, and some barriers matter only then.
-    monkeypatch.setattr(execute, "MAX_THREADGROUPS", 1)
-    monkeypatch.setattr("mlx_steelkit.attention.execute.MAX_THREADGROUPS", 1)
+    monkeypatch.setattr(launchers, "MAX_THREADGROUPS", 1)
     launchers._build.cache_clear()
     yield
     launchers._build.cache_clear()

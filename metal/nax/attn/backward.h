@@ -157,8 +157,7 @@ struct BackwardLoop {
       }
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
     } else {
-      // Nothing is shared but the cache: this keeps the simdgroups on the same part of it.
-      metal::threadgroup_barrier(metal::mem_flags::mem_none);
+      keep_in_step();
     }
   }
 

@@ -120,17 +120,9 @@ struct DecodedLines {
       const bool exists = line < stored.words.rows && col < Columns::kCount && columns.has(col);
       const auto group = Group<Format>::template of<kSharers>(
           stored, line, columns.first + col, exists, uint(index) % kLanes);
-      Codes<Format::kBits, kRun> codes = {};
-      if (exists) {
-        codes = codes.of(stored.words, line, columns.first + col);
-      }
-      Run<T, kRun> decoded;
-      STEELKIT_UNROLL
-      for (int i = 0; i < kRun; ++i) {
-        decoded.values[i] = T(group.weight(codes[i]));
-      }
       threadgroup T* target = panel->values + line * Room::kStride + offset;
-      *reinterpret_cast<threadgroup Run<T, kRun>*>(target) = decoded;
+      *reinterpret_cast<threadgroup Run<T, kRun>*>(target) =
+          group.template decode<T, kRun>(stored.words, line, columns.first + col, exists);
     }
   }
 };

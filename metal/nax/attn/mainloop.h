@@ -85,8 +85,7 @@ struct AttentionLoop {
     for (int j = blocks.begin; j < blocks.end; ++j) {
       const attn::Block block = blocks.at(j);
       if (!kDivides && !kDecodes) {
-        // Nothing is shared but the cache: this keeps the simdgroups on the same part of it.
-        metal::threadgroup_barrier(metal::mem_flags::mem_none);
+        keep_in_step();
         if (seat.top() >= tile.count) {
           continue;
         }

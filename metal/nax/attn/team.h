@@ -7,6 +7,7 @@
 #pragma once
 
 #include <steelkit/nax/attn/rows.h>
+#include <steelkit/nax/blocks.h>
 
 namespace steelkit {
 namespace nax {

@@ -7,9 +7,10 @@ from typing import Any, cast
 import mlx.core as mx
 
 from mlx_steelkit.attention.flex import functions, lists
-from mlx_steelkit.attention.flex.functions import Bound, MaskTrace, Mod, Operands, Places
+from mlx_steelkit.attention.flex.functions import Bound, MaskTrace, Mod, Places
 from mlx_steelkit.attention.problem import MAX_LENGTH, Attention, Blocks
 from mlx_steelkit.dispatch.problem import ceil_div
+from mlx_steelkit.ops.arguments import Operands, checked_operands
 
 _OP = "create_block_mask"
 _BLOCK_SIZES = tuple(2**power for power in range(3, 13))
@@ -109,7 +110,7 @@ def create_block_mask(
     offset = functions.checked_offset(_OP, q_offset, batch)
     batch = batch or offset.size
 
-    given = functions.checked_operands(_OP, operands)
+    given = checked_operands(_OP, operands)
     bound = functions.bind(_OP, MaskTrace, mask_mod, given, offset)
     traced = cast(MaskTrace, bound.traced).at_zero(batch == 1, heads == 1)
     # New objects, which no assignment to the caller's reaches.

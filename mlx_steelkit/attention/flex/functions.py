@@ -16,7 +16,6 @@ from mlx_steelkit.tracer.program import OPERATIONS, Node, Program
 from mlx_steelkit.tracer.trace import Trace, complete, trace, widened
 
 Mod = Callable[..., mx.array]
-Operands = Sequence[mx.array | float]
 
 # The placeholders' shape. It stands for any, so that a new length needs no new trace.
 _SHAPE = (11, 13, 17, 19)
@@ -265,21 +264,6 @@ def _vouched(traced: Trace) -> Trace:
     else:
         _vetted.clear()
     return traced
-
-
-def checked_operands(op: str, operands: Operands) -> list[mx.array]:
-    if not isinstance(operands, tuple | list):
-        raise TypeError(f"[{op}] operands must be a tuple, not {type(operands).__name__}")
-    found = []
-    for i, x in enumerate(operands):
-        if isinstance(x, int | float):
-            x = mx.array(x)
-        elif not isinstance(x, mx.array):
-            raise TypeError(
-                f"[{op}] operands[{i}] must be an mx.array or a number, not {type(x).__name__}"
-            )
-        found.append(widened(x) if x.dtype == mx.float64 else x)
-    return found
 
 
 def checked_offset(op: str, q_offset: Any, batch: int | None) -> mx.array:

@@ -7,11 +7,9 @@ import mlx.core as mx
 
 from mlx_steelkit.attention.problem import MAX_LENGTH, Attention
 from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.runtime.launchers import MIN_DEVICE_SIZE
 
 EMPTY, PARTIAL, FULL = range(3)
-
-# MLX puts smaller inputs in Metal's constant address space.
-_MIN_ROW = 8
 
 
 class Layout(NamedTuple):
@@ -74,8 +72,8 @@ def _derive(kinds: mx.array, layout: Layout) -> mx.array:
     widths = mx.where(is_live, mx.minimum(layout.length - firsts, layout.width), 0)
     entries = mx.sort(mx.where(is_live, firsts + (kinds == FULL), MAX_LENGTH), axis=3)
     rows = mx.concatenate([widths.sum(3, keepdims=True), entries], 3)
-    if rows.shape[3] < _MIN_ROW:
-        rows = mx.pad(rows, [(0, 0)] * 3 + [(0, _MIN_ROW - rows.shape[3])])
+    if rows.shape[3] < MIN_DEVICE_SIZE:
+        rows = mx.pad(rows, [(0, 0)] * 3 + [(0, MIN_DEVICE_SIZE - rows.shape[3])])
     return mx.contiguous(rows)
 
 
