@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import mlx_steelkit as sk
 from mlx_steelkit.families import kernels_of
+from mlx_steelkit.runtime import stock
 
 
 def test_each_thread_keeps_its_own_policy_chip_and_stream():
@@ -33,6 +34,19 @@ def test_each_thread_keeps_its_own_policy_chip_and_stream():
     with ThreadPoolExecutor(len(settings)) as pool:
         layers = list(pool.map(work, range(len(settings))))
     assert layers == [["steel"] * 16, [], ["nax"] * 16, []]
+
+
+def test_a_freed_stock_epilogue_is_never_replayed_in_another_thread():
+    mx.eval(y := mx.full((4, 4), 3.0))
+
+    def through(function):
+        (plan,) = sk.explain(sk.matmul, y, y, epilogue=function)
+        return stock._tail(plan.problem.without_sizes(), compiled=True)([y], [])[0, 0].item()
+
+    with ThreadPoolExecutor(1) as other:
+        for function, expected in [(mx.negative, -3), (mx.square, 9)] * 4:
+            assert other.submit(through, function).result() == through(function) == expected
+            stock._tail.cache_clear()
 
 
 @pytest.mark.parametrize("chip", ["m5-max", "h100"])
