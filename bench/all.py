@@ -1,6 +1,6 @@
 """Every timed row in one run, on a machine with many cores.
 
-    python -m bench.all FILE [--models] [--only REGEX] [--patience SECONDS]
+    python -m bench.all FILE [--models | --held-out] [--only REGEX] [--patience SECONDS]
 
 Compiling takes longer than timing, and MLX keeps no custom kernel on disk. So each group of rows
 gets a process, and all compile at once. They are then timed one after another, while the rest sleep
@@ -26,7 +26,7 @@ from unittest import mock
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from bench import attention, fusions, gemm, models, quantized, race
+from bench import attention, fusions, gemm, held_out, models, quantized, race
 from mlx_steelkit.families import family_of
 from mlx_steelkit.ops.product import forget_plans
 from mlx_steelkit.runtime import routing
@@ -85,7 +85,7 @@ def warm(case: object) -> None:
 def work(names: list[str], path: str, parent: Connection) -> None:
     """Reports when it is ready, then whether each row met its target, and then None."""
     warnings.simplefilter("error", sk.FallbackWarning)
-    known: tuple[Any, ...] = (*OPS, *models.CASES)
+    known: tuple[Any, ...] = (*OPS, *held_out.CASES, *models.CASES)
     cases = [case for case in known if case.name in names]
     mx.set_memory_limit(WARM_BYTES)
     for case in cases:
@@ -161,11 +161,14 @@ def run(workers: list[Worker], patience: float) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("file")
-    parser.add_argument("--models", action="store_true", help="whole models, in place of ops")
+    rows = parser.add_mutually_exclusive_group()
+    rows.add_argument("--models", action="store_true", help="whole models, in place of ops")
+    rows.add_argument("--held-out", action="store_true", help="ops at other models' sizes")
     parser.add_argument("--only", default="", help="rows whose name matches")
     parser.add_argument("--patience", type=float, default=70, help="before the first turns begin")
     arguments = parser.parse_args()
-    cases: Sequence[Any] = models.CASES if arguments.models else OPS
+    cases: Sequence[Any] = held_out.CASES if arguments.held_out else OPS
+    cases = models.CASES if arguments.models else cases
     if not (cases := [case for case in cases if re.search(arguments.only, case.name)]):
         parser.error(f"no row's name matches {arguments.only!r}")
     print(_method(cases[0]).HEADER, flush=True)

@@ -14,10 +14,12 @@ import mlx_steelkit as sk
 from bench import attention_variants as variants
 from bench import cuda_peer, race
 from bench.attention_variants import HEADS, KV_HEADS, LENGTH, Variant, normal, shapes
+from bench.limits import Aim
 from bench.race import Function
 
 DIM, CACHE = 128, 32768
 CAUSAL: dict[str, Any] = {"mask": "causal"}
+_STREAMS = Aim(0.75, "bandwidth")
 
 
 def _scaled(function: Function, **options: Any) -> Function:
@@ -78,6 +80,7 @@ def forward(
     baseline: dict[str, Function],
     sizes: tuple[int, ...] = (DIM,),
     beats_peer: bool = False,
+    aim: Aim | None = None,
 ) -> race.Case:
     def peer(copies: int) -> Callable[[], None]:
         function: Callable[..., Any] = cuda_peer.causal_attention
@@ -94,6 +97,9 @@ def forward(
         lambda _, *arrays: variants.count_wrong(variant, *arrays),
         peer if beats_peer or variant is variants.causal else None,
         beats_peer,
+        Aim(1.5, "peer") if beats_peer else aim,
+        # A plan does not know what a mask function hides.
+        lambda: variants.density(variant) if name.startswith("flex") else 1,
     )
 
 
@@ -126,7 +132,7 @@ def quantized_decode(bits: int, target: float | None) -> race.Case:
         return variants.count_wrong(variants.causal, result, q, k, v)
 
     name = f"decode {CACHE} keys, {bits}-bit cache"
-    return race.Case(name, target, operands, ours, {"mlx-lm": routine}, count_wrong)
+    return race.Case(name, target, operands, ours, {"mlx-lm": routine}, count_wrong, aim=_STREAMS)
 
 
 def training(
@@ -153,6 +159,8 @@ def training(
         functools.partial(cuda_peer.attention, shapes(DIM), cuda_peer.causal_attention, True)
         if variant is variants.causal
         else None,
+        aim=Aim(0.9, "stock") if variant is variants.causal else None,
+        work=lambda: 3.5,  # five products follow the forward pass's two
     )
 
 
@@ -169,6 +177,7 @@ CASES = (
             kit(**CAUSAL),
             {"sdpa": stock(**CAUSAL)},
             (dim,),
+            aim=Aim(1.1, "stock" if dim <= 128 else "peer"),
         )
         for dim, least in ((64, 1), (128, 1), (256, 11))
     ),
@@ -181,6 +190,7 @@ CASES = (
         kit(),
         {"sdpa": stock()},
         (DIM, 1, CACHE),
+        aim=_STREAMS,
     ),
     quantized_decode(4, 5),
     forward(

@@ -50,6 +50,11 @@ def positions(queries: int, keys: int) -> tuple[mx.array, mx.array]:
     return mx.arange(keys - queries, keys)[:, None], mx.arange(keys)
 
 
+def density(variant: Variant) -> float:
+    """The share of the scores that it sees."""
+    return float(variant(mx)[1](0, 0, *positions(LENGTH, LENGTH)).sum()) / LENGTH**2
+
+
 def _logits(variant: Variant, head: int, q: mx.array, k: mx.array) -> mx.array:
     score_mod, mask_mod = variant(mx)
     at = (0, head, *positions(len(q), len(k)))

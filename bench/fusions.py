@@ -11,6 +11,7 @@ import mlx.nn as nn
 
 import mlx_steelkit as sk
 from bench import cuda_peer, race
+from bench.limits import Aim
 from bench.race import random
 from mlx_steelkit.runtime.compare import count_wrong
 
@@ -32,10 +33,11 @@ def gelu(m: int, n: int, k: int, target: float) -> race.Case:
         },
         _count_wrong,
         functools.partial(cuda_peer.gelu_linear, m, n, k),
+        aim=Aim(1, "peer"),
     )
 
 
-def swiglu(m: int, n: int, k: int, target: float) -> race.Case:
+def swiglu(m: int, n: int, k: int, target: float | None) -> race.Case:
     tail = mx.compile(lambda gate, up: nn.silu(gate) * up)
 
     def operands() -> tuple[mx.array, ...]:
@@ -54,6 +56,7 @@ def swiglu(m: int, n: int, k: int, target: float) -> race.Case:
             ),
         },
         lambda plan, result, *arrays: _count_wrong(plan, result, *arrays[:3]),
+        aim=Aim(1, "stock"),
     )
 
 
@@ -79,6 +82,7 @@ def masked(size: int, density: float, baseline: str, target: float) -> race.Case
         lambda a, b, mask: sk.block_masked_mm(a, b, mask_lhs=mask),
         {baseline: ways[baseline]},
         _count_wrong,
+        work=lambda: density,
     )
 
 
@@ -110,6 +114,7 @@ def sorted_gather(rows: int, experts: int, n: int, k: int, target: float) -> rac
         lambda x, w, indices: sk.gather_mm(x, w, None, indices, sorted_indices=True),
         {"gather_mm": lambda x, w, indices: mx.gather_mm(x, w, None, indices, sorted_indices=True)},
         _count_wrong,
+        aim=Aim(0.7, "floor"),
     )
 
 

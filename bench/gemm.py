@@ -10,6 +10,7 @@ import mlx.core as mx
 
 import mlx_steelkit as sk
 from bench import cuda_peer, race
+from bench.limits import Aim
 from mlx_steelkit.runtime.compare import count_wrong
 
 
@@ -33,6 +34,7 @@ def dense(m: int, n: int, k: int, layout: str, target: float | None) -> race.Cas
         {"matmul": (lambda x, w: x @ w.T) if is_linear else mx.matmul},
         lambda plan, result, *arrays: count_wrong(plan.problem, result, arrays),
         functools.partial(cuda_peer.product, m, n, k, layout),
+        aim=Aim(1, "peer"),
     )
 
 

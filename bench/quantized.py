@@ -1,20 +1,25 @@
-"""Quantized products beside stock MLX's. GB/s counts each operand and the result once.
+"""Quantized products beside stock MLX's.
 
 python -m bench.quantized [--only TEXT] [--json FILE]
 """
 
+import functools
+import itertools
 import sys
+from collections.abc import Callable
 
 import mlx.core as mx
 
 import mlx_steelkit as sk
 from bench import race
+from bench.limits import Aim
 from bench.race import random
 from mlx_steelkit.dispatch.problem import Format
 from mlx_steelkit.runtime.compare import count_wrong
 from mlx_steelkit.runtime.decoding import dequantized
 
 N, K = 14336, 4096
+FEW_ROWS = 64
 FOUR_BITS = Format("affine", 4, 64)
 OTHERS = (
     *(Format("affine", bits, 64) for bits in (1, 2, 3, 5, 6, 8)),
@@ -26,13 +31,32 @@ OTHERS = (
 )
 
 
+def own_dense(m: int, n: int, k: int, copies: int) -> Callable[[], None]:
+    """The peer of a long quantized product. Its weights are four times the size, so two serve."""
+    pairs = [(random(m, k), random(n, k)) for _ in range(min(copies, 2))]
+    mx.eval(pairs)
+    feed = itertools.cycle(pairs)
+
+    def call() -> None:
+        with sk.policy("kit"):
+            mx.eval(sk.linear(*next(feed)))
+
+    return call
+
+
 def product(
-    m: int, format: Format, target: float | None, transpose: bool = True, unpack: bool = False
+    m: int,
+    format: Format,
+    target: float | None,
+    transpose: bool = True,
+    unpack: bool = False,
+    n: int = N,
+    k: int = K,
 ) -> race.Case:
     """With `unpack`, stock writes the weights out first: faster for many rows, at 117 MB more."""
     mode, bits, group = format
     options: dict = {"transpose": transpose, "group_size": group, "bits": bits, "mode": mode}
-    shape = (N, K) if transpose else (K, N)
+    shape = (n, k) if transpose else (k, n)
     stock = {"quantized_matmul": lambda *arrays: mx.quantized_matmul(*arrays, **options)}
     if unpack:
         layout: dict = {"group_size": group, "bits": bits, "mode": mode}
@@ -41,12 +65,14 @@ def product(
         unpacked = mx.compile(lambda *w: dequantized(format, *w).astype(mx.bfloat16))
         stock = {"compiled unpacking, matmul": lambda x, *w: x @ unpacked(*w).T}
     return race.Case(
-        f"{format}{'' if transpose else ' untransposed'} {m}x{N}x{K}{', unpacked' * unpack}",
+        f"{format}{'' if transpose else ' untransposed'} {m}x{n}x{k}{', unpacked' * unpack}",
         target,
-        lambda: (random(m, K), *mx.quantize(random(*shape), group, bits, mode)),
+        lambda: (random(m, k), *mx.quantize(random(*shape), group, bits, mode)),
         lambda *arrays: sk.quantized_matmul(*arrays, **options),
         stock,
         lambda plan, result, *arrays: count_wrong(plan.problem, result, arrays),
+        None if m <= FEW_ROWS else functools.partial(own_dense, m, n, k),
+        aim=Aim(0.75, "bandwidth") if m <= FEW_ROWS else Aim(0.85, "peer"),
     )
 
 
@@ -66,6 +92,7 @@ def sorted_gather(rows: int, experts: int, n: int, k: int, target: float) -> rac
             )
         },
         lambda plan, result, x, w, s, b, i: count_wrong(plan.problem, result, (x, w, i, s, b)),
+        aim=Aim(0.7, "floor"),
     )
 
 

@@ -15,7 +15,8 @@ from typing import Any
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from bench import cuda_peer
+from bench import cuda_peer, limits
+from bench.limits import Aim
 from mlx_steelkit.dispatch.chips import MLX_VERSION, local_chip
 from mlx_steelkit.runtime.timing import in_turns
 
@@ -28,8 +29,10 @@ RESULT_BYTES = 4 * 2**30  # of one round, so that an evaluation's fixed cost is 
 TURN_SECONDS = 0.04  # past this, that cost is lost in any case
 AUTO_SLACK = 1.05
 HEADER = (
-    "| Case | Wall, µs: kit | stock | auto | speed-up | Kernel: kit | stock | PyTorch | speed-up "
-    "| Target | GB/s | Extra KB | Stock's call | Misses |\n" + "|---" * 14 + "|"
+    "| Case | Wall, µs: kit | stock | auto | speed-up | Kernel: kit | stock | peer | speed-up "
+    "| Target | Of the floor | Aim | Reached | Extra KB | Stock's call | Misses |\n"
+    + "|---" * 16
+    + "|"
 )
 
 Function = Callable[..., mx.array]
@@ -45,6 +48,8 @@ class Case:
     count_wrong: Callable[..., int]  # given the plan, the kit's result and the operands
     peer: Callable[[int], Callable[[], None]] | None = None  # given how many copies to rotate
     beats_peer: bool = False  # the kit's kernel time must be under the peer's
+    aim: Aim | None = None  # beyond the target; falling short fails nothing
+    work: Callable[[], float] = lambda: 1  # its FLOPs, over those of the first plan's problem
 
 
 @dataclass
@@ -57,8 +62,14 @@ class Result:
     wall_us: dict[str, float]
     kernel_us: dict[str, float]
     extra_bytes: int
-    moved_bytes: int  # of the operands and the result
+    limits_us: dict[str, float]  # the floor, and the bytes' time at the measured bandwidth
     beats_peer: bool
+    aim: Aim | None
+
+    def against(self, rival: str) -> float:
+        """Its time over the kit's kernel time; NaN where either is unknown."""
+        times = self.kernel_us | self.limits_us
+        return times.get(rival, math.nan) / times.get("kit", math.nan)
 
     def misses(self) -> list[str]:
         wall, kernel, target = self.wall_us, self.kernel_us, self.target or 0
@@ -66,7 +77,7 @@ class Result:
         missed = {
             "wall clock": speedup(wall) < (min(target, 1) if is_short else target),
             "kernel time": is_short and speedup(kernel) < target,
-            "peer": self.beats_peer and kernel.get("kit", 0) >= kernel.get("torch", math.inf),
+            "peer": self.beats_peer and kernel.get("kit", 0) >= kernel.get("peer", math.inf),
             "auto": wall["auto"] > AUTO_SLACK * min(wall["kit"], wall["stock"]),
         }
         return [name for name, is_missed in missed.items() if is_missed]
@@ -132,12 +143,16 @@ def measure(case: Case) -> Result:
             for name, function in (("kit", case.kit), ("stock", stock))
         }
         with sk.policy("kit"):
-            peer = {"torch": case.peer(len(copies))} if case.peer else {}
+            peer = {"peer": case.peer(len(copies))} if case.peer else {}
             kernel = cuda_peer.kernel_times(calls | peer)
     wall = {name: 1e6 * value for name, value in seconds.items()}
     auto = f"{chosen.layer}: {chosen.reason}"
-    figures = (wall, kernel, extra, size + result_bytes)
-    return Result(case.name, case.target, str(plan), baseline, auto, *figures, case.beats_peer)
+    least = {
+        "floor": limits.floor_us(plan, case.work()),
+        "bandwidth": limits.moved_bytes(plan) / limits.bandwidth(),
+    }
+    figures = (wall, kernel, extra, least, case.beats_peer, case.aim)
+    return Result(case.name, case.target, str(plan), baseline, auto, *figures)
 
 
 def extra_bytes(function: Callable[[], list[mx.array]]) -> int:
@@ -154,9 +169,11 @@ def line(result: Result) -> str:
     wall, kernel = result.wall_us, result.kernel_us
     cells = [result.name, *(f"{wall[name]:.1f}" for name in ("kit", "stock", "auto"))]
     cells.append(f"{speedup(wall):.2f}")
-    cells += [f"{kernel[name]:.1f}" if name in kernel else "" for name in ("kit", "stock", "torch")]
+    cells += [f"{kernel[name]:.1f}" if name in kernel else "" for name in ("kit", "stock", "peer")]
     cells += [f"{speedup(kernel):.2f}", str(result.target or "")]
-    cells.append(f"{result.moved_bytes / kernel.get('kit', wall['kit']) / 1e3:.0f}")
+    cells.append(f"{result.against('floor'):.0%}")
+    aim = result.aim
+    cells += [f"{aim.least} x {aim.rival}", f"{result.against(aim.rival):.2f}"] if aim else [""] * 2
     cells += [str(round(result.extra_bytes / 1024)), result.baseline, ", ".join(result.misses())]
     return "| " + " | ".join(cells) + " |"
 
