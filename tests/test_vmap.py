@@ -1,6 +1,5 @@
 """vmap of the products, alone and with gradients."""
 
-
 import mlx.core as mx
 import numpy as np
 import pytest
