@@ -25,7 +25,8 @@ def search(
     """Tries up to `budget` schedules. `step` hears of each one."""
     defaults = planner.plans(trials.bounded(problem), chip)
     arguments = trials.fresh_arguments(defaults[0])
-    queue = schedules.starting_points(defaults)
+    starts = schedules.starting_points(defaults)
+    queue = list(starts)
     tried: set[Schedule] = set()
     first = best = None
     failure = ""
@@ -45,8 +46,7 @@ def search(
             if seconds["new"] * _MIN_GAIN > seconds["best"]:
                 continue
         first, best = first or plan, plan
-        starts = [each for each in queue if each in schedules.starting_points(defaults)]
-        queue = starts + schedules.neighbours(plan)
+        queue = [each for each in queue if each in starts] + schedules.neighbours(plan)
     if first is None or best is None:
         raise RuntimeError(f"no kit kernel for {problem} passed its check: {failure}")
 
