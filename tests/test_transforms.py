@@ -315,7 +315,27 @@ def test_training_a_module(target, tokens, checkpointed):
         np.testing.assert_allclose(f64(found[name]), f64(wanted), rtol=0, atol=1e-5 * scale)
 
 
-@on("m3-max", gpu=False)
+@pytest.mark.parametrize(
+    "target", [pytest.param(LAZY, id="lazy"), pytest.param(GPU, id="gpu", marks=needs_gpu)]
+)
+@pytest.mark.parametrize(
+    "case",
+    ["linear", "addmm", "float masks", "gather both", "segmented", "experts", "affine", "lora"],
+)
+def test_a_wide_results_gradients_stay_on_16_bit_kernels(target, case):
+    kit, plain, shapes, _ = EVERY[case]
+    arrays = whole_numbers(shapes, dtype=mx.float16)
+    with target.kit() as plans:
+        mx.eval(found := gradient(functools.partial(kit, out_dtype=mx.float32))(*arrays))
+    assert len(plans) > 2 and {plan.problem.dtype for plan in plans} == {"float16"}
+    with mx.stream(mx.cpu):
+        expected = gradient(plain)(*(x.astype(mx.float32) for x in arrays))
+        for result, wanted in zip(found, expected, strict=True):
+            assert result.dtype == mx.float16
+            np.testing.assert_array_equal(f64(result), f64(wanted))
+
+
+@on("m3-max")
 @pytest.mark.parametrize("epilogue", [None, mx.abs])
 @pytest.mark.parametrize(("value", "loss_scale"), [(1.0, 2.0**-26), (2.0**-14, 2.0**17)])
 def test_a_wide_results_cotangent_is_not_narrowed_to_float16(target, epilogue, value, loss_scale):

@@ -145,10 +145,10 @@ def adapting(rows, sides, packed, indices=None, **options):
             bias, left, right, *floats = arrays[i * len(each) : (i + 1) * len(each)]
             yield join(w, *floats) if packed else floats[0], bias, (left, right)
 
-    def kit(x, *arrays):
+    def kit(x, *arrays, **fused):
         (w, bias, lora), *up = by_side(arrays, Packed.kit)
         if not up:
-            return sk.linear(x, w, bias, lora=lora, indices=indices, **options)
+            return sk.linear(x, w, bias, lora=lora, indices=indices, **options, **fused)
         named = {"gate_bias": bias, "gate_lora": lora, "up_bias": up[0][1], "up_lora": up[0][2]}
         return sk.gated_linear(x, w, up[0][0], activation=glu, indices=indices, **named, **options)
 

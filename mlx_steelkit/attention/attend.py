@@ -1,6 +1,7 @@
 """What both attention ops end in: Call -> Plan -> launch."""
 
 from collections.abc import Mapping, Sequence
+from threading import get_ident
 
 import mlx.core as mx
 
@@ -11,7 +12,7 @@ from mlx_steelkit.attention.route import Prepared, prepare
 from mlx_steelkit.attention.rules import Differentiable
 from mlx_steelkit.attention.unfused import Arrays, Unfused
 from mlx_steelkit.ops.arguments import signature_of
-from mlx_steelkit.runtime import routing
+from mlx_steelkit.runtime import routing, warm
 from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.tracer.tracers import is_followed
 
@@ -24,18 +25,13 @@ def attend(
     kinds: mx.array | None = None,
 ) -> list[mx.array]:
     """The result, and perhaps the statistics. `kinds` are a block mask's."""
-    signature, followed = signature_of(call, arrays), list(arrays)
-    obstacle = None
-    for each in functions.values() if functions else ():
-        followed += (each.offset, *each.arguments)
-        obstacle = obstacle or each.traced.obstacle
-    traced = is_followed(*followed)
-    if obstacle:
-        problem = describe(call, signature)
-        plan = routing.without_kernel(problem, route, obstacle)
-        prepared = Prepared(plan, problem, steps(call, signature, problem), None, problem.value_dim)
-    else:
-        prepared = prepare(call, route, signature, mx.default_device().type is mx.gpu, traced)
+    prepared: Prepared | None = None
+    if not functions:
+        table = warm.table_for(get_ident(), call, route)
+        prepared = table.get(arrays) or _first(table, call, route, arrays)
+    traced = False
+    if prepared is None:
+        prepared, traced = _prepared(call, route, arrays, functions or {})
     if route.session:
         route.session.record(prepared.plan)
 
@@ -53,6 +49,30 @@ def attend(
     if prepared.problem.value_dim != prepared.value_dim:
         results[0] = results[0][..., : prepared.value_dim]
     return results
+
+
+def _first(
+    table: warm.Table[Prepared], call: Call, route: Route, arrays: Sequence[mx.array]
+) -> Prepared | None:
+    signature, on_gpu = signature_of(call, arrays), mx.default_device().type is mx.gpu
+    return table.add(arrays, lambda: prepare(call, route, signature, on_gpu, False))
+
+
+def _prepared(
+    call: Call, route: Route, arrays: Sequence[mx.array], functions: Mapping[str, Bound]
+) -> tuple[Prepared, bool]:
+    """And whether a transform is following the call."""
+    signature, followed = signature_of(call, arrays), list(arrays)
+    obstacle = None
+    for each in functions.values():
+        followed += (each.offset, *each.arguments)
+        obstacle = obstacle or each.traced.obstacle
+    traced = is_followed(*followed)
+    if not obstacle:
+        return prepare(call, route, signature, mx.default_device().type is mx.gpu, traced), traced
+    problem = describe(call, signature)
+    plan = routing.without_kernel(problem, route, obstacle)
+    return Prepared(plan, problem, steps(call, signature, problem), None, problem.value_dim), traced
 
 
 def _with_derivatives(

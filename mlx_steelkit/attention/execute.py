@@ -16,6 +16,7 @@ from mlx_steelkit.runtime.launchers import (
     MIN_DEVICE_SIZE,
     configured,
     in_device_space,
+    replayed,
     threadgroups,
 )
 
@@ -29,7 +30,10 @@ def _settings(scale: float, softcap: float, reach: tuple[int, int]) -> mx.array:
 
 
 def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) -> Executor:
-    """`run` sends the kernels to the simulator. `poison` fills their outputs with NaN first."""
+    """Takes a block mask as its lists.
+
+    `run` sends the kernels to the simulator. `poison` fills their outputs with NaN first.
+    """
     assert plan.tile is not None and plan.chip is not None
     problem, variant = plan.problem, variant_of(plan)
     sources = kernels(variant)
@@ -48,16 +52,10 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
         lifted = [
             i for i, name in enumerate(source.inputs) if name in small and not variant.is_cuda
         ]
-        listed = "blocks" in source.inputs and (
-            list(source.inputs).index("blocks"),
-            lists.Layout.of(plan),
-        )
         count = len(source.outputs) - ("maps" in source.outputs)
 
         def bound(*arrays: mx.array) -> list[mx.array]:
             inputs = [arrays[place] for place in places]
-            if listed:
-                inputs[listed[0]] = lists.listed(inputs[listed[0]], listed[1])
             for i in lifted:
                 inputs[i] = in_device_space(inputs[i])
             return launch(inputs=inputs)[:count]
@@ -74,7 +72,7 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
 
 
 def launched(plan: Plan, run: sim.Run | None = None, poison: bool = False) -> Executor:
-    """The same, with results by head, and for a mask that has yet to be broadcast."""
+    """The same, with results by head, for a mask that has yet to be broadcast or listed."""
     problem, launch = plan.problem, executor(plan, run=run, poison=poison)
     mask_at = problem.mask and list(problem.operands()).index("mask")
     scores = (problem.batch, problem.heads, problem.queries, problem.keys)
@@ -89,4 +87,9 @@ def launched(plan: Plan, run: sim.Run | None = None, poison: bool = False) -> Ex
             results[i] = results[i].swapaxes(1, 2)
         return results
 
-    return function
+    replay = replayed(function, run)
+    if problem.blocks is None:
+        return replay
+    # A mask's lists are made once, so they stay out of the replayed graph.
+    at, layout = list(problem.operands()).index("blocks"), lists.Layout.of(plan)
+    return lambda *arrays: replay(*arrays[:at], lists.listed(arrays[at], layout), *arrays[at + 1 :])

@@ -45,9 +45,9 @@ class Call(NamedTuple):
     program: Program | None = None
     format: Format | None = None
 
-    def gradient_dtype(self, dtype: mx.Dtype) -> mx.Dtype:
-        """What the backward pass multiplies an operand of `dtype` in."""
-        return mx.float32 if self.wide and dtype == mx.float16 else dtype
+    def outranges(self, dtype: str) -> bool:
+        """Whether a cotangent may be too large or too small for a product in `dtype`."""
+        return self.wide and dtype == "float16"
 
     def name(self, role: str) -> str:
         """What the op's caller knows an array as."""

@@ -6,6 +6,7 @@ product computed again in float32.
 
 import functools
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import Any, cast
 
 import mlx.core as mx
@@ -21,14 +22,14 @@ from mlx_steelkit.ops.arguments import (
 )
 from mlx_steelkit.ops.call import Call, Stream, given
 from mlx_steelkit.ops.derivatives import gradients_of, tangents_of
-from mlx_steelkit.ops.product import form_of, prepare_on, product
+from mlx_steelkit.ops.product import Prepared, form_of, prepare_on, product
 from mlx_steelkit.ops.rules import with_fixed_codes
-from mlx_steelkit.runtime import routing, stock
+from mlx_steelkit.runtime import routing, stock, warm
 from mlx_steelkit.runtime.context import Route, current_route
 from mlx_steelkit.tracer.captures import is_known_pure
 from mlx_steelkit.tracer.graph import checked_result
 from mlx_steelkit.tracer.trace import Trace, trace, widened
-from mlx_steelkit.tracer.tracers import any_traced, is_followed
+from mlx_steelkit.tracer.tracers import is_followed
 
 Epilogue = Callable[..., mx.array]
 
@@ -51,6 +52,12 @@ def run(
     has_none = type(operands) is tuple and not operands
     checked = () if has_none else checked_operands(call.op, operands)
     route = current_route()
+    if stream is None and not checked and (function is None or is_known_pure(function)):
+        table = warm.table_for(get_ident(), call, route, function)
+        if prepared := table.get(arrays) or _first(table, call, route, function, arrays):
+            if route.session:
+                route.session.record(prepared.plan)
+            return prepared.untraced(*arrays)
     if function is None:
         if checked:
             raise ValueError(
@@ -60,21 +67,26 @@ def run(
     if stream is not None:
         with mx.stream(stream):
             return _fused(call, route, stream, arrays, function, checked)
-    if not checked and is_known_pure(function):
-        signature = signature_of(call, arrays)
-        if (compiled_in := _compiled_in(call, signature, function)) and not any_traced(*arrays):
-            plan, launch = prepare_on(compiled_in, route, signature, None)
-            if route.session:
-                route.session.record(plan)
-            return launch(*arrays)
     return _fused(call, route, None, arrays, function, checked)
 
 
-@functools.lru_cache(maxsize=2048)
-def _compiled_in(call: Call, signature: Signature, function: Epilogue) -> Call | None:
-    """The call with an unchanging function as its program, if that has no inputs."""
-    program = _traced(call, signature, function, ())[0].program
-    return call._replace(program=program) if program and not program.inputs else None
+def _first(
+    table: warm.Table[Prepared],
+    call: Call,
+    route: Route,
+    function: Epilogue | None,
+    arrays: Sequence[mx.array],
+) -> Prepared | None:
+    """Enters the call in the table, unless it is traced or its unchanging function has inputs."""
+    signature = signature_of(call, arrays)
+
+    def prepared() -> Prepared | None:
+        program = function and _traced(call, signature, function, ())[0].program
+        if function and (not program or program.inputs):
+            return None
+        return prepare_on(call._replace(program=program), route, signature, None)
+
+    return table.add(arrays, prepared)
 
 
 def _traced(
@@ -116,18 +128,19 @@ def _fused(
     else:
         inputs = traced.inputs(arguments)
         signature += tuple([(x.shape, x.dtype) for x in inputs])
-        plan, launch = prepare_on(call._replace(program=traced.program), route, signature, stream)
+        whole = call._replace(program=traced.program)
+        plan, launch, untraced = prepare_on(whole, route, signature, stream)
     if route.session:
         route.session.record(plan)
 
     if traced.program and not is_followed(*arrays, *arguments):
-        return launch(*arrays, *inputs)
+        return untraced(*arrays, *inputs)
     if plan.schedule is None or (route.session and route.session.dry):
         working = dtype_named(stock.working_dtype(problem))
         return unfused(_sums(call, _STOCK, stream, working, *arrays))
     count = len(arrays)
     fused = mx.custom_function(lambda *xs: launch(*xs[:count], *traced.inputs(xs[count:])))
-    working = call.gradient_dtype(dtype_named(problem.dtype))
+    working = mx.float32 if call.outranges(problem.dtype) else dtype_named(problem.dtype)
     _add_rules(fused, call, route, stream, traced, working, dtype)
     return cast(mx.array, fused(*with_fixed_codes(call, arrays), *arguments))
 

@@ -50,6 +50,14 @@ def _transposed(x: mx.array) -> mx.array:
     return x.swapaxes(-1, -2)
 
 
+def _into_float16s_range(x: mx.array) -> mx.array:
+    """The power of two that brings the largest finite element to between 2^14 and 2^15."""
+    x = mx.stop_gradient(x).astype(mx.float32)
+    largest = mx.where(mx.isfinite(x), mx.abs(x), 0).max()
+    exponent = (largest.view(mx.int32) >> 23) - 127
+    return ((mx.minimum(14 - exponent, 100) + 127) << 23).view(mx.float32)
+
+
 class Backward:
     def __init__(
         self, call: Call, problem: Gemm, reenter: Reenter, arrays: Arrays, cotangent: mx.array
@@ -57,6 +65,14 @@ class Backward:
         self.call, self.problem, self.reenter, self.arrays = call, problem, reenter, arrays
         self.a, self.b = arrays["a"], arrays["b"]
         self.b_transposed = self.b if call.weight else _transposed(self.b)
+        self.cotangent = cotangent
+        if call.outranges(problem.dtype) and cotangent.size:
+            # Every term is linear in G and in one product, whose float32 sums undo the factor.
+            factor = _into_float16s_range(cotangent)
+            cotangent = cotangent * factor
+            self.reenter = lambda inner, *xs: (
+                reenter(inner._replace(out_dtype=mx.float32, wide=True), *xs) / factor
+            )
         self.g = cotangent.astype(self.a.dtype)
         # A quantized B's gradient is summed further, over each group.
         self.b_dtype = mx.float32 if call.format else None
@@ -138,7 +154,7 @@ class Backward:
         if self.problem.addend == "column":
             found["c"] = scaled_product(_MATMUL, self.reenter, beta, self._ones(len(rows)), rows)
         elif self.problem.addend:
-            found["c"] = scaled(g, beta)
+            found["c"] = scaled(self.cotangent, beta)
         return found
 
     def _masked(self, block: int) -> Arrays:

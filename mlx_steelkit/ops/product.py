@@ -1,6 +1,6 @@
 """The product behind every op: Call -> Plan -> launch.
 
-A warm call is one cache look-up. All the rest happens once for each combination of shapes.
+All but the launch happens once for each combination of shapes.
 """
 
 import functools
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dispatch.problem import Shape
 from mlx_steelkit.ops import rules
 from mlx_steelkit.ops.arguments import Signature, signature_of
 from mlx_steelkit.ops.call import Call, Stream
@@ -18,6 +19,7 @@ from mlx_steelkit.ops.shapes import describe
 from mlx_steelkit.runtime import routing, stock
 from mlx_steelkit.runtime.context import Route, Session
 from mlx_steelkit.runtime.execute import executor
+from mlx_steelkit.runtime.launchers import replayed
 
 Function = Callable[..., mx.array]
 
@@ -25,6 +27,7 @@ Function = Callable[..., mx.array]
 class Prepared(NamedTuple):
     plan: Plan
     function: Function  # takes the arrays as the caller gave them
+    untraced: Function  # the same but quicker, for arrays that no transform is following
 
 
 class _StreamKey(str):
@@ -36,11 +39,11 @@ class _StreamKey(str):
 def product(call: Call, route: Route, stream: Stream, *arrays: mx.array) -> mx.array:
     signature = signature_of(call, arrays)
     if stream is None:
-        plan, function = prepare(call, route, signature, mx.default_device().type is mx.gpu)
+        plan, function, _ = prepare(call, route, signature, mx.default_device().type is mx.gpu)
         result = function(*arrays)
     else:
         with mx.stream(stream):
-            plan, function = prepare_on(call, route, signature, stream)
+            plan, function, _ = prepare_on(call, route, signature, stream)
             result = function(*arrays)
     if route.session:
         route.session.record(plan)
@@ -64,16 +67,27 @@ def prepare(
     call: Call, route: Route, signature: Signature, on_gpu: bool, stream: _StreamKey | None = None
 ) -> Prepared:
     form = form_of(call, signature)
-    problem, dry = form.problem, route.session is not None and route.session.dry
-    build = functools.partial(_build, call, route, stream.stream if stream else None)
-    plan = routing.choose(problem, route, on_gpu, None if dry else build)
+    problem, session = form.problem, route.session or Session()
+    build = functools.partial(_contestant, call, session)
+    plan = routing.choose(problem, route, on_gpu, None if session.dry else build)
 
-    running = plan.as_stock("a dry run") if dry else plan
-    function = build(running)
+    running = plan.as_stock("a dry run") if session.dry else plan
+    function, untraced = (_launch(call, session, running, shape) for shape in (None, form.result))
+    # A program's rules come from its function.
+    if _has_rules(running) and not problem.program:
+        where = stream.stream if stream else None
+        function = rules.differentiable(
+            function, call, problem, lambda inner, *arrays: product(inner, route, where, *arrays)
+        )
     reshapes = any(form.steps) or form.result != (*problem.batch, problem.m, problem.n)
     if reshapes and not _is_plain_stock(running):
         function = functools.partial(_normalizing, function, form)
-    return Prepared(plan, function)
+        untraced = functools.partial(_normalizing, untraced, form)
+    # Compiling would join a cast to the broadcast after it, and write that out.
+    casts = any(name == "astype" for steps in form.steps for name, _ in steps)
+    if running.schedule and not casts:
+        untraced = replayed(untraced, session.run)
+    return Prepared(plan, function, untraced)
 
 
 def _is_plain_stock(plan: Plan) -> bool:
@@ -97,28 +111,27 @@ def _normalizing(function: Function, form: Form, *arrays: mx.array) -> mx.array:
     return result if result.shape == form.result else result.reshape(form.result)
 
 
-def _build(call: Call, route: Route, stream: Stream, plan: Plan) -> Function:
-    """Takes the problem's operands."""
-    problem, session = plan.problem, route.session or Session()
+def _launch(call: Call, session: Session, plan: Plan, shape: Shape | None = None) -> Function:
+    """Takes the problem's operands. A kit kernel's result comes in `shape`, if there is one."""
     if _is_plain_stock(plan):
         return stock.dense(call.weight, call.alpha, call.beta)
     if plan.schedule:
-        launch = executor(plan, call.alpha, call.beta, run=session.run, poison=session.poison)
-    else:
-        launch = stock.composition(problem, call.alpha, call.beta)
-    # A program's rules come from its function.
-    if problem.program or not _has_rules(plan):
-        return launch
-    return rules.differentiable(
-        launch, call, problem, lambda inner, *arrays: product(inner, route, stream, *arrays)
-    )
+        run, poison = session.run, session.poison
+        return executor(plan, call.alpha, call.beta, run=run, poison=poison, shape=shape)
+    return stock.composition(plan.problem, call.alpha, call.beta)
+
+
+def _contestant(call: Call, session: Session, plan: Plan) -> Function:
+    """The launch as a warm call makes it."""
+    launch = _launch(call, session, plan)
+    return replayed(launch, session.run) if plan.schedule else launch
 
 
 def as_function(plan: Plan) -> Function:
     """What a call runs under `plan`, on the problem's own operands."""
     problem = plan.problem
     call = Call(plan.op, tuple(problem.operands()), problem.weight, format=problem.format)
-    return _build(call, Route("kit"), None, plan)
+    return _contestant(call, Session(), plan)
 
 
 def forget_plans() -> None:

@@ -29,10 +29,7 @@ def differentiable(launch: Function, call: Call, problem: Gemm, reenter: Reenter
         return dict(zip(call.roles, arrays, strict=True))
 
     def vjp(primals: Sequence[mx.array], cotangent: mx.array, _: object) -> tuple[mx.array, ...]:
-        factors = primals
-        if problem.dtype == "float16":
-            factors = [x.astype(call.gradient_dtype(x.dtype)) for x in primals]
-        found = Backward(call, problem, reenter, named(factors), cotangent).gradients()
+        found = Backward(call, problem, reenter, named(primals), cotangent).gradients()
         # MLX wants one for every input, and would shift the rest to fill a gap.
         return tuple(
             found[role].astype(x.dtype) if role in found else mx.zeros_like(x)

@@ -30,8 +30,12 @@ def executor(
     *,
     run: sim.Run | None = None,
     poison: bool = False,
+    shape: Shape | None = None,
 ) -> Executor:
-    """`run` sends the kernels to the simulator. `poison` fills their outputs with NaN first."""
+    """`run` sends the kernels to the simulator. `poison` fills their outputs with NaN first.
+
+    `shape` is the result's, if not the problem's own. That saves a reshape.
+    """
     assert plan.tile is not None and plan.chip is not None
     problem, variant = plan.problem, variant_of(plan)
     sources = kernels(variant)
@@ -62,7 +66,7 @@ def executor(
 
     cores = plan.chip.cores if variant.is_persistent else None
     groups = threadgroups(problem.tiles(plan.tile), plan.parts, cores)
-    result = (*problem.batch, problem.m, problem.n)
+    result = shape or (*problem.batch, problem.m, problem.n)
     if problem.sorting:
         shapes["table"] = (1 + 3 * problem.row_tiles(plan.tile.bm),)
         first, second = bind(sources[0], shapes["table"], (1, 1)), bind(sources[1], result, groups)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
@@ -12,10 +12,11 @@ from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Shape
 from mlx_steelkit.dtypes import dtype_named
-from mlx_steelkit.runtime import cache
+from mlx_steelkit.runtime import cache, warm
 
 # Takes the keywords of a `mx.fast.metal_kernel` call.
 Launcher = Callable[..., list[mx.array]]
+Result = TypeVar("Result")
 
 # A Metal grid counts threads in int32. Past this many, threadgroups take several tiles each.
 MAX_THREADGROUPS = 2**20
@@ -49,6 +50,12 @@ def configured(
         threadgroup=(source.threads, 1, 1),
         **({"init_value": math.nan} if fills else {}),
     )
+
+
+def replayed(launches: Callable[..., Result], run: sim.Run | None) -> Callable[..., Result]:
+    """MLX writes a kernel's source out on every call, but not when it replays a graph."""
+    is_simulated = run is not None or mx.fast.metal_kernel is sim.metal_kernel
+    return launches if is_simulated else warm.compiled(launches)
 
 
 def in_device_space(x: mx.array) -> mx.array:

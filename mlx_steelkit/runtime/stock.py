@@ -1,7 +1,6 @@
 """A problem in MLX's own operations: the stock route, and what kit kernels are checked against."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -16,9 +15,8 @@ from mlx_steelkit.dispatch.problem import (
     Segmenting,
 )
 from mlx_steelkit.dtypes import dtype_named
+from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.decoding import dequantized
-
-_serials = itertools.count()
 
 
 def dense(weight: bool, alpha: float = 1.0, beta: float = 1.0) -> Callable[..., mx.array]:
@@ -86,16 +84,11 @@ def working_dtype(problem: Gemm) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _tail(form: Gemm, compiled: bool) -> Callable[..., mx.array]:
-    def tail(found: list[mx.array], inputs: list[mx.array], _: int = 0) -> mx.array:
+    def tail(found: list[mx.array], inputs: list[mx.array]) -> mx.array:
         assert form.program is not None
         return form.program.evaluate(found, inputs).astype(dtype_named(form.result_dtype))
 
-    if not compiled:
-        return tail
-    # MLX knows a compiled function by its address, and forgets a freed one in only one thread.
-    # Without a constant of its own, the next tail at that address would replay the old one's graph.
-    function, serial = mx.compile(tail), next(_serials)
-    return lambda found, inputs: function(found, inputs, serial)
+    return warm.compiled(tail) if compiled else tail
 
 
 def sums(

@@ -1,0 +1,66 @@
+"""What keeps a warm call short. Both parts have `mx.compile` do in C++ what is slow in Python."""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import mlx.core as mx
+
+from mlx_steelkit.runtime import routing
+
+Known = TypeVar("Known")
+Result = TypeVar("Result")
+
+# MLX searches a compiled function's entries one by one.
+_MAX_ENTRIES = 64
+
+_serials = itertools.count()
+
+
+def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Replays the graph that `function` built, unless an argument is being traced."""
+    # MLX knows a compiled function by its address, and forgets a freed one in only one thread.
+    # Without a constant of its own, the next one at that address would replay the old graph.
+    return functools.partial(mx.compile(lambda _, *arrays: function(*arrays)), next(_serials))
+
+
+class Table(Generic[Known]):
+    """By shapes, dtypes and the default stream, for arrays that no transform is following.
+
+    A compiled function returns the same number while those stay the same, and for a tracer a new
+    one each time. MLX holds only the numbers: freeing a compiled function there would deadlock.
+    """
+
+    def __init__(self) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
+        self._number = mx.compile(lambda *_: next(_serials))
+        self._known: dict[int, Known | None] = {}
+
+    def get(self, arrays: Sequence[object]) -> Known | None:
+        for x in arrays:
+            if type(x) is not mx.array:
+                return None
+        return self._known.get(self._number(*arrays))
+
+    def add(self, arrays: Sequence[mx.array], make: Callable[[], Known | None]) -> Known | None:
+        """None, with no call of `make`, if the arrays are being traced."""
+        if len(self._known) >= _MAX_ENTRIES:
+            self._clear()
+        number = self._number(*arrays)
+        if number != self._number(*arrays):
+            return None
+        self._known[number] = None  # it counts, even if `make` raises
+        self._known[number] = known = make()
+        return known
+
+
+@functools.lru_cache(maxsize=256)
+def table_for(thread: int, *key: Hashable) -> Table[Any]:
+    """Each thread has its own, as it has its own compiled graphs."""
+    return Table()
+
+
+routing.forgetters.append(table_for.cache_clear)
