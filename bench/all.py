@@ -36,7 +36,7 @@ OPS = (*gemm.CASES, *fusions.CASES, *quantized.CASES, *attention.CASES)
 GROUPS = (
     r"^(?!16x|64x).* linear$",
     r"^\d",
-    "^gelu|^swiglu",
+    "^gelu|^swiglu|^lora",
     "^masked|^segmented",
     "sorted gather",
     r"^affine4g64 \d",

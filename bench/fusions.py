@@ -60,6 +60,21 @@ def swiglu(m: int, n: int, k: int, target: float | None) -> race.Case:
     )
 
 
+def lora(m: int, n: int, k: int, rank: int) -> race.Case:
+    return race.Case(
+        f"lora {m}x{n}x{k}, rank {rank}",
+        None,
+        lambda: (random(m, k), random(n, k), random(m, rank), random(rank, n)),
+        lambda x, w, *factors: sk.linear(x, w, lora=factors),
+        {
+            "two matmuls, add": lambda x, w, x_a, b: x @ w.T + x_a @ b,
+            "matmul, addmm": lambda x, w, x_a, b: mx.addmm(x_a @ b, x, w.T),
+        },
+        _count_wrong,
+        aim=Aim(1, "stock"),
+    )
+
+
 def masked(size: int, density: float, baseline: str, target: float) -> race.Case:
     blocks = size // 64
 
@@ -122,6 +137,7 @@ CASES = (
     gelu(16384, 3072, 768, 1.3),
     swiglu(2048, 14336, 4096, 1.1),
     swiglu(8192, 1536, 576, 1.7),
+    lora(2048, 14336, 4096, 8),
     masked(4096, 0.25, "block_masked_mm", 3),
     masked(4096, 0.25, "multiply, matmul", 3),
     segmented(1024, 1024, 16384, 32, 3),

@@ -15,6 +15,8 @@
 #define STEELKIT_UNROLL _Pragma("unroll")
 #define STEELKIT_ROLLED _Pragma("unroll 1")
 #define STEELKIT_STREAMING _Pragma("unroll 4")
+#define STEELKIT_PRAGMA(text) _Pragma(#text)
+#define STEELKIT_SHARING(count) STEELKIT_PRAGMA(unroll((count) <= 16 ? 16 : 4))
 #define STEELKIT_RUN_ALIGNMENT(T, N) (sizeof(T) * (N))
 
 #define threadgroup_position_in_grid blockIdx

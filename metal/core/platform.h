@@ -15,6 +15,8 @@
 #define STEELKIT_ROLLED _Pragma("clang loop unroll(disable)")
 // A loop bound by memory latency. Apple's GPUs hide it with occupancy, and have 12 KB for code.
 #define STEELKIT_STREAMING STEELKIT_ROLLED
+// The same, for `count` steps whose loads its other copies repeat. Unrolled, they would share them.
+#define STEELKIT_SHARING(count) STEELKIT_ROLLED
 // Apple's GPUs load a run of elements from any element's address.
 #define STEELKIT_RUN_ALIGNMENT(T, N) sizeof(T)
 #endif

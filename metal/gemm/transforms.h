@@ -64,7 +64,7 @@ struct TransformLowRank {
     const device L* row = left.matrix(at.batch).at(at.row, 0);
     const device R* column = right.at(0, at.col) + greater(at.choice, 0) * expert_stride;
     float update = 0;
-    STEELKIT_STREAMING
+    STEELKIT_SHARING(Rank)
     for (int i = 0; i < Rank; ++i, row += left.first.col_stride, column += right.row_stride) {
       update += float(*row) * float(*column);
     }
