@@ -22,7 +22,7 @@ class Patched:
     """Marks a class that `patch` made. Its last base is the class that it replaced."""
 
     _change: str
-    _steelkit_declined: object = None
+    _steelkit_last: Any = (None, None)  # see `hedging.unless_declined`
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         """Pickle cannot find the class by name. Where it was never made, the original serves."""
@@ -31,7 +31,7 @@ class Patched:
 
 
 # The attributes that a patched module may gain.
-LEARNT, DECLINED = GAINED = "_steelkit", "_steelkit_declined"
+LEARNT, LAST = GAINED = "_steelkit", "_steelkit_last"
 
 _made: dict[tuple[type, str], type] = {}
 

@@ -10,12 +10,16 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_steelkit.integrations.classes import DECLINED, Method
+from mlx_steelkit.integrations.classes import LAST, Method
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.context import Route, current_route, explain
 
+Attempt = Callable[..., mx.array | None]
+# From a module, and a call's arguments after `x`.
+Shortener = Callable[..., Attempt | None]
+
 FEW_ROWS = 32
-_HOST_US = 4.0  # that an op's Python takes, beyond the call that was timed
+_HOST_US = 8.0  # that the kit adds to a call where the host sets the pace
 _MAX_KNOWN = 4096
 _AUTO = Route("auto")
 
@@ -47,10 +51,11 @@ def pays(x: mx.array, key: Hashable, call: Callable[[], mx.array], rows: int | N
     return known
 
 
-def unless_declined(own: Method, attempt: Callable[..., mx.array | None]) -> Method:
+def unless_declined(own: Method, attempt: Attempt, shorten: Shortener | None = None) -> Method:
     """`attempt` gives the kit's result, or None to have the module's own method run.
 
-    Even asking takes a microsecond, so a module remembers the last few rows that it declined.
+    Even asking takes microseconds, so a module remembers how it served its last call: by its own
+    method, or by the short cut that `shorten` made, which gives None once it no longer applies.
     """
     name = own.__code__.co_varnames[1]
 
@@ -60,12 +65,16 @@ def unless_declined(own: Method, attempt: Callable[..., mx.array | None]) -> Met
         if not isinstance(x, mx.array):
             return own(self, x, *args, **kwargs)
         call = x.shape, x.dtype, current_route()
-        if call != self._steelkit_declined:
-            if (result := attempt(self, x, *args, **kwargs)) is not None:
-                return result
+        last, again = self._steelkit_last
+        if call == last and (result := again(self, x, *args, **kwargs)) is not None:
+            return result
+        if (result := attempt(self, x, *args, **kwargs)) is None:
             if call[2] == _AUTO and _rows(x) <= FEW_ROWS:
-                vars(self)[DECLINED] = call
-        return own(self, x, *args, **kwargs)
+                vars(self)[LAST] = call, own
+            return own(self, x, *args, **kwargs)
+        if shorten and call[2] == _AUTO and (again := shorten(self, *args, **kwargs)):
+            vars(self)[LAST] = call, again
+        return result
 
     return method
 

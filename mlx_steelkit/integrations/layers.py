@@ -1,12 +1,14 @@
 """Layers that are one product: linears, tied heads, experts' linears, shards and LoRA."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.nn.layers.distributed import sum_gradients
 
+from mlx_steelkit.integrations import shortcuts
 from mlx_steelkit.integrations.classes import (
     Change,
     Method,
@@ -15,8 +17,9 @@ from mlx_steelkit.integrations.classes import (
     require_inherited,
     stock_class,
 )
-from mlx_steelkit.integrations.hedging import is_allowed, pays, unless_declined
-from mlx_steelkit.ops.layers import LoRA, Weight, linear
+from mlx_steelkit.integrations.hedging import Attempt, Shortener, is_allowed, pays, unless_declined
+from mlx_steelkit.ops.fused import Epilogue
+from mlx_steelkit.ops.layers import LoRA, Weight, linear, linear_call
 from mlx_steelkit.ops.weights import Quantized
 
 _LINEAR = (nn.Linear, nn.QuantizedLinear)
@@ -109,16 +112,28 @@ def change_for(module: nn.Module) -> Change | None:
     return None
 
 
-def _hedged(kit: Method) -> Method:
+def _hedged(kit: Method, shorten: Shortener | None = None) -> Method:
     """Makes the replacement for a layer's own method, which runs when the kit does not pay."""
 
     def attempt(layer: Any, x: mx.array) -> mx.array | None:
         return kit(layer, x) if pays(x, layer["weight"].shape, lambda: kit(layer, x)) else None
 
-    return functools.partial(unless_declined, attempt=attempt)
+    return functools.partial(unless_declined, attempt=attempt, shorten=shorten)
 
 
-@_hedged
+def shortcut_of(
+    layer: Any, indices: mx.array | None = None, function: Epilogue | None = None
+) -> Callable[..., mx.array]:
+    call, _ = linear_call(weight_of(layer), layer.get("bias"), None, indices, False)
+    return shortcuts.product(call, function)
+
+
+def _shortened(layer: Any) -> Attempt:
+    is_unchanged, product = shortcuts.unchanged(layer), shortcut_of(layer)
+    return lambda layer, x: product(x, (layer,)) if is_unchanged(layer) else None
+
+
+@functools.partial(_hedged, shorten=_shortened)
 def _linear(layer: Any, x: mx.array) -> mx.array:
     return linear(x, weight_of(layer), layer.get("bias"))
 

@@ -3,14 +3,15 @@
 A module looks at its layers on every call, and runs its own code if it cannot fuse them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_steelkit.integrations import probing
+from mlx_steelkit.integrations import probing, shortcuts
 from mlx_steelkit.integrations.classes import (
     LEARNT,
     Change,
@@ -20,10 +21,10 @@ from mlx_steelkit.integrations.classes import (
     require_inherited,
     stock_class,
 )
-from mlx_steelkit.integrations.hedging import is_allowed, pays, unless_declined
-from mlx_steelkit.integrations.layers import Projection, kind_of, weight_of
-from mlx_steelkit.ops.layers import gated_linear, linear
-from mlx_steelkit.ops.moe import moe
+from mlx_steelkit.integrations.hedging import Attempt, is_allowed, pays, unless_declined
+from mlx_steelkit.integrations.layers import Projection, kind_of, shortcut_of, weight_of
+from mlx_steelkit.ops.layers import gated_call, gated_linear, linear
+from mlx_steelkit.ops.moe import MIN_ROWS_TO_SORT, moe
 from mlx_steelkit.ops.weights import Quantized
 from mlx_steelkit.tracer.tracers import is_followed
 
@@ -105,7 +106,31 @@ def _fused(own: Method) -> Method:
             return self[wiring.last](hidden())
         return None
 
-    return unless_declined(own, attempt)
+    return unless_declined(own, attempt, _shortened)
+
+
+def _shortcut_of(
+    layers: Sequence[Any], activation: probing.Activation, indices: mx.array | None = None
+) -> Callable[..., mx.array]:
+    if len(layers) == 1:
+        return shortcut_of(layers[0], indices, activation)
+    gate, up = ((weight_of(layer), layer.get("bias"), None) for layer in layers)
+    return shortcuts.product(gated_call(gate, up, indices, False)[0], activation)
+
+
+def _shortened(module: Any) -> Attempt | None:
+    """For plain layers that are not in training, which would have to be asked about each time."""
+    firsts, last, activation, is_joined = vars(module)[LEARNT].found
+    layers = [module[name] for name in firsts]
+    is_unchanged = shortcuts.family_unchanged(module, but=last)
+    if not is_unchanged or module.training or is_joined or set(map(kind_of, layers)) != {"linear"}:
+        return None
+    hidden, gate, up = _shortcut_of(layers, activation), firsts[0], firsts[-1]
+
+    def again(self: Any, x: mx.array) -> mx.array | None:
+        return self[last](hidden(x, (self[gate], self[up]))) if is_unchanged(self) else None
+
+    return again
 
 
 def _hidden(wiring: probing.Wiring, gate: Projection, up: Projection, x: mx.array) -> mx.array:
@@ -153,4 +178,24 @@ def _mixture(own: Method) -> Method:
 
         return kit() if pays(x, (format, indices.shape), kit) else None
 
-    return unless_declined(own, attempt)
+    return unless_declined(own, attempt, _shortened_mixture)
+
+
+def _shortened_mixture(module: Any, indices: mx.array) -> Attempt | None:
+    """`moe` where it sorts nothing."""
+    is_unchanged, shape = shortcuts.family_unchanged(module), indices.shape
+    if not is_unchanged or module.training or indices.size >= MIN_ROWS_TO_SORT:
+        return None
+    layers_of = itemgetter(*_EXPERT_LAYERS)
+    *firsts, last = layers_of(module)
+    hidden = _shortcut_of(firsts, vars(module)[LEARNT].found, indices)
+    down = shortcut_of(last, indices)
+
+    def again(self: Any, x: mx.array, indices: mx.array) -> mx.array | None:
+        if indices.shape != shape or not is_unchanged(self):
+            return None
+        layers, indices = layers_of(self), mx.stop_gradient(indices)
+        rows = x.reshape(*shape[:-1], 1, 1, -1)
+        return down(hidden(rows, layers, indices), layers[2:], indices).squeeze(-2)
+
+    return again

@@ -12,6 +12,7 @@ from mlx_steelkit.tracer.captures import known_pure
 
 Weight = mx.array | Quantized
 LoRA = tuple[mx.array, mx.array]
+Side = tuple[Weight, mx.array | None, LoRA | None]  # a weight, its bias and its LoRA
 
 _LINEAR = Call("linear", ("a", "b"), weight=True)
 _BIASED = Call("linear", ("a", "b", "c"), weight=True)
@@ -43,11 +44,18 @@ def linear(
         if type(w) is Quantized and bias is w.global_scale is None:
             call, inputs = quantized_call("linear", x, *w[:6], True)
             return run(call, inputs, epilogue, operands, out_dtype)
+    call, arrays = linear_call(w, bias, lora, indices, sorted_indices)
+    return run(call, (x, *arrays), epilogue, operands, out_dtype)
+
+
+def linear_call(
+    w: Weight, bias: mx.array | None, lora: LoRA | None, indices: mx.array | None, is_sorted: bool
+) -> tuple[Call, list[mx.array]]:
+    """And the arrays that follow `x`."""
     stored, format, parts = _side("linear", "b", "w", w, "lora", lora)
     roles, arrays = given(rhs=indices, c=bias)
-    roles = ("a", "b", *roles, *parts)
-    call = weighted("linear", roles, True, bool(sorted_indices), format)
-    return run(call, (x, stored, *arrays, *parts.values()), epilogue, operands, out_dtype)
+    call = weighted("linear", ("a", "b", *roles, *parts), True, bool(is_sorted), format)
+    return call, [stored, *arrays, *parts.values()]
 
 
 def _side(
@@ -105,6 +113,17 @@ def gated_linear(
         raise ValueError(
             "[gated_linear] operands are arguments for an activation, and there is none"
         )
+    sides = (w_gate, gate_bias, gate_lora), (w_up, up_bias, up_lora)
+    call, arrays = gated_call(*sides, indices, sorted_indices)
+    function = _swiglu if activation is None else activation
+    return run(call, (x, *arrays), function, operands, out_dtype)
+
+
+def gated_call(
+    of_gate: Side, of_up: Side, indices: mx.array | None, is_sorted: bool
+) -> tuple[Call, list[mx.array]]:
+    """And the arrays that follow `x`."""
+    (w_gate, gate_bias, gate_lora), (w_up, up_bias, up_lora) = of_gate, of_up
     gate, format, gate_parts = _side("gated_linear", "b", "w_gate", w_gate, "gate_lora", gate_lora)
     up, up_format, up_parts = _side("gated_linear", "up", "w_up", w_up, "up_lora", up_lora)
     if format != up_format:
@@ -115,6 +134,5 @@ def gated_linear(
     roles, arrays = given(rhs=indices, c=gate_bias, up_bias=up_bias)
     parts = gate_parts | up_parts
     roles = ("a", "b", "up", *roles, *parts)
-    call = weighted("gated_linear", roles, True, bool(sorted_indices), format)
-    function = _swiglu if activation is None else activation
-    return run(call, (x, gate, up, *arrays, *parts.values()), function, operands, out_dtype)
+    call = weighted("gated_linear", roles, True, bool(is_sorted), format)
+    return call, [gate, up, *arrays, *parts.values()]

@@ -11,7 +11,7 @@ from mlx_steelkit.ops.layers import Weight, gated_linear, linear, not_a_weight
 from mlx_steelkit.ops.weights import Quantized, format_of
 
 # With fewer routed rows than this, sorting them takes more launches than it saves.
-_MIN_ROWS_TO_SORT = 64
+MIN_ROWS_TO_SORT = 64
 
 
 def moe(
@@ -35,7 +35,7 @@ def moe(
     indices = mx.stop_gradient(indices)
     # Reshapes, because mx.vmap misplaces its axis when indexing adds two.
     rows, routed, scales = x.reshape(*x.shape[:-1], 1, 1, x.shape[-1]), indices, weights
-    sort = indices.size >= _MIN_ROWS_TO_SORT
+    sort = indices.size >= MIN_ROWS_TO_SORT
     if sort:
         order = mx.argsort(indices.reshape(-1))
         rows = x.reshape(-1, 1, x.shape[-1])[order // indices.shape[-1]]
