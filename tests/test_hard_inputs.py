@@ -1,5 +1,8 @@
 """Inputs that broke other kernel libraries. The simulator runs only the ends of giant grids."""
 
+import io
+import re
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -169,3 +172,14 @@ def test_many_waves_in_all_four_layouts_repeat_bit_for_bit(target, sizes):
                 first, *repeats = (sk.matmul(a, b) for _ in range(5))
             assert_product(first, a, b)
             assert all(mx.array_equal(first, repeat) for repeat in repeats)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(20, 0, 300), (0, 20, 300), (20, 20, 0)])
+def test_an_empty_product_never_reaches_mlxs_own(m, n, k):
+    """On the CPU that corrupts the heap, if an operand is strided."""
+    x, w = mx.ones((m, k + 8))[:, 8:], mx.ones((n, k + 8))[:, 8:]
+    for result in (sk.linear(x, w), sk.matmul(x, w.T, epilogue=mx.abs), sk.linear(x, w, w.sum(1))):
+        mx.export_to_dot(graph := io.StringIO(), result)
+        assert not re.search("Matmul|AddMM", graph.getvalue())
+        assert result.shape == (m, n) and not result.any()
+    assert not mx.grad(lambda x: sk.linear(x, w).sum())(x).any()

@@ -114,7 +114,7 @@ def _normalizing(function: Function, form: Form, *arrays: mx.array) -> mx.array:
 def _launch(call: Call, session: Session, plan: Plan, shape: Shape | None = None) -> Function:
     """Takes the problem's operands. A kit kernel's result comes in `shape`, if there is one."""
     if _is_plain_stock(plan):
-        return stock.dense(call.weight, call.alpha, call.beta)
+        return stock.dense(plan.problem, call.alpha, call.beta)
     if plan.schedule:
         run, poison = session.run, session.poison
         return executor(plan, call.alpha, call.beta, run=run, poison=poison, shape=shape)

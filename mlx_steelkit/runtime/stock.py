@@ -1,6 +1,7 @@
 """A problem in MLX's own operations: the stock route, and what kit kernels are checked against."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -19,18 +20,23 @@ from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.decoding import dequantized
 
 
-def dense(weight: bool, alpha: float = 1.0, beta: float = 1.0) -> Callable[..., mx.array]:
+def dense(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callable[..., mx.array]:
     """Takes A, B and perhaps C in any shapes that MLX does."""
+    weight, is_empty = problem.weight, problem.is_empty
+    # For an empty result, MLX's CPU product frees its copy of a strided operand while writing it.
+    multiply: Callable[..., mx.array] = (
+        (lambda a, b: mx.zeros_like(a @ b)) if is_empty else operator.matmul
+    )
 
     def function(a: mx.array, b: mx.array, c: mx.array | None = None) -> mx.array:
         if weight:
             b = b.T if b.ndim == 2 else b.swapaxes(-1, -2)
         if c is None:
-            return a @ b
-        if a.ndim > 2 and (a.size == 0 or b.ndim == 1):
+            return multiply(a, b)
+        if is_empty or (a.ndim > 2 and b.ndim == 1):
             # mx.addmm flattens A's batch, which fails on these.
             dtype = mx.result_type(a, b, c)
-            return alpha * (a.astype(dtype) @ b) + beta * c.astype(dtype)
+            return alpha * multiply(a.astype(dtype), b) + beta * c.astype(dtype)
         return mx.addmm(c, a, b, alpha, beta)
 
     return function
@@ -116,14 +122,19 @@ def _side(
 ) -> mx.array:
     a, b, rhs = arrays["a"].astype(dtype), arrays[side], arrays.get("rhs")
     c = arrays[addend].astype(dtype) if addend in arrays else None
+    update = None
+    if f"{side}_left" in arrays:
+        update = _low_rank(problem, arrays[f"{side}_left"], arrays[f"{side}_right"], rhs, dtype)
     if problem.format:
         y = _quantized(problem, a, side, arrays)
     elif problem.wiring:
         y = _wired(problem, a, (b.swapaxes(-1, -2) if problem.weight else b).astype(dtype), arrays)
+    elif c is None:  # MLX's product takes one addend for nothing
+        y, update = dense(problem)(a, b.astype(dtype), update), None
     else:
-        y, c = dense(problem.weight, alpha, beta)(a, b.astype(dtype), c), None
-    if f"{side}_left" in arrays:
-        y += _low_rank(problem, arrays[f"{side}_left"], arrays[f"{side}_right"], rhs, dtype)
+        y, c = dense(problem, alpha, beta)(a, b.astype(dtype), c), None
+    if update is not None:
+        y += update
     if c is None:
         return y
     return y + (c if rhs is None else c[mx.stop_gradient(rhs)][..., None, :])
