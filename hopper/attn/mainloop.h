@@ -96,6 +96,12 @@ struct AttentionLoop {
     float decay;
   };
 
+  struct Job {
+    attn::Rows tile;
+    decltype(wiring.blocks(tile)) blocks;
+    attn::Block opening;
+  };
+
   STEELKIT_FUNC void bring_keys(Worker worker, Team team, TensorMap* maps, TensorMap (&drafts)[2]) {
     const Operands& in = wiring.in;
     const Feed<T, K, typename Operands::Keys, Team, 0> k = {in.k, maps[0]};
@@ -168,44 +174,69 @@ struct AttentionLoop {
 
   STEELKIT_FUNC void consume(Worker worker) {
     const Seat<Shape> seat = {worker.simdgroup, worker.lane};
-    for_own_tiles(wiring, worker, [&](attn::Rows tile) {
-      Row rows[2] = {{wiring.place(tile, seat.row(0))}, {wiring.place(tile, seat.row(1))}};
+    Job next = job_of(worker.group);
+    STEELKIT_ROLLED
+    for (Turn turn = {0, worker.group}; turn.index() < wiring.count();) {
+      const Job job = next;
+      Row rows[2] = {{wiring.place(job.tile, seat.row(0))}, {wiring.place(job.tile, seat.row(1))}};
       Sums sums;
-      if (const auto blocks = wiring.blocks(tile); blocks.begin < blocks.end) {
-        attend(blocks, rows, sums, seat);
+      turn = turn.next(worker);
+      if (job.blocks.begin < job.blocks.end) {
+        attend(job, rows, sums, seat);
+        // Finding a job takes divisions, and perhaps loads. Here the last wgmmas hide them.
+        next = job_of(turn.index());
+        sums.template wait<0>();
+        values.give_back(seat.lane);
+      } else {
+        next = job_of(turn.index());
       }
-      STEELKIT_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        Row& row = rows[half];
-        row.softmax.total += metal::simd_shuffle_xor(row.softmax.total, 1);
-        row.softmax.total += metal::simd_shuffle_xor(row.softmax.total, 2);
-        const bool exists = seat.row(half) < tile.count;
-        const int left = seat.left(kValueDim);
-        const bool records = exists && left == 0 && seat.lane % 4 == 0;
-        const float factor = wiring.close(tile, row.place, row.softmax, records);
-        auto* to = wiring.destination(tile, row.place) + left;
-        store_row(to, sums.sums, half, factor, exists ? kValueDim - left : 0, seat.lane);
-      }
-    });
+      store(job.tile, rows, sums, seat);
+    }
   }
 
-  template <typename Blocks>
-  STEELKIT_FUNC void attend(Blocks blocks, Row (&rows)[2], Sums& sums, Seat<Shape> seat) {
+  // Past the last tile, it repeats that one.
+  STEELKIT_FUNC Job job_of(int index) const {
+    asm volatile("" : "+r"(index)); // this and the next keep the work where it is asked for
+    const attn::Rows tile = wiring.tile(lesser(index, wiring.count() - 1));
+    Job job = {tile, wiring.blocks(tile)};
+    if (job.blocks.begin < job.blocks.end) {
+      job.opening = job.blocks.at(job.blocks.begin);
+    }
+    asm volatile("" : "+r"(job.tile.batch), "+r"(job.tile.head), "+r"(job.blocks.end));
+    return job;
+  }
+
+  STEELKIT_FUNC void store(attn::Rows tile, Row (&rows)[2], const Sums& sums, Seat<Shape> seat) {
+    STEELKIT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Row& row = rows[half];
+      row.softmax.total += metal::simd_shuffle_xor(row.softmax.total, 1);
+      row.softmax.total += metal::simd_shuffle_xor(row.softmax.total, 2);
+      const bool exists = seat.row(half) < tile.count;
+      const int left = seat.left(kValueDim);
+      const bool records = exists && left == 0 && seat.lane % 4 == 0;
+      const float factor = wiring.close(tile, row.place, row.softmax, records);
+      auto* to = wiring.destination(tile, row.place) + left;
+      store_row(to, sums.sums, half, factor, exists ? kValueDim - left : 0, seat.lane);
+    }
+  }
+
+  // Leaves the last block's sums in flight.
+  STEELKIT_FUNC void attend(const Job& job, Row (&rows)[2], Sums& sums, Seat<Shape> seat) {
     Weights weights;
-    const attn::Block opening = blocks.at(blocks.begin);
     queries.wait_full();
     keys.wait_full();
     Scores first = Scores::unset();
     issue_scores(first, seat);
     first.template wait<0>();
     keys.give_back(seat.lane);
-    soften(first.sums, rows, opening, seat.lane);
+    soften(first.sums, rows, job.opening, seat.lane);
     weights.take(first.sums);
     values.wait_full();
 
     STEELKIT_ROLLED
-    for (int j = blocks.begin + 1; j < blocks.end; ++j) {
-      const attn::Block block = blocks.at(j);
+    for (int j = job.blocks.begin + 1; j < job.blocks.end; ++j) {
+      const attn::Block block = job.blocks.at(j);
       keys.wait_full();
       Scores scores = Scores::unset();
       issue_scores(scores, seat);
@@ -227,8 +258,6 @@ struct AttentionLoop {
 
     queries.give_back(seat.lane);
     issue_sums(sums, weights, seat);
-    sums.template wait<0>();
-    values.give_back(seat.lane);
   }
 
   STEELKIT_FUNC void issue_scores(Scores& scores, Seat<Shape> seat) const {

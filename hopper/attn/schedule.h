@@ -10,12 +10,21 @@ namespace steelkit::hopper {
 STEELKIT_CONST int kBlockBytes = 226 * 1024;
 
 // Tiles come longest first. Dealt out back and forth, they give threadgroups about equal work.
+struct Turn {
+  int first;
+  int own;
+
+  STEELKIT_FUNC int index() const { return first + own; }
+  STEELKIT_FUNC Turn next(Worker worker) const {
+    return {first + worker.groups, worker.groups - 1 - own};
+  }
+};
+
 template <typename Wiring, typename Body>
 STEELKIT_FUNC void for_own_tiles(const Wiring& wiring, Worker worker, Body body) {
   STEELKIT_ROLLED
-  for (int first = 0, own = worker.group; first + own < wiring.count(); first += worker.groups) {
-    body(wiring.tile(first + own));
-    own = worker.groups - 1 - own;
+  for (Turn turn = {0, worker.group}; turn.index() < wiring.count(); turn = turn.next(worker)) {
+    body(wiring.tile(turn.index()));
   }
 }
 
