@@ -241,8 +241,14 @@ class Lazy(Target):
 
             return launch
 
+        def recorder(*_):
+            return lambda *arrays: [mx.stop_gradient(gradients.recorded(*arrays))]
+
         session = Session(self.chip, plans=[])
-        with mock.patch.object(route, "launched", launched), routed(Route("kit", session)):
+        with (
+            mock.patch.multiple(route, launched=launched, recorder=recorder),
+            routed(Route("kit", session)),
+        ):
             yield session.plans
 
 

@@ -27,10 +27,11 @@ from attention_reference import Reference
 import mlx_steelkit as sk
 from formats import MXFP4, wide
 from harness import GPU, needs_gpu, normal
+from machines import a_mac
 from mlx_steelkit import families, sim
 from mlx_steelkit.attention import check, planner, route, samples
 from mlx_steelkit.dispatch.problem import Format
-from mlx_steelkit.runtime import timing
+from mlx_steelkit.runtime import routing, timing
 
 attend = sk.scaled_dot_product_attention
 FORMS = {
@@ -222,3 +223,19 @@ def test_auto_times_both_passes_on_the_gpu():
         assert mx.isfinite(step(q)).all()
         (plan,) = sk.explain(attend, q, k, k, scale=0.1, mask="causal", softcap=9.0)
     assert "kit" in plan.reason and " us" in plan.reason
+
+
+@pytest.mark.parametrize(("stock_us", "launches"), [(115, 0), (125, 3)])
+def test_a_traced_call_goes_by_the_time_of_both_passes(stock_us, launches, monkeypatch):
+    """The kit wins each pass alone, but stock's backward time includes its forward pass."""
+    monkeypatch.setattr(routing, "_race", lambda *_: {"kit_us": 10, "stock_us": stock_us})
+    q, k = normal((1, 2, 70, 64), mx.bfloat16), normal((1, 1, 70, 64), mx.bfloat16, 1)
+    step = mx.grad(lambda q: attend(q, k, k, scale=0.1, mask="causal").astype(mx.float32).sum())
+    with a_mac(checked=False), sk.policy("auto"):
+        first = wide(step(q))
+        with sim.Run(checked=False) as run:
+            np.testing.assert_allclose(wide(step(q)), first, atol=2**-6 * abs(first).max())
+            assert min(len(run.launches), 3) == launches
+            before = len(run.launches)
+            attend(q, k, k, scale=0.1, mask="causal")
+            assert len(run.launches) > before

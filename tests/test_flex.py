@@ -287,7 +287,8 @@ def test_the_first_use_check_passes(name):
     given = factors(WITH_LSE, 2, 2, 1, 131, 150)
     with sk.simulate() as run, sk.policy("auto"):
         mx.grad(lambda q: sk.flex_attention(**given | {"q": q}, **options).sum())(given["q"])
-    assert [x.plan.kernel for x in run.launches] == ["attention", "attention_dq", "attention_dkv"]
+    kernels = ["attention", *["attention_dq"] * 2, "attention_dkv"]  # dQ's plan makes the record
+    assert [x.plan.kernel for x in run.launches] == kernels
 
 
 @seeded(0)

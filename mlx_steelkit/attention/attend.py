@@ -11,7 +11,7 @@ from mlx_steelkit.attention.flex.functions import Bound
 from mlx_steelkit.attention.route import Prepared, prepare
 from mlx_steelkit.attention.rules import Differentiable
 from mlx_steelkit.attention.unfused import Arrays, Unfused
-from mlx_steelkit.ops.arguments import signature_of
+from mlx_steelkit.ops.arguments import Signature, signature_of
 from mlx_steelkit.runtime import routing, warm
 from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.tracer.tracers import is_followed
@@ -25,13 +25,17 @@ def attend(
     kinds: mx.array | None = None,
 ) -> list[mx.array]:
     """The result, and perhaps the statistics. `kinds` are a block mask's."""
-    prepared: Prepared | None = None
-    if not functions:
-        table = warm.table_for(get_ident(), call, route)
-        prepared = table.get(arrays) or _first(table, call, route, arrays)
-    traced = False
+    followed, obstacle = list(arrays), None
+    for each in functions.values() if functions else ():
+        followed += (each.offset, *each.arguments)
+        obstacle = obstacle or each.traced.obstacle
+    table = warm.table_for(get_ident(), call, route)
+    prepared, traced = None if obstacle else table.get(followed), False
     if prepared is None:
-        prepared, traced = _prepared(call, route, arrays, functions or {})
+        signature, traced = signature_of(call, arrays), is_followed(*followed)
+        prepared = _prepared(call, route, signature, traced, obstacle)
+        if not (traced or obstacle):
+            table.add(followed, lambda: prepared)
     if route.session:
         route.session.record(prepared.plan)
 
@@ -51,28 +55,14 @@ def attend(
     return results
 
 
-def _first(
-    table: warm.Table[Prepared], call: Call, route: Route, arrays: Sequence[mx.array]
-) -> Prepared | None:
-    signature, on_gpu = signature_of(call, arrays), mx.default_device().type is mx.gpu
-    return table.add(arrays, lambda: prepare(call, route, signature, on_gpu, False))
-
-
 def _prepared(
-    call: Call, route: Route, arrays: Sequence[mx.array], functions: Mapping[str, Bound]
-) -> tuple[Prepared, bool]:
-    """And whether a transform is following the call."""
-    signature, followed = signature_of(call, arrays), list(arrays)
-    obstacle = None
-    for each in functions.values():
-        followed += (each.offset, *each.arguments)
-        obstacle = obstacle or each.traced.obstacle
-    traced = is_followed(*followed)
+    call: Call, route: Route, signature: Signature, traced: bool, obstacle: str | None
+) -> Prepared:
     if not obstacle:
-        return prepare(call, route, signature, mx.default_device().type is mx.gpu, traced), traced
+        return prepare(call, route, signature, mx.default_device().type is mx.gpu, traced)
     problem = describe(call, signature)
     plan = routing.without_kernel(problem, route, obstacle)
-    return Prepared(plan, problem, steps(call, signature, problem), None, problem.value_dim), traced
+    return Prepared(plan, problem, steps(call, signature, problem), None, problem.value_dim)
 
 
 def _with_derivatives(

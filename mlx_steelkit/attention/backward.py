@@ -18,13 +18,23 @@ from mlx_steelkit.runtime.context import Route
 
 # From a call that also has "cotangent" and "recorded", to gradients by role.
 Finder = Callable[[Unfused], Arrays]
+Part = tuple[Sequence[str], Finder]
 
 
 def parts(
     whole: Unfused, route: Route, by_score: Sequence[str]
-) -> Iterator[tuple[Sequence[str], Finder]]:
-    """Gradients that are found together. `by_score` names a mask, or a score function's arrays."""
+) -> tuple[Executor | None, Iterator[Part]]:
+    """The kernel that makes the record, if any, and the gradients that are found together.
+
+    `by_score` names a mask, or a score function's arrays.
+    """
     posed, launches = _planned(whole, route)
+    return launches[0] if launches else None, _parts(whole, posed, launches[1:], by_score)
+
+
+def _parts(
+    whole: Unfused, posed: Unfused, launches: Sequence[Executor], by_score: Sequence[str]
+) -> Iterator[Part]:
     finders: dict[str, Callable[[Unfused], list[mx.array]]] = {"qkv": gradients.of_stock}
     if launches:
         pairs = zip(("q", "kv"), launches, strict=True)

@@ -9,7 +9,7 @@ import numpy as np
 from mlx_steelkit import sim
 from mlx_steelkit.attention import gradients, samples
 from mlx_steelkit.attention.codegen import variant_of
-from mlx_steelkit.attention.execute import launched
+from mlx_steelkit.attention.execute import launched, recorder
 from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.attention.unfused import Unfused
 from mlx_steelkit.dispatch.plan import Plan
@@ -37,11 +37,15 @@ def check(plan: Plan[Attention], run: sim.Run | None = None) -> Failure | None:
     for storage, causal, window in _CASES:
         small = _miniature(plan, causal, window)
         with mx.stream(mx.cpu):
-            small, arrays = _posed(small)
-            mx.eval(arrays)
+            small, arrays, forward = _posed(small)
+            mx.eval(arrays, forward)
         flat = {"recorded", *small.problem.flex_operands()}
         try:
             stored = [x if role in flat else _stored(x, storage) for role, x in arrays.items()]
+            if forward and small.problem.goal == "queries":
+                given = (_stored(x, storage) for x in forward[:3])
+                at = list(arrays).index("recorded")
+                (stored[at],) = recorder(small, run, poison=True)(*given, forward[3])
             results = launched(small, run, poison=True)(*stored)
             mx.eval(results)
         except (RuntimeError, ValueError) as error:
@@ -82,9 +86,9 @@ def _miniature(plan: Plan[Attention], causal: bool, window: int) -> Plan[Attenti
     return small
 
 
-def _posed(plan: Plan[Attention]) -> tuple[Plan[Attention], dict[str, mx.array]]:
-    """Operands, and a scale that suits them."""
-    problem = plan.problem
+def _posed(plan: Plan[Attention]) -> tuple[Plan[Attention], dict[str, mx.array], list[mx.array]]:
+    """Operands, a scale that suits them, and what a backward pass's record was made from."""
+    problem, given = plan.problem, []
     arrays = samples.operands(problem, (problem.batch, problem.heads))
     k = Unfused(problem, arrays).densified(mx.float32).arrays["k"]
     scale = _LOGIT_SPREAD / float(mx.sqrt(mx.square(k).sum(3).mean()))
@@ -92,8 +96,11 @@ def _posed(plan: Plan[Attention]) -> tuple[Plan[Attention], dict[str, mx.array]]
     if problem.goal != "result":
         forward = replace(problem, sinks=False)
         result, statistics = Unfused(forward, arrays).densified(mx.float32).results()
-        arrays["recorded"] = gradients.recorded(result, statistics, arrays["cotangent"], None)
-    return replace(plan, problem=problem), arrays
+        cotangent = arrays["cotangent"]
+        of_lse = cotangent[..., 0].astype(mx.float32)
+        given = [result.astype(cotangent.dtype), statistics, cotangent, of_lse]
+        arrays["recorded"] = gradients.recorded(*given)
+    return replace(plan, problem=problem), arrays, given
 
 
 def count_wrong(

@@ -10,6 +10,8 @@ from mlx_steelkit.codegen.variant import Variant
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Format, ceil_div
 
+RECORDED_ROWS = 32  # by a threadgroup, as in kernels/attention_record.h
+
 # Each loop's header and type, which takes the wiring's type.
 _FORWARD = {
     ("steel", "flash"): ("attn/mainloop.h", "attn::SteelLoop"),
@@ -35,7 +37,9 @@ def variant_of(plan: Plan) -> Variant:
 @functools.lru_cache(maxsize=512)
 def kernels(variant: Variant) -> tuple[KernelSource, ...]:
     """In launch order."""
-    if variant.form.goal != "result":
+    if variant.form.goal == "queries":
+        return (_recorder(variant), _backward(variant))
+    if variant.form.goal == "keys":
         return (_backward(variant),)
     return (_forward(variant), _combiner(variant)) if variant.ways else (_forward(variant),)
 
@@ -85,6 +89,26 @@ def _backward(variant: Variant) -> KernelSource:
         f"    recorded, score, visible, {{{', '.join(draft.outputs)}}}}};",
     ]
     return _finish(draft, *_BACKWARD[variant.layer])
+
+
+def _recorder(variant: Variant) -> KernelSource:
+    dtype, dim = variant.form.dtype, variant.form.value_dim
+    draft = _draft(variant, f"attention_record_{dim}")
+    widths = {"result": dim, "cotangent": dim, "statistics": 2, "of_lse": 1}
+    draft.inputs = dict(zip(widths, (dtype, dtype, "float32", "float32"), strict=True))
+    draft.outputs = {"recorded": "float32"}
+    draft.includes.append("kernels/attention_record.h")
+    draft.alias(Loop=f"attn::Recorder<T, {dim}>")
+    arrays = (
+        f"steelkit::attn::heads_of({role}, &{role}_strides[0], sizes.queries, {width})"
+        for role, width in widths.items()
+    )
+    draft.body += [
+        "const auto sizes = steelkit::attn::Sizes::of(&result_shape[0], &result_shape[0]);",
+        "const config::Loop recorder = {\n    " + ",\n    ".join(["sizes", *arrays]) + "};",
+        "recorder.run(recorded, worker);",
+    ]
+    return draft.finish(8 * RECORDED_ROWS)
 
 
 def _combiner(variant: Variant) -> KernelSource:

@@ -8,10 +8,11 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from mlx_steelkit import sim
-from mlx_steelkit.attention.codegen import kernels, variant_of
+from mlx_steelkit.attention.codegen import RECORDED_ROWS, kernels, variant_of
 from mlx_steelkit.attention.flex import lists
 from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dispatch.problem import ceil_div
 from mlx_steelkit.runtime.launchers import (
     MIN_DEVICE_SIZE,
     configured,
@@ -64,11 +65,29 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
 
     tiles = problem.tiles(plan.tile.bm, plan.loop == "decode")
     cores = plan.chip.cores if variant.is_cuda else None
-    first = bind(sources[0], threadgroups(tiles, plan.parts, cores))
+    first = bind(sources[problem.goal == "queries"], threadgroups(tiles, plan.parts, cores))
     if plan.parts == 1:
         return lambda *arrays: first(*arrays, settings)
     second = bind(sources[1], threadgroups(math.prod(rows)))
     return lambda *arrays: second(*arrays, settings, *first(*arrays, settings))
+
+
+def recorder(plan: Plan, run: sim.Run | None = None, poison: bool = False) -> Executor:
+    """The launch before a plan for dQ. It takes and gives what `gradients.recorded` does."""
+    problem, source = plan.problem, kernels(variant_of(plan))[0]
+    shape = problem.operands()["recorded"].shape
+    strips = problem.batch * problem.heads * ceil_div(problem.queries, RECORDED_ROWS)
+    launch = configured(source, plan, {"recorded": shape}, threadgroups(strips), run, poison)
+
+    def function(
+        result: mx.array, statistics: mx.array, cotangent: mx.array, of_lse: mx.array
+    ) -> list[mx.array]:
+        inputs = [result, cotangent, statistics, of_lse[..., None]]
+        return launch(
+            inputs=[in_device_space(x) if x.size < MIN_DEVICE_SIZE else x for x in inputs]
+        )
+
+    return replayed(function, run)
 
 
 def launched(plan: Plan, run: sim.Run | None = None, poison: bool = False) -> Executor:

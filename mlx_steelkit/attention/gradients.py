@@ -18,22 +18,14 @@ _CHUNK_SCORES = 2**24
 _MIN_CHUNK_ROWS = 64
 
 
-def _widened_product(x: mx.array, y: mx.array) -> mx.array:
-    return x.astype(mx.float32) * y.astype(mx.float32)
-
-
-_product = mx.compile(_widened_product, shapeless=True)
-
-
 def recorded(
-    result: mx.array, statistics: mx.array, cotangent: mx.array, of_lse: mx.array | None
+    result: mx.array, statistics: mx.array, cotangent: mx.array, of_lse: mx.array
 ) -> mx.array:
     """As `Statistics` in kernels/attention_backward.h."""
     peak, log_total = mx.split(statistics, 2, 3)
-    delta = _product(result, cotangent).sum(3, keepdims=True)
-    delta = delta if of_lse is None else delta - of_lse[..., None]
+    delta = (result.astype(mx.float32) * cotangent).sum(3, keepdims=True) - of_lse[..., None]
     log2_total = mx.where(log_total == -math.inf, math.inf, log_total * math.log2(math.e))
-    return mx.contiguous(mx.concatenate([peak, log2_total, delta, delta], 3))
+    return mx.contiguous(mx.concatenate([peak, log2_total, delta, mx.zeros_like(delta)], 3))
 
 
 def _probabilities(logits: mx.array, record: mx.array) -> mx.array:

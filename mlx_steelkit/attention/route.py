@@ -7,15 +7,17 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_steelkit.attention import gradients, stock
+from mlx_steelkit.attention import gradients, planner, stock
 from mlx_steelkit.attention.call import Call, Step, describe, steps
-from mlx_steelkit.attention.execute import Executor, launched
+from mlx_steelkit.attention.execute import Executor, launched, recorder
 from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.attention.unfused import Unfused
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.ops.arguments import Signature
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.context import Route, Session
+
+_RULES_US = 100  # of Python in a kernel's gradient rules, which no timing includes
 
 
 class Prepared(NamedTuple):
@@ -33,6 +35,8 @@ def prepare(call: Call, route: Route, signature: Signature, on_gpu: bool, traced
     problem, session = describe(call, signature), route.session or Session()
     build = None if session.dry else as_function
     plan = routing.choose(problem, route, on_gpu, build, timed=not call.force_fused)
+    if traced and route.policy == "auto" and not call.force_fused and _trains_slower(plan):
+        plan = plan.as_stock("with its backward pass, stock is faster here")
     if plan.schedule and traced and not problem.statistics and build:
         plan = routing.choose(replace(problem, statistics=True), route, on_gpu, build, timed=False)
     if plan.schedule and not session.dry:
@@ -41,6 +45,19 @@ def prepare(call: Call, route: Route, signature: Signature, on_gpu: bool, traced
         return Prepared(plan, plan.problem, found, function, problem.value_dim, is_kit=True)
     function = _stock(problem, call.force_fused and not plan.schedule)
     return Prepared(plan, problem, steps(call, signature, problem), function, problem.value_dim)
+
+
+def _trains_slower(plan: Plan[Attention]) -> bool:
+    """Known only once a gradient has been timed, where stock's time includes its forward pass."""
+    problem, forward = plan.problem, routing.timings(plan)
+    if not forward or problem.is_quantized or problem.extra_dim or problem.flex_operands():
+        return False
+    assert plan.chip is not None
+    backward = replace(problem, goal="keys")
+    if planner.why_unsupported(backward, plan.chip):
+        return False
+    times = routing.timings(planner.plans(backward, plan.chip)[0])
+    return bool(times and times["stock_us"] < forward["kit_us"] + times["kit_us"] + _RULES_US)
 
 
 def _stock(problem: Attention, force_fused: bool) -> Executor:
@@ -62,7 +79,10 @@ def as_function(plan: Plan[Attention]) -> Callable[..., mx.array]:
 def prepare_backward(
     problem: Attention, route: Route, on_gpu: bool
 ) -> tuple[list[Plan[Attention]], list[Executor]]:
-    """For dQ, and then for dK and dV. They are timed together, and take stock together."""
+    """For dQ, and then for dK and dV. They are timed together, and take stock together.
+
+    The record's launch comes before theirs.
+    """
     session = route.session or Session()
     # A schedule that the caller chose is the forward pass's.
     route = route._replace(session=route.session and replace(session, schedule=None))
@@ -77,11 +97,12 @@ def prepare_backward(
     if not first.schedule:
         return [first], []
     second = routing.choose(replace(problem, goal="keys"), route, on_gpu, build)
+    if route.policy == "auto":
+        prepare.cache_clear()  # a traced forward pass goes by that timing too
     if not second.schedule:
         return [second], []
-    return [first, second], [
-        launched(each, session.run, session.poison) for each in (first, second)
-    ]
+    how = session.run, session.poison
+    return [first, second], [recorder(first, *how), launched(first, *how), launched(second, *how)]
 
 
 def _stock_backward(problem: Attention, *arrays: mx.array) -> list[mx.array]:

@@ -136,15 +136,20 @@ class Differentiable:
         result, statistics, cotangent, of_statistics = map(
             mx.stop_gradient, (*outputs, *cotangents)
         )
-        of_lse = of_statistics[..., 1] if self.has_lse else None
-        record = gradients.recorded(result, statistics, cotangent, of_lse)
+        nothing = mx.broadcast_to(mx.array(0.0), statistics.shape[:3])
+        given = result, statistics, cotangent, of_statistics[..., 1] if self.has_lse else nothing
         whole = Unfused(
             replace(self.problem, statistics=self.has_lse), self._named(primals), self.traces
         )
+        recorder, parts = backward.parts(whole, self.route, self._by_score)
+        if recorder:
+            (record,) = self._ruled(recorder, lambda *xs: [gradients.recorded(*xs)])(*given)
+        else:
+            record = gradients.recorded(*given)
 
         # MLX evaluates all of a function's outputs or none, and an unused gradient is to be free.
         found: dict[str, mx.array] = {}
-        for roles, find in backward.parts(whole, self.route, self._by_score):
+        for roles, find in parts:
             part = self._part(whole, roles, find)
             found |= zip(roles, part(*primals, *cotangents, record), strict=True)
         pairs = zip(self._roles, primals, strict=True)

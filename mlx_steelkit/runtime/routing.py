@@ -132,9 +132,13 @@ def _timing_key(plan: Plan) -> str:
     return verdicts.key_for(plan, None, "time", plan.problem.size_class)
 
 
+def timings(plan: Plan) -> verdicts.Verdict | None:
+    """As first use measured them."""
+    return verdicts.recall(_timing_key(plan)) if plan.schedule else None
+
+
 def saving_us(plan: Plan) -> float:
-    """Over stock, as first use measured it."""
-    times = verdicts.recall(_timing_key(plan)) if plan.schedule else None
+    times = timings(plan)
     return times["stock_us"] - times["kit_us"] if times else 0.0
 
 
