@@ -100,7 +100,6 @@ def work(names: list[str], path: str, parent: Connection) -> None:
                 print(json.dumps(asdict(result)), file=file)
         parent.send(bool(result) and not result.misses())
     parent.send(None)
-    parent.recv()  # leaving frees the GPU's memory, which would disturb another's turn
 
 
 def _attempt(function: Callable[[Any], Any], case: Any) -> Any:
@@ -135,9 +134,11 @@ class Worker:
                 met.append(message)
         except (EOFError, OSError):
             pass
+        finally:
+            # The next turn needs its memory, and freeing that would disturb it.
+            self.process.kill()
+            self.process.join()
         print(f"died or hung after {len(met)} of {self.names}", flush=True)
-        self.process.kill()
-        self.process.join()
         return False
 
 

@@ -15,7 +15,7 @@ import pytest
 import mlx_steelkit as sk
 from harness import assert_product, needs_gpu, normal
 from machines import a_mac, clock, edited_header, forget_everything, kit_wins, refused_launches
-from mlx_steelkit.codegen import gemm
+from mlx_steelkit.codegen import source
 from mlx_steelkit.dispatch.chips import local_chip
 from mlx_steelkit.dispatch.problem import Gemm
 from mlx_steelkit.runtime import cache, check, timing, trials, verdicts
@@ -42,7 +42,7 @@ def broken(layer, kind):
 
 @contextlib.contextmanager
 def too_much_shared_memory():
-    with mock.patch.object(gemm, "_HOPPER_SHARED_BYTES", 300 * 1024):
+    with mock.patch.object(source, "_HOPPER_SHARED_BYTES", 300 * 1024):
         forget_everything()
         yield
     forget_everything()
