@@ -7,7 +7,7 @@ BACKEND ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/d
 	| grep -qx '9\.0' && echo cuda,sim || echo cpu)
 BIN := .venv/bin
 
-.PHONY: demo test lint check-install
+.PHONY: demo test lint check-hopper check-install
 
 demo: .venv/with-lm
 	$(BIN)/steelkit demo $(ARGS)
@@ -19,6 +19,9 @@ lint: .venv/with-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+check-hopper: .venv/with-dev
+	$(BIN)/python -m pytest -n auto tests/check_hopper_builds.py
 
 check-install: .venv/with-dev
 	$(BIN)/python -m pytest tests/installed/check_*.py
