@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 
 import mlx.core as mx
+import mlx.nn as nn
 
 import mlx_steelkit as sk
 from bench import race
@@ -76,6 +77,31 @@ def product(
     )
 
 
+def swiglu(m: int, n: int, k: int) -> race.Case:
+    tail = mx.compile(lambda gate, up: nn.silu(gate) * up)
+
+    def ours(x: mx.array, *parts: mx.array) -> mx.array:
+        gate, up = (sk.Quantized(parts[i], parts[i + 1], parts[i + 2], 64, 4) for i in (0, 3))
+        return sk.gated_linear(x, gate, up)
+
+    def stock(x: mx.array, *parts: mx.array) -> mx.array:
+        return tail(*(mx.quantized_matmul(x, parts[i], parts[i + 1], parts[i + 2]) for i in (0, 3)))
+
+    def wrong(plan: sk.Plan, result: mx.array, x: mx.array, *parts: mx.array) -> int:
+        return count_wrong(plan.problem, result, (x, parts[0], parts[3], *parts[1:3], *parts[4:]))
+
+    return race.Case(
+        f"{FOUR_BITS} {m}x{n}x{k}, swiglu",
+        None,
+        lambda: (random(m, k), *mx.quantize(random(n, k)), *mx.quantize(random(n, k))),
+        ours,
+        {"two products, compiled tail": stock},
+        wrong,
+        functools.partial(own_dense, m, 2 * n, k),
+        aim=Aim(0.85, "peer"),
+    )
+
+
 def sorted_gather(rows: int, experts: int, n: int, k: int, target: float) -> race.Case:
     def operands() -> tuple[mx.array, ...]:
         indices = mx.sort(mx.random.randint(0, experts, (rows,), mx.uint32))
@@ -101,6 +127,7 @@ CASES = (
         product(m, FOUR_BITS, target)
         for m, target in {1: 1.5, 4: 5, 16: 1.5, 64: 2, 2048: 2}.items()
     ),
+    swiglu(2048, N, K),
     sorted_gather(16384, 128, 768, 2048, 25),
     *(product(1, format, 1.0) for format in OTHERS),
     *(product(m, FOUR_BITS, 1.0, transpose=False) for m in (1, 2048)),

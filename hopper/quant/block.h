@@ -47,42 +47,41 @@ struct PackedBlock {
   // The operands of four wgmmas: 64 steps from `k`, of columns `col` and `col + 1`.
   STEELKIT_FUNC void decode(uint (&a)[4][4], int k, int col, int lane) const {
     if constexpr (IsWeight) {
-      decode_along_k(a, k, col, lane % 4);
+      decode_along_k(a, 0, k, col, lane % 4);
+      decode_along_k(a, 1, k, col + 1, lane % 4);
     } else {
       decode_along_n(a, k, col, lane % 4);
     }
   }
 
- private:
-  STEELKIT_CONST uint kPairMask = (1 << 2 * kBits) - 1;
-
-  // Four lanes read the same words, and each takes its own pair from every eight codes.
-  STEELKIT_FUNC void decode_along_k(uint (&a)[4][4], int k, int col, int pair) const {
+  // Half `h` of those operands, from a weight's column. Four lanes read the same words, and each
+  // takes its own pair from every eight codes.
+  STEELKIT_FUNC void decode_along_k(uint (&a)[4][4], int h, int k, int col, int pair) const {
+    struct alignas(kBits % 2 ? 8 : 16) Slab {
+      uint words[2 * kBits];
+    };
+    const Slab slab = reinterpret_cast<const Slab*>(words.values[col])[k / kSlabDepth];
     STEELKIT_UNROLL
-    for (int h = 0; h < 2; ++h) {
-      struct alignas(kBits % 2 ? 8 : 16) Slab {
-        uint words[2 * kBits];
-      };
-      const Slab slab = reinterpret_cast<const Slab*>(words.values[col + h])[k / kSlabDepth];
-      STEELKIT_UNROLL
-      for (int eight = 0; eight < 8; ++eight) {
-        const int word = eight * kBits / 4;
-        const int skip = eight * kBits % 4 * 8; // bits of that word before these eight codes
-        const uint low = slab.words[word];
-        const uint high = slab.words[lesser(word + 1, 2 * kBits - 1)];
-        uint codes;
-        if constexpr (kBits == 4) {
-          codes = __byte_perm(low, 0, 0x4440 + pair);
-        } else {
-          codes = uint((ulong(high) << 32 | low) >> (skip + 2 * kBits * pair)) & kPairMask;
-        }
-        const int group = (k + 8 * eight) / Format::kGroup;
-        const PairDecoder<T, Format> decode(
-            scales[0].values[col + h][group], scales[Format::kAffine].values[col + h][group]);
-        a[eight / 2][eight % 2 * 2 + h] = decode(codes);
+    for (int eight = 0; eight < 8; ++eight) {
+      const int word = eight * kBits / 4;
+      const int skip = eight * kBits % 4 * 8; // bits of that word before these eight codes
+      const uint low = slab.words[word];
+      const uint high = slab.words[lesser(word + 1, 2 * kBits - 1)];
+      uint codes;
+      if constexpr (kBits == 4) {
+        codes = __byte_perm(low, 0, 0x4440 + pair);
+      } else {
+        codes = uint((ulong(high) << 32 | low) >> (skip + 2 * kBits * pair)) & kPairMask;
       }
+      const int group = (k + 8 * eight) / Format::kGroup;
+      const PairDecoder<T, Format> decode(
+          scales[0].values[col][group], scales[Format::kAffine].values[col][group]);
+      a[eight / 2][eight % 2 * 2 + h] = decode(codes);
     }
   }
+
+ private:
+  STEELKIT_CONST uint kPairMask = (1 << 2 * kBits) - 1;
 
   // A decoded pair is two columns of one step, so those of two steps trade halves.
   STEELKIT_FUNC void decode_along_n(uint (&a)[4][4], int k, uint col, uint pair) const {

@@ -3,6 +3,9 @@
 // Only wgmma's left operand can come from registers, and only its right one can be narrow. So this
 // computes the transposed product: each consumer warp decodes 16 columns of B into registers, and
 // the tile's BM rows of A are the right operand. Decoded weights never touch memory.
+//
+// A gated tile may give each warp 8 columns of both sides. With one set of sums it can be twice as
+// tall, which halves the decoding.
 #pragma once
 
 #include <steelkit/hopper/loader.h>
@@ -18,9 +21,13 @@ struct DecodingLoop {
   STEELKIT_CONST int kConsumerWarps = Shape::WN;
   STEELKIT_CONST int kThreads = kConsumerWarps * kLanes + kProducerThreads;
   STEELKIT_CONST bool kIsWeight = Expected::B == Layout::ColumnMajor;
+  STEELKIT_CONST int kLaneCols = kSides == 2 && kIsWeight && Shape::BN == 8 * Shape::WN ? 1 : 2;
+  STEELKIT_CONST int kSets = kSides * kLaneCols / 2; // of sums
 
-  static_assert(Shape::WM == 1 && Shape::BN == 16 * Shape::WN && (Shape::WN == 4 || Shape::WN == 8),
-                "with quantized weights BN must be 64 or 128, WN a sixteenth of it, and WM 1");
+  static_assert(
+      Shape::WM == 1 && Shape::BN == 8 * kLaneCols * Shape::WN &&
+          (Shape::WN == 4 || Shape::WN == 8),
+      "with quantized weights WM must be 1, WN 4 or 8, and BN 16 WN, or for a gated product 8 WN");
   static_assert(Shape::BK >= 128, "with quantized weights BK must be at least 128");
 
   using LoaderA = StageLoader<T, Shape::BM, Shape::BK, Layout::RowMajor>;
@@ -52,18 +59,19 @@ struct DecodingLoop {
     __syncthreads();
 
     if (worker.simdgroup >= kConsumerWarps) {
-      set_registers<kThreads, kCrowded ? 104 : 168>();
+      set_registers<kThreads, kProducerRegisters>();
       worker.simdgroup -= kConsumerWarps;
       TensorMap* map = mapped ? static_cast<TensorMap*>(maps) + worker.group : nullptr;
       produce(wiring, storage, ring, worker, map);
     } else {
-      set_registers<kThreads, kCrowded ? 200 : 168>();
+      set_registers<kThreads, (504 - kProducerRegisters) / 2>();
       consume(wiring, epilogue, storage, ring, worker, mapped);
     }
   }
 
  private:
-  STEELKIT_CONST bool kCrowded = kSides * Shape::BM > 128; // the consumers need more registers
+  STEELKIT_CONST bool kCrowded = kSets * Shape::BM > 128; // the consumers need more registers
+  STEELKIT_CONST int kProducerRegisters = !kCrowded ? 168 : kSides == 2 ? 120 : 104;
   using MMA = WarpgroupMMA<T, Shape::BM>;
 
   template <typename Wiring>
@@ -117,10 +125,10 @@ struct DecodingLoop {
   static STEELKIT_FUNC void consume(
       const Wiring& wiring, Epilogue epilogue, const Storage& storage, Ring ring, Worker worker,
       bool mapped) {
-    const int col = worker.simdgroup * kWarpRows + worker.lane / 4 * 2;
+    const int col = (worker.simdgroup * 8 + worker.lane / 4) * kLaneCols;
     for (int i = worker.group; i < wiring.count(); i += worker.groups) {
       const auto tile = wiring.tile(i);
-      MMA mma[kSides];
+      MMA mma[kSets];
       for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
         STEELKIT_ROLLED
         for (int left = span.end - span.begin; left > 0; left -= Shape::BK, ring.advance()) {
@@ -138,14 +146,19 @@ struct DecodingLoop {
 
   // One slab's wgmmas run while the next slab is decoded.
   static STEELKIT_FUNC void
-  add_block(MMA (&mma)[kSides], const Storage& storage, int stage, int col, int lane) {
+  add_block(MMA (&mma)[kSets], const Storage& storage, int stage, int col, int lane) {
     const uint rows = shared_address(storage.a[stage]) / 16 & 0x3FFF;
     STEELKIT_UNROLL
-    for (int i = 0; i < Shape::BK / kSlabDepth * kSides; ++i) {
-      const int k = i / kSides * kSlabDepth;
-      MMA& side = mma[i % kSides];
+    for (int i = 0; i < Shape::BK / kSlabDepth * kSets; ++i) {
+      const int k = i / kSets * kSlabDepth;
+      MMA& side = mma[i % kSets];
       uint weights[4][4];
-      storage.b[stage][i % kSides].decode(weights, k, col, lane);
+      if constexpr (kLaneCols == 1) {
+        storage.b[stage][0].decode_along_k(weights, 0, k, col, lane % 4);
+        storage.b[stage][1].decode_along_k(weights, 1, k, col, lane % 4);
+      } else {
+        storage.b[stage][i % kSets].decode(weights, k, col, lane);
+      }
       pin(weights);
       side.begin();
       STEELKIT_UNROLL
@@ -169,13 +182,13 @@ struct DecodingLoop {
     }
   }
 
-  // A lane has two adjacent columns of two rows in every eight. Eight lanes fill a sector.
+  // A lane has kLaneCols adjacent columns of two rows in every eight.
   template <typename Work, typename Epilogue>
   static STEELKIT_FUNC void
-  store(const MMA (&mma)[kSides], const Work& tile, Epilogue epilogue, int col, int top) {
+  store(const MMA (&mma)[kSets], const Work& tile, Epilogue epilogue, int col, int top) {
     using U = typename Work::Result;
     const ulong starts = reinterpret_cast<ulong>(tile.out.data) / sizeof(U) | tile.out.row_stride;
-    const bool paired = (starts | tile.cols) % 2 == 0;
+    const bool paired = kLaneCols == 2 && (starts | tile.cols) % 2 == 0;
     if (col >= tile.cols) {
       return;
     }
@@ -184,13 +197,17 @@ struct DecodingLoop {
     STEELKIT_UNROLL
     for (int i = 0; i < Shape::BM / 4; to += (i % 2 ? 7 : 1) * tile.out.row_stride, ++i) {
       const int row = i / 2 * 8 + top + i % 2;
-      float y[2];
+      if constexpr (kLaneCols == 1) {
+        asm volatile("" : "+l"(to)); // likewise its offset
+      }
+      float y[2] = {};
       STEELKIT_UNROLL
-      for (int h = 0; h < 2; ++h) {
+      for (int h = 0; h < kLaneCols; ++h) {
         const int sum = i / 2 * 4 + 2 * h + i % 2;
         const auto at =
             tile.origin.moved(lesser(row, tile.rows - 1), lesser(col + h, tile.cols - 1));
-        y[h] = transform<kSides>(epilogue, mma[0].sums[sum], mma[kSides - 1].sums[sum], at);
+        const float last = mma[kSets - 1].sums[kLaneCols == 1 ? sum + 2 : sum];
+        y[h] = transform<kSides>(epilogue, mma[0].sums[sum], last, at);
       }
       if (row < tile.rows && paired) {
         if constexpr (sizeof(U) == 2) {
@@ -200,7 +217,7 @@ struct DecodingLoop {
         }
       } else if (row < tile.rows) {
         to[0] = U(y[0]);
-        if (col + 1 < tile.cols) {
+        if (kLaneCols == 2 && col + 1 < tile.cols) {
           to[1] = U(y[1]);
         }
       }

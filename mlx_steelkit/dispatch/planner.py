@@ -252,10 +252,10 @@ def _hopper_cost(problem: Gemm, chip: Chip, row: Row, parts: int) -> float:
         # The bound is seldom reached: half of an expert's last tile is empty, on average.
         per_expert = max(1, problem.rows / tile.bm + 0.5)
         tiles = round(per_expert * problem.products) * ceil_div(problem.n, tile.bn)
-    per_step = tile.bm + (1 + problem.gated) * tile.bn
+    per_step: float = tile.bm + (1 + problem.gated) * tile.bn
     if problem.format:
         # Decoding a step takes as long as loading this many, and overlaps the MMAs only in part.
-        per_step = (1 + problem.gated) * (70 + 5 * tile.bm // 4)
+        per_step = (1 + problem.gated) * tile.bn / (16 * tile.wn) * (70 + 5 * tile.bm // 4)
     per_tile = per_step * depth + 3 * tile.bm * tile.bn
     waves = ceil_div(tiles * parts, chip.cores)
     second_launch = 300_000 + 0.1 * parts * problem.outputs if parts > 1 else 0

@@ -177,6 +177,7 @@ QUANTIZED_HOPPER = (
     Row("up to 16 rows", Tile(16, 128, 256, 1, 8), "cp_async", max_rows=16),
     Row("up to 32 rows", Tile(32, 128, 256, 1, 8), "cp_async", max_rows=32),
     Row("the tallest tile", Tile(256, 128, 128, 1, 8), "tma"),
+    Row("the tallest gated tile", Tile(256, 64, 128, 1, 8), "tma", gated=True),
     Row("a square tile", Tile(128, 128, 128, 1, 8), "tma"),
     Row("a short tile", Tile(64, 128, 256, 1, 8), "tma"),
 )

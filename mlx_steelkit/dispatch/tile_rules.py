@@ -61,7 +61,8 @@ def _hopper(tile: Tile, problem: Gemm) -> bool:
     line = length * problem.format.bits // 8 + 4 * ceil_div(length, problem.format.group) + 48
     stage = 2 * bm * bk + len(problem.sides) * lines * line
     return (
-        (wm, bn) == (1, 16 * wn)
+        wm == 1
+        and (bn == 16 * wn or (bn == 8 * wn and problem.gated))
         and wn in (4, 8)
         and 16 <= bm <= 256
         and bk >= 128
