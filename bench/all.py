@@ -52,7 +52,7 @@ GROUPS = (
 )
 # MLX lets each process fill the GPU, so they are told their shares.
 WARM_BYTES, TURN_BYTES = 2 * 2**30, 40 * 2**30
-ROW_SECONDS = 30  # after which a row has hung
+ROW_SECONDS = 120  # after which a row has hung
 
 
 def grouped(cases: Sequence[Any]) -> list[list[str]]:

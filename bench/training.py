@@ -34,6 +34,7 @@ class Size(NamedTuple):
     length: int
     dim: int
     steps: int
+    rate: float  # at a higher one, even two float32 runs that differ by rounding part ways
 
 
 def plain(length: int) -> Attend:
@@ -96,7 +97,7 @@ class Model(nn.Module):
 
 def train(size: Size, attend: Attend) -> list[float]:
     mx.random.seed(0)
-    model, optimizer = Model(size.dim), optimizers.Adam(1e-3)
+    model, optimizer = Model(size.dim), optimizers.Adam(size.rate)
     step = nn.value_and_grad(model, model.loss)
     losses = []
     for tokens in mx.random.randint(0, VOCABULARY, (size.steps, size.batch, size.length)):
@@ -112,7 +113,7 @@ def main() -> int:
     parser.add_argument("--attention", choices=("flex", "plain"), default="flex")
     parser.add_argument("--simulate", action="store_true")
     options = parser.parse_args()
-    size = Size(2, 24, 16, 40) if options.simulate else Size(8, 320, 64, 60)
+    size = Size(2, 24, 16, 40, 1e-3) if options.simulate else Size(8, 320, 64, 60, 1e-4)
     attend = {"flex": flex, "plain": plain}[options.attention](size.length)
 
     plans: list[sk.Plan] = []

@@ -137,6 +137,7 @@ struct DecodingLoop {
             fence_async_proxy();
           }
           add_block(mma, storage, ring.stage, col, worker.lane);
+          __syncwarp(); // one lane releases what all have read
           ring.release(ring.stage, worker.lane);
         }
       }

@@ -55,7 +55,7 @@ def _parts(
 def _planned(whole: Unfused, route: Route) -> tuple[Unfused, list[Executor]]:
     """The call as the kernels see it, and the kernels. There are none if it takes stock."""
     posed, obstacle = whole.joined(), None
-    problem = replace(posed.problem, goal="queries")
+    problem = posed.problem.toward("queries", posed.problem.statistics)
     if "score" in whole.traces:
         sloped = whole.traces["score"].with_slope
         posed, obstacle = replace(posed, traces={**whole.traces, "score": sloped}), sloped.obstacle
@@ -69,7 +69,7 @@ def _planned(whole: Unfused, route: Route) -> tuple[Unfused, list[Executor]]:
     if route.session:
         for plan in plans:
             route.session.record(plan)
-    return replace(posed, problem=problem, arrays={}), launches
+    return Unfused(problem, {}, posed.traces), launches
 
 
 def _launch(posed: Unfused, launch: Executor, given: Unfused) -> list[mx.array]:

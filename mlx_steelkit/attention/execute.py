@@ -13,6 +13,7 @@ from mlx_steelkit.attention.flex import lists
 from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import ceil_div
+from mlx_steelkit.residency import lasting
 from mlx_steelkit.runtime.launchers import (
     MIN_DEVICE_SIZE,
     configured,
@@ -27,7 +28,8 @@ Executor = Callable[..., list[mx.array]]
 
 @functools.lru_cache(maxsize=256)
 def _settings(scale: float, softcap: float, reach: tuple[int, int]) -> mx.array:
-    return mx.array([*struct.unpack("ii", struct.pack("ff", scale, softcap)), *reach], mx.int32)
+    bits = struct.unpack("ii", struct.pack("ff", scale, softcap))
+    return lasting(mx.array([*bits, *reach], mx.int32))
 
 
 def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) -> Executor:

@@ -170,6 +170,15 @@ class Attention:
             found["sinks"] = Operand((self.heads,), self.dtype)
         return found | self.flex_operands()
 
+    @functools.cached_property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(self.operands())
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019  (problems hold no arrays of a call's)
+    def toward(self, goal: Goal, statistics: bool) -> "Attention":
+        """As `replace`, which is slow for a rule that runs at every step."""
+        return replace(self, goal=goal, statistics=statistics)
+
     def flex_operands(self) -> dict[str, Operand]:
         found = self.score.operands("score") if self.score else {}
         found |= self.test.operands("test") if self.test else {}

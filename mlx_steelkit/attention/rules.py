@@ -5,7 +5,7 @@ MLX's own, of the unfused composition, and under "kit" is refused.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 import mlx.core as mx
@@ -136,10 +136,9 @@ class Differentiable:
         result, statistics, cotangent, of_statistics = map(
             mx.stop_gradient, (*outputs, *cotangents)
         )
-        nothing = mx.broadcast_to(mx.array(0.0), statistics.shape[:3])
-        given = result, statistics, cotangent, of_statistics[..., 1] if self.has_lse else nothing
+        given = result, statistics, cotangent, of_statistics[..., 1]
         whole = Unfused(
-            replace(self.problem, statistics=self.has_lse), self._named(primals), self.traces
+            self.problem.toward("result", self.has_lse), self._named(primals), self.traces
         )
         recorder, parts = backward.parts(whole, self.route, self._by_score)
         if recorder:

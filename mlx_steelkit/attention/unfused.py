@@ -33,7 +33,7 @@ class Unfused:
     first: int = 0
 
     def having(self, **arrays: mx.array) -> "Unfused":
-        return replace(self, arrays={**self.arrays, **arrays})
+        return Unfused(self.problem, {**self.arrays, **arrays}, self.traces, self.first)
 
     def has(self, function: str) -> bool:
         return f"{function}_offset" in self.arrays
@@ -44,7 +44,7 @@ class Unfused:
         for role, traced in self.traces.items():
             arrays = Bound.among(self.arrays, role, traced).arrays
             found |= zip(getattr(self.problem, role).operands(role), arrays, strict=True)
-        return [found[role] for role in self.problem.operands()]
+        return [found[role] for role in self.problem.roles]
 
     def joined(self) -> "Unfused":
         """With a dense K and V, and with the extra dims at the ends of Q and K."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.integrations.classes import LAST, Method
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.context import Route, current_route, explain
@@ -19,7 +20,9 @@ Attempt = Callable[..., mx.array | None]
 Shortener = Callable[..., Attempt | None]
 
 FEW_ROWS = 32
-_HOST_US = 8.0  # that the kit adds to a call where the host sets the pace
+# What an op must save, if it joins several of stock's launches and if it does not. Where the host
+# sets the pace, only the first kind wins its Python back.
+_FUSED_US, _UNFUSED_US = 8.0, 30.0
 _MAX_KNOWN = 4096
 _AUTO = Route("auto")
 
@@ -47,8 +50,12 @@ def pays(x: mx.array, key: Hashable, call: Callable[[], mx.array], rows: int | N
         plans = explain(call)
         if len(_known) > _MAX_KNOWN:
             _known.clear()
-        known = _known[key] = sum(map(routing.saving_us, plans)) > _HOST_US * len(plans)
+        known = _known[key] = sum(routing.saving_us(each) - _price(each) for each in plans) > 0
     return known
+
+
+def _price(plan: Plan) -> float:
+    return _FUSED_US if getattr(plan.problem, "program", None) else _UNFUSED_US
 
 
 def unless_declined(own: Method, attempt: Attempt, shorten: Shortener | None = None) -> Method:

@@ -1,6 +1,8 @@
 """Turns a Plan into launches. All that depends on shapes alone is worked out once."""
 
+import functools
 import math
+import struct
 from collections.abc import Callable
 
 import mlx.core as mx
@@ -11,6 +13,7 @@ from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.codegen.variant import variant_of
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Shape, ceil_div
+from mlx_steelkit.residency import lasting
 from mlx_steelkit.runtime.launchers import (
     MIN_DEVICE_SIZE,
     configured,
@@ -41,7 +44,7 @@ def executor(
     sources = kernels(variant)
     # A launch picks its inputs from the operands, the scales, and the earlier launch's output.
     shapes = {role: operand.shape for role, operand in problem.operands().items()}
-    scales = (mx.array([alpha, beta], mx.float32),) if problem.scaled else ()
+    scales = (_scales(struct.pack("ff", alpha, beta)),) if problem.scaled else ()
     shapes |= {"scales": (2,)} if scales else {}
 
     def bind(source: KernelSource, output: Shape, groups: tuple[int, int]) -> Executor:
@@ -80,6 +83,11 @@ def executor(
         only = bind(sources[0], result, groups)
         return (lambda *arrays: only(*arrays, *scales)) if scales else only
     return lambda *arrays: second(*arrays, *scales, first(*arrays))
+
+
+@functools.lru_cache(maxsize=64)
+def _scales(bits: bytes) -> mx.array:
+    return lasting(mx.array(struct.unpack("ff", bits), mx.float32))
 
 
 def _steps(name: str, shape: Shape, source: KernelSource, plan: Plan) -> list[Step]:

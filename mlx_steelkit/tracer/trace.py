@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 from mlx_steelkit.dtypes import is_floating
+from mlx_steelkit.residency import lasting
 from mlx_steelkit.tracer import captures, graph
 from mlx_steelkit.tracer.captures import Function
 from mlx_steelkit.tracer.graph import Shape, Unfusable
@@ -133,9 +134,17 @@ def complete(traced: Trace, vet: bool = True) -> Trace:
         if vet and not traced.is_pure:
             _require_no_tracer(traced, placeholders)
         traced.program, traced.sources = traced.lowered(exported, traced.is_literal)
+        if traced.is_pure:  # any other is traced again for each call
+            traced.sources = [_kept(each) for each in traced.sources]
     except Unfusable as why:
         traced.obstacle = f"{traced.what.partition('] ')[2]} {why}"
     return traced
+
+
+def _kept(source: Source) -> Source:
+    return (
+        source if isinstance(source.origin, int) else source._replace(origin=lasting(source.origin))
+    )
 
 
 def _require_no_tracer(traced: Trace, placeholders: Sequence[mx.array]) -> None:

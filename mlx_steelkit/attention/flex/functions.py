@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
@@ -10,6 +11,7 @@ import mlx.core as mx
 
 from mlx_steelkit.attention.problem import Function
 from mlx_steelkit.dtypes import dtype_name, is_floating
+from mlx_steelkit.residency import resident
 from mlx_steelkit.tracer import graph
 from mlx_steelkit.tracer.lowering import Source, lower
 from mlx_steelkit.tracer.program import OPERATIONS, Node, Program
@@ -271,7 +273,7 @@ def checked_offset(op: str, q_offset: Any, batch: int | None) -> mx.array:
     if isinstance(q_offset, int) and not isinstance(q_offset, bool):
         if abs(q_offset) >= 2**30:
             raise ValueError(f"[{op}] q_offset must lie within 2^30 of zero, not at {q_offset}")
-        return _offset(q_offset)
+        return _offset(q_offset, threading.get_ident(), mx.default_device().type)
     if not isinstance(q_offset, mx.array) or not mx.issubdtype(q_offset.dtype, mx.integer):
         kind = getattr(q_offset, "dtype", type(q_offset).__name__)
         raise TypeError(f"[{op}] q_offset must be an int or an mx.array of integers, not {kind}")
@@ -283,5 +285,5 @@ def checked_offset(op: str, q_offset: Any, batch: int | None) -> mx.array:
 
 
 @functools.lru_cache(maxsize=64)
-def _offset(value: int) -> mx.array:
-    return mx.array([value], mx.int32)
+def _offset(value: int, thread: int, device: mx.DeviceType) -> mx.array:
+    return resident(mx.array([value], mx.int32))
