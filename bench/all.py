@@ -50,8 +50,7 @@ GROUPS = (
     "backward",
     *(f"flex {name}" for name in ("documents", "softcap", "alibi", "window")),
 )
-# MLX lets each process fill the GPU, so they are told their shares.
-WARM_BYTES, TURN_BYTES = 2 * 2**30, 40 * 2**30
+WARM_BYTES = 2 * 2**30  # MLX lets each process fill the GPU, so they are told their shares
 ROW_SECONDS = 120  # after which a row has hung
 
 
@@ -92,7 +91,7 @@ def work(names: list[str], path: str, parent: Connection) -> None:
         _attempt(warm, case)
     parent.send(None)
     parent.recv()
-    mx.set_memory_limit(TURN_BYTES)
+    mx.set_memory_limit(race.MEMORY_BYTES)
     for case in cases:
         if result := _attempt(_method(case).measure, case):
             print(_method(case).line(result), flush=True)

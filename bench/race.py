@@ -27,6 +27,7 @@ SHORT_US = 100
 ROTATION_BYTES = 160 * 2**20  # well past any L2
 RESULT_BYTES = 4 * 2**30  # of one round, so that an evaluation's fixed cost is shared out
 TURN_SECONDS = 0.04  # past this, that cost is lost in any case
+MEMORY_BYTES = 40 * 2**30  # on CUDA, MLX's cache would leave no room for its own graphs
 AUTO_SLACK = 1.05
 HEADER = (
     "| Case | Wall, µs: kit | stock | auto | speed-up | Kernel: kit | stock | peer | speed-up "
@@ -200,6 +201,8 @@ def main(description: str, cases: Sequence[Any], method: ModuleType | None = Non
     if chip is None:
         parser.error("this benchmark needs an Apple or Hopper GPU")
 
+    if chip.is_hopper:
+        mx.set_memory_limit(MEMORY_BYTES)
     print(f"{mx.device_info()['device_name']}, MLX {MLX_VERSION}, bfloat16\n")
     print(method.HEADER)
     results = []

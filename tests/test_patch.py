@@ -266,9 +266,13 @@ def test_mlx_nns_own_attention():
     assert "attention" in [launch.plan.kernel for launch in run.launches]
 
 
-@pytest.mark.parametrize(("stock_us", "launches"), [(35, 0), (45, 2)])
-def test_a_few_rows_take_the_kit_only_if_that_pays_for_its_python(stock_us, launches, monkeypatch):
-    monkeypatch.setattr(routing, "_race", lambda *_: {"kit_us": 10, "stock_us": stock_us})
+@pytest.mark.parametrize(
+    ("kit_us", "stock_us", "launches"), [(10, 85, 0), (10, 95, 2), (100, 105, 0), (100, 110, 2)]
+)
+def test_a_few_rows_take_the_kit_only_if_that_pays_for_its_python(
+    kit_us, stock_us, launches, monkeypatch
+):
+    monkeypatch.setattr(routing, "_race", lambda *_: {"kit_us": kit_us, "stock_us": stock_us})
     layer = nn.Linear(32, 24)
     sk.patch(layer)
     with a_mac("m3-max"), sk.policy("auto"):

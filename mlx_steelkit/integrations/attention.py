@@ -23,7 +23,7 @@ from mlx_steelkit.integrations.classes import (
     require_inherited,
     stock_class,
 )
-from mlx_steelkit.integrations.hedging import is_allowed, pays
+from mlx_steelkit.integrations.hedging import decline, has_declined, is_allowed, pays
 from mlx_steelkit.ops.attention import Cache, scaled_dot_product_attention
 from mlx_steelkit.ops.weights import Quantized
 from mlx_steelkit.tracer.captures import names_used_by
@@ -98,16 +98,16 @@ def _attend(
     sinks: mx.array | None = None,
 ) -> mx.array:
     """In place of mlx-lm's helper."""
-
-    def kit() -> mx.array:
-        return _over_cache(queries, keys, values, cache, mask, scale=scale, sinks=sinks)
-
     if hasattr(cache, "bits"):  # where the helper stores the scores, and refuses sinks
-        is_ours = is_allowed() or sinks is not None
-    else:
-        is_ours = pays(queries, _speed_key(keys, mask), kit, queries.shape[2])
-    if is_ours:
-        return kit()
+        if is_allowed() or sinks is not None:
+            return _over_cache(queries, keys, values, cache, mask, scale=scale, sinks=sinks)
+    elif not has_declined(sizes := (queries.size, (keys.size - 1).bit_length(), type(mask))):
+        kit = functools.partial(
+            _over_cache, queries, keys, values, cache, mask, scale=scale, sinks=sinks
+        )
+        if pays(queries, _speed_key(keys, mask), kit, queries.shape[2]):
+            return kit()
+        decline(sizes)
     return getattr(sys.modules[_BASE], _ATTEND)(queries, keys, values, cache, scale, mask, sinks)
 
 

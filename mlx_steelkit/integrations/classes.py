@@ -22,7 +22,9 @@ class Patched:
     """Marks a class that `patch` made. Its last base is the class that it replaced."""
 
     _change: str
-    _steelkit_last: Any = (None, None)  # see `hedging.unless_declined`
+    # See `hedging.unless_declined`.
+    _steelkit_declined: int = -1
+    _steelkit_last: Any = (None, None)
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         """Pickle cannot find the class by name. Where it was never made, the original serves."""
@@ -31,7 +33,7 @@ class Patched:
 
 
 # The attributes that a patched module may gain.
-LEARNT, LAST = GAINED = "_steelkit", "_steelkit_last"
+LEARNT, DECLINED, LAST = GAINED = "_steelkit", "_steelkit_declined", "_steelkit_last"
 
 _made: dict[tuple[type, str], type] = {}
 

@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.integrations.classes import LAST, Method
+from mlx_steelkit.integrations.classes import DECLINED, LAST, Method
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.context import Route, current_route, explain
 
@@ -20,14 +20,15 @@ Attempt = Callable[..., mx.array | None]
 Shortener = Callable[..., Attempt | None]
 
 FEW_ROWS = 32
-# What an op must save, if it joins several of stock's launches and if it does not. Where the host
-# sets the pace, only the first kind wins its Python back.
-_FUSED_US, _UNFUSED_US = 8.0, 30.0
+# What an op must save. Among ops this short the host sets the pace, and time on the GPU is free.
+_SHORT_US = 100.0
+_PRICE_US, _SHORT_PRICE_US = 8.0, 80.0
 _MAX_KNOWN = 4096
 _AUTO = Route("auto")
 
 _known: dict[Hashable, bool] = {}
-routing.forgetters.append(_known.clear)
+_declined: set[Hashable] = set()
+routing.forgetters += [_known.clear, _declined.clear]
 
 
 def is_allowed() -> bool:
@@ -50,26 +51,44 @@ def pays(x: mx.array, key: Hashable, call: Callable[[], mx.array], rows: int | N
         plans = explain(call)
         if len(_known) > _MAX_KNOWN:
             _known.clear()
-        known = _known[key] = sum(routing.saving_us(each) - _price(each) for each in plans) > 0
+        known = _known[key] = sum(map(_gain_us, plans)) > 0
     return known
 
 
-def _price(plan: Plan) -> float:
-    return _FUSED_US if getattr(plan.problem, "program", None) else _UNFUSED_US
+def _gain_us(plan: Plan) -> float:
+    times = routing.timings(plan)
+    if not times:
+        return -_PRICE_US
+    price = _PRICE_US if times["kit_us"] >= _SHORT_US else _SHORT_PRICE_US
+    return times["stock_us"] - times["kit_us"] - price
+
+
+def has_declined(key: tuple[object, ...]) -> bool:
+    """Quicker than `pays`, for a key that `decline` was given."""
+    return key in _declined and current_route() == _AUTO
+
+
+def decline(key: tuple[object, ...]) -> None:
+    if current_route() == _AUTO:
+        if len(_declined) > _MAX_KNOWN:
+            _declined.clear()
+        _declined.add(key)
 
 
 def unless_declined(own: Method, attempt: Attempt, shorten: Shortener | None = None) -> Method:
     """`attempt` gives the kit's result, or None to have the module's own method run.
 
-    Even asking takes microseconds, so a module remembers how it served its last call: by its own
-    method, or by the short cut that `shorten` made, which gives None once it no longer applies.
+    Even asking takes microseconds. So a module remembers the size that it last declined, and for
+    its last kit call the short cut that `shorten` made, which gives None once it no longer applies.
     """
     name = own.__code__.co_varnames[1]
 
     def method(self: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> mx.array:
         if x is None and name in kwargs:
             x = kwargs.pop(name)
-        if not isinstance(x, mx.array):
+        if not isinstance(x, mx.array) or (
+            x.size == self._steelkit_declined and current_route() == _AUTO
+        ):
             return own(self, x, *args, **kwargs)
         call = x.shape, x.dtype, current_route()
         last, again = self._steelkit_last
@@ -77,7 +96,7 @@ def unless_declined(own: Method, attempt: Attempt, shorten: Shortener | None = N
             return result
         if (result := attempt(self, x, *args, **kwargs)) is None:
             if call[2] == _AUTO and _rows(x) <= FEW_ROWS:
-                vars(self)[LAST] = call, own
+                vars(self)[DECLINED] = x.size
             return own(self, x, *args, **kwargs)
         if shorten and call[2] == _AUTO and (again := shorten(self, *args, **kwargs)):
             vars(self)[LAST] = call, again

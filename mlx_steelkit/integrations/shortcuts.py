@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_steelkit.integrations.classes import LAST, LEARNT, own_attributes
+from mlx_steelkit.integrations.classes import DECLINED, LAST, LEARNT, own_attributes
 from mlx_steelkit.ops.call import Call
 from mlx_steelkit.ops.fused import Epilogue, run
 
@@ -41,7 +41,7 @@ def unchanged(module: Any) -> Callable[[Any], bool]:
         if type(module) is not kind or tuple(module) != names:
             return False
         found = vars(module)
-        count = len(found) - (LEARNT in found) - (LAST in found)
+        count = len(found) - (LEARNT in found) - (DECLINED in found) - (LAST in found)
         return count == len(attributes) and attributes <= found.items()
 
     return test

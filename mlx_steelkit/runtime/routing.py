@@ -137,11 +137,6 @@ def timings(plan: Plan) -> verdicts.Verdict | None:
     return verdicts.recall(_timing_key(plan)) if plan.schedule else None
 
 
-def saving_us(plan: Plan) -> float:
-    times = timings(plan)
-    return times["stock_us"] - times["kit_us"] if times else 0.0
-
-
 def _faster(plan: Plan, build: Builder | None) -> Plan:
     """`plan`, or stock if stock is faster for problems of this size."""
     key = _timing_key(plan)
