@@ -239,3 +239,23 @@ def test_a_traced_call_goes_by_the_time_of_both_passes(stock_us, launches, monke
             before = len(run.launches)
             attend(q, k, k, scale=0.1, mask="causal")
             assert len(run.launches) > before
+
+
+def test_a_backward_timing_keeps_little_though_mlx_frees_nothing(monkeypatch):
+    """It runs inside the gradient rule."""
+    monkeypatch.setattr(timing, "MEMORY_BUDGET", budget := 2**23)
+    monkeypatch.setattr(check, "check", lambda *_: None)
+    q, k = normal((1, 2, 512, 64), mx.bfloat16), normal((1, 1, 512, 64), mx.bfloat16, 1)
+    in_turns, peaks = timing.in_turns, []
+
+    def measured(*arguments, **options):
+        mx.synchronize(), mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        times = in_turns(*arguments, **options, rounds=1)
+        peaks.append(mx.get_peak_memory() - before)
+        return dict(zip(times, (1e-6, 1.0), strict=True))
+
+    monkeypatch.setattr(timing, "in_turns", measured)
+    with a_mac(checked=False), sk.policy("auto"):
+        mx.grad(lambda q: attend(q, k, k, scale=0.1, mask="causal", softcap=9.0).sum())(q)
+    assert len(peaks) == 2 and budget / 8 < peaks[1] <= 2 * budget

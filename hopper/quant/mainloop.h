@@ -54,7 +54,7 @@ struct DecodingLoop {
     const bool mapped = UseTma && LoaderA::can_map(wiring.product.a, false);
     const Ring ring = {shared_address(&storage.barriers)};
     if (worker.simdgroup == 0) {
-      ring.init(worker.lane, kProducerThreads / kLanes + mapped, kConsumerWarps);
+      ring.init(worker.lane, kProducerThreads / kLanes + mapped, kConsumerWarps * kLanes);
     }
     __syncthreads();
 
@@ -137,8 +137,7 @@ struct DecodingLoop {
             fence_async_proxy();
           }
           add_block(mma, storage, ring.stage, col, worker.lane);
-          __syncwarp(); // one lane releases what all have read
-          ring.release(ring.stage, worker.lane);
+          ring.empty(ring.stage).arrive(); // every lane has read codes, so each one releases them
         }
       }
       store(mma, tile, epilogue, col, worker.lane % 4 * 2);

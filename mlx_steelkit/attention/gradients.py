@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlx_steelkit.attention import stock
+from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.attention.unfused import Unfused
 
 # A chunk of queries has about this many scores, or else the fewest rows.
@@ -36,10 +37,15 @@ def of_sinks(sinks: mx.array, record: mx.array) -> mx.array:
     return -(_probabilities(sinks[:, None, None], record) * record[..., 2:3]).sum((0, 2, 3))
 
 
+def takes_chunks(problem: Attention) -> bool:
+    """Whether `of_stock` does."""
+    return bool(stock.stores_scores(problem) or problem.mask or problem.window or problem.sinks)
+
+
 def of_stock(whole: Unfused) -> list[mx.array]:
     """dQ, dK and dV without the kit's kernels. `whole` is as for `in_chunks`."""
     problem, factors = whole.problem, [whole.arrays[role] for role in "qkv"]
-    if stock.stores_scores(problem) or problem.mask or problem.window or problem.sinks:
+    if takes_chunks(problem):
         return list(in_chunks(whole, ["q", "k", "v"]).values())
 
     def forward(q: mx.array, k: mx.array, v: mx.array) -> mx.array:

@@ -57,7 +57,12 @@ def _trains_slower(plan: Plan[Attention]) -> bool:
     if planner.why_unsupported(backward, plan.chip):
         return False
     times = routing.timings(planner.plans(backward, plan.chip)[0])
-    return bool(times and times["stock_us"] < forward["kit_us"] + times["kit_us"] + _RULES_US)
+    if not times or times["stock_us"] >= forward["kit_us"] + times["kit_us"] + _RULES_US:
+        return False
+    from mlx_steelkit.attention import samples  # it needs NumPy
+
+    # The times add up only if both passes were timed at one size.
+    return samples.bounded(backward).size_class == samples.bounded(problem).size_class
 
 
 def _stock(problem: Attention, force_fused: bool) -> Executor:

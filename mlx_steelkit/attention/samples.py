@@ -6,7 +6,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from mlx_steelkit.attention import stock
+from mlx_steelkit.attention import gradients, stock
 from mlx_steelkit.attention.flex.block_mask import sort_blocks
 from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.attention.unfused import Unfused
@@ -17,6 +17,7 @@ from mlx_steelkit.runtime.samples import quantized_part
 
 _PATTERN = 1021  # a table repeats after so many entries
 _STOCK_BYTES_PER_SCORE = 12
+_KEPT_BYTES_PER_SCORE = 128  # a backward pass is timed in a gradient rule, where MLX frees nothing
 
 
 def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dict[str, mx.array]:
@@ -95,4 +96,6 @@ def footprint(problem: Attention) -> int:
         if role not in problem.flex_operands()
     )
     scores = problem.batch * problem.heads * problem.queries * problem.keys
+    if problem.goal != "result" and (gradients.takes_chunks(problem) or not mx.cuda.is_available()):
+        return total + _KEPT_BYTES_PER_SCORE * scores
     return total + stock.stores_scores(problem) * _STOCK_BYTES_PER_SCORE * scores

@@ -5,6 +5,7 @@ microseconds. So under "auto" a call of a few rows runs the module's own code, u
 found that the kit saves more than that.
 """
 
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -102,7 +103,13 @@ def unless_declined(own: Method, attempt: Attempt, shorten: Shortener | None = N
             vars(self)[LAST] = call, again
         return result
 
-    return method
+    def of_one(self: Any, x: Any) -> mx.array:
+        """Passing `*args` on would take as long as all the rest."""
+        if getattr(x, "size", None) == self._steelkit_declined and current_route() == _AUTO:
+            return own(self, x)
+        return method(self, x)
+
+    return of_one if list(inspect.signature(own).parameters)[1:] == ["x"] else method
 
 
 def _rows(x: mx.array) -> int:

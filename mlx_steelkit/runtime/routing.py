@@ -18,6 +18,7 @@ from mlx_steelkit.errors import FallbackWarning, UnsupportedError
 from mlx_steelkit.families import family_of
 from mlx_steelkit.runtime import timing, verdicts
 from mlx_steelkit.runtime.context import Route, Session
+from mlx_steelkit.tracer.tracers import is_traced
 
 # The function that a call would run under a plan, host work included.
 Builder = Callable[[Plan], Callable[..., mx.array]]
@@ -158,6 +159,8 @@ def _race(plan: Plan, build: Builder) -> verdicts.Verdict:
     """A lazy array hides its layout, so the times are those of the layout least kind to the kit."""
     kit, arguments = family_of(plan.problem).trial(plan)
     contestants = {"kit_us": build(kit), "stock_us": build(kit.as_stock("the baseline"))}
-    races = (timing.in_turns(contestants, [each]) for each in arguments)
+    # In a gradient rule MLX keeps every call's intermediates, so calls are evaluated one by one.
+    room = 0 if is_traced(mx.zeros(1)) else timing.MEMORY_BUDGET
+    races = (timing.in_turns(contestants, [each], room=room) for each in arguments)
     seconds = max(races, key=lambda times: times["kit_us"] / times["stock_us"])
     return {name: round(1e6 * value, 1) for name, value in seconds.items()}
