@@ -55,9 +55,10 @@ def run(
     if stream is None and not checked and (function is None or is_known_pure(function)):
         table = warm.table_for(get_ident(), call, route, function)
         if prepared := table.get(arrays) or _first(table, call, route, function, arrays):
+            result = prepared.untraced(*arrays)
             if route.session:
                 route.session.record(prepared.plan)
-            return prepared.untraced(*arrays)
+            return result
     if function is None:
         if checked:
             raise ValueError(

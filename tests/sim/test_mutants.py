@@ -191,7 +191,7 @@ def attention_witnesses():
         steel(heads=1, queries=2): "attn/(burst|vector)",
         steel(queries=1, **quantized): "attn/burst",
         steel(goal="keys"): "attn/backward|kernels/attention_backward",
-        steel(goal="queries"): "kernels/attention_backward",
+        steel(goal="queries"): "kernels/attention_(backward|record)",
         flex: "attn/lists|kernels/attention",
         nax(statistics=True): "nax/attn/(lines|mainloop|products)",
         nax(dim=80): "nax/attn/products",
