@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -14,6 +15,11 @@ _common = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("quick", max_examples=12, derandomize=True, **_common)
 settings.register_profile("long", max_examples=300, print_blob=True, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_collection_finish():
+    """Compiling makes many small objects, and each collection would walk every imported module."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
