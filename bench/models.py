@@ -9,8 +9,9 @@ the head keeps its share of the work.
 import copy
 import functools
 import importlib
+import io
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,10 +25,11 @@ from bench import race
 from mlx_steelkit.runtime.timing import in_turns
 
 LAYERS, ROUNDS, TOKENS = 4, 12, 16
+DECODING_ROUNDS = 60  # where the noisy host sets the time
 TOLERANCE = 0.05  # of the norm: both models round to bfloat16 at every layer
 HEADER = (
     "| Workload | Patched, ms | Stock, ms | Speed-up | Target | Peak MB: patched | stock "
-    "| Calls on the kit | Distance | Misses |\n" + "|---" * 10 + "|"
+    "| Kit launches | Distance | Misses |\n" + "|---" * 10 + "|"
 )
 
 _SIZES = ("num_hidden_layers", "vocab_size", "hidden_size", "intermediate_size", "head_dim")
@@ -81,7 +83,7 @@ class Result:
     target: float
     seconds: dict[str, float]
     peak_bytes: dict[str, int]  # beyond the weights
-    layers: Sequence[str]  # that `auto` gives each op
+    launches: int  # of kit kernels, in one call of the model
     distance: float
 
     def misses(self) -> list[str]:
@@ -90,7 +92,7 @@ class Result:
             "speed": race.speedup(self.seconds) < self.target,
             "memory": "rival" in peaks and peaks["kit"] >= peaks["rival"],
             "result": not self.distance < TOLERANCE,
-            "no kit kernel": self.target > 1 and set(self.layers) <= {"stock"},
+            "no kit kernel": self.target > 1 and not self.launches,
         }
         return [name for name, is_missed in missed.items() if is_missed]
 
@@ -228,9 +230,15 @@ def measure(case: Case) -> Result:
     for name, model in models.items():
         jobs[name], results[name], peaks[name] = _started(case.job, model)
     distance = mx.linalg.norm(results["kit"] - results["stock"]) / mx.linalg.norm(results["stock"])
-    seconds = in_turns({name: job.run for name, job in jobs.items()}, [()], ROUNDS, room=0)
-    layers = [plan.layer for plan in sk.explain(jobs["kit"].once)]
-    return Result(case.name, case.target, seconds, peaks, layers, float(distance))
+    rounds = DECODING_ROUNDS if case.target < 1 else ROUNDS
+    seconds = in_turns({name: job.run for name, job in jobs.items()}, [()], rounds, room=0)
+    return Result(case.name, case.target, seconds, peaks, _launches(jobs["kit"]), float(distance))
+
+
+def _launches(job: Job) -> int:
+    """From the graph itself, since a module may decline what `auto` would give the kit."""
+    mx.export_to_dot(graph := io.StringIO(), job.once())
+    return graph.getvalue().count("CustomKernel")
 
 
 def line(result: Result) -> str:
@@ -238,7 +246,7 @@ def line(result: Result) -> str:
     cells = [result.name, *(f"{1e3 * seconds[name]:.2f}" for name in ("kit", "stock"))]
     cells += [f"{race.speedup(seconds):.2f}", str(result.target), str(peaks["kit"])]
     cells.append(f"{peaks['stock']}" + (f" ({peaks['rival']})" if "rival" in peaks else ""))
-    cells.append(f"{sum(x != 'stock' for x in result.layers)} of {len(result.layers)}")
+    cells.append(str(result.launches))
     return "| " + " | ".join([*cells, f"{result.distance:.3f}", ", ".join(result.misses())]) + " |"
 
 

@@ -58,7 +58,7 @@ struct BackwardLoop {
         wiring, storage, {storage.kept, storage.of_kept}, {storage.visited, storage.of_visited}};
     if (worker.simdgroup == 0) {
       loop.kept.init(worker.lane, 2 * Team::kWarps, kConsumerWarps);
-      loop.visited.init(worker.lane, 2 * Team::kWarps, kConsumerWarps);
+      loop.visited.init(worker.lane, 2 * Team::kWarps, kConsumerWarps * (kForKeys ? kLanes : 1));
     }
     __syncthreads();
 
@@ -166,7 +166,7 @@ struct BackwardLoop {
         second.template wait<0>();
       }
       first.template wait<0>();
-      visited.give_back(seat.lane);
+      visited.give_back(kForKeys ? 0 : seat.lane); // each lane that read statistics releases them
     });
 
     kept.give_back(seat.lane);

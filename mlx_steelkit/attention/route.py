@@ -17,7 +17,7 @@ from mlx_steelkit.ops.arguments import Signature
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.context import Route, Session
 
-_RULES_US = 100  # of Python in a kernel's gradient rules, which no timing includes
+_RULES_US = 400  # of Python in a kernel's gradient rules, which no timing includes
 
 
 class Prepared(NamedTuple):

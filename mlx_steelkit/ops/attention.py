@@ -1,6 +1,7 @@
 """The attention ops."""
 
 import operator
+from threading import get_ident
 from typing import Any
 
 import mlx.core as mx
@@ -10,13 +11,16 @@ from mlx_steelkit.attention.call import Call, describe
 from mlx_steelkit.attention.flex import functions
 from mlx_steelkit.attention.flex.block_mask import BlockMask
 from mlx_steelkit.attention.flex.functions import Bound, MaskTrace, Mod, ScoreTrace
+from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.dispatch.problem import Format
 from mlx_steelkit.ops.arguments import Operands, checked_operands, number, signature_of
 from mlx_steelkit.ops.call import Stream
 from mlx_steelkit.ops.weights import Quantized, format_of
+from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.context import current_route
 
 Cache = mx.array | Quantized
+Formats = tuple[Format | None, Format | None]  # of k and v
 
 _SDPA, _FLEX = "scaled_dot_product_attention", "flex_attention"
 
@@ -89,8 +93,7 @@ def flex_attention(
     if sinks is not None:
         named["sinks"] = sinks
     arrays = list(named.values())
-    call = Call(_FLEX, tuple(named), 1.0, bool(return_lse), *formats)
-    sizes = describe(call, signature_of(call, arrays))
+    sizes = _flex_sizes(tuple(named), formats, arrays)
     given = checked_operands(_FLEX, operands)
     if given and score_mod is None and mask_mod is None:
         raise ValueError(f"[{_FLEX}] operands are for score_mod or mask_mod, and there is neither")
@@ -117,8 +120,9 @@ def flex_attention(
     if test is not None:
         found["test"] = test
 
-    call = call._replace(
-        scale=max(sizes.dim, 1) ** -0.5 if scale is None else number(_FLEX, "scale", scale),
+    scale = max(sizes.dim, 1) ** -0.5 if scale is None else number(_FLEX, "scale", scale)
+    call = Call(
+        *(_FLEX, tuple(named), scale, bool(return_lse), *formats),
         score=found["score"].function if "score" in found else None,
         test=test.function if test else None,
         blocks=blocks,
@@ -126,13 +130,21 @@ def flex_attention(
     return _returned(call, attend(call, current_route(), arrays, found, kinds))
 
 
+def _flex_sizes(roles: tuple[str, ...], formats: Formats, arrays: list[mx.array]) -> Attention:
+    """The problem without its functions."""
+    table = warm.table_for(get_ident(), _FLEX, roles, formats)
+    if (sizes := table.get(arrays)) is None:
+        call = Call(_FLEX, roles, 1.0, False, *formats)
+        sizes = describe(call, signature_of(call, arrays))
+        table.add(arrays, lambda: sizes)
+    return sizes
+
+
 def _returned(call: Call, results: list[mx.array]) -> mx.array | tuple[mx.array, mx.array]:
     return (results[0], results[1].sum(3).astype(mx.float32)) if call.return_lse else results[0]
 
 
-def _factors(
-    op: str, q: mx.array, k: Cache, v: Cache
-) -> tuple[dict[str, mx.array], tuple[Format | None, Format | None]]:
+def _factors(op: str, q: mx.array, k: Cache, v: Cache) -> tuple[dict[str, mx.array], Formats]:
     named = {"q": q}
     return named, (_stored(op, named, "k", k), _stored(op, named, "v", v))
 
