@@ -16,6 +16,8 @@ from bench import cuda_peer, race
 from bench.attention_variants import HEADS, KV_HEADS, LENGTH, Variant, normal, shapes
 from bench.limits import Aim
 from bench.race import Function
+from mlx_steelkit.runtime import warm
+from mlx_steelkit.runtime.context import current_route
 
 DIM, CACHE = 128, 32768
 CAUSAL: dict[str, Any] = {"mask": "causal"}
@@ -135,8 +137,19 @@ def quantized_decode(bits: int, target: float | None) -> race.Case:
     return race.Case(name, target, operands, ours, {"mlx-lm": routine}, count_wrong, aim=_STREAMS)
 
 
+def compiled(function: Function) -> Function:
+    """Once for each policy, which a compiled graph would not notice changing."""
+    for_route = functools.cache(lambda _: warm.compiled(function))
+    return lambda *arrays: for_route(current_route())(*arrays)
+
+
 def training(
-    name: str, target: float, variant: Variant, ours: Function, baseline: Function
+    name: str,
+    target: float | None,
+    variant: Variant,
+    ours: Function,
+    baseline: Function,
+    transform: Callable[[Function], Function] = lambda function: function,
 ) -> race.Case:
     def gradients(function: Function, *arrays: mx.array) -> list[mx.array]:
         return mx.vjp(function, list(arrays[:3]), [arrays[3]])[1]
@@ -153,8 +166,8 @@ def training(
         f"forward and backward, {name}",
         target,
         lambda: tuple(normal(*shape) for shape in (*shapes(DIM), shapes(DIM)[0])),
-        functools.partial(step, ours),
-        {"vjp": functools.partial(step, baseline)},
+        transform(functools.partial(step, ours)),
+        {"vjp": transform(functools.partial(step, baseline))},
         count_wrong,
         functools.partial(cuda_peer.attention, shapes(DIM), cuda_peer.causal_attention, True)
         if variant is variants.causal
@@ -208,6 +221,7 @@ CASES = (
         )
     ),
     training("causal", 0.75, variants.causal, kit(**CAUSAL), stock(**CAUSAL)),
+    training("causal, compiled", None, variants.causal, kit(**CAUSAL), stock(**CAUSAL), compiled),
     training("softcap", 4, variants.softcap, _SOFTCAP, unfused_softcap),
 )
 
