@@ -4,6 +4,9 @@ The vjp runs the backward kernels. A jvp, or a derivative of the gradient, has n
 MLX's own, of the unfused composition, and under "kit" is refused.
 """
 
+from __future__ import annotations  # or each call would evaluate those of its rules
+
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -85,18 +88,15 @@ class Differentiable:
                 found = [mx.stack(list(parts)) for parts in zip(*each, strict=True)]
             return found, [0] * len(found)
 
-        def on_stream(rule: Callable[..., Any]) -> Callable[..., Any]:
-            def run(*arguments: Any) -> Any:
-                with mx.stream(self._stream):
-                    return rule(*arguments)
-
-            return run
-
         ruled = mx.custom_function(kernel)
-        ruled.vjp(on_stream(vjp or of_unfused))
-        ruled.jvp(on_stream(lambda primals, tangents: tangents_of(unfused, primals, tangents)))
-        ruled.vmap(on_stream(vmap))
+        ruled.vjp(functools.partial(self._on_stream, vjp or of_unfused))
+        ruled.jvp(functools.partial(self._on_stream, tangents_of, unfused))
+        ruled.vmap(functools.partial(self._on_stream, vmap))
         return cast(Executor, ruled)
+
+    def _on_stream(self, rule: Callable[..., Any], *arguments: Any) -> Any:
+        with mx.stream(self._stream):
+            return rule(*arguments)
 
     def _forward(self, *inputs: mx.array) -> list[mx.array]:
         return self.launch(*Unfused(self.problem, self._named(inputs), self.traces).operands())
