@@ -1,5 +1,9 @@
 """A repeated call takes a short cut, which must never serve another call than its own."""
 
+import subprocess
+import sys
+import weakref
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -8,6 +12,7 @@ import pytest
 import mlx_steelkit as sk
 from harness import f64, needs_gpu, normal
 from mlx_steelkit.dispatch.chips import local_chip, parse_chip
+from mlx_steelkit.ops.product import forget_plans
 from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.context import Route, Session, routed
 
@@ -51,6 +56,38 @@ def test_a_warm_call_still_has_its_rules():
         for _ in range(3):
             assert (sk.addmm(c, a, a, 3.0) == 6).all()
             assert (mx.jvp(lambda x: sk.addmm(c, x, a, 3.0), [a], [a])[1][0] == 6).all()
+
+
+OUTLIVING = """
+import mlx.core as mx
+from mlx_steelkit.ops.product import forget_plans
+from mlx_steelkit.runtime import warm
+
+def step(x):
+    rule, ruled = warm.compiled(mx.negative), mx.custom_function(mx.negative)
+    ruled.vjp(lambda _, cotangent, __: rule(cotangent))
+    return ruled(x) + rule(x)
+
+step = mx.compile(step)
+print(step(mx.array(2)).item())
+"""
+
+
+@pytest.mark.parametrize("ending", ["del step", ""], ids=["freed", "at exit"])
+def test_a_users_compiled_graph_may_be_a_replays_last_owner(ending):
+    done = subprocess.run([sys.executable, "-c", OUTLIVING + ending], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"-4\n", b"")
+
+
+def test_a_dropped_replay_is_freed_by_the_next():
+    def function(x):
+        return -x
+
+    watch = weakref.ref(function)
+    warm.compiled(function)(mx.ones(1))
+    del function
+    warm.compiled(mx.negative)
+    assert watch() is None
 
 
 def calls():
@@ -101,3 +138,15 @@ def test_a_replay_reads_its_own_arrays(name):
         with sk.policy("stock"), mx.stream(mx.cpu):
             expected = f64(function(*(x.astype(mx.float32) for x in given)))
         np.testing.assert_allclose(result, expected, rtol=0, atol=2**-6 * abs(expected).max())
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=needs_gpu) for name in NAMES])
+def test_a_compiled_call_outlives_its_plan(name):
+    function, *arrays = calls()[name]
+    step = mx.compile(lambda *arrays: function(*arrays))
+    with sk.policy("kit"):
+        expected = f64(function(*arrays))
+        step(*arrays)
+    forget_plans()
+    np.testing.assert_array_equal(f64(step(*arrays)), expected)
+    del step  # MLX aborts here if this frees one of the kit's compiled functions
