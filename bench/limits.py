@@ -8,7 +8,6 @@ import mlx.core as mx
 
 import mlx_steelkit as sk
 from mlx_steelkit.attention.problem import Attention
-from mlx_steelkit.dtypes import dtype_named
 from mlx_steelkit.runtime import trials
 from mlx_steelkit.runtime.timing import in_turns
 
@@ -27,8 +26,7 @@ def moved_bytes(plan: sk.Plan) -> int:
     """Each operand and result, once."""
     if not isinstance(problem := plan.problem, Attention):
         return trials.footprint(problem)
-    arrays = (problem.operands() | problem.results()).values()
-    return sum(math.prod(shape) * dtype_named(dtype).size for shape, dtype in arrays)
+    return sum(each.nbytes for each in (problem.operands() | problem.results()).values())
 
 
 def floor_us(plan: sk.Plan, work: float = 1) -> float:

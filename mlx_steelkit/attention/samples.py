@@ -1,6 +1,5 @@
 """Made-up operands for attention's checks and timings. They leave MLX's random stream alone."""
 
-import math
 from dataclasses import replace
 
 import mlx.core as mx
@@ -90,11 +89,9 @@ def resized(problem: Attention, **sizes: int) -> Attention:
 def footprint(problem: Attention) -> int:
     """Of what grows with the sizes, on the kit's route or on stock."""
     arrays = problem.operands() | problem.results()
-    total = sum(
-        math.prod(shape[2:] if role == "mask" else shape) * dtype_named(dtype).size
-        for role, (shape, dtype) in arrays.items()
-        if role not in problem.flex_operands()
-    )
+    if mask := arrays.get("mask"):
+        arrays["mask"] = mask._replace(shape=mask.shape[2:])  # a trial's is one matrix
+    total = sum(each.nbytes for role, each in arrays.items() if role not in problem.flex_operands())
     scores = problem.batch * problem.heads * problem.queries * problem.keys
     if problem.goal != "result" and (gradients.takes_chunks(problem) or not mx.cuda.is_available()):
         return total + _KEPT_BYTES_PER_SCORE * scores

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from mlx_steelkit.dtypes import dtype_named
 from mlx_steelkit.tracer.program import Program
 
 Shape = tuple[int, ...]
@@ -29,6 +30,10 @@ def power_of_two_from(n: int) -> int:
 class Operand(NamedTuple):
     shape: Shape
     dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtype_named(self.dtype).size
 
 
 class Format(NamedTuple):

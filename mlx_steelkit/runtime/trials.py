@@ -6,8 +6,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.dispatch.problem import Gathering, Gemm, Shape
-from mlx_steelkit.dtypes import dtype_named
+from mlx_steelkit.dispatch.problem import Gathering, Gemm, Operand, Shape
 from mlx_steelkit.runtime.timing import MEMORY_BUDGET, Arguments
 
 
@@ -37,8 +36,8 @@ def _halved(batch: Shape) -> Shape:
 
 
 def footprint(problem: Gemm) -> int:
-    arrays = [*problem.operands().values(), ((problem.outputs,), problem.result_dtype)]
-    return sum(math.prod(shape) * dtype_named(dtype).size for shape, dtype in arrays)
+    result = Operand((problem.outputs,), problem.result_dtype)
+    return sum(each.nbytes for each in (*problem.operands().values(), result))
 
 
 def require_room(problem: Gemm) -> None:
