@@ -60,7 +60,6 @@ def test_a_warm_call_still_has_its_rules():
 
 OUTLIVING = """
 import mlx.core as mx
-from mlx_steelkit.ops.product import forget_plans
 from mlx_steelkit.runtime import warm
 
 def step(x):
@@ -88,6 +87,43 @@ def test_a_dropped_replay_is_freed_by_the_next():
     del function
     warm.compiled(mx.negative)
     assert watch() is None
+
+
+COMPILED_EPILOGUE = """
+import gc, weakref
+import mlx.core as mx
+import mlx_steelkit as sk
+from mlx_steelkit.dispatch.chips import parse_chip
+from mlx_steelkit.runtime.context import Route, Session, routed
+from mlx_steelkit.tracer.trace import _slot
+
+# Only the graph matters, and MLX builds no kernel's node without Metal.
+mx.fast.metal_kernel = lambda *_, **__: lambda inputs, **_: [inputs[0] @ inputs[1]]
+session, watched = Session(parse_chip("m3-max"), plans=[]), []
+
+def step(x):
+    state = STATE
+    function = lambda y: y * 2 if state else y
+    watched.append(weakref.ref(function))
+    inner = mx.compile(function)
+    return sk.matmul(x, x, epilogue=EPILOGUE)
+
+step = mx.compile(step)
+with routed(Route("kit", session)):
+    step(mx.ones((64, 64)))
+_slot.cache_clear()
+del step
+gc.collect()
+print(session.plans[0].layer, watched[0]())
+"""
+
+
+@pytest.mark.parametrize("state", ["True", "[True]"], ids=["cached", "traced each time"])
+@pytest.mark.parametrize("epilogue", ["inner", "lambda y: -inner(y)"])
+def test_a_users_compiled_graph_may_be_a_compiled_epilogues_last_owner(state, epilogue):
+    script = COMPILED_EPILOGUE.replace("STATE", state).replace("EPILOGUE", epilogue)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"steel None\n", b"")
 
 
 def calls():

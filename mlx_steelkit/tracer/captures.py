@@ -33,15 +33,15 @@ class Captures(NamedTuple):
     key: Hashable | None
     # Whether every number in it is written in its code, and so can be compiled in.
     is_literal: bool
+    wrappers: tuple[Function, ...]  # what mx.compile and its like returned
 
 
 def find(function: Function) -> Captures:
     walk = _Walk(None)
     walk.visit(function, frozenset())
     key = tuple(walk.key) if walk.is_closed else None
-    return Captures(
-        [array for _, array in walk.arrays.values()], key, walk.is_closed and walk.is_literal
-    )
+    arrays = [array for _, array in walk.arrays.values()]
+    return Captures(arrays, key, walk.is_closed and walk.is_literal, walk.wrappers)
 
 
 def snapshot(function: Function, old: Sequence[mx.array], new: Sequence[mx.array]) -> Function:
@@ -92,6 +92,8 @@ def _pure(activations: types.ModuleType | None) -> dict[int, Any]:
 
 class _Walk:
     """Visits all that a function can reach. Given `replacements`, it returns copies."""
+
+    wrappers: tuple[Function, ...] = ()
 
     def __init__(self, replacements: dict[int, mx.array] | None) -> None:
         self.arrays: dict[int, tuple[int, mx.array]] = {}  # by id, with their order
@@ -162,6 +164,7 @@ class _Walk:
 
     def _visit_wrapper(self, wrapper: Any, names: frozenset[str]) -> Any:
         """What mx.compile and mx.grad return poses as the function inside, so cannot be copied."""
+        self.wrappers += (wrapper,)
         inside = _Walk(None)
         inside._open, inside.key = self._open, self.key
         if is_function := isinstance(wrapper, types.FunctionType):
