@@ -33,20 +33,24 @@ class Captures(NamedTuple):
     key: Hashable | None
     # Whether every number in it is written in its code, and so can be compiled in.
     is_literal: bool
-    wrappers: tuple[Function, ...]  # what mx.compile and its like returned
 
 
 def find(function: Function) -> Captures:
     walk = _Walk(None)
     walk.visit(function, frozenset())
     key = tuple(walk.key) if walk.is_closed else None
-    arrays = [array for _, array in walk.arrays.values()]
-    return Captures(arrays, key, walk.is_closed and walk.is_literal, walk.wrappers)
+    return Captures(
+        [array for _, array in walk.arrays.values()], key, walk.is_closed and walk.is_literal
+    )
 
 
-def snapshot(function: Function, old: Sequence[mx.array], new: Sequence[mx.array]) -> Function:
-    """A copy that keeps today's captured values, with the `new` arrays in place of the `old`."""
-    return _Walk(dict(zip(map(id, old), new, strict=True))).visit(function, frozenset())
+def snapshot(
+    function: Function, old: Sequence[mx.array], new: Sequence[mx.array]
+) -> tuple[Function, Sequence[Function]]:
+    """A copy that keeps today's captured values, with the `new` arrays in place of the `old`.
+    Also the results of mx.compile and its like that it shares with the original."""
+    walk = _Walk(dict(zip(map(id, old), new, strict=True)))
+    return walk.visit(function, frozenset()), walk.wrappers
 
 
 def known_pure(function: Function) -> Function:

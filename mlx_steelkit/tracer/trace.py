@@ -51,7 +51,7 @@ class Trace:
         own = self.sums + self.operands
         function = self.function
         if self.blanks:
-            function = captures.snapshot(function, self.blanks, arrays[own:])
+            function, _ = captures.snapshot(function, self.blanks, arrays[own:])
         return function(*map(widened, arrays[:own]))
 
     def results(self, *arrays: mx.array) -> list[Any]:
@@ -105,11 +105,11 @@ def trace(
         return slot[0], arguments
 
     blanks = [mx.zeros(x.shape, x.dtype) for x in found.arrays]
-    snapshot = captures.snapshot(function, found.arrays, blanks)
+    snapshot, shared = captures.snapshot(function, found.arrays, blanks)
     is_pure = found.key is not None
     traced = kind(what, snapshot, sums, shape, len(operands), signature, is_pure, blanks)
     traced.is_literal = found.is_literal
-    traced.wrappers = wrappers = _in_a_cycle(found.wrappers)
+    traced.wrappers = wrappers = _in_a_cycle(shared)
     try:
         slot.append(complete(traced))
         return traced, arguments
