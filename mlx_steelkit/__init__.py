@@ -21,7 +21,7 @@ from mlx_steelkit.ops.moe import moe
 from mlx_steelkit.ops.quantized import gather_qmm, quantized_matmul
 from mlx_steelkit.ops.sparse import block_masked_mm, gather_mm, segmented_mm
 from mlx_steelkit.ops.weights import Quantized
-from mlx_steelkit.runtime.context import explain, policy, simulate
+from mlx_steelkit.runtime.context import explain, policy, profile, simulate
 
 __version__ = "0.1.0"
 
@@ -49,6 +49,7 @@ __all__ = [
     "or_masks",
     "patch",
     "policy",
+    "profile",
     "quantized_matmul",
     "scaled_dot_product_attention",
     "segmented_mm",

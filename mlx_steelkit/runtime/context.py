@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from mlx_steelkit import sim
 from mlx_steelkit.dispatch.chips import DEFAULT_MACOS, Chip, local_chip, parse_chip
 from mlx_steelkit.dispatch.plan import Plan, Schedule
+from mlx_steelkit.sim.profiler import rates
+from mlx_steelkit.sim.run import Diverted
 
 POLICIES = ("auto", "kit", "stock")
 
@@ -102,6 +104,35 @@ def simulate(
         raise ValueError(f"the simulator runs Metal kernels, so it cannot stand in for {chip}")
     run = sim.Run(chip=chip, checked=checked, macos=macos, threadgroups=threadgroups, **options)
     with run, routed(Route("kit", Session(target, run))):
+        yield run
+
+
+def profile(
+    fn: Callable[..., Any],
+    *args: Any,
+    chip: str = "m3-max",
+    macos: str = DEFAULT_MACOS,
+    **kwargs: Any,
+) -> list[sim.Profile]:
+    """One Profile for each simulated kernel that `fn(*args, **kwargs)` launches. Implies "kit".
+
+    The figures are a model of `chip`, not timings. Only a sample of each kernel's threadgroups
+    runs, so large problems are quick, and `fn` gets no real results.
+    """
+    from mlx_steelkit.sim.profiler.sampling import measure  # it needs NumPy
+
+    target, profiles = parse_chip(chip, macos), list[sim.Profile]()
+    rates.hardware(target.name)
+    with diverted(target, macos, lambda each: profiles.append(measure(each, target.name, macos))):
+        fn(*args, **kwargs)
+    return profiles
+
+
+@contextlib.contextmanager
+def diverted(chip: Chip, macos: str, instrument: Callable[[Any], None]) -> Iterator[sim.Run]:
+    """As `simulate`, but each launch goes to `instrument`, as a Dispatch."""
+    run = Diverted(chip=chip.name, macos=macos, threadgroups=lambda _: (), instrument=instrument)
+    with run, routed(Route("kit", Session(chip, run))):
         yield run
 
 

@@ -1,8 +1,9 @@
-"""Runs, checks and counts Metal kernels on a CPU."""
+"""Runs, checks and profiles Metal kernels on a CPU."""
 
 from .errors import CompileError, KernelFault
 from .kernel import metal_kernel
 from .patching import install, uninstall
+from .profiler.profile import Profile
 from .run import Counters, Launch, Run
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "Counters",
     "KernelFault",
     "Launch",
+    "Profile",
     "Run",
     "install",
     "metal_kernel",

@@ -7,6 +7,8 @@ from ctypes import c_char_p, c_int64, c_uint32, c_uint64, c_void_p
 MAX_BUFFERS = 31
 MAX_VARIABLES = 224
 CELLS_PER_PAGE = 512
+GRANULE = 16
+MAX_THREADS = 1024
 UNKNOWN = 2**32 - 1
 
 
@@ -22,6 +24,7 @@ class Buffer(ctypes.Structure):
         ("phase", c_uint64),
         ("readers", c_void_p),
         ("read_back", c_uint32),
+        ("marks", c_void_p),
     )
 
 
@@ -43,6 +46,7 @@ class Job(ctypes.Structure):
         ("group_count", c_uint64),
         ("next", c_uint64),
         ("stop", c_uint32),
+        ("entries", c_void_p),
         ("buffers", Buffer * MAX_BUFFERS),
         ("variables", Variable * MAX_VARIABLES),
     )

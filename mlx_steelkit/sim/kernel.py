@@ -4,22 +4,27 @@ import math
 import operator
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mlx.core as mx
 
+from .abi import MAX_BUFFERS, MAX_THREADS
 from .errors import CompileError, Triple
 from .places import Places
-from .run import MacOS, Run, current
+from .run import Diverted, Launch, MacOS, Run, current
 from .signature import Definition, Operand, Signature, TemplateValue, is_identifier
 
 if TYPE_CHECKING:
     from .launcher import Variant
 
-MAX_THREADS = 1024
-MAX_BUFFERS = 31
 _MATH_MODES = ("safe", "relaxed", "fast")
 _INT32 = range(-(2**31), 2**31)
+
+
+class Bytes(NamedTuple):
+    """An input bound in constant memory whatever its size, as MLX's own host code can."""
+
+    array: mx.array
 
 
 class Kernel:
@@ -29,6 +34,7 @@ class Kernel:
         self._definition = definition
         self._ensure_row_contiguous = ensure_row_contiguous
         self._places = places
+        self._signatures: dict[object, Signature] = {}
         self._variants: dict[object, Variant] = {}
 
     def __call__(self, **arguments: Any) -> list[mx.array]:
@@ -41,7 +47,7 @@ class Kernel:
         run: Run,
         plan: object = None,
         *,
-        inputs: Sequence[mx.array | bool | int | float | complex],
+        inputs: Sequence[mx.array | Bytes | bool | int | float | complex],
         output_shapes: Sequence[Sequence[int]],
         output_dtypes: Sequence[mx.Dtype],
         grid: Sequence[int],
@@ -69,31 +75,48 @@ class Kernel:
                 f"{math.prod(threadgroup)} threads, and Metal allows {MAX_THREADS}"
             )
 
-        operands, values = tuple(map(Operand.of, arrays)), _template(template)
+        operands = tuple(
+            Operand.of(array, isinstance(given, Bytes))
+            for array, given in zip(arrays, inputs, strict=True)
+        )
+        values = _template(template)
         if verbose:
             text = Signature(definition, operands, output_dtypes, values).text
             print(f"Generated source code for `{definition.name}`:\n```\n{text}\n```")
 
         # By repr, because True equals 1 and a Dtype cannot be compared with an int.
-        key = (operands, tuple(output_dtypes), repr(values), run.checked, run.macos)
-        if key not in self._variants:
+        key = (operands, tuple(output_dtypes), repr(values))
+        if key not in self._signatures:
             signature = Signature(definition, operands, output_dtypes, values)
             if len(signature.parameters) > MAX_BUFFERS:
                 raise CompileError(
                     f"kernel '{definition.name}' binds {len(signature.parameters)} buffers, "
                     f"shapes and strides included, and Metal allows {MAX_BUFFERS}"
                 )
-            macos = MacOS.parse(run.macos)
-            self._variants[key] = launcher.Variant(signature, macos, run.checked, self._places)
+            self._signatures[key] = signature
+        signature, macos = self._signatures[key], MacOS.parse(run.macos)
 
-        return self._variants[key].launch(
-            run,
+        settings = (key, macos, run.checked)
+        if not isinstance(run, Diverted) and settings not in self._variants:
+            self._variants[settings] = launcher.Variant(signature, macos, run.checked, self._places)
+        x, y, z = (max(1, min(sizes)) for sizes in zip(threadgroup, grid, strict=True))
+        dispatch = launcher.Dispatch(
+            signature,
+            self._places,
             plan,
             launcher.bind_inputs(definition.name, arrays, self._ensure_row_contiguous),
             launcher.allocate_outputs(shapes, output_dtypes, init_value, run),
             grid,
-            threadgroup,
+            (x, y, z),
         )
+        if isinstance(run, Diverted):
+            run.instrument(dispatch)
+        else:
+            counters, unwritten = self._variants[settings].launch(run, dispatch)
+            run.launches.append(
+                Launch(definition.name, plan, grid, threadgroup, counters, unwritten)
+            )
+        return [view.array for view in dispatch.outputs]
 
 
 def metal_kernel(
@@ -178,6 +201,8 @@ def _require_length(argument: str, values: Sequence[object], expected: int) -> N
 def _as_array(name: str, value: Any) -> mx.array:
     if isinstance(value, mx.array):
         return value
+    if isinstance(value, Bytes):
+        return value.array
     if isinstance(value, bool | int | float | complex) or any(
         hasattr(value, protocol) for protocol in ("__dlpack__", "__array__")
     ):

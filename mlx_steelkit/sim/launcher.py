@@ -4,8 +4,7 @@ import ctypes
 import math
 import operator
 from collections.abc import Sequence
-
-import mlx.core as mx
+from typing import Any, NamedTuple
 
 from . import abi, buffers, faults, workers
 from .buffers import View, allocate_outputs, bind_inputs
@@ -13,10 +12,34 @@ from .compiler import build
 from .compiler.diagnostics import Refusal
 from .errors import Triple
 from .places import Places
-from .run import Counters, Launch, MacOS, Run
+from .run import Counters, MacOS, Run
 from .signature import Parameter, Signature
 
-__all__ = ["Variant", "allocate_outputs", "bind_inputs"]
+__all__ = ["Dispatch", "Variant", "allocate_outputs", "bind_inputs"]
+
+
+class Dispatch(NamedTuple):
+    """A launch that is about to run. `grid` and `threadgroup` count threads."""
+
+    signature: Signature
+    places: Places
+    plan: object
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+    grid: Triple
+    threadgroup: Triple  # clamped to the grid
+
+    @property
+    def groups(self) -> Triple:
+        x, y, z = (-(-n // size) for n, size in zip(self.grid, self.threadgroup, strict=True))
+        return x, y, z
+
+    def contents(self, parameter: Parameter) -> bytes:
+        """Of an input, or of its shape, strides or rank."""
+        view = self.inputs[parameter.operand]
+        if parameter.role == "input":
+            return ctypes.string_at(view.address, view.buffer().end)
+        return bytes(_extra(view, parameter.role))
 
 
 class Variant:
@@ -36,18 +59,13 @@ class Variant:
         self._entry = ctypes.cast(self._library["__sim_entry"], ctypes.c_void_p)
 
     def launch(
-        self,
-        run: Run,
-        plan: object,
-        inputs: Sequence[View],
-        outputs: Sequence[View],
-        grid: Triple,
-        threadgroup: Triple,
-    ) -> list[mx.array]:
-        x, y, z = (max(1, min(sizes)) for sizes in zip(threadgroup, grid, strict=True))
-        job = prepare_job(self.module, self.checked, grid, (x, y, z))
+        self, run: Run, dispatch: Dispatch
+    ) -> tuple[Counters | None, dict[str, tuple[range, ...]]]:
+        """Returns a `Launch`'s counters and unwritten elements."""
+        inputs, outputs = dispatch.inputs, dispatch.outputs
+        job = prepare_job(self.module, self.checked, dispatch.grid, dispatch.threadgroup)
         job.entry, job.m5_layout = self._entry, run.fragment_layout == "m5"
-        groups = faults.grid_in_threadgroups(job)
+        groups = dispatch.groups
         job.group_count = math.prod(groups)
         if run.threadgroups is not None:
             chosen = sorted({_linear(position, groups) for position in run.threadgroups(groups)})
@@ -68,9 +86,7 @@ class Variant:
                     raise reporter.unwritten(parameter, outputs[parameter.operand].array, runs)
         del alive
 
-        counters = _counters(self.parameters, reports) if self.checked else None
-        run.launches.append(Launch(self.name, plan, grid, threadgroup, counters, unwritten))
-        return [view.array for view in outputs]
+        return _counters(self.parameters, reports) if self.checked else None, unwritten
 
 
 def prepare_job(module: build.Module, checked: bool, grid: Triple, group: Triple) -> abi.Job:
@@ -95,15 +111,17 @@ def bind(
         elif parameter.role == "input":
             buffer = inputs[parameter.operand].buffer()
         else:
-            view = inputs[parameter.operand]
-            extras = {"shape": view.array.shape, "strides": view.strides, "ndim": [view.array.ndim]}
-            item = ctypes.c_int64 if parameter.role == "strides" else ctypes.c_int32
-            values = (item * len(extras[parameter.role]))(*extras[parameter.role])
+            values = _extra(inputs[parameter.operand], parameter.role)
             alive.append(values)
             buffer = abi.Buffer(ctypes.addressof(values), 0, ctypes.sizeof(values))
-            buffer.item_size = ctypes.sizeof(item)
+            buffer.item_size = ctypes.sizeof(values._type_)
         job.buffers[index] = buffer
     return alive
+
+
+def _extra(view: View, role: str) -> "ctypes.Array[Any]":
+    values = {"shape": view.array.shape, "strides": view.strides, "ndim": [view.array.ndim]}[role]
+    return ((ctypes.c_int64 if role == "strides" else ctypes.c_int32) * len(values))(*values)
 
 
 def _linear(position: Sequence[int], groups: Triple) -> int:

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from .errors import Triple
+
+if TYPE_CHECKING:
+    from .launcher import Dispatch
 
 # The Metal version that MLX asks for, from each macOS on.
 _METAL_VERSIONS = {14: 310, 15: 320, 26: 400, 27: 410}
@@ -106,6 +109,13 @@ class Run:
 
     def __exit__(self, *exception: object) -> None:
         _entered.set(_entered.get()[:-1])
+
+
+@dataclass(kw_only=True, eq=False)
+class Diverted(Run):
+    """Hands each launch to an instrument instead of running it. Outputs hold no results."""
+
+    instrument: Callable[["Dispatch"], None]
 
 
 _entered: ContextVar[tuple[Run, ...]] = ContextVar("steelkit_runs", default=())

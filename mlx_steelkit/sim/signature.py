@@ -60,8 +60,8 @@ class Operand(NamedTuple):
     small: bool
 
     @classmethod
-    def of(cls, array: mx.array) -> "Operand":
-        return cls(array.dtype, array.ndim == 0, array.size < DEVICE_INPUT_SIZE)
+    def of(cls, array: mx.array, constant: bool = False) -> "Operand":
+        return cls(array.dtype, array.ndim == 0, constant or array.size < DEVICE_INPUT_SIZE)
 
 
 class Parameter(NamedTuple):
@@ -117,12 +117,27 @@ class Signature:
     @property
     def program(self) -> str:
         """`text` with an entry point, and with #line directives that name its parts."""
+        buffers = [f"__sim_buffer({index})" for index in range(len(self.parameters))]
+        return self._program("__sim_entry()", buffers)
+
+    @property
+    def program_of_buffers(self) -> str:
+        """The same, where the entry point takes the buffers as its arguments."""
+        buffers = [f"buffer{index}" for index in range(len(self.parameters))]
+        declared = (
+            f"{parameter.type}* __restrict {buffer}"
+            for parameter, buffer in zip(self.parameters, buffers, strict=True)
+        )
+        return self._program(f"entry({', '.join(declared)})", buffers)
+
+    def _program(self, heading: str, buffers: Sequence[str]) -> str:
+        entry = self._entry(heading, buffers)
         header, source = self.definition.header, self.definition.source
         # A header with no final newline runs into the signature, as it does on a Mac.
         header += '#line 1 "<signature>"\n' if not header or header.endswith("\n") else ""
         return (
             f'#line 1 "<header>"\n{header}{self._opening()}#line 1 "<source>"\n{source}\n'
-            f'#line 1 "<generated>"\n__sim_reached_end();{self._closing()}{self._entry()}'
+            f'#line 1 "<generated>"\n__sim_reached_end();{self._closing()}{entry}'
         )
 
     def _opening(self) -> str:
@@ -156,15 +171,15 @@ class Signature:
         values = ", ".join(_text_of(value) for _, value in self.template)
         return f"{self.name}<{values}>" if self.template else self.name
 
-    def _entry(self) -> str:
+    def _entry(self, heading: str, buffers: Sequence[str]) -> str:
         arguments = [
-            f"{'*' * (parameter.declarator == '&')}({parameter.type}*)__sim_buffer({index})"
-            for index, parameter in enumerate(self.parameters)
+            f"{'*' * (parameter.declarator == '&')}({parameter.type}*){buffer}"
+            for parameter, buffer in zip(self.parameters, buffers, strict=True)
         ]
         arguments += [f"__sim::{name}()" for name in self.attributes]
         call = f"{self._instance()}({', '.join(arguments)})"
         # A fault before the body's first statement, such as a stack overflow, is placed there.
-        return f'#line 1 "<source>"\nextern "C" void __sim_entry() {{ {call}; }}\n'
+        return f'#line 1 "<source>"\nextern "C" void {heading} {{ {call}; }}\n'
 
 
 def is_identifier(name: str) -> bool:

@@ -35,7 +35,7 @@ from .tokens import Listing, Source
 from .toolchain import Target
 
 _PACKAGE = Path(__file__).parents[1]
-_INCLUDE = _PACKAGE / "include"
+INCLUDE = _PACKAGE / "include"
 
 _LANGUAGE = [
     "-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", "-cl-single-precision-constant", "-undef",
@@ -69,45 +69,52 @@ class Module:
 def kernel(program: str, macos: MacOS, checked: bool, target: Target | None = None) -> Module:
     """Raises Refusal for what Metal would not compile."""
     target = target or toolchain.host()
-    library = _entry(".so", program, macos, checked, target)
+    library = entry(".so", program, macos, checked, target)
     notes = library.with_suffix(".json")
-    if _is_intact(library) and _is_intact(notes):
+    if is_intact(library) and is_intact(notes):
         variables, lines = json.loads(notes.read_bytes())
         return Module(library, [layout.Variable(*fields) for fields in variables], Listing(lines))
 
-    code, variables, listing = _compile(program, macos, checked, target)
+    code, variables, listing = lower(program, macos, checked, target)
+    link(code, checked, target, library)
+    publish(notes, json.dumps([variables, listing.lines]).encode())
+    return Module(library, variables, listing)
+
+
+def link(code: str, checked: bool, target: Target, library: Path) -> None:
+    """From LLVM IR to a cache entry. Checked code is not optimised."""
     with tempfile.TemporaryDirectory() as folder:
         compiled, linked = Path(folder, "kernel.o"), Path(folder, "kernel.so")
         _assemble(code, checked, target, compiled)
         target.link([compiled], linked)
-        _publish(library, linked.read_bytes())
-    _publish(notes, json.dumps([variables, listing.lines]).encode())
-    return Module(library, variables, listing)
+        publish(library, linked.read_bytes())
 
 
 def runtime_library(target: Target | None = None) -> Path:
     target = target or toolchain.host()
-    library = _entry(".so", "runtime", target)
-    if not _is_intact(library):
+    library = entry(".so", "runtime", target)
+    if not is_intact(library):
         with tempfile.TemporaryDirectory() as folder:
             objects = []
             for file in sorted((_PACKAGE / "runtime").iterdir()):
                 if file.suffix in (".cpp", ".S"):
                     objects.append(Path(folder, f"{file.stem}.o"))
-                    flags = [*target.flags, *target.libc_flags, f"-I{_INCLUDE}", "-O2"]
+                    flags = [*target.flags, *target.libc_flags, f"-I{INCLUDE}", "-O2"]
                     flags += ["-std=c++20", "-fwrapv", "-fno-strict-aliasing", "-fno-rtti"]
                     toolchain.run(["clang", *flags, "-c", file, "-o", objects[-1]])
             target.link(objects, Path(folder, "runtime.so"))
-            _publish(library, Path(folder, "runtime.so").read_bytes())
+            publish(library, Path(folder, "runtime.so").read_bytes())
     return library
 
 
-def _compile(
+def lower(
     program: str, macos: MacOS, checked: bool, target: Target
 ) -> tuple[str, list[layout.Variable], Listing]:
+    """To LLVM IR that is not yet optimised."""
     version = macos.metal
     macros, precompiled = _preamble(version, checked, target)
     flags: list[str | Path] = ["-include", macros, f"-D__SIM_MACOS={macos.release}"]
+    flags += ["-D__SIM_PROFILED"] if target == toolchain.GPU else []
     flags += ["-D__HAVE_INT4B_FORMAT_TYPE__"] if macos.release >= 2604 else []
     flags += ["-D__HAVE_TENSOR_MULTIPLANE__"] if macos.release >= 2700 else []
     source = Source(_preprocess(program, version, flags))
@@ -166,7 +173,7 @@ def _preprocess(text: str, version: int, flags: list[str | Path]) -> str:
     command = ["clang", "-E", "-x", "c++", standard, "-nostdinc", "-w", *_PLAIN_ERRORS]
     command += ["--target=aarch64-none-elf"]  # so that no host's macros show
     as_bytes = text.encode(errors="replace").decode("latin-1")
-    result = toolchain.attempt([*command, f"-isystem{_INCLUDE}", *flags, "-"], as_bytes)
+    result = toolchain.attempt([*command, f"-isystem{INCLUDE}", *flags, "-"], as_bytes)
     if result.returncode:
         errors = diagnostics.parse(result.stderr)
         if not errors:
@@ -205,12 +212,12 @@ def _refuse_for(output: str, source: Source) -> None:
 
 def _preamble(version: int, checked: bool, target: Target) -> tuple[Path, Path]:
     """The macros and the precompiled declarations that MLX puts before every kernel."""
-    macros = _entry(".h", version, checked, target)
+    macros = entry(".h", version, checked, target)
     precompiled = macros.with_suffix(".pch")
-    if _is_intact(macros) and _is_intact(precompiled):
+    if is_intact(macros) and is_intact(precompiled):
         return macros, precompiled
 
-    text = (_INCLUDE / "msl" / "preamble.h").read_text()
+    text = (INCLUDE / "msl" / "preamble.h").read_text()
     flags: list[str | Path] = [f"-isystem{mlx_include()}", "-D__METAL__"]
     flags += [f"-D__METAL_VERSION__={version}", f"-D__SIM_CHECKED={int(checked)}"]
     source = Source(_preprocess(text, version, flags))
@@ -221,8 +228,8 @@ def _preamble(version: int, checked: bool, target: Target) -> tuple[Path, Path]:
         toolchain.run(
             [*_frontend(checked, target), *emit], f"#line {PREAMBLE_LINE}\n{source.render()}"
         )
-        _publish(precompiled, output.read_bytes())
-    _publish(macros, _preprocess(text, version, [*flags, "-dM"]).encode("latin-1"))
+        publish(precompiled, output.read_bytes())
+    publish(macros, _preprocess(text, version, [*flags, "-dM"]).encode("latin-1"))
     return macros, precompiled
 
 
@@ -234,27 +241,27 @@ def mlx_include() -> Path:
     return folder
 
 
-def _entry(suffix: str, *parts: object) -> Path:
+def entry(suffix: str, *parts: object) -> Path:
     return cache.folder("simulator") / (cache.digest(_fingerprint(), *parts) + suffix)
 
 
 @functools.cache
 def _fingerprint() -> str:
     """Everything besides its source that a compiled kernel depends on."""
-    folders = (_INCLUDE, _PACKAGE / "runtime", _PACKAGE / "compiler")
+    folders = (INCLUDE, _PACKAGE / "runtime", _PACKAGE / "compiler")
     files = (file for folder in folders for file in sorted(folder.rglob("*")))
     contents = [file.read_bytes() for file in files if file.is_file() and file.suffix != ".pyc"]
     return cache.digest(contents, vars(mx)["__version__"], toolchain.zig().stat().st_size)
 
 
-def _publish(path: Path, content: bytes) -> None:
+def publish(path: Path, content: bytes) -> None:
     """A checksum goes beside each entry, since loading a damaged library would crash."""
     for file, data in ((path, content), (_checksum_file(path), _checksum(content))):
         with cache.publishing(file) as scratch:
             scratch.write_bytes(data)
 
 
-def _is_intact(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     try:
         return _checksum_file(path).read_bytes() == _checksum(path.read_bytes())
     except OSError:

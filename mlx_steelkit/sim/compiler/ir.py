@@ -50,12 +50,12 @@ class Module:
         """The C++ functions that are called but have no body."""
         return re.findall(r"^declare [^@\n]*@(_Z\w+)\(", "".join(self._between), re.MULTILINE)
 
-    def render(self, metadata: bool) -> str:
+    def render(self, metadata: bool, host: bool = True) -> str:
         texts = ["\n".join([f.heading, *f.body, "}"]) for f in self.functions]
         text = "".join(map(str.__add__, self._between, [*texts, ""]))
         text = text if metadata else _METADATA.sub("", text)
         # MLX aligns host memory to 8 bytes only, where an aligned vector move would trap.
-        text = _WIDE_ALIGNMENT.sub(lambda found: found[1] or "align 8", text)
+        text = _WIDE_ALIGNMENT.sub(lambda found: found[1] or "align 8", text) if host else text
         return text + "".join(self._declarations)
 
 

@@ -12,13 +12,17 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Target:
-    """A host. `cpu` is "x86_64" or "aarch64", and `system` is "linux" or "macos"."""
+    """A host, or GPU. `cpu` is "x86_64" or "aarch64", and `system` is "linux" or "macos"."""
 
     cpu: str
     system: str
 
     @property
     def flags(self) -> list[str]:
+        if self == GPU:
+            # Without -S, the driver looks for NVIDIA's assembler.
+            architecture = ["-march=sm_90", "--cuda-feature=+ptx80", "-S"]
+            return ["--target=nvptx64-nvidia-cuda", *architecture, "-nostdinc", "-fno-exceptions"]
         if self.system == "macos":
             flags = [f"--target={self.cpu}-apple-macos14"]
         else:
@@ -48,6 +52,11 @@ class Target:
             "-fallow-shlib-undefined", "-fno-compiler-rt", "-fno-ubsan-rt", "-fstrip",
             "--cache-dir", scratch, "--global-cache-dir", scratch, f"-femit-bin={library}",
         ])  # fmt: skip
+
+
+# LLVM has no public target for Apple's GPUs. This one also keeps address spaces apart, and its
+# optimiser works on scalars.
+GPU = Target("nvptx64", "cuda")
 
 
 @functools.cache

@@ -1,10 +1,4 @@
-// Cooperative tensors: where their elements are, and the operations on a single one.
-//
-// With lane bits b4..b0, let r = 4 b4 + 2 b2 + b1 and c = 4 b3 + 2 b0.
-//   M5     16x16 blocks of the matrix as stored. A lane has rows r and r + 8, from column 2 c on.
-//   Older  8x8 blocks of the matrix as multiplied. A lane has row r, from column c on.
-// Blocks go in row-major order. Each simdgroup takes an equal run of them, which is a guess:
-// only the layouts within one simdgroup are known.
+// Cooperative tensors: the operations on a single one. tensor/places.h has their layouts.
 
 #include <string.h>
 
@@ -13,45 +7,9 @@
 namespace __sim {
 namespace {
 
-constexpr Place kNowhere = {-1, -1};
-
 // An M5 multiplies strict float32 on its ordinary ALUs, in the older layout.
 bool has_m5_layout(const Job& job, Sharing sharing) {
   return job.m5_layout && !sharing.strict_float;
-}
-
-Place in_blocks(int size, int columns, int rows, u32 simdgroups, u32 thread, u32 slot) {
-  u32 run = size / 4, slots = size * size / kLanes, lane = thread % kLanes;
-  u32 across = (columns + size - 1) / size, blocks = across * ((rows + size - 1) / size);
-  u32 block = slot / slots;
-  if (simdgroups > 1) {
-    u32 each = (blocks + simdgroups - 1) / simdgroups;
-    if (block >= each) return kNowhere;
-    block += thread / kLanes * each;
-  }
-  u32 r = (lane >> 2 & 4) | (lane >> 1 & 3), runs = (lane >> 2 & 2) | (lane & 1);
-  int row = block / across * size + r + slot % slots / run * 8;
-  int column = block % across * size + runs * run + slot % run;
-  return row < rows && column < columns ? Place{column, row} : kNowhere;
-}
-
-template <int Size>
-Place place_in(Sharing sharing, u32 thread, u32 slot) {
-  int columns = sharing.columns, rows = sharing.rows;
-  // A lane holds the result for each row or column that it has a part of.
-  if (sharing.role == Role::per_row) {
-    int row = in_blocks(8, 8, rows, 1, thread, 2 * slot).row;
-    return {row, 0};
-  }
-  if (sharing.role == Role::per_column) {
-    u32 run = Size / 4, spread = slot / run * (Size * Size / kLanes) + slot % run;
-    return {in_blocks(Size, columns, Size, 1, thread, spread).column, 0};
-  }
-  if (Size == 16 || !sharing.transposed) {
-    return in_blocks(Size, columns, rows, sharing.simdgroups, thread, slot);
-  }
-  Place multiplied = in_blocks(Size, rows, columns, sharing.simdgroups, thread, slot);
-  return {multiplied.row, multiplied.column};
 }
 
 // Of the lanes that hold a copy of a reduction's result, one stores it.
@@ -80,8 +38,7 @@ extern "C" {
 
 int __sim_place(u64 sharing, u32 slot) {
   const Worker& worker = this_worker();
-  Place at = place_of(*worker.job, __builtin_bit_cast(Sharing, sharing), worker.current->index, slot);
-  return at.column < 0 ? -1 : at.column | at.row << 16;
+  return place_of(*worker.job, __builtin_bit_cast(Sharing, sharing), worker.current->index, slot).word();
 }
 
 bool __sim_same_places(u64 sharing, u64 other) {

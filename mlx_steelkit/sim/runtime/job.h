@@ -11,6 +11,7 @@ constexpr u32 kMaxThreads = 1024;
 constexpr u32 kMaxBuffers = 31;
 constexpr u32 kMaxVariables = 224;
 constexpr u32 kCellsPerPage = 512;
+constexpr u32 kGranule = 16;  // bytes
 
 struct Buffer {
   u64 address;     // of the first element
@@ -22,6 +23,7 @@ struct Buffer {
   u64 phase;  // the low bits that `address` would have on a Mac
   u64* readers;  // outputs only: two cells for each element
   u32 read_back;  // whether any of those is in use
+  u8* marks;  // profiled only: which granules were touched
 };
 
 struct Variable {
@@ -38,6 +40,7 @@ struct Job {
   u64 group_count;
   u64 next;  // the first threadgroup that no worker has taken
   u32 stop;
+  u32* entries;  // profiled only: into each basic block, by thread
   Buffer buffers[kMaxBuffers];
   Variable variables[kMaxVariables];
 };

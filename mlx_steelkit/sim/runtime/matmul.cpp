@@ -98,6 +98,15 @@ void unpack(const Worker& worker, const Matrix& matrix, bool relaxed, int top, i
   });
 }
 
+// For the profiler: an operation reads this much of an operand in memory.
+void touch(const Operand& matrix, int rows, int columns) {
+  const i64 bits = bits_of(matrix.format);
+  for (int row = 0; !matrix.sharing && row < smaller(rows, matrix.rows); row++) {
+    const u64 start = matrix.address + row * bits * matrix.stride / 8;
+    __sim_touch(start, smaller(columns, matrix.columns) * bits / 8, false);
+  }
+}
+
 // Each sum is a chain of fused multiply-adds in k order, or of wrapping integer ones.
 template <typename Sum>
 void multiply(Worker& worker, u64 table, Sum* sums) {
@@ -139,6 +148,10 @@ void multiply(Worker& worker, u64 table, Sum* sums) {
     encode(format, base, index, sums[row * n + column]);
   });
   __sim_count_mma(2ul * m * n * total);
+  if (worker.job->entries) {
+    touch(call.left, transpose_left ? total : m, transpose_left ? m : total);
+    touch(call.right, transpose_right ? n : total, transpose_right ? total : n);
+  }
 }
 
 } // namespace

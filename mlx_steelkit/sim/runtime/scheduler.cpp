@@ -339,7 +339,7 @@ u64 __sim_simd_barrier(u32 flags) {
   return suspend(Wait::simd_barrier, 0, flags);
 }
 
-u64 __sim_shuffle(u64 bits, u32 source_lane) {
+u64 __sim_shuffle(u64 bits, u32 source_lane, bool) {
   return suspend(Wait::shuffle, bits, source_lane);
 }
 

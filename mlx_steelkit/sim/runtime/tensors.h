@@ -5,13 +5,9 @@
 #include "worker.h"
 
 #include "tensor/hooks.h"
+#include "tensor/places.h"
 
 namespace __sim {
-
-// Of an element, as stored. The column is negative where a slot holds none.
-struct Place {
-  int column, row;
-};
 
 // cooperative.cpp: what `thread` holds in `slot`.
 Place place_of(const Job& job, Sharing sharing, u32 thread, u32 slot);

@@ -52,7 +52,8 @@ __sim::u64 __sim_barrier(__sim::u32 flags);
 __sim::u64 __sim_simd_barrier(__sim::u32 flags);
 
 // Operations over the active lanes. An inactive source lane gives all ones, a NaN.
-__sim::u64 __sim_shuffle(__sim::u64 bits, __sim::u32 source_lane);
+// `indexed` tells the profiler that each lane may name any source.
+__sim::u64 __sim_shuffle(__sim::u64 bits, __sim::u32 source_lane, bool indexed);
 __sim::u64 __sim_ballot(bool vote);
 __sim::u64 __sim_combine(__sim::u32 bits, __sim::Combine how, __sim::Number type, __sim::Span span);
 
@@ -68,6 +69,7 @@ __sim::Pair __sim_mma(__sim::Pair a, __sim::Pair b, __sim::Pair c);
 __sim::u64 __sim_gather(__sim::Scope scope, __sim::u64 argument);
 
 void __sim_count_mma(__sim::u64 flops);
+void __sim_touch(__sim::u64 address, __sim::u64 size, bool writes);
 
 // Ends the launch with a KernelFault. `message` is the address of a string literal.
 [[noreturn]] void __sim_fault(__sim::u64 message);

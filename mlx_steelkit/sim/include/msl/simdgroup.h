@@ -25,12 +25,12 @@ T from_bits(u64 bits) {
 }
 
 template <typename T>
-T shuffle(T value, u32 source) {
+T shuffle(T value, u32 source, bool indexed = false) {
   if constexpr (metal::__is_vector<T>) {
-    for (int i = 0; i < metal::__shape<T>::lanes; i++) value[i] = shuffle(value[i], source);
+    for (int i = 0; i < metal::__shape<T>::lanes; i++) value[i] = shuffle(value[i], source, indexed);
     return value;
   } else {
-    return from_bits<T>(__sim_shuffle(to_bits(value), source));
+    return from_bits<T>(__sim_shuffle(to_bits(value), source, indexed));
   }
 }
 
@@ -94,7 +94,8 @@ inline u64 ballot(bool vote, u32 width) {
 
 // The functions that simdgroups and quads share, named `prefix`_sum and so on.
 #define __SIM_LANE_FUNCTIONS(prefix, span, width)                                                  \
-  __SIM_LANE_FUNCTION(prefix##_shuffle, (T x, ushort lane), shuffle(x, __sim::sibling(lane, width))) \
+  __SIM_LANE_FUNCTION(prefix##_shuffle, (T x, ushort lane),                                        \
+                      shuffle(x, __sim::sibling(lane, width), width > 4))                          \
   __SIM_LANE_FUNCTION(prefix##_broadcast, (T x, ushort lane),                                      \
                       shuffle(x, __sim::sibling(__sim::uniform(lane), width)))                     \
   __SIM_LANE_FUNCTION(prefix##_broadcast_first, (T x),                                             \

@@ -1,0 +1,152 @@
+"""Runs optimised code on this CPU, and counts how often each thread enters each basic block.
+
+Threadgroups run one at a time, so their variables can stay the plain globals that they are.
+"""
+
+import ctypes
+import functools
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import abi, faults, launcher, workers
+from ..compiler import build, ir, optimise, toolchain
+from ..launcher import Dispatch
+from ..places import Places
+from ..run import MacOS, Run
+from ..signature import Signature
+from . import dataflow, pricing
+from .rates import RATES
+
+_LANES = 32
+_TARGET_LINES = re.compile(r'^target .*\n| "(?:target-\w+|probe-stack)"="[^"]*"', re.MULTILINE)
+
+
+class Counts(NamedTuple):
+    """Of one threadgroup."""
+
+    instructions: np.ndarray  # by simdgroup and class, in the order of RATES
+    threadgroup_bytes: np.ndarray  # read, and written
+    report: abi.Report  # device bytes and MMA work
+
+
+class CountingBuild:
+    def __init__(self, signature: Signature, macos: MacOS, places: Places) -> None:
+        self.kernel = optimise.kernel(signature, macos, places)
+        module, types = ir.Module(self.kernel.code), dataflow.named_types(self.kernel.code)
+        blocks = [
+            block
+            for function, first in _numbered(module.functions)
+            for block in _instrument(dataflow.Graph(function, types), first)
+        ]
+        self.issued = np.array([issued for issued, _ in blocks])  # by block and class
+        self.moved = np.array([moved for _, moved in blocks])  # in threadgroup memory
+
+        module.declare(
+            "void @__sim_count_block(i32)",
+            "void @__sim_touch(ptr addrspace(1), i64, i1 zeroext)",
+            "ptr @__sim_buffer(i32)",
+        )
+        code = _TARGET_LINES.sub("", module.render(metadata=False)) + _entry(signature)
+        path = build.entry(".so", code, toolchain.host())
+        if not build.is_intact(path):
+            build.link(code, True, toolchain.host(), path)
+        workers.runtime()
+        self.library = ctypes.CDLL(str(path))
+        self.module = build.Module(path, [], self.kernel.listing)
+
+
+counting_build = functools.lru_cache(maxsize=64)(CountingBuild)
+
+
+class Counter:
+    """Counts threadgroups of one launch."""
+
+    def __init__(self, built: CountingBuild, dispatch: Dispatch) -> None:
+        self._built, self._dispatch = built, dispatch
+        job = self._job = launcher.prepare_job(
+            built.module, False, dispatch.grid, dispatch.threadgroup
+        )
+        job.entry, job.m5_layout = ctypes.cast(built.library["__sim_entry"], ctypes.c_void_p), True
+        parameters = dispatch.signature.parameters
+        self._alive = launcher.bind(job, parameters, dispatch.inputs, dispatch.outputs)
+        self._entries = np.zeros((len(built.issued), abi.MAX_THREADS), np.uint32)
+        job.entries = self._entries.ctypes.data
+        self._marks = []
+        for buffer in job.buffers[: job.buffer_count]:
+            self._marks.append(np.zeros(-((buffer.begin - buffer.end) // abi.GRANULE), np.uint8))
+            buffer.marks = self._marks[-1].ctypes.data
+
+    def count(self, group: int) -> Counts:
+        """Runs the threadgroup with that linear index."""
+        job, dispatch, run = self._job, self._dispatch, Run(checked=False)
+        job.chosen, job.group_count = (ctypes.c_uint64 * 1)(group), 1
+        job.next = job.stop = 0
+        self._entries[:] = 0
+        (report,) = workers.execute(job, run.timeout)
+        if report.fault.kind:
+            signature = dispatch.signature
+            name, module = signature.definition.name, self._built.module
+            reporter = faults.Reporter(
+                name, signature.parameters, module, dispatch.places, job, run
+            )
+            raise reporter.fault(report.fault)
+
+        simdgroups = -(-math.prod(dispatch.threadgroup) // _LANES)
+        by_lane = self._entries[:, : simdgroups * _LANES].reshape(-1, simdgroups, _LANES)
+        # A simdgroup issues a block as often as its busiest lane enters it.
+        issued = by_lane.max(2).T.astype(np.int64) @ self._built.issued
+        return Counts(issued, by_lane.sum((1, 2), np.int64) @ self._built.moved, report)
+
+    def touched(self) -> list[tuple[int, int]]:
+        """For each buffer, the bytes that were touched so far, and its size."""
+        return [
+            (abi.GRANULE * int(np.count_nonzero(marks)), abi.GRANULE * len(marks))
+            for marks in self._marks
+        ]
+
+
+def _numbered(functions: Sequence[ir.Function]) -> list[tuple[ir.Function, int]]:
+    """Each with the number of its first basic block."""
+    sizes = [sum(map(bool, map(dataflow.LABEL.match, each.body))) for each in functions]
+    return [(each, sum(sizes[:at])) for at, each in enumerate(functions)]
+
+
+def _instrument(graph: dataflow.Graph, first: int) -> list[tuple[list[int], list[int]]]:
+    """Adds the counting calls. Returns each block's instructions and threadgroup bytes."""
+    priced, body = pricing.price(graph), graph.function.body
+    starts: dict[str, int] = {}
+    for each in graph.instructions:
+        if each.opcode != "phi":
+            starts.setdefault(each.block, each.line)
+
+    moved = {block: [0, 0] for block in starts}
+    for run in priced.runs:
+        access, size = run[0], pricing.extent(run)
+        if access.space == dataflow.THREADGROUP:
+            moved[access.instruction.block][access.writes] += size
+        else:
+            arguments = f"{access.pointer}, i64 {size}, i1 zeroext {str(access.writes).lower()}"
+            line = access.instruction.line
+            body[line] = f"  call void @__sim_touch({arguments})\n{body[line]}"
+    for number, line in enumerate(starts.values(), first):
+        body[line] = f"  call void @__sim_count_block(i32 {number})\n{body[line]}"
+    return [
+        ([priced.instructions[block][kind] for kind in RATES], moved[block]) for block in starts
+    ]
+
+
+def _entry(signature: Signature) -> str:
+    lines, arguments = [], []
+    for index, parameter in enumerate(signature.parameters):
+        space = dataflow.DEVICE if parameter.space == "device" else dataflow.CONSTANT
+        lines += [
+            f"  %p{index} = call ptr @__sim_buffer(i32 {index})",
+            f"  %q{index} = addrspacecast ptr %p{index} to ptr addrspace({space})",
+        ]
+        arguments.append(f"ptr addrspace({space}) %q{index}")
+    call = f"  call void @entry({', '.join(arguments)})"
+    return "\n".join(["define void @__sim_entry() {", *lines, call, "  ret void", "}", ""])
