@@ -18,10 +18,10 @@ from pathlib import Path
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from bench.stock_kernels import dense
 from mlx_steelkit.dispatch.chips import parse_chip
 from mlx_steelkit.dispatch.plan import Schedule
 from mlx_steelkit.runtime.context import Route, Session, routed
+from mlx_steelkit.stock_kernels import dense
 
 ROUNDS = 15
 TILE = sk.Tile(64, 64, 16, 2, 2)

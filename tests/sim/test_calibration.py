@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
-from bench.stock_kernels import dense
 from harness import assert_product, normal
 from mlx_steelkit import sim
 from mlx_steelkit.sim.signature import ATTRIBUTES, Definition, Operand, Signature
+from mlx_steelkit.stock_kernels import dense
 
 TILE = (64, 64, 16, 2, 2)
 

@@ -4,10 +4,10 @@ import pytest
 from attention_cases import arguments, form, sized
 from attention_reference import Reference
 
-from bench.stock_kernels import attention
 from harness import UNIT_ROUNDOFF
 from mlx_steelkit import sim
 from mlx_steelkit.dispatch.chips import parse_chip
+from mlx_steelkit.stock_kernels import attention
 
 CASES = [
     ("steel", "m3-max", sized(form("float32", 64), 2, 2, 1, 43, 75)),

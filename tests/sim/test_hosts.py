@@ -19,12 +19,12 @@ import mlx.core as mx
 import pytest
 from sim import test_calibration, test_faults, test_language, test_simdgroups, test_survival
 
-from bench.stock_kernels import dense, loading
 from mlx_steelkit import sim
 from mlx_steelkit.sim import abi, launcher, workers
 from mlx_steelkit.sim.compiler import build, toolchain
 from mlx_steelkit.sim.run import MacOS
 from mlx_steelkit.sim.signature import Definition, Signature
+from mlx_steelkit.stock_kernels import loading
 
 ARM64 = toolchain.Target("aarch64", "linux")
 SYSROOT = Path("/usr/aarch64-linux-gnu")
@@ -89,8 +89,7 @@ def on_arm64(driver, monkeypatch):
             return super().launch(*arguments)
 
     monkeypatch.setattr(launcher, "Variant", Emulated)
-    for module in (dense, loading):
-        monkeypatch.setattr(module, "kernel", inspect.unwrap(loading.kernel))
+    monkeypatch.setattr(loading, "kernel", inspect.unwrap(loading.kernel))
     yield
     assert launches
 

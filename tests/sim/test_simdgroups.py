@@ -10,10 +10,10 @@ import pytest
 from sim.harness import launch
 
 from bench import simulator
-from bench.stock_kernels import dense
 from mlx_steelkit import sim
 from mlx_steelkit.sim import kernel, launcher
 from mlx_steelkit.sim.compiler import accumulators, build, toolchain
+from mlx_steelkit.stock_kernels import dense
 
 LANES = np.arange(32)
 QUADS = LANES // 4 * 4
@@ -283,7 +283,7 @@ def test_gemm_step_is_one_batch(product, cpu, monkeypatch):
     product(sim.Run(checked=False), mx.ones((64, 208)), mx.ones((208, 64)))
 
     target = toolchain.Target(cpu, "linux")
-    code = build._batched(build._compile(*programs[0], False, target)[0], target)
+    code = build._batched(build.lower(*programs[0], False, target)[0], target)
     blocks = map("\n".join, accumulators.split_blocks(code.splitlines()).values())
     (step,) = (block for block in blocks if "call i64 @__sim_multiply(" in block)
     # A simdgroup has 4x4 sums, and a step has 2 x 4 fragments of each of A and B.

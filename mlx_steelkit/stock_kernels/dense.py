@@ -11,22 +11,32 @@ from typing import Literal, NamedTuple
 
 import mlx.core as mx
 
-from bench.stock_kernels.loading import (
+from mlx_steelkit import sim
+from mlx_steelkit.dispatch.chips import Chip
+from mlx_steelkit.dispatch.problem import ceil_div
+from mlx_steelkit.stock_kernels.loading import (
+    GRID,
     IDS,
     NAX,
     NAX_IDS,
     POSITIONS,
-    constant,
+    SIMD_IDS,
+    Argument,
+    Constant,
+    Output,
     headers,
-    kernel,
+    ints,
     launch,
     listed,
+    longs,
     stored,
     transposes,
 )
-from mlx_steelkit import sim
-from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.problem import ceil_div
+
+# The wheel's tiles for 16-bit weights, without neural accelerators and with them.
+_TILES = ((64, 64, 16, 2, 2), (64, 64, 16, 1, 2), (64, 32, 32, 2, 2))
+_SHORT_TILES = ((32, 64, 16, 1, 2), (32, 32, 16, 2, 2))
+_NAX_TILES = ((64, 128, 256, 2, 4), (128, 128, 512, 4, 4), (64, 64, 256, 2, 2))
 
 
 class GemvTile(NamedTuple):
@@ -47,9 +57,32 @@ class GemvTile(NamedTuple):
 class Choice(NamedTuple):
     """`algorithm` names a function below. `parts` is the number of split-K partitions."""
 
-    algorithm: Literal["gemm", "split_k", "gemv", "gemv_wide", "nax_gemm", "nax_split_k"]
+    algorithm: Literal[
+        "gemm", "split_k", "gemv", "gemv_wide", "nax_gemm", "nax_split_k", "nax_thin"
+    ]
     tile: tuple[int, ...] = ()
     parts: int = 1
+
+    def __str__(self) -> str:
+        tile = " {}x{}x{}/{}x{}".format(*self.tile) if len(self.tile) == 5 else ""
+        return self.algorithm + tile + f" in {self.parts}" * (self.parts > 1)
+
+
+def choices(chip: Chip, m: int, n: int, k: int, dtype: mx.Dtype, layout: str) -> list[Choice]:
+    """MLX's own choice, and then its other kernels that might do better."""
+    found = [choose(chip, m, n, k, dtype, layout)]
+    if min(m, n) == 1:
+        return found
+    if chip.why_no_nax is None and (dtype.size == 2 or chip.tf32):
+        thin = m <= 32 and layout == "nt" and k % 256 == 0
+        found += [Choice("nax_gemm", tile) for tile in _NAX_TILES[2 * (m <= 64) :]]
+        found += [Choice("nax_thin", parts=4)] * thin
+    elif m <= 32:
+        found += [Choice("gemm", tile) for tile in _SHORT_TILES]
+        found += [Choice("split_k", (16, 32, 16, 2, 2), 4)] * (k >= 512)
+    else:
+        found += [Choice("gemm", tile) for tile in _TILES]
+    return list(dict.fromkeys(found))
 
 
 def choose(chip: Chip, m: int, n: int, k: int, dtype: mx.Dtype, layout: str) -> Choice:
@@ -103,6 +136,8 @@ def matmul(run: sim.Run, a: mx.array, b: mx.array, choice: Choice, layout: str =
             return nax_split_k(run, a, b, choice.tile, choice.parts, layout)
         case "split_k":
             return split_k(run, a, b, choice.tile, choice.parts, layout)
+        case "nax_thin":
+            return nax_thin(run, a, b, choice.parts)
         case "gemv":
             return gemv(run, a, b, GemvTile(*choice.tile), layout)
     return gemv_wide(run, a, b)
@@ -119,22 +154,30 @@ def gemm(
     """The fused GEMM. With `nax`, it takes the M5's fragment layout for granted."""
     (m, k), n, (bm, bn, bk, wm, wn) = a.shape, b.shape[1], tile
     a, b = stored(a, b, layout)
-    tiles_n, tiles_m = ceil_div(n, bn), ceil_div(m, bm)
-    fields = [m, n, k, a.shape[1], b.shape[1], n, tiles_n, tiles_m, 0, 0, 0, 0, k // bk, 0]
+    tiles = ceil_div(n, bn), ceil_div(m, bm)
     aligned = {"align_M": m % bm == 0, "align_N": n % bn == 0, "align_K": k % bk == 0}
     if nax:
         header = headers(NAX, "steel/gemm/kernels/steel_gemm_fused_nax.h", **aligned)
     else:
         header = headers("steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_fused.h", **aligned)
-    ids = NAX_IDS if nax else f"{IDS}, {POSITIONS}"
+    params = gemm_params((m, n, k), (a.shape[1], b.shape[1], n), tiles, k // bk)
     # The kernel reads its addmm parameters even when there is no addend.
-    header += constant("GEMMParams params", fields) + constant("GEMMAddMMParams addmm", [])
-    body = (
-        f"gemm<T, {listed(tile)}, {transposes(layout)}>"
-        f"(a, b, nullptr, out, &params, &addmm, nullptr, nullptr, {ids});"
-    )
-    groups = (tiles_n, tiles_m, 1)
-    return launch(run, "gemm", header, body, [a, b], (m, n), a.dtype, groups, (32, wn, wm))
+    addmm = Constant("GEMMAddMMParams", "2iq2f", [0] * 5)
+    arguments: list[Argument] = [a, b, "nullptr", Output((m, n), a.dtype), params, addmm]
+    arguments += ["nullptr, nullptr", NAX_IDS if nax else f"{IDS}, {POSITIONS}"]
+    function = f"gemm<T, {listed(tile)}, {transposes(layout)}>"
+    return launch(run, header, function, arguments, (*tiles, 1), (32, wn, wm), a.dtype)[0]
+
+
+def gemm_params(
+    sizes: Sequence[int],
+    row_strides: Sequence[int],
+    tiles: Sequence[int],
+    steps: int,
+    batch_strides: Sequence[int] = (0, 0, 0),
+) -> Constant:
+    fields = [*sizes, *row_strides, *tiles, *batch_strides, 0, steps, 0]
+    return Constant("GEMMParams", "8i3q3i", fields)
 
 
 def split_k(
@@ -146,14 +189,10 @@ def split_k(
     groups, steps = (ceil_div(n, bn), ceil_div(m, bm), partitions), k // bk // partitions
     fields = [m, n, k, a.shape[1], b.shape[1], n, *groups, m * n, steps * bk, 0, steps]
     header = headers("steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_splitk.h")
-    header += constant("GEMMSpiltKParams params", fields)
     aligned = listed([m % bm == 0 and n % bn == 0, k % bk == 0])
-    body = (
-        f"gemm_splitk<T, float, {listed(tile)}, {transposes(layout)}, {aligned}>"
-        f"(a, b, out, &params, {IDS}, {POSITIONS});"
-    )
-    shape, threads = (partitions, m, n), (32, wn, wm)
-    partials = launch(run, "split_k", header, body, [a, b], shape, mx.float32, groups, threads)
+    function = f"gemm_splitk<T, float, {listed(tile)}, {transposes(layout)}, {aligned}>"
+    arguments = [a, b, *_split_arguments(fields, (partitions, m, n)), IDS, POSITIONS]
+    (partials,) = launch(run, header, function, arguments, groups, (32, wn, wm), a.dtype)
     return accumulate(run, partials, a.dtype)
 
 
@@ -167,13 +206,15 @@ def nax_split_k(
     fields = [m, n, k, a.shape[1], b.shape[1], n, *tiles, m * n, depth, 0, depth // bk]
     aligned = {"align_M": m % bm == 0, "align_N": n % bn == 0}
     header = headers(NAX, "steel/gemm/kernels/steel_gemm_splitk_nax.h", **aligned)
-    header += constant("GEMMSpiltKParams params", fields)
-    body = (
-        f"gemm_splitk_nax<T, {listed(tile)}, {transposes(layout)}>(a, b, out, &params, {NAX_IDS});"
-    )
-    shape, groups, threads = (partitions, m, n), (math.prod(tiles), 1, 1), (32, wn, wm)
-    partials = launch(run, "nax_split_k", header, body, [a, b], shape, mx.float32, groups, threads)
+    function = f"gemm_splitk_nax<T, {listed(tile)}, {transposes(layout)}>"
+    arguments = [a, b, *_split_arguments(fields, (partitions, m, n)), NAX_IDS]
+    groups = (math.prod(tiles), 1, 1)
+    (partials,) = launch(run, header, function, arguments, groups, (32, wn, wm), a.dtype)
     return accumulate(run, partials, a.dtype)
+
+
+def _split_arguments(fields: Sequence[int], shape: Sequence[int]) -> list[Argument]:
+    return [Output(shape, mx.float32), Constant("GEMMSpiltKParams", "13i", fields)]
 
 
 def nax_thin(run: sim.Run, a: mx.array, b: mx.array, k_groups: int) -> mx.array:
@@ -182,34 +223,23 @@ def nax_thin(run: sim.Run, a: mx.array, b: mx.array, k_groups: int) -> mx.array:
     Each of `k_groups` simdgroups takes a part of K for one 16 x 32 block of the result.
     """
     (m, k), n = a.shape, b.shape[1]
-    tiles_n, tiles_m, steps = ceil_div(n, 32), ceil_div(m, 16), ceil_div(k, 64 * k_groups)
+    tiles = ceil_div(n, 32), ceil_div(m, 16)
     header = headers(NAX, "steel/gemm/kernels/steel_gemm_thin_nax.h")
-    header += constant("GEMMParams params", [m, n, k, k, k, n, tiles_n, tiles_m, 0, 0, 0, 0, steps])
-    body = (
-        f"gemm_thin_nax<T, 1, 2, 1, 1, {k_groups}, true>"
-        f"(a, b, nullptr, out, &params, nullptr, {NAX_IDS});"
-    )
-    inputs, groups = list(stored(a, b, "nt")), (tiles_n * tiles_m, 1, 1)
-    return launch(run, "nax_thin", header, body, inputs, (m, n), a.dtype, groups, (32, k_groups, 1))
+    params = gemm_params((m, n, k), (k, k, n), tiles, ceil_div(k, 64 * k_groups))
+    arguments: list[Argument] = [*stored(a, b, "nt"), "nullptr", Output((m, n), a.dtype)]
+    arguments += [params, "nullptr", NAX_IDS]
+    function, groups = f"gemm_thin_nax<T, 1, 2, 1, 1, {k_groups}, true>", (math.prod(tiles), 1, 1)
+    return launch(run, header, function, arguments, groups, (32, k_groups, 1), a.dtype)[0]
 
 
 def accumulate(run: sim.Run, partials: mx.array, dtype: mx.Dtype) -> mx.array:
+    """A thread for each result."""
     parts, m, n = partials.shape
     header = headers("steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_splitk.h")
-    header += constant("int sizes[]", [parts, m * n, n])
-    body = (
-        "gemm_splitk_accum<float, T>"
-        "(a, out, sizes[0], sizes[1], sizes[2], thread_position_in_grid.xy);"
-    )
-    return kernel("split_k_accumulate", header, body, 1).launch(
-        run,
-        inputs=[partials],
-        template=[("T", dtype)],
-        output_shapes=[(m, n)],
-        output_dtypes=[dtype],
-        grid=(n, m, 1),
-        threadgroup=(32, 32, 1),
-    )[0]
+    arguments: list[Argument] = [partials, Output((m, n), dtype), parts, m * n, n]
+    arguments.append("uint2(thread_position_in_grid.x, thread_position_in_grid.y)")
+    across, function = math.gcd(n, 256), "gemm_splitk_accum<float, T>"
+    return launch(run, header, function, arguments, (n // across, m, 1), (across, 1, 1), dtype)[0]
 
 
 def gemv_tile(outputs: int, k: int, transposed: bool) -> GemvTile:
@@ -240,28 +270,23 @@ def gemv(
     a, b = stored(a, b, layout)
     matrix, vector, transposed = (a, b, layout[0] == "t") if n == 1 else (b, a, layout[1] == "n")
     tile = tile or gemv_tile(m * n, k, transposed)
-    header = headers("gemv.h") + constant("int sizes[]", [k, m * n, matrix.shape[1], 1])
-    header += constant("float scale", [1]) + constant("int64_t no_stride", [0])
-    body = (
-        f"{'gemv_t' if transposed else 'gemv'}<T, {listed(tile)}, false, false>"
-        "(a, b, nullptr, out, sizes[0], sizes[1], sizes[2], scale, scale, sizes[3], &sizes[3], "
-        f"&no_stride, &no_stride, &no_stride, sizes[3], {POSITIONS}, "
-        "simdgroup_index_in_threadgroup, thread_index_in_simdgroup);"
-    )
+    function = f"{'gemv_t' if transposed else 'gemv'}<T, {listed(tile)}, false, false>"
+    arguments: list[Argument] = [matrix, vector, "nullptr", Output((m, n), a.dtype), k, m * n]
+    arguments += [matrix.shape[1], 1.0, 1.0, 1, ints(1), *[longs(0)] * 3, 1, POSITIONS, SIMD_IDS]
     groups, threads = (ceil_div(m * n, tile.outputs(transposed)), 1, 1), (32, tile.bn, tile.bm)
-    return launch(run, "gemv", header, body, [matrix, vector], (m, n), a.dtype, groups, threads)
+    return launch(run, headers("gemv.h"), function, arguments, groups, threads, a.dtype)[0]
 
 
 def gemv_wide(run: sim.Run, a: mx.array, b: mx.array) -> mx.array:
-    """The kernel for up to five 16-bit rows, in layout nt. A simdgroup takes one column."""
+    """The kernel for 2 to 15 16-bit rows, in layout nt. It takes up to five of them in a pass."""
     (m, k), n = a.shape, b.shape[1]
-    if not 2 <= m <= 5 or k % 4:
-        raise ValueError(f"gemv_wide needs 2 to 5 rows and K a multiple of 4, not {m} and {k}")
-    body = (
-        f"GemvWide<T, {m}, 32>::run(b, a, nullptr, out, {listed([k, n, m, k, k])}, 1, 0, 0, 0, "
-        "threadgroup_position_in_grid, threadgroups_per_grid, "
-        "simdgroup_index_in_threadgroup, thread_index_in_simdgroup);"
-    )
-    inputs, groups = list(stored(a, b, "nt")), (1, ceil_div(n, 4), 1)
-    header = headers("gemv.h")
-    return launch(run, "gemv_wide", header, body, inputs, (m, n), a.dtype, groups, (32, 4, 1))
+    if not 2 <= m <= 15 or k % 4:
+        raise ValueError(f"gemv_wide needs 2 to 15 rows and K a multiple of 4, not {m} and {k}")
+    a, b = stored(a, b, "nt")
+    passes = ceil_div(m, 5)
+    lanes = 32 if passes == 1 or n <= 64 else 16
+    arguments: list[Argument] = [b, a, "nullptr", Output((m, n), a.dtype), k, n, m, k, k, 1.0, 0.0]
+    arguments += [1, ints(1), *[longs(0)] * 3, 0, 0, GRID, SIMD_IDS]
+    function = f"gemv_wide<T, {ceil_div(m, passes)}, {lanes}>"
+    groups, threads = (passes if n < 65536 else 1, ceil_div(n, 4), 1), (32, lanes // 8, 1)
+    return launch(run, headers("gemv.h"), function, arguments, groups, threads, a.dtype)[0]

@@ -1,0 +1,5 @@
+import sys
+
+from bench.metal.command import main
+
+sys.exit(main())

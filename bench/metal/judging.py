@@ -1,0 +1,32 @@
+"""A row's figures by the instruments that need no GPU."""
+
+import functools
+from typing import Any
+
+from bench.metal import export, ptxas, sides
+from bench.metal.rows import Row
+from mlx_steelkit.dispatch.chips import Chip
+from mlx_steelkit.stock_kernels.comparing import best_of, profiled
+
+Data = dict[str, Any]
+
+_assembled = functools.cache(ptxas.assemble)
+
+
+def slots(row: Row, chip: Chip) -> Data:
+    kit, rival = profiled(sides.kit(row, chip), chip), best_of(sides.rivals(row, chip), chip)
+    kit = kit._replace(profiles=kit.profiles[row.is_backward :])
+    found = {"chip": chip.name, "group": row.group, "name": row.name, "kit": kit.as_dict()}
+    return found | {"rival": rival and rival.as_dict(), "backward": row.is_backward}
+
+
+def registers(row: Row, chip: Chip) -> Data:
+    """Of each of the kit's launches, under Apple's limit."""
+    programs: dict[str, str] = {}
+    side, launches = export.side(sides.kit(row, chip), chip, programs), []
+    for launch in side["launches"]:
+        _, _, count, stack_bytes = _assembled(programs[launch["program"]], launch["threads"])
+        launches.append(
+            {"kernel": launch["kernel"], "registers": count, "stack_bytes": stack_bytes}
+        )
+    return {"group": row.group, "name": row.name, "plan": side["name"], "launches": launches}

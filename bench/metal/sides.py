@@ -1,0 +1,56 @@
+"""The ways to solve a row: the kit's plan, and what it is compared with."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+
+from bench.metal.rows import Row
+from mlx_steelkit import sim
+from mlx_steelkit.attention import execute
+from mlx_steelkit.attention import planner as attention_planner
+from mlx_steelkit.attention.problem import Attention
+from mlx_steelkit.dispatch import planner
+from mlx_steelkit.dispatch.chips import Chip
+from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dispatch.problem import Gemm
+from mlx_steelkit.stock_kernels.baselines import Baseline, Operands, baselines
+from mlx_steelkit.stock_kernels.comparing import as_baseline
+
+
+def plan_for(problem: Gemm | Attention, chip: Chip) -> Plan:
+    """The tables' choice, whatever has been tuned on this machine."""
+    if isinstance(problem, Attention):
+        return attention_planner.plans(problem, chip)[0]
+    return planner.plans(problem, chip)[0]
+
+
+def kit(row: Row, chip: Chip) -> Baseline:
+    if isinstance(row.problem, Attention) and row.is_backward:
+        return _backward(row.problem, chip)
+    return as_baseline(plan_for(row.problem, chip))
+
+
+def rivals(row: Row, chip: Chip) -> list[Baseline]:
+    """MLX's kernels. The wheel has no header for a backward pass, which gets the kit's forward."""
+    if isinstance(row.problem, Attention) and row.is_backward:
+        return [as_baseline(plan_for(replace(row.problem, goal="result"), chip))]
+    return baselines(row.problem, chip)
+
+
+def _backward(problem: Attention, chip: Chip) -> Baseline:
+    """Its first launch is the forward pass, which supplies the rest and is not counted."""
+    forward = plan_for(replace(problem, goal="result", statistics=True), chip)
+    for_queries, for_keys = (plan_for(replace(problem, goal=x), chip) for x in ("queries", "keys"))
+    assert forward.parts == 1
+
+    def launch(run: sim.Run, arrays: Operands) -> list[mx.array]:
+        q, k, v, cotangent, unused = arrays.values()
+        result, statistics = execute.launched(forward, run)(q, k, v)
+        record = execute.recorder(for_queries, run)(result, statistics, cotangent, unused[..., 0])
+        return [
+            gradient
+            for plan in (for_queries, for_keys)
+            for gradient in execute.launched(plan, run)(q, k, v, cotangent, *record)
+        ]
+
+    return Baseline(f"{for_queries.schedule} and {for_keys.tile}", problem, launch)

@@ -1,0 +1,98 @@
+"""Profiles a plan of the kit's beside MLX's best kernel for the same problem."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_steelkit import sim
+from mlx_steelkit.attention.execute import launched
+from mlx_steelkit.attention.problem import Attention
+from mlx_steelkit.dispatch.chips import Chip
+from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dispatch.problem import Gemm
+from mlx_steelkit.dtypes import dtype_named
+from mlx_steelkit.runtime import samples
+from mlx_steelkit.runtime.context import diverted
+from mlx_steelkit.runtime.execute import executor
+from mlx_steelkit.sim.buffers import View
+from mlx_steelkit.sim.launcher import Dispatch
+from mlx_steelkit.sim.profiler.sampling import measure
+from mlx_steelkit.stock_kernels.baselines import Baseline, Operands
+
+# The operands whose values decide which work is done.
+STRUCTURE = ("lhs", "rhs", "segments", "mask_out", "mask_lhs", "mask_rhs")
+# A weight's or a cache's arrays, without their scales and biases.
+_STREAMED = ("b", "up", "k", "v")
+
+
+class Side(NamedTuple):
+    """The launches of one way to solve a problem."""
+
+    name: str
+    profiles: Sequence[sim.Profile]
+    streamed_bytes: int  # read from the weights or the cache
+
+    @property
+    def slots(self) -> int:
+        return sum(each.slots for each in self.profiles)
+
+    @property
+    def seconds(self) -> float:
+        return sum(each.seconds for each in self.profiles)
+
+    @property
+    def mma_flops(self) -> int:
+        return sum(each.counters.mma_flops for each in self.profiles)
+
+    def as_dict(self) -> dict[str, Any]:
+        totals = ("name", "slots", "seconds", "mma_flops", "streamed_bytes")
+        launches = [each.as_dict() for each in self.profiles]
+        return {name: getattr(self, name) for name in totals} | {"launches": launches}
+
+
+def stand_ins(problem: Gemm | Attention) -> dict[str, mx.array]:
+    """Typical masks and indices, and zeros for the rest, whose values cost nothing."""
+    random, found = np.random.default_rng(0), {}
+    for role, (shape, dtype) in problem.operands().items():
+        found[role] = mx.zeros(shape, dtype_named(dtype))
+        if isinstance(problem, Gemm) and role in STRUCTURE:
+            values = np.asarray(samples.structure(problem, role, random))
+            found[role] = mx.array(values).astype(dtype_named(dtype))
+    mx.eval(found)
+    return found
+
+
+def as_baseline(plan: Plan) -> Baseline:
+    """A plan of the kit's, in the same form."""
+
+    def launch(run: sim.Run, arrays: Operands) -> list[mx.array]:
+        if isinstance(plan.problem, Attention):
+            return launched(plan, run)(*arrays.values())
+        return [executor(plan, run=run)(*arrays.values())]
+
+    return Baseline(str(plan.schedule), plan.problem, launch)
+
+
+def profiled(way: Baseline, chip: Chip) -> Side:
+    arrays, macos = stand_ins(way.problem), "{}.{}".format(*chip.macos)
+    streamed = {View.of(arrays[role]).address for role in _STREAMED if role in arrays}
+    profiles: list[sim.Profile] = []
+    reads: list[int] = []
+
+    def instrument(dispatch: Dispatch) -> None:
+        profiles.append(measure(dispatch, chip.name, macos))
+        named = zip(dispatch.signature.definition.input_names, dispatch.inputs, strict=True)
+        traffic = profiles[-1].counters.buffers
+        reads.extend(traffic[name][0] for name, view in named if view.address in streamed)
+
+    with diverted(chip, macos, instrument) as run:
+        way.launch(run, arrays)
+    return Side(way.name, profiles, sum(reads))
+
+
+def best_of(ways: Sequence[Baseline], chip: Chip) -> Side | None:
+    """The one with the least estimated time, and among equals the fewest slots."""
+    sides = (profiled(way, chip) for way in ways)
+    return min(sides, key=lambda side: (float(f"{side.seconds:.2g}"), side.slots), default=None)
