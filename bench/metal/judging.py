@@ -10,7 +10,7 @@ from mlx_steelkit.stock_kernels.comparing import best_of, profiled
 
 Data = dict[str, Any]
 
-_assembled = functools.cache(ptxas.assemble)
+_assembled = functools.cache(ptxas.within_apples_limit)
 
 
 def slots(row: Row, chip: Chip) -> Data:
@@ -25,7 +25,7 @@ def registers(row: Row, chip: Chip) -> Data:
     programs: dict[str, str] = {}
     side, launches = export.side(sides.kit(row, chip), chip, programs), []
     for launch in side["launches"]:
-        _, _, count, stack_bytes = _assembled(programs[launch["program"]], launch["threads"])
+        _, count, stack_bytes = _assembled(programs[launch["program"]], launch["threads"])[0]
         launches.append(
             {"kernel": launch["kernel"], "registers": count, "stack_bytes": stack_bytes}
         )

@@ -19,6 +19,8 @@ from mlx_steelkit.sim.signature import Parameter
 
 _HOOKS = Path(__file__).with_name("hooks.h")
 _MACOS = MacOS.parse("15")
+_POINTER = r"(ptr(?: addrspace\(\d\))?)[^,]*? align (\d+)[^,%]* (%[^,]+), "
+_COPY = re.compile(rf"(?:tail )?call void @llvm\.memcpy\S*?\({_POINTER}{_POINTER}i64 (\d+), .*")
 _SLOT = 32  # bytes; a constant buffer takes a whole number of these
 
 
@@ -115,7 +117,17 @@ def _aligned(code: str, alignments: dict[str, int]) -> str:
                 alignment = math.gcd(start, access.address.constant - run[0].address.constant)
                 line = access.instruction.line
                 function.body[line] = _promised(function.body[line], access, alignment)
-    return module.render(metadata=True, host=False)
+    return _COPY.sub(_as_vectors, module.render(metadata=True, host=False))
+
+
+def _as_vectors(copy: re.Match[str]) -> str:
+    """The back end would move at most 8 bytes at a time."""
+    target, target_alignment, to, source, source_alignment, origin, size = copy.groups()
+    if int(size) % 16:
+        return copy[0]
+    name, type = f"%copied.{copy.start()}", f"<{int(size) // 4} x i32>"
+    load = f"{name} = load {type}, {source} {origin}, align {source_alignment}"
+    return f"{load}\n  store {type} {name}, {target} {to}, align {target_alignment}"
 
 
 def _promised(text: str, access: dataflow.Access, alignment: int) -> str:

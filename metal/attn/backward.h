@@ -1,5 +1,5 @@
-// The steel layer's backward loop, for dQ or for dK and dV. The kept rows and the sums stay in
-// registers. Each block of the two visited arrays is staged once, and serves both its products.
+// The steel layer's backward loop, for dQ or for dK and dV. Each block of the two visited arrays is
+// staged once, and serves both its products.
 //
 // Layout: rows and columns are shared out as in team.h, and a block as in Panel.
 // Bounds: reads are Panel's, and only the tile's rows are written.
@@ -25,31 +25,43 @@ struct SteelBackwardLoop {
 
   static_assert(Own::kWays == 1, "BM must be 8 * WM");
 
- public:
-  STEELKIT_CONST int kThreads = Shape::kThreads;
-
-  struct alignas(16) Storage {
+  struct alignas(16) Visited {
     T first[First::kSize];
     T second[Second::kSize];
     Statistics queries[Wiring::kForKeys ? Shape::BN : 1];
-    float posted[2][greater(1, Members::size(Own::kFragments))];
+    float posted[greater(1, Members::size(Own::kFragments))];
+  };
+
+  STEELKIT_CONST int kRoom = (kThreadgroupBytes - 16 - int(sizeof(Visited))) / 2;
+  using KeptFirst = Kept<T, Shape, In::kDim, kRoom>;
+  using KeptSecond = Kept<T, Shape, In::kValueDim, kRoom>;
+
+ public:
+  STEELKIT_CONST int kThreads = Shape::kThreads;
+
+  struct Storage {
+    Visited visited;
+    typename KeptFirst::Slots first;
+    typename KeptSecond::Slots second;
   };
 
   static_assert(sizeof(Storage) <= 32768, "the visited blocks exceed 32 KB: lower BN");
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
-    const First first = {storage.first};
-    const Second second = {storage.second};
-    const Members of_qk = {storage.posted[0], worker.index()};
-    const Members of_dp = {storage.posted[1], worker.index()};
+    const First first = {storage.visited.first};
+    const Second second = {storage.visited.second};
+    const Members members = {storage.visited.posted, worker.index()};
     const Own seat = Own::of(worker);
 
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const KeptRows tile = wiring.tile(i);
-      const bool exists = seat.row < tile.count;
-      const int row = tile.first + seat.row;
-      const Kept<T, Shape, In::kDim> kept_first(wiring.kept(0, tile), row, exists, seat);
-      const Kept<T, Shape, In::kValueDim> kept_second(wiring.kept(1, tile), row, exists, seat);
+      const int row = tile.first + lesser(seat.row, tile.count - 1);
+      KeptFirst kept_first;
+      KeptSecond kept_second;
+      kept_first.load(wiring.kept(0, tile), row, seat);
+      kept_second.load(wiring.kept(1, tile), row, seat);
+      kept_first.park(storage.first, worker.index());
+      kept_second.park(storage.second, worker.index());
       Statistics of_query = {};
       if (!Wiring::kForKeys) {
         of_query = wiring.statistics(wiring.place(tile, 0, seat.row, 0));
@@ -67,7 +79,7 @@ struct SteelBackwardLoop {
           second.load(visited[1], block.first, worker.index());
           if (Wiring::kForKeys && worker.index() < Shape::BN) {
             const Place query = wiring.place(tile, pass, 0, block.first + worker.index());
-            storage.queries[worker.index()] = wiring.statistics(query);
+            storage.visited.queries[worker.index()] = wiring.statistics(query);
           }
           synchronize();
 
@@ -76,11 +88,10 @@ struct SteelBackwardLoop {
           kept_first.multiply(first, seat, qk);
           kept_second.multiply(second, seat, dp);
           if (Shape::WN > 1) {
-            of_qk.post(qk);
-            of_dp.post(dp);
+            members.post(qk);
             synchronize();
-            qk = of_qk.template sum<Own::kFragments>();
-            dp = of_dp.template sum<Own::kFragments>();
+            qk = members.template sum<Own::kFragments>();
+            dp = members.added_up(dp);
           }
 
           Scores probabilities;
@@ -89,7 +100,7 @@ struct SteelBackwardLoop {
           for (int n = 0; n < 2 * Own::kFragments; ++n) {
             const Place at = wiring.place(tile, pass, seat.row, block.first + seat.line(n));
             if (Wiring::kForKeys) {
-              of_query = storage.queries[seat.line(n)];
+              of_query = storage.visited.queries[seat.line(n)];
             }
             const Weights weights = wiring.weigh(qk.get(n), dp.get(n), at, of_query);
             probabilities.set(n, weights.probability);
@@ -112,7 +123,7 @@ struct SteelBackwardLoop {
         }
       }
 
-      if (exists) {
+      if (seat.row < tile.count) {
         first_sums.store(wiring.destination(0, tile, seat.row), seat);
         if (Wiring::kForKeys) {
           second_sums.store(wiring.destination(1, tile, seat.row), seat);

@@ -1,9 +1,9 @@
 // Burst: a lane's share of a few adjacent lines, read from device memory into its registers, with
-// all the loads in flight at once. `Sharers` adjacent lanes cover a line, each with one run.
+// all the loads in flight at once. Codes stay packed until they are used.
 //
-// Layout: a run is adjacent columns of one line, whatever the source's strides.
-// Bounds: lines past the source's last are not read, nor columns past Dim. Both are zeros.
-// Every lane of the simdgroup must take part.
+// Layout: runs[l][s] is N adjacent columns of the lth line, whatever the source's strides. A line's
+// runs start `Apart` columns apart.
+// Bounds: a line past the source's last repeats it, and a run past `Dim` repeats the last one.
 #pragma once
 
 #include <steelkit/quant/codes.h>
@@ -11,88 +11,59 @@
 namespace steelkit {
 namespace attn {
 
-// A lane's columns.
-template <int Dim, int Sharers>
-struct Share {
-  STEELKIT_CONST int kRun = 8 * ceil_div(Dim, 8 * Sharers);
+template <typename Matrix, int Dim, int N, int Lines, int Steps = 1, int Apart = Dim>
+struct Burst {
+  decltype(Matrix().near(0).template run<N>(0, 0)) runs[Lines][Steps];
 
-  static_assert(kRun <= 16 && Dim % kRun == 0, "a line must be whole runs of 8 or 16 columns");
-
-  static STEELKIT_FUNC int first(uint lane) { return lane % Sharers * kRun; }
-  static STEELKIT_FUNC bool exists(uint lane) { return Sharers * kRun == Dim || first(lane) < Dim; }
-};
-
-template <typename Matrix, int Lines, int Dim, int Sharers>
-struct Burst;
-
-template <typename T, int Lines, int Dim, int Sharers>
-struct Burst<View<T>, Lines, Dim, Sharers> {
-  using Own = Share<Dim, Sharers>;
-  STEELKIT_CONST int kRun = Own::kRun;
-
-  Run<T, kRun> runs[Lines];
-
-  static STEELKIT_FUNC Burst of(View<T> source, int first, int lane) {
+  // From (top + line, col) on. Line `top` must exist.
+  static STEELKIT_FUNC Burst of(Matrix source, int top, int line, int col) {
     Burst burst = {};
-    if (!Own::exists(lane)) {
-      return burst;
-    }
-    if (source.col_stride == 1 && first + Lines <= source.rows) {
+    if (source.is_near()) {
       STEELKIT_UNROLL
-      for (int line = 0; line < Lines; ++line) {
-        burst.runs[line] = source.template run<kRun>(first + line, Own::first(lane));
+      for (int i = 0; i < Lines * Steps; ++i) {
+        burst.runs[i / Steps][i % Steps] =
+            source.near(top).template run<N>(line + i / Steps, column(col, i % Steps));
       }
-      return burst;
+    } else {
+      burst.gather(source, top + line, col);
     }
+    return burst;
+  }
 
-    // A rolled loop cannot index registers, so each element is shifted in from the right.
+ private:
+  static STEELKIT_FUNC int column(int col, int step) {
+    return (step + 1) * Apart <= Dim ? col + step * Apart : lesser(col + step * Apart, Dim - N);
+  }
+
+  // A rolled loop cannot index registers, so each element is shifted in from the right.
+  template <typename T>
+  STEELKIT_FUNC void gather(View<T> source, int line, int col) thread {
     STEELKIT_ROLLED
-    for (int col = Own::first(lane); col < Own::first(lane) + kRun; ++col) {
+    for (int element = 0; element < N; ++element) {
       STEELKIT_UNROLL
-      for (int line = 0; line < Lines; ++line) {
+      for (int i = 0; i < Lines * Steps; ++i) {
+        thread Run<T, N>& run = runs[i / Steps][i % Steps];
         STEELKIT_UNROLL
-        for (int i = 1; i < kRun; ++i) {
-          burst.runs[line].values[i - 1] = burst.runs[line].values[i];
+        for (int j = 1; j < N; ++j) {
+          run.values[j - 1] = run.values[j];
         }
-        const Run<T, 1> next = source.template run_or_zeros<1>(first + line, col);
-        burst.runs[line].values[kRun - 1] = next.values[0];
+        run.values[N - 1] = T(source.element(line + i / Steps, column(col, i % Steps) + element));
       }
     }
-    return burst;
   }
 
-  // Both indices must be constants.
-  STEELKIT_FUNC float at(int line, int i) const thread { return float(runs[line].values[i]); }
-};
-
-// Codes stay packed until they are used. A run lies within a group.
-template <typename Format, int Lines, int Dim, int Sharers>
-struct Burst<QuantizedView<Format>, Lines, Dim, Sharers> {
-  using Own = Share<Dim, Sharers>;
-  STEELKIT_CONST int kRun = Own::kRun;
-
-  Codes<Format::kBits, kRun> codes[Lines];
-  Group<Format> groups[Lines];
-
-  static STEELKIT_FUNC Burst of(QuantizedView<Format> source, int first, int lane) {
-    const int lines = Own::exists(lane) ? source.words.rows - first : 0;
-    Burst burst = {};
-    STEELKIT_UNROLL
-    for (int line = 0; line < Lines; ++line) {
-      if (line < lines) {
-        burst.codes[line] = burst.codes[line].of(source.words, first + line, Own::first(lane));
+  // Likewise, a whole run at a time.
+  template <typename Format>
+  STEELKIT_FUNC void gather(QuantizedView<Format> source, int line, int col) thread {
+    STEELKIT_ROLLED
+    for (int next = 0; next < Lines * Steps; ++next) {
+      STEELKIT_UNROLL
+      for (int i = 1; i < Lines * Steps; ++i) {
+        runs[(i - 1) / Steps][(i - 1) % Steps] = runs[i / Steps][i % Steps];
       }
+      runs[Lines - 1][Steps - 1] =
+          gathered<N>(source, line + next / Steps, column(col, next % Steps));
     }
-    STEELKIT_UNROLL
-    for (int line = 0; line < Lines; ++line) {
-      burst.groups[line] = Group<Format>::template of<lesser(Sharers, Format::kGroup / kRun)>(
-          source, first + line, Own::first(lane), line < lines, lane);
-    }
-    return burst;
-  }
-
-  STEELKIT_FUNC float at(int line, int i) const thread {
-    return groups[line].weight(codes[line][i]);
   }
 };
 

@@ -2,8 +2,8 @@
 // decodes it on the way if it is quantized. A line is one key, value or query.
 //
 // Layout: element (line, col) lands at values[line * kStride + col], whatever the source's strides.
-// Each thread works within one line, so it needs one address and one test of the edge.
-// Bounds: lines past the source's last are not read, and become zeros.
+// Each thread works within one line, so it needs one address.
+// Bounds: lines past the source's last repeat it, and it is for the caller to give them no weight.
 // Every thread must take part in a load. Barriers are the caller's: one before it, and one after.
 #pragma once
 
@@ -36,12 +36,13 @@ struct Panel {
     const int line = index / kPerLine;
     const int turn = index % kPerLine;
 
-    if (source.col_stride == 1 && first + line < source.rows) {
+    if (source.is_near()) {
       STEELKIT_UNROLL
       for (int begin = 0; begin < Dim; begin += kPerLine * kRun) {
         const int col = begin + turn * kRun;
         if (begin + kPerLine * kRun <= Dim || col < Dim) {
-          write(line, col, source.template run<kRun>(first + line, col));
+          *reinterpret_cast<threadgroup Run<T, kRun>*>(values + line * kStride + col) =
+              source.near(first).template run<kRun>(line, col);
         }
       }
       return;
@@ -49,7 +50,7 @@ struct Panel {
 
     STEELKIT_ROLLED
     for (int col = turn; col < Dim; col += kPerLine) {
-      write(line, col, source.template run_or_zeros<1>(first + line, col));
+      values[line * kStride + col] = T(source.element(first + line, col));
     }
   }
 
@@ -57,29 +58,16 @@ struct Panel {
   STEELKIT_FUNC void load(QuantizedView<Format> source, int first, uint index) const thread {
     // The longest run that lies within a group, and leaves no thread idle.
     constexpr int kRun = power_in(Format::kGroup | 32 | greater(8, power_in(Dim) / kPerLine));
-    constexpr int kSharers = power_in(Format::kGroup / kRun | kPerLine);
     const int line = index / kPerLine;
 
     STEELKIT_STREAMING
-    for (int begin = 0; begin < Dim; begin += kPerLine * kRun) {
-      const int col = begin + index % kPerLine * kRun;
-      const bool inside = Dim % (kPerLine * kRun) == 0 || col < Dim;
-      const bool exists = inside && first + line < source.words.rows;
-      const auto group =
-          Group<Format>::template of<kSharers>(source, first + line, col, exists, index % kLanes);
-      if (inside) {
-        write(line, col, group.template decode<T, kRun>(source.words, first + line, col, exists));
-      }
+    for (int col = index % kPerLine * kRun; col < Dim; col += kPerLine * kRun) {
+      decode_run<kRun>(source, first, line, col, values + line * kStride + col);
     }
   }
 
  private:
   STEELKIT_CONST int kPerLine = Threads / Lines;
-
-  template <int N>
-  STEELKIT_FUNC void write(int line, int col, Run<T, N> run) const thread {
-    *reinterpret_cast<threadgroup Run<T, N>*>(values + line * kStride + col) = run;
-  }
 };
 
 STEELKIT_FUNC void synchronize() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }

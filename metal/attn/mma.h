@@ -1,7 +1,9 @@
-// Attention's two products, on 8x8 simdgroup matrices, for a strip of rows and a Panel of lines:
+// Attention's two products, on 8x8 simdgroup matrices, for a strip of rows and a block of lines:
 //
-//   Kept    scores += rows lines^T      the rows stay in registers for the whole tile
+//   Kept    scores += rows lines^T      the rows are read once for the whole tile
 //   Sums    sums += weights lines       the weights are the scores, changed in place
+//
+// The lines are a Panel's, or else eight that a team fetches from device memory for itself.
 //
 // Layout: the members of a team take turns at steps of kWidth columns. A product does not care
 // which column sits in which fragment, so a step's columns are dealt out to its kRun fragments in
@@ -9,6 +11,7 @@
 // Bounds: only the Dim columns are touched. All lanes of a simdgroup must multiply together.
 #pragma once
 
+#include <steelkit/attn/burst.h>
 #include <steelkit/attn/team.h>
 
 namespace steelkit {
@@ -30,26 +33,63 @@ struct Steps {
   static STEELKIT_FUNC int col(Seat<Shape> seat, int step, int slot) {
     return (step * Shape::WN + seat.member) * kWidth + slot * kRun;
   }
+
+  // A lane's runs of N columns, one for each step, from each of a few lines.
+  template <typename Matrix, int N, int Lines>
+  using Share = Burst<Matrix, Dim, N, Lines, kCount, Shape::WN * kWidth>;
 };
 
 // 16-bit operands stay narrow, at one register a fragment. Products are summed in float32.
-template <typename T, typename Shape, int Dim>
-struct Kept {
-  using Scores = Fragments<Seat<Shape>::kFragments>;
+template <typename T, int N>
+STEELKIT_FUNC T operand(const thread Run<T, N>& run, int i) {
+  return run.values[i];
+}
 
-  // The lane's row is `row` of `source`, or zeros if it does not exist.
-  STEELKIT_FUNC Kept(View<T> source, int row, bool exists, Seat<Shape> seat) thread {
-    STEELKIT_UNROLL
-    for (int step = 0; step < S::kCount; ++step) {
-      Run<T, 2 * kRun> run = {};
-      if (exists && S::has(seat, step)) {
-        run = source.template gathered<2 * kRun>(row, S::col(seat, step, Fragment::col(seat.lane)));
-      }
+template <typename Format, int N>
+STEELKIT_FUNC float operand(const thread QuantizedRun<Format, N>& run, int i) {
+  return run.at(i);
+}
+
+STEELKIT_CONST int kThreadgroupBytes = 32768 - 16;
+
+// Where they fit in `Room` bytes of threadgroup memory, the rows are parked there, which leaves the
+// registers to the sums. A thread reads only what it wrote, so this needs no barrier.
+template <typename T, typename Shape, int Dim, int Room = 0>
+struct Kept {
+ private:
+  using S = Steps<Shape, Dim>;
+  using Scores = Fragments<Seat<Shape>::kFragments>;
+  STEELKIT_CONST int kRun = S::kRun;
+  using Step = Run<T, 2 * kRun>;
+
+  STEELKIT_CONST bool kParks = int(sizeof(Step)) * S::kCount * Shape::kThreads <= Room;
+
+  typename S::template Share<View<T>, 2 * kRun, 1> rows;
+  threadgroup Step* parked;
+
+ public:
+  struct alignas(16) Slots {
+    Run<T, kParks ? 2 * kRun : 1> steps[kParks ? S::kCount * Shape::kThreads : 1];
+  };
+
+  // The lane's row is `row` of `source`, which must exist.
+  STEELKIT_FUNC void load(View<T> source, int row, Seat<Shape> seat) thread {
+    rows = rows.of(source, row, 0, S::col(seat, 0, Fragment::col(seat.lane)));
+  }
+
+  STEELKIT_FUNC void park(threadgroup Slots& slots, int index) thread {
+    if constexpr (kParks) {
+      parked = slots.steps + index;
       STEELKIT_UNROLL
-      for (int i = 0; i < kRun; ++i) {
-        rows[step][i] = Fragment::of(run.values[i], run.values[kRun + i]);
+      for (int step = 0; step < S::kCount; ++step) {
+        parked[step * Shape::kThreads] = rows.runs[0][step];
       }
     }
+  }
+
+  // In a loop with no other barrier, this keeps the compiler from bringing the rows back for good.
+  STEELKIT_FUNC void reread() const thread {
+    metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);
   }
 
   // Over this member's columns. The team's scores are the sum of its members'.
@@ -61,25 +101,52 @@ struct Kept {
         const int col = S::col(seat, step, Fragment::row(seat.lane));
         STEELKIT_UNROLL
         for (int n = 0; n < Seat<Shape>::kFragments; ++n) {
-          const Run<T, kRun> left = lines.template run<kRun>(seat.line(2 * n), col);
-          const Run<T, kRun> right = lines.template run<kRun>(seat.line(2 * n + 1), col);
-          STEELKIT_UNROLL
-          for (int i = 0; i < kRun; ++i) {
-            metal::simdgroup_multiply_accumulate(
-                scores.matrices[n], rows[step][i], Fragment::of(left.values[i], right.values[i]),
-                scores.matrices[n]);
-          }
+          multiply_step(
+              step, lines.template run<kRun>(seat.line(2 * n), col),
+              lines.template run<kRun>(seat.line(2 * n + 1), col), scores.matrices[n]);
         }
       }
       separate_steps();
     }
   }
 
- private:
-  using S = Steps<Shape, Dim>;
-  STEELKIT_CONST int kRun = S::kRun;
+  // The lane's share of its team's lines, in the block from line `first`.
+  template <typename Matrix>
+  static STEELKIT_FUNC auto fetch(Matrix source, int first, Seat<Shape> seat) {
+    const int col = S::col(seat, 0, Fragment::row(seat.lane));
+    return S::template Share<Matrix, kRun, 2>::of(source, first, seat.line(0), col);
+  }
 
-  metal::simdgroup_matrix<T, 8, 8> rows[S::kCount][kRun];
+  template <typename Lines>
+  STEELKIT_FUNC void
+  multiply_fetched(const thread Lines& lines, Seat<Shape> seat, thread Scores& scores) const thread {
+    // Two sums, so that an MMA need not wait for the one before it.
+    Fragments<2> halves = Fragments<2>::zeros();
+    STEELKIT_UNROLL
+    for (int step = 0; step < S::kCount; ++step) {
+      if (S::has(seat, step)) {
+        multiply_step(step, lines.runs[0][step], lines.runs[1][step], halves.matrices[step % 2]);
+      }
+    }
+    scores.set(0, scores.get(0) + halves.get(0) + halves.get(2));
+    scores.set(1, scores.get(1) + halves.get(1) + halves.get(3));
+  }
+
+ private:
+  template <typename Line>
+  STEELKIT_FUNC void
+  multiply_step(int step, Line left, Line right, thread Fragment::Matrix& scores) const thread {
+    Step own = rows.runs[0][step];
+    if constexpr (kParks) {
+      own = parked[step * Shape::kThreads];
+    }
+    STEELKIT_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      metal::simdgroup_multiply_accumulate(
+          scores, Fragment::of(own.values[i], own.values[kRun + i]),
+          Fragment::of(operand(left, i), operand(right, i)), scores);
+    }
+  }
 };
 
 template <typename Shape, int Dim>
@@ -106,16 +173,38 @@ struct Sums {
         STEELKIT_UNROLL
         for (int n = 0; n < Seat<Shape>::kFragments; ++n) {
           const int line = seat.first_line(n) + Fragment::row(seat.lane);
-          const auto run = lines.template run<2 * kRun>(line, col);
-          STEELKIT_UNROLL
-          for (int i = 0; i < kRun; ++i) {
-            metal::simdgroup_multiply_accumulate(
-                steps[step].matrices[i], weights.matrices[n],
-                Fragment::of(run.values[2 * i], run.values[2 * i + 1]), steps[step].matrices[i]);
-          }
+          add_step(step, weights.matrices[n], lines.template run<2 * kRun>(line, col));
         }
       }
       separate_steps();
+    }
+  }
+
+  // The lane's share of its team's lines, in the block from line `first`.
+  template <typename Matrix>
+  static STEELKIT_FUNC auto fetch(Matrix source, int first, Seat<Shape> seat) {
+    const int line = seat.first_line(0) + Fragment::row(seat.lane);
+    const int col = S::col(seat, 0, Fragment::col(seat.lane));
+    return S::template Share<Matrix, 2 * kRun, 1>::of(source, first, line, col);
+  }
+
+  template <typename Lines>
+  STEELKIT_FUNC void add_fetched(Weights weights, const thread Lines& lines, Seat<Shape> seat) thread {
+    STEELKIT_UNROLL
+    for (int step = 0; step < S::kCount; ++step) {
+      if (S::has(seat, step)) {
+        add_step(step, weights.matrices[0], lines.runs[0][step]);
+      }
+    }
+  }
+
+  template <typename Line>
+  STEELKIT_FUNC void add_step(int step, Fragment::Matrix weights, Line line) thread {
+    STEELKIT_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      metal::simdgroup_multiply_accumulate(
+          steps[step].matrices[i], weights,
+          Fragment::of(operand(line, 2 * i), operand(line, 2 * i + 1)), steps[step].matrices[i]);
     }
   }
 

@@ -107,7 +107,7 @@ struct Partial {
   STEELKIT_FUNC float
   close(Sizes sizes, Place at, int part, Softmax softmax, float factor, bool records) const thread {
     if (records) {
-      *reinterpret_cast<device Run<float, 4>*>(row(sizes, at, part) + ValueDim) = {
+      *reinterpret_cast<device Run<float, 4>*>(row(sizes, at, part) + ValueDim) = Run<float, 4>{
           {softmax.highest_logit(factor), softmax.total, 0, 0}};
     }
     return 1;

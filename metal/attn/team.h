@@ -121,6 +121,14 @@ struct Exchange {
     }
     return sums;
   }
+
+  template <int N>
+  STEELKIT_FUNC Fragments<N> added_up(Fragments<N> own) const thread {
+    synchronize();
+    post(own);
+    synchronize();
+    return sum<N>();
+  }
 };
 
 } // namespace attn

@@ -31,38 +31,58 @@ struct VectorLoop {
   static_assert(kLanes % kCrew == 0, "BK must divide a simdgroup's lanes");
   static_assert(kKeys * Shape::kThreads == Shape::BN * kCrew, "the crews must share BN equally");
 
-  // A lane's columns of a query. A simdgroup's first crew reads them for the others.
+  // A lane's run of each line. Where a crew is wider than the line, the last lanes have none.
   template <int Dim>
-  struct Query {
-    using Line = Burst<View<T>, 1, Dim, kCrew>;
+  struct Share {
+    STEELKIT_CONST int kRun = 8 * ceil_div(Dim, 8 * kCrew);
 
-    float values[Line::kRun];
+    static_assert(kRun <= 16 && Dim % kRun == 0, "a line must be whole runs of 8 or 16 columns");
 
-    static STEELKIT_FUNC Query of(Heads<T> array, Place at, int lane) {
-      Line line = {};
-      if (lane < kCrew) {
-        line = Line::of(head_of(array, at.batch, at.head), at.query, lane);
-      }
-      Query query;
-      STEELKIT_UNROLL
-      for (int i = 0; i < Line::kRun; ++i) {
-        query.values[i] = metal::simd_shuffle(line.at(0, i), ushort(uint(lane) % kCrew));
-      }
-      return query;
+    static STEELKIT_FUNC int first(uint lane) { return lane % kCrew * kRun; }
+    static STEELKIT_FUNC bool exists(uint lane) { return kCrew * kRun == Dim || first(lane) < Dim; }
+
+    template <int Lines, typename Matrix>
+    static STEELKIT_FUNC auto of(Matrix source, int top, int line, int lane) {
+      return Burst<Matrix, Dim, kRun, Lines, 1, kCrew * kRun>::of(source, top, line, first(lane));
     }
   };
 
-  using Keys = Burst<typename In::Keys::Matrix, kKeys, In::kDim, kCrew>;
-  using ExtraKeys = Burst<View<T>, kKeys, kExtraDim, kCrew>;
-  using Values = Burst<typename In::Values::Matrix, kKeys, In::kValueDim, kCrew>;
+  using KeyShare = Share<In::kDim>;
+  using ExtraShare = Share<kExtraDim>;
+  using ValueShare = Share<In::kValueDim>;
+
+  template <int Dim>
+  struct Query {
+    STEELKIT_CONST int kRun = Share<Dim>::kRun;
+
+    float values[kRun];
+
+    static STEELKIT_FUNC Query of(Heads<T> array, Place at, int lane) {
+      const auto line = Share<Dim>::template of<1>(head_of(array, at.batch, at.head), at.query, 0, lane);
+      Query query;
+      STEELKIT_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        query.values[i] = Share<Dim>::exists(lane) ? line.runs[0][0].at(i) : 0;
+      }
+      return query;
+    }
+
+    // Adds this lane's part of the product with each key.
+    template <typename Keys>
+    STEELKIT_FUNC void multiply(const thread Keys& keys, thread float (&scores)[kKeys]) const thread {
+      STEELKIT_UNROLL
+      for (int i = 0; i < kRun * kKeys; ++i) {
+        scores[i % kKeys] += values[i / kKeys] * keys.runs[i % kKeys][0].at(i / kKeys);
+      }
+    }
+  };
 
   struct Row {
     Place place;
     Query<In::kDim> q;
     Query<kExtraDim> q_extra;
     Softmax softmax;
-    float scores[kKeys];
-    float sums[Values::kRun];
+    float sums[ValueShare::kRun];
   };
 
  public:
@@ -76,7 +96,7 @@ struct VectorLoop {
   };
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const auto tile = wiring.tile(i);
       const auto k = head_of(wiring.in.k, tile.batch, tile.kv_head);
       const auto k_extra = head_of(wiring.in.k_extra, tile.batch, tile.kv_head);
@@ -96,21 +116,20 @@ struct VectorLoop {
       const auto blocks = wiring.blocks(tile);
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const Block block = blocks.at(j);
-        const int first = block.first + uint(worker.index()) / kCrew * kKeys;
-        const Keys keys = Keys::of(k, first, worker.lane);
-        ExtraKeys extra_keys = {};
-        if (kHasExtra) {
-          extra_keys = ExtraKeys::of(k_extra, first, worker.lane);
-        }
+        const int line = uint(worker.index()) / kCrew * kKeys;
+        // V is asked for with K, so that both are in flight together.
+        const auto keys = KeyShare::template of<kKeys>(k, block.first, line, worker.lane);
+        const auto values = ValueShare::template of<kKeys>(v, block.first, line, worker.lane);
         STEELKIT_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          score(wiring, keys, extra_keys, first, block.whole, rows[r]);
-        }
-
-        const Values values = Values::of(v, first, worker.lane);
-        STEELKIT_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          add(values, wiring.factor(), rows[r]);
+          float scores[kKeys] = {};
+          rows[r].q.multiply(keys, scores);
+          if (kHasExtra) {
+            rows[r].q_extra.multiply(
+                ExtraShare::template of<kKeys>(k_extra, block.first, line, worker.lane), scores);
+          }
+          score(wiring, rows[r].place, block.first + line, block.whole, scores);
+          add(scores, values, wiring.factor(), rows[r]);
         }
       }
 
@@ -127,16 +146,6 @@ struct VectorLoop {
   }
 
  private:
-  template <typename One, typename Many>
-  static STEELKIT_FUNC float product(const thread One& query, const thread Many& keys, int key) {
-    float sum = 0;
-    STEELKIT_UNROLL
-    for (int i = 0; i < Many::kRun; ++i) {
-      sum += query.values[i] * keys.at(key, i);
-    }
-    return sum;
-  }
-
   // Over the lanes whose numbers differ only in the bits from `From` up to `To`.
   template <int From, int To>
   static STEELKIT_FUNC float summed(float x) {
@@ -147,38 +156,46 @@ struct VectorLoop {
     return x;
   }
 
+  // S = mask(score(Q K^T)), from the crew's parts of the products.
   static STEELKIT_FUNC void score(
-      const thread Wiring& wiring, const thread Keys& keys, const thread ExtraKeys& extra_keys,
-      int first, bool whole, thread Row& row) {
+      const thread Wiring& wiring, Place row, int first, bool whole, thread float (&scores)[kKeys]) {
     STEELKIT_UNROLL
     for (int key = 0; key < kKeys; ++key) {
-      float qk = product(row.q, keys, key);
-      if (kHasExtra) {
-        qk += product(row.q_extra, extra_keys, key);
-      }
-      row.scores[key] = wiring.score(summed<1, kCrew>(qk), row.place, first + key);
+      scores[key] = wiring.score(summed<1, kCrew>(scores[key]), row, first + key);
     }
     if (!whole) {
       STEELKIT_UNROLL
       for (int key = 0; key < kKeys; ++key) {
-        row.scores[key] = wiring.sees(row.place, first + key) ? row.scores[key] : hidden();
+        scores[key] = wiring.sees(row, first + key) ? scores[key] : hidden();
       }
     }
   }
 
-  static STEELKIT_FUNC void add(const thread Values& values, float factor, thread Row& row) {
-    float highest = row.scores[0];
+  // m' = max(m, S),  O = exp(m - m') O + exp(S - m') V
+  template <typename Values>
+  static STEELKIT_FUNC void add(
+      const thread float (&scores)[kKeys], const thread Values& values, float factor, thread Row& row) {
+    float highest = scores[0];
     STEELKIT_UNROLL
     for (int key = 1; key < kKeys; ++key) {
-      highest = metal::fmax(highest, row.scores[key]);
+      highest = metal::fmax(highest, scores[key]);
     }
     const float decay = row.softmax.lift(highest, factor);
     STEELKIT_UNROLL
+    for (int i = 0; i < ValueShare::kRun; ++i) {
+      row.sums[i] *= decay;
+    }
+    STEELKIT_UNROLL
     for (int key = 0; key < kKeys; ++key) {
-      const float weight = row.softmax.admit(row.scores[key], factor);
+      const float weight = row.softmax.admit(scores[key], factor);
+      // A hidden slot of a cache may hold NaN, which a weight of zero would not hide.
+      auto line = values.runs[key][0];
+      if (scores[key] == hidden()) {
+        line = {};
+      }
       STEELKIT_UNROLL
-      for (int i = 0; i < Values::kRun; ++i) {
-        row.sums[i] = row.sums[i] * (key == 0 ? decay : 1) + weight * values.at(key, i);
+      for (int i = 0; i < ValueShare::kRun; ++i) {
+        row.sums[i] += weight * line.at(i);
       }
     }
   }
@@ -193,10 +210,10 @@ struct VectorLoop {
       storage.totals[worker.simdgroup] = total;
     }
     STEELKIT_UNROLL
-    for (int i = 0; i < Values::kRun; ++i) {
+    for (int i = 0; i < ValueShare::kRun; ++i) {
       const float sum = summed<kCrew, kLanes>(decay * row.sums[i]);
-      if (worker.lane < kCrew && Values::Own::exists(worker.lane)) {
-        storage.sums[worker.simdgroup][Values::Own::first(worker.lane) + i] = sum;
+      if (worker.lane < kCrew && ValueShare::exists(worker.lane)) {
+        storage.sums[worker.simdgroup][ValueShare::first(worker.lane) + i] = sum;
       }
     }
   }

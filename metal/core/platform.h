@@ -38,10 +38,29 @@ STEELKIT_FUNC constexpr int greater(int a, int b) {
   return a < b ? b : a;
 }
 
+STEELKIT_FUNC constexpr int power_of_two_from(int n) {
+  return n <= 1 ? 1 : 2 * power_of_two_from(ceil_div(n, 2));
+}
+
 // An integer of any type, brought into [-1, limit].
 template <typename Int>
 STEELKIT_FUNC int clamped(Int value, int limit) {
   return value < Int(0) ? -1 : uint64_t(value) > uint64_t(limit) ? limit : int(value);
+}
+
+struct Quotient {
+  uint whole;
+  uint rest;
+};
+
+// An Apple GPU has no integer divider, and a branch is far cheaper than the routine.
+STEELKIT_FUNC Quotient divided(uint n, uint d) {
+#ifndef __CUDACC__
+  if (n < d || d == 1) {
+    return {n < d ? 0 : n, n < d ? n : 0};
+  }
+#endif
+  return {n / d, n % d};
 }
 
 // Who is running: threadgroup `group` of `groups`, and the thread's place in it.
@@ -53,6 +72,17 @@ struct Worker {
 
   STEELKIT_FUNC int index() const thread {
     return simdgroup * kLanes + lane;
+  }
+
+  // The threadgroup's tile after `tile`, which may be past the last.
+  STEELKIT_FUNC int next(int tile) const thread {
+    return groups ? tile + groups : 0x7FFFFFFF;
+  }
+
+  // A promise that every tile has a threadgroup. The loop over tiles then compiles away, and with
+  // it the registers that would carry set-up and store addresses through the main loop.
+  STEELKIT_FUNC Worker for_one_tile() const thread {
+    return {group, 0, simdgroup, lane};
   }
 };
 

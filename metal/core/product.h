@@ -46,7 +46,7 @@ struct Product {
   STEELKIT_FUNC TileOf<U> tile(int index, device U* result) const thread {
     const int down = ceil_div(M(), Shape::BM);
     const int across = ceil_div(N(), Shape::BN);
-    const int flat = Axes > 0 ? uint(index) / uint(down * across) : 0;
+    const int flat = Axes > 0 ? divided(index, down * across).whole : 0;
     const GridCell cell = swizzled<Band>(index - flat * down * across, down, across);
     return tile_at<Shape>(
         {batch.index(flat), cell.row * Shape::BM, cell.col * Shape::BN, 0},

@@ -11,14 +11,15 @@
 
 namespace steelkit {
 
-// An array's shape or strides.
+// An array's shape or strides. It has at least one axis.
 template <typename Int>
 struct PerAxis {
   const constant Int* values;
   int ndim;
 
   STEELKIT_FUNC Int from_last(int axis, Int missing) const thread {
-    return axis < ndim ? values[ndim - 1 - axis] : missing;
+    const Int value = values[greater(ndim - 1 - axis, 0)];
+    return axis < ndim ? value : missing;
   }
 };
 
@@ -68,8 +69,9 @@ struct Batch {
     BatchIndex<Axes> index = {};
     STEELKIT_UNROLL
     for (int axis = 0; axis < Axes; ++axis) {
-      index.coordinates[axis] = uint(flat) % uint(extents[axis]);
-      flat = uint(flat) / uint(extents[axis]);
+      const Quotient split = divided(flat, extents[axis]);
+      index.coordinates[axis] = split.rest;
+      flat = split.whole;
     }
     return index;
   }

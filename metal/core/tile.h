@@ -92,10 +92,10 @@ struct GridCell {
 template <int Band>
 STEELKIT_FUNC GridCell swizzled(int index, int rows, int cols) {
   const uint band_size = uint(lesser(Band, rows)) * uint(cols);
-  const int top = uint(index) / band_size * Band;
-  const uint within = uint(index) % band_size;
-  const uint height = lesser(Band, rows - top);
-  return {top + int(within % height), int(within / height)};
+  const Quotient band = divided(index, band_size);
+  const int top = band.whole * Band;
+  const Quotient within = divided(band.rest, lesser(Band, rows - top));
+  return {top + int(within.rest), int(within.whole)};
 }
 
 } // namespace steelkit

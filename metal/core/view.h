@@ -1,7 +1,7 @@
 // Matrices in device memory. Strides count elements and may be zero or negative.
 //
 // Layout: a View has any strides, and needs only its elements' alignment. An Output is row-major.
-// Bounds: only run_or_zeros() looks at the extents. For the rest, the caller does.
+// Bounds: the caller keeps to the extents, except where a function says what lies past the last row.
 #pragma once
 
 #include <steelkit/core/platform.h>
@@ -15,6 +15,33 @@ enum class Layout { RowMajor, ColumnMajor, Any };
 template <typename T, int N>
 struct alignas(STEELKIT_RUN_ALIGNMENT(T, N)) Run {
   T values[N];
+
+  STEELKIT_FUNC float at(int i) const thread { return float(values[i]); }
+};
+
+// Up to 256 contiguous rows that lie close together, so that 32 bits reach any element. An Apple
+// GPU adds such an offset within the load itself, where a 64-bit one costs a multiply and an add.
+// Rows past the last repeat it: a clamped load needs no branch, so all can be in flight at once.
+template <typename T>
+struct NearView {
+  const device T* data;
+  int row_stride;
+  int last_offset;
+
+  STEELKIT_FUNC int offset(int row) const thread {
+    return lesser(row * row_stride, last_offset);
+  }
+
+  // With `AllExist`, a promise that no row past the last is asked for.
+  template <bool AllExist>
+  STEELKIT_FUNC NearView unclamped_if() const thread {
+    return {data, row_stride, AllExist ? 0x7FFFFFFF : last_offset};
+  }
+
+  template <int N>
+  STEELKIT_FUNC Run<T, N> run(int row, int col) const thread {
+    return *reinterpret_cast<const device Run<T, N>*>(data + (offset(row) + col));
+  }
 };
 
 // Element (r, c) is data[r * row_stride + c * col_stride], for r < rows and c < cols.
@@ -59,6 +86,24 @@ struct View {
   STEELKIT_FUNC bool has_runs() const thread {
     constexpr int kBytes = STEELKIT_RUN_ALIGNMENT(T, N);
     return kBytes == sizeof(T) ? col_stride == 1 : has_aligned_rows(kBytes);
+  }
+
+  // Whether near() can describe it. The stride of an axis of length 1 does not matter.
+  STEELKIT_FUNC bool is_near() const thread {
+    constexpr uint kReach = 1 << 21;
+    const bool rows_are_near = rows == 1 || ulong(row_stride) < kReach;
+    return rows_are_near && uint(cols) < kReach && (cols == 1 || col_stride == 1);
+  }
+
+  // The rows from `row` on, of which there must be some.
+  STEELKIT_FUNC NearView<T> near(int row) const thread {
+    const int step = rows == 1 ? 0 : int(row_stride);
+    return {data + long(row) * step, step, lesser(rows - 1 - row, 255) * step};
+  }
+
+  // From any strides. A row past the last repeats it.
+  STEELKIT_FUNC float element(int row, int col) const thread {
+    return float(*at(lesser(row, rows - 1), col));
   }
 
   // N > 1 needs has_runs<N>().

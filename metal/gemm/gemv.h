@@ -12,6 +12,28 @@
 
 namespace steelkit {
 
+// The sum over the simdgroup of parts[lane % N]. At each step a lane keeps half of its parts and
+// trades the rest, so N sums cost little more than N / 3 calls of simd_sum.
+template <int N>
+STEELKIT_FUNC float reduce_scatter(thread float (&parts)[N], int lane) {
+  STEELKIT_UNROLL
+  for (int width = N / 2; width > 0; width /= 2) {
+    const bool upper = lane & width;
+    STEELKIT_UNROLL
+    for (int i = 0; i < N / 2; ++i) {
+      if (i < width) {
+        const float low = parts[i], high = parts[i + width];
+        parts[i] = (upper ? high : low) + metal::simd_shuffle_xor(upper ? low : high, ushort(width));
+      }
+    }
+  }
+  STEELKIT_UNROLL
+  for (int distance = N; distance < kLanes; distance *= 2) {
+    parts[0] += metal::simd_shuffle_xor(parts[0], ushort(distance));
+  }
+  return parts[0];
+}
+
 template <typename T, typename Shape, typename Expected>
 struct GemvLoop {
   STEELKIT_CONST int kThreads = Shape::kThreads;
@@ -38,7 +60,7 @@ struct GemvLoop {
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
   run(Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const typename Wiring::Work tile = wiring.tile(i);
       View<T> a = tile.a.from(tile.origin.row, 0);
       View<T> b = tile.b[0].from(0, tile.origin.col);
@@ -69,19 +91,44 @@ struct GemvLoop {
       const thread Work& tile,
       Epilogue epilogue,
       Worker worker) {
-    // Lane i keeps total i, so that the epilogue is compiled once and the stores are adjacent.
-    static_assert(kVectors * kOwned <= kLanes, "a simdgroup can own at most 32 results");
-    float mine[kSides] = {};
+    // Lane i gets total i, so that the epilogue is compiled once and the stores are adjacent.
+    constexpr int kResults = kVectors * kOwned;
+    static_assert(kResults <= kLanes, "a simdgroup can own at most 32 results");
+    constexpr int kParts = power_of_two_from(kResults);
+    float mine[kSides];
     STEELKIT_UNROLL
-    for (int i = 0; i < kVectors * kOwned; ++i) {
+    for (int side = 0; side < kSides; ++side) {
+      float parts[kParts] = {};
       STEELKIT_UNROLL
-      for (int side = 0; side < kSides; ++side) {
-        const float total = metal::simd_sum(sums[i / kOwned][side * kOwned + i % kOwned]);
-        mine[side] = worker.lane == i ? total : mine[side];
+      for (int i = 0; i < kResults; ++i) {
+        parts[i] = sums[i / kOwned][side * kOwned + i % kOwned];
       }
+      mine[side] = reduce_scatter<kParts>(parts, worker.lane);
     }
     const int line = worker.simdgroup * kOwned + worker.lane % kOwned;
     write(tile, epilogue, worker.lane / kOwned, line, mine[0], mine[kSides - 1]);
+  }
+
+  // For any strides, and for what no whole run covers: the lane's every 32nd step of `span`.
+  template <typename Matrix>
+  static STEELKIT_FUNC void add_elements(
+      thread float (&sums)[kVectors][kSides * kOwned],
+      View<T> vectors,
+      Matrix matrix,
+      Matrix up,
+      int first,
+      Span span) {
+    STEELKIT_ROLLED
+    for (int k = span.begin; k < span.end; k += kLanes) {
+      STEELKIT_UNROLL
+      for (int line = 0; line < kSides * kOwned; ++line) {
+        const float w = (line < kOwned ? matrix : up).element(first + line % kOwned, k);
+        STEELKIT_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[v][line] += span.scale * vectors.element(v, k) * w;
+        }
+      }
+    }
   }
 
  private:
@@ -106,49 +153,49 @@ struct GemvLoop {
       Epilogue epilogue,
       Worker worker) {
     const int first = worker.simdgroup * kOwned;
-    const View<T> owned[2] = {matrix.from(first, 0), up.from(first, 0)};
-    if (owned[0].rows <= 0) {
+    if (first >= matrix.rows) {
       return;
     }
+    const bool is_near = vectors.is_near() && matrix.is_near() && up.is_near();
+    const NearView<T> owned[2] = {matrix.near(first), up.near(first)};
 
     float sums[kVectors][kSides * kOwned] = {};
     for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
       int rest = span.begin;
-      if (vectors.from(0, span.begin).template has_runs<kRun>() &&
-          owned[0].from(0, span.begin).template has_runs<kRun>() &&
-          owned[kSides - 1].from(0, span.begin).template has_runs<kRun>()) {
-        rest = span.end - (span.end - span.begin) % kRun;
+      if (is_near && vectors.from(0, rest).template has_runs<kRun>() &&
+          matrix.from(0, rest).template has_runs<kRun>() &&
+          up.from(0, rest).template has_runs<kRun>()) {
+        rest = span.end - uint(span.end - span.begin) % kShare;
         STEELKIT_STREAMING
-        for (int k = span.begin + worker.lane * kRun; k < rest; k += kLanes * kRun) {
-          add_products<kRun>(sums, vectors, owned, k, span.scale);
+        for (int k = span.begin + worker.lane * kShare; k < rest; k += kLanes * kShare) {
+          add_runs(sums, vectors.near(0), owned, k, span.scale);
         }
       }
-      STEELKIT_STREAMING
-      for (int k = rest + worker.lane; k < span.end; k += kLanes) {
-        add_products<1>(sums, vectors, owned, k, span.scale);
-      }
+      add_elements(sums, vectors, matrix, up, first, {rest + worker.lane, span.end, span.scale});
     }
     write_totals(sums, tile, epilogue, worker);
   }
 
-  template <int N>
-  static STEELKIT_FUNC void add_products(
+  // A lane's share of a line, in a step of BK.
+  STEELKIT_CONST int kShare = Shape::BK * sizeof(T) > kLanes * 16 ? 2 * kRun : kRun;
+
+  static STEELKIT_FUNC void add_runs(
       thread float (&sums)[kVectors][kSides * kOwned],
-      View<T> vectors,
-      const thread View<T> (&owned)[2],
+      NearView<T> vectors,
+      const thread NearView<T> (&owned)[2],
       int k,
       float scale) {
-    Run<T, N> lines[kSides * kOwned];
+    Run<T, kShare> lines[kSides * kOwned];
     STEELKIT_UNROLL
     for (int line = 0; line < kSides * kOwned; ++line) {
-      lines[line] = owned[line / kOwned].template run_or_zeros<N>(line % kOwned, k);
+      lines[line] = owned[line / kOwned].template run<kShare>(line % kOwned, k);
     }
     STEELKIT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Run<T, N> x = vectors.template run_or_zeros<N>(v, k);
+      const Run<T, kShare> x = vectors.template run<kShare>(v, k);
       STEELKIT_UNROLL
-      for (int i = 0; i < kSides * kOwned * N; ++i) {
-        sums[v][i / N] += scale * float(x.values[i % N]) * float(lines[i / N].values[i % N]);
+      for (int i = 0; i < kSides * kOwned * kShare; ++i) {
+        sums[v][i / kShare] += scale * x.at(i % kShare) * lines[i / kShare].at(i % kShare);
       }
     }
   }
@@ -221,7 +268,7 @@ struct GemvLoop {
       }
       STEELKIT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const float x = span.scale * float(vectors.template run_or_zeros<1>(v, k).values[0]);
+        const float x = span.scale * vectors.element(v, k);
         STEELKIT_UNROLL
         for (int i = 0; i < kRun; ++i) {
           sums[v][i] += x * float(run.values[i]);

@@ -35,17 +35,25 @@ struct Slice {
 enum class Advance { Right, Down };
 
 // `Source` is the layout to vectorize for; Layout::Any compiles both and picks by the strides.
-// Other strides go through one small rolled loop.
+// Other strides go through one small rolled loop, unless `Fast` promises that takes() holds.
 template <
-    typename T, int Rows, int Cols, int Threads, Advance Step, Layout Source = Layout::RowMajor>
+    typename T, int Rows, int Cols, int Threads, Advance Step, Layout Source = Layout::RowMajor,
+    bool Fast = false>
 struct BlockLoader {
   STEELKIT_CONST int kStride = padded<T>(Cols);
   STEELKIT_CONST int kSize = Rows * kStride;
 
+  // Whether the source has a contiguous axis that the loader is fast for.
+  static STEELKIT_FUNC bool takes(View<T> source) {
+    return source.transposed_if(source.template is_column_major<Source>()).col_stride == 1;
+  }
+
   // `source` starts at the first block's corner; `index` is the thread's, in its threadgroup.
   STEELKIT_FUNC BlockLoader(View<T> source, threadgroup T* tile, int index) thread {
     by_columns = source.template is_column_major<Source>();
-    const View<T> lines = source.transposed_if(by_columns);
+    View<T> lines = source.transposed_if(by_columns);
+    lines.col_stride = Fast ? 1 : lines.col_stride;
+    source = lines.transposed_if(by_columns);
     line = by_columns ? ByColumns::line(index) : ByRows::line(index);
     offset = by_columns ? ByColumns::offset(index) : ByRows::offset(index);
     line_stride = lines.row_stride;
@@ -137,8 +145,8 @@ struct BlockLoader {
 
 // How a main loop stages B. quant/mainloop.h has the alternative.
 struct Dense {
-  template <typename T, int Rows, int Cols, int Threads, Advance Step, Layout Source>
-  using Loader = BlockLoader<T, Rows, Cols, Threads, Step, Source>;
+  template <typename T, int Rows, int Cols, int Threads, Advance Step, Layout Source, bool Fast>
+  using Loader = BlockLoader<T, Rows, Cols, Threads, Step, Source, Fast>;
 };
 
 } // namespace steelkit

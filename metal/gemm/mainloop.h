@@ -1,6 +1,7 @@
 // The steel layer: BlockLoader stages A and B in threadgroup memory, and BlockMMA multiplies them.
 //
-// There is one MMA body. Edges and layouts branch inside the loads, uniformly for the threadgroup.
+// Strides are tested once for each tile. Those that the loaders are not fast for go to a second
+// copy of the loop, so that the first holds none of their state in its registers.
 //
 // Layout: any strides. `Expected` names those to be fast for.
 // Bounds: nothing outside a tile's views is read, and only its rows and cols are written. `Whole`
@@ -11,25 +12,95 @@
 
 namespace steelkit {
 
-template <typename T, typename Shape, typename Expected, typename Whole, typename Right = Dense>
-struct SteelLoop {
+// One tile's work. `Fast` promises that takes() holds for it.
+template <typename T, typename Shape, typename Expected, typename Whole, typename Right, bool Fast>
+struct SteelTile {
   STEELKIT_CONST int kThreads = Shape::kThreads;
+  STEELKIT_CONST int kLast = Shape::kSides - 1;
 
   // A weight stays (N, K) in threadgroup memory, so that its rows are copied as vectors.
   STEELKIT_CONST bool kTransposeB = Expected::B == Layout::ColumnMajor;
 
-  using LoaderA = BlockLoader<T, Shape::BM, Shape::BK, kThreads, Advance::Right, Expected::A>;
+  using LoaderA = BlockLoader<T, Shape::BM, Shape::BK, kThreads, Advance::Right, Expected::A, Fast>;
   using LoaderB = metal::conditional_t<
       kTransposeB,
       typename Right::template Loader<
-          T, Shape::BN, Shape::BK, kThreads, Advance::Right, Layout::RowMajor>,
+          T, Shape::BN, Shape::BK, kThreads, Advance::Right, Layout::RowMajor, Fast>,
       typename Right::template Loader<
-          T, Shape::BK, Shape::BN, kThreads, Advance::Down, Expected::B>>;
+          T, Shape::BK, Shape::BN, kThreads, Advance::Down, Expected::B, Fast>>;
   using MMA = BlockMMA<T, Shape, kTransposeB>;
 
+  template <typename Work>
+  static STEELKIT_FUNC bool takes(const thread Work& tile) {
+    return LoaderA::takes(tile.a) && LoaderB::takes(b_from(tile, 0, tile.depth.begin)) &&
+        LoaderB::takes(b_from(tile, kLast, tile.depth.begin));
+  }
+
+  // The tile's rows from `top` on.
+  template <typename Wiring, typename Epilogue>
+  static STEELKIT_FUNC void
+  run(const thread Wiring& wiring, const thread typename Wiring::Work& tile, int top,
+      Epilogue epilogue, threadgroup T* a, threadgroup T* b, Worker worker) {
+    const int rows = Whole::M ? Shape::BM : lesser(tile.rows - top, Shape::BM);
+    const int cols = Whole::N ? Shape::BN : tile.cols;
+    const bool is_whole = rows == Shape::BM && cols == Shape::BN;
+
+    MMA mma(worker.simdgroup, worker.lane);
+    for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
+      LoaderA load_a(tile.a.from(tile.origin.row + top, span.begin), a, worker.index());
+      LoaderB load_b(b_from(tile, 0, span.begin), b, worker.index());
+      LoaderB load_up(b_from(tile, kLast, span.begin), b + kLast * LoaderB::kSize, worker.index());
+
+      STEELKIT_ROLLED
+      for (int left = span.end - span.begin; left > 0; left -= Shape::BK) {
+        const int depth = Whole::K ? Shape::BK : lesser(left, Shape::BK);
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        // One branch for all the loads, so that they are in flight together.
+        if (is_whole && depth == Shape::BK) {
+          load_a.load_unsafe();
+          load_b.load_unsafe();
+          if (kLast) {
+            load_up.load_unsafe();
+          }
+        } else {
+          load_a.load_safe(rows, depth);
+          load_b.load_safe(kTransposeB ? cols : depth, kTransposeB ? depth : cols);
+          if (kLast) {
+            load_up.load_safe(kTransposeB ? cols : depth, kTransposeB ? depth : cols);
+          }
+        }
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        mma.mma(a, b, span.scale, rows);
+        load_a.next();
+        load_b.next();
+        load_up.next();
+      }
+    }
+
+    const Output<typename Wiring::Work::Result> out = {tile.out.at(top, 0), tile.out.row_stride};
+    if (Fast && is_whole) {
+      mma.store_result(out, epilogue, tile.origin);
+    } else {
+      mma.store_result_safe(out, rows, cols, epilogue, tile.origin.moved(top, 0));
+    }
+  }
+
+ private:
+  template <typename Work>
+  static STEELKIT_FUNC auto b_from(const thread Work& tile, int side, int k) {
+    return stored_from<kTransposeB>(tile.b[side], k, tile.origin.col);
+  }
+};
+
+template <typename T, typename Shape, typename Expected, typename Whole, typename Right = Dense>
+struct SteelLoop {
+  STEELKIT_CONST int kThreads = Shape::kThreads;
+
+  using Fast = SteelTile<T, Shape, Expected, Whole, Right, true>;
+
   struct alignas(16) Storage {
-    T a[LoaderA::kSize];
-    T b[Shape::kSides * LoaderB::kSize];
+    T a[Fast::LoaderA::kSize];
+    T b[Shape::kSides * Fast::LoaderB::kSize];
   };
 
   static_assert(sizeof(Storage) <= 32768, "the padded A and B tiles exceed 32 KB: lower BK");
@@ -37,56 +108,27 @@ struct SteelLoop {
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
   run(Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const typename Wiring::Work tile = wiring.tile(i);
-      const int rows = Whole::M ? Shape::BM : tile.rows;
-      const int cols = Whole::N ? Shape::BN : tile.cols;
-
-      MMA mma(worker.simdgroup, worker.lane);
-      for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
-        LoaderA load_a(tile.a.from(tile.origin.row, span.begin), storage.a, worker.index());
-        LoaderB load_b = loader_for(0, tile, span, storage, worker);
-        LoaderB load_up = loader_for(Shape::kSides - 1, tile, span, storage, worker);
-
-        for (int left = span.end - span.begin; left > 0; left -= Shape::BK) {
-          const int depth = Whole::K ? Shape::BK : lesser(left, Shape::BK);
-          metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-          load<Shape::BM, false>(load_a, rows, depth);
-          load<Shape::BN, !kTransposeB>(load_b, cols, depth);
-          if (Shape::kSides == 2) {
-            load<Shape::BN, !kTransposeB>(load_up, cols, depth);
-          }
-          metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-          mma.mma(storage.a, storage.b, span.scale);
-        }
+      if (Fast::takes(tile)) {
+        Fast::run(wiring, tile, 0, epilogue, storage.a, storage.b, worker);
+        continue;
       }
-
-      if (rows == Shape::BM && cols == Shape::BN) {
-        mma.store_result(tile.out, epilogue, tile.origin);
-      } else {
-        mma.store_result_safe(tile.out, rows, cols, epilogue, tile.origin);
+      STEELKIT_ROLLED
+      for (int top = 0; top < tile.rows; top += kStridedRows) {
+        Strided::run(wiring, tile, top, epilogue, storage.a, storage.b, worker);
       }
     }
   }
 
  private:
-  template <typename Work>
-  static STEELKIT_FUNC LoaderB loader_for(
-      int side, const thread Work& tile, Span span, threadgroup Storage& storage, Worker worker) {
-    const auto b = stored_from<kTransposeB>(tile.b[side], span.begin, tile.origin.col);
-    return LoaderB(b, storage.b + side * LoaderB::kSize, worker.index());
-  }
+  // The second copy has more to keep, so it takes a tall tile in parts, with fewer sums.
+  STEELKIT_CONST int kShortest = greater(8 * Shape::WM, kThreads / Shape::BK);
+  STEELKIT_CONST bool kSplits = power_of_two_from(Shape::BM * Shape::BK) == Shape::BM * Shape::BK;
+  STEELKIT_CONST int kStridedRows = kSplits ? lesser(Shape::BM, greater(kShortest, Shape::BM / 2)) : Shape::BM;
 
-  // The next block: `extent` rows of A or columns of B, by `depth`.
-  template <int Extent, bool DepthIsRows, typename Loader>
-  static STEELKIT_FUNC void load(thread Loader& loader, int extent, int depth) {
-    if (extent == Extent && depth == Shape::BK) {
-      loader.load_unsafe();
-    } else {
-      loader.load_safe(DepthIsRows ? depth : extent, DepthIsRows ? extent : depth);
-    }
-    loader.next();
-  }
+  using Part = TileShape<kStridedRows, Shape::BN, Shape::BK, Shape::WM, Shape::WN, Shape::kSides>;
+  using Strided = SteelTile<T, Part, Expected, Whole, Right, false>;
 };
 
 } // namespace steelkit

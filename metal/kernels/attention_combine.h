@@ -27,21 +27,20 @@ struct Combiner {
     const int col = lesser(worker.index(), ValueDim - 1);
     const int rows = sizes.batches * sizes.queries * sizes.heads;
 
-    for (int i = worker.group; i < rows; i += worker.groups) {
+    for (int i = worker.group; i < rows; i = worker.next(i)) {
       const device float* row = partials + long(i) * parts * kLength;
       Softmax softmax;
       float sum = 0;
       for (int first = 0; first < parts; first += kBurst, row += kBurst * kLength) {
         const int count = lesser(kBurst, parts - first);
-        Softmax own = {hidden(), 0};
-        if (worker.lane < count) {
-          const device float* found = row + worker.lane * kLength + ValueDim;
-          own = {found[0], found[1]};
-        }
+        // Parts past the last repeat it, with no weight.
+        const device float* found = row + lesser(worker.lane, count - 1) * kLength + ValueDim;
+        const Softmax repeated = {found[0], found[1]};
+        const Softmax own = {worker.lane < count ? repeated.peak : hidden(), repeated.total};
         float sums[kBurst];
         STEELKIT_UNROLL
         for (int j = 0; j < kBurst; ++j) {
-          sums[j] = j < count ? row[j * kLength + col] : 0;
+          sums[j] = row[lesser(j, count - 1) * kLength + col];
         }
         sum *= softmax.lift(metal::simd_max(own.peak), 1);
         const float weight = softmax.relative(own.peak, 1);
@@ -61,7 +60,7 @@ struct Combiner {
   }
 
  private:
-  STEELKIT_CONST int kBurst = 16;
+  STEELKIT_CONST int kBurst = kLanes;
 };
 
 } // namespace attn

@@ -28,7 +28,7 @@ struct Recorder {
 
   STEELKIT_FUNC void run(device float* recorded, Worker worker) const thread {
     const int strips = ceil_div(sizes.queries, kRows);
-    for (int i = worker.group; i < sizes.batches * sizes.heads * strips; i += worker.groups) {
+    for (int i = worker.group; i < sizes.batches * sizes.heads * strips; i = worker.next(i)) {
       const int matrix = i / strips;
       const int row = i % strips * kRows + worker.index() / kAcross;
       const Place at = {
@@ -37,7 +37,7 @@ struct Recorder {
       if (row == at.query && worker.lane % kAcross == 0) {
         const View<float> forward = head_of(statistics, at.batch, at.head);
         const float log_total = *forward.at(row, 1);
-        reinterpret_cast<device Statistics*>(recorded)[long(matrix) * sizes.queries + row] = {
+        reinterpret_cast<device Statistics*>(recorded)[long(matrix) * sizes.queries + row] = Statistics{
             *forward.at(row, 0),
             log_total == hidden() ? -hidden() : log_total * kLog2E,
             dot - *head_of(of_lse, at.batch, at.head).at(row, 0),

@@ -53,14 +53,14 @@ struct TileTable {
         count += storage.counts[other];
       }
       for (int row = begin; row < end; row += BM) {
-        ranges[slot++] = {row, lesser(BM, end - row), expert < experts ? expert : -1};
+        ranges[slot++] = RowRange{row, lesser(BM, end - row), expert < experts ? expert : -1};
       }
     }
 
     // Each range is full, or is the last of an expert that has rows.
     const int capacity = rows / BM + lesser(experts + 2, rows);
     for (int slot = count + worker.index(); slot < capacity; slot += Threads) {
-      ranges[slot] = {0, 0, -1};
+      ranges[slot] = RowRange{0, 0, -1};
     }
     if (worker.index() == 0) {
       table[0] = count;

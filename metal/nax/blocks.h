@@ -47,6 +47,14 @@ STEELKIT_FUNC View<T> window(View<T> view, int row, int col, int rows, int cols)
   return {view.at(row, col), view.row_stride, view.col_stride, rows, cols};
 }
 
+// `view`, with the unit stride that L promises spelled out for the compiler.
+template <Layout L, typename T>
+STEELKIT_FUNC View<T> laid_out(View<T> view) {
+  view.row_stride = L == Layout::ColumnMajor ? 1 : view.row_stride;
+  view.col_stride = L == Layout::RowMajor ? 1 : view.col_stride;
+  return view;
+}
+
 // For simdgroups that share nothing but the cache: this keeps them on the same part of it.
 STEELKIT_FUNC void keep_in_step() { metal::threadgroup_barrier(metal::mem_flags::mem_none); }
 

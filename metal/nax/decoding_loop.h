@@ -22,13 +22,17 @@ struct DecodingLoop {
   STEELKIT_CONST int kSides = Shape::kSides;
   STEELKIT_CONST bool kIsWeight = Expected::B == Layout::ColumnMajor;
 
+  template <bool Fast>
   using Loader = metal::conditional_t<
       kIsWeight,
-      QuantizedLoader<T, Format, Shape::BN, Shape::BK, kThreads, Advance::Right>,
-      QuantizedLoader<T, Format, Shape::BK, Shape::BN, kThreads, Advance::Down>>;
+      QuantizedLoader<T, Format, Shape::BN, Shape::BK, kThreads, Advance::Right, Fast>,
+      QuantizedLoader<T, Format, Shape::BK, Shape::BN, kThreads, Advance::Down, Fast>>;
+
+  STEELKIT_CONST int kBlockSize = Loader<true>::kSize;
+  STEELKIT_CONST int kStride = Loader<true>::kStride;
 
   struct alignas(16) Storage {
-    T b[kSides * Loader::kSize];
+    T b[kSides * kBlockSize];
   };
 
   static_assert(sizeof(Storage) <= 32768, "the decoded blocks of B exceed 32 KB: lower BK");
@@ -36,7 +40,7 @@ struct DecodingLoop {
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
   run(Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       run_any_strides(wiring, wiring.tile(i), epilogue, storage, worker);
     }
   }
@@ -47,28 +51,11 @@ struct DecodingLoop {
       Wiring wiring, typename Wiring::Work tile, Epilogue epilogue, threadgroup Storage& storage,
       Worker worker) {
     static_assert(!Wiring::kScaled, "a quantized product takes no scaled spans");
-    const Part part = Part::of(tile, worker);
-    Totals sums[kSides] = {};
-    for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
-      Loader load_b = loader_for(0, tile, span, storage, worker);
-      Loader load_up = loader_for(kSides - 1, tile, span, storage, worker);
-
-      STEELKIT_ROLLED
-      for (int k = span.begin; k < span.end; k += Shape::BK) {
-        const int depth = Whole::K ? Shape::BK : lesser(span.end - k, Shape::BK);
-        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-        decode(load_b, depth, tile.cols);
-        if (kSides == 2) {
-          decode(load_up, depth, tile.cols);
-        }
-        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-        if (part.rows > 0 && part.cols > 0) {
-          const View<T> a = window(tile.a, tile.origin.row + part.first.row, k, part.rows, depth);
-          add_block(sums, a, storage, part.first.col);
-        }
-      }
+    if (tile.a.is_near() && tile.b[0].is_near() && tile.b[kSides - 1].is_near()) {
+      run_tile<true>(wiring, tile, epilogue, storage, worker);
+    } else {
+      run_tile<false>(wiring, tile, epilogue, storage, worker);
     }
-    part.store(sums, tile, epilogue);
   }
 
  private:
@@ -76,17 +63,48 @@ struct DecodingLoop {
   STEELKIT_CONST int kSide = 32;
   using Square = metal::extents<int, kSide, kSide>;
   using Piece = metal::tensor<threadgroup T, Square, metal::tensor_inline>;
-  using Step = Atom<T, Layout::Any, Expected::B, Part::SM % 32 ? 16 : 32, kSide, Piece>;
-  using Totals = Fragments<Step, Role::Sum, Part::SM, Part::SN>;
 
-  template <typename Work>
-  static STEELKIT_FUNC Loader loader_for(
-      int side, const thread Work& tile, Span span, threadgroup Storage& storage, Worker worker) {
-    const auto b = stored_from<kIsWeight>(tile.b[side], span.begin, tile.origin.col);
-    return Loader(b, storage.b + side * Loader::kSize, worker.index());
+  // Strides are tested once, so that the `Fast` copy of the loop holds nothing for the others.
+  template <bool Fast, typename Wiring, typename Epilogue>
+  static STEELKIT_FUNC void run_tile(
+      Wiring wiring, typename Wiring::Work tile, Epilogue epilogue, threadgroup Storage& storage,
+      Worker worker) {
+    constexpr Layout kOfA = Fast ? Layout::RowMajor : Layout::Any;
+    using Step = Atom<T, kOfA, Expected::B, Part::SM % 32 ? 16 : 32, kSide, Piece>;
+    const Part part = Part::of(tile, worker);
+    Fragments<Step, Role::Sum, Part::SM, Part::SN> sums[kSides] = {};
+    for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
+      Loader<Fast> load_b = loader_for<Fast>(0, tile, span, storage, worker);
+      Loader<Fast> load_up = loader_for<Fast>(kSides - 1, tile, span, storage, worker);
+      const int row = tile.origin.row + part.first.row;
+      View<T> a = laid_out<kOfA>(window(tile.a, row, span.begin, part.rows, span.end - span.begin));
+
+      STEELKIT_ROLLED
+      for (; a.cols > 0; a = a.from(0, Shape::BK)) {
+        const int depth = Whole::K ? Shape::BK : lesser(a.cols, Shape::BK);
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        decode(load_b, depth, tile.cols);
+        if (kSides == 2) {
+          decode(load_up, depth, tile.cols);
+        }
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        if (part.rows > 0 && part.cols > 0) {
+          add_block<Step>(sums, a, depth, storage, part.first.col);
+        }
+      }
+    }
+    part.store(sums, tile, epilogue);
   }
 
-  static STEELKIT_FUNC void decode(thread Loader& loader, int depth, int cols) {
+  template <bool Fast, typename Work>
+  static STEELKIT_FUNC Loader<Fast> loader_for(
+      int side, const thread Work& tile, Span span, threadgroup Storage& storage, Worker worker) {
+    const auto b = stored_from<kIsWeight>(tile.b[side], span.begin, tile.origin.col);
+    return Loader<Fast>(b, storage.b + side * kBlockSize, worker.index());
+  }
+
+  template <typename Decoder>
+  static STEELKIT_FUNC void decode(thread Decoder& loader, int depth, int cols) {
     if (depth == Shape::BK && (Whole::N || cols == Shape::BN)) {
       loader.load_unsafe();
     } else {
@@ -96,29 +114,25 @@ struct DecodingLoop {
   }
 
   // sums += a times the decoded columns from `col` on, for each side.
-  static STEELKIT_FUNC void
-  add_block(thread Totals (&sums)[kSides], View<T> a, threadgroup Storage& storage, int col) {
+  template <typename Step, typename Totals>
+  static STEELKIT_FUNC void add_block(
+      thread Totals (&sums)[kSides], View<T> a, int depth, threadgroup Storage& storage, int col) {
     STEELKIT_ROLLED
-    for (int k = 0; k < a.cols; k += kSide) {
+    for (int k = 0; k < depth; k += kSide) {
       Fragments<Step, Role::Left, Part::SM, kSide> left;
-      if (a.col_stride == 1 && a.rows >= Part::SM && (Whole::K || k + kSide <= a.cols)) {
-        // The stride is spelled out so that adjacent slots merge into vector loads.
-        left.load_unsafe({a.at(0, k), a.row_stride, 1, Part::SM, kSide});
-      } else {
-        left.load_safe(a.from(0, k));
-      }
+      left.load(a.from(0, k), Whole::K || k + kSide <= depth);
       STEELKIT_UNROLL
       for (int side = 0; side < kSides; ++side) {
         multiply_add_tensors(sums[side], left, [&](int n) {
-          return piece(storage.b + side * Loader::kSize, k, col + n * kSide);
+          return piece(storage.b + side * kBlockSize, k, col + n * kSide);
         });
       }
     }
   }
 
   static STEELKIT_FUNC Piece piece(threadgroup T* block, int k, int col) {
-    const int offset = kIsWeight ? col * Loader::kStride + k : k * Loader::kStride + col;
-    return Piece(block + offset, Square(), metal::array<int, 2>{1, Loader::kStride});
+    const int offset = kIsWeight ? col * kStride + k : k * kStride + col;
+    return Piece(block + offset, Square(), metal::array<int, 2>{1, kStride});
   }
 };
 

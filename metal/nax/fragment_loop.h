@@ -11,6 +11,58 @@
 namespace steelkit {
 namespace nax {
 
+// A simdgroup's rows of A and columns of each B. They move along K, so no step multiplies a stride.
+template <typename T>
+struct Windows {
+  View<T> a;
+  View<T> b[2];
+
+  // From `corner` of the tile and step `k` on.
+  template <typename Found, typename Work>
+  static STEELKIT_FUNC Windows of(Work tile, GridCell corner, int rows, int cols, int k) {
+    constexpr int kLast = sizeof(tile.b) / sizeof(tile.b[0]) - 1;
+    const int row = tile.origin.row + corner.row, col = tile.origin.col + corner.col;
+    return {
+        laid_out<Found::A>(window(tile.a, row, k, rows, 0)),
+        {laid_out<Found::B>(window(tile.b[0], k, col, 0, cols)),
+         laid_out<Found::B>(window(tile.b[kLast], k, col, 0, cols))}};
+  }
+};
+
+template <typename Expected, typename Work>
+STEELKIT_FUNC bool has_near_lines(const thread Work& tile) {
+  bool all = lines_of<Expected::A>(tile.a).is_near();
+  for (const auto b : tile.b) {
+    all = all && lines_of<Expected::B>(b).is_near();
+  }
+  return all;
+}
+
+// sums += a b over `depth` steps, for each side. The strided path takes half the step, to stay small.
+template <typename Found, bool WholeSteps, typename T, int Rows, int Cols, int Sides>
+STEELKIT_FUNC void
+add_block(thread Sums<T, Rows, Cols> (&sums)[Sides], thread Windows<T>& at, int depth) {
+  using Step = Atom<T, Found::A, Found::B>;
+  constexpr int SK = Found::A == Layout::Any ? 16 : 32;
+
+  STEELKIT_ROLLED
+  for (int left = depth; left > 0; left -= SK) {
+    const bool whole = WholeSteps || left >= SK;
+    Fragments<Step, Role::Left, Rows, SK> of_a;
+    at.a.cols = left;
+    of_a.load(at.a, whole);
+    at.a = at.a.from(0, SK);
+    STEELKIT_UNROLL
+    for (int side = 0; side < Sides; ++side) {
+      Fragments<Step, Role::Right, SK, Cols> of_b;
+      at.b[side].rows = left;
+      of_b.load(at.b[side], whole);
+      at.b[side] = at.b[side].from(SK, 0);
+      multiply_add(sums[side], of_a, of_b);
+    }
+  }
+}
+
 template <typename T, typename Shape, typename Expected, typename Whole>
 struct FragmentLoop {
   STEELKIT_CONST int kThreads = Shape::kThreads;
@@ -21,13 +73,11 @@ struct FragmentLoop {
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
   run(Wiring wiring, Epilogue epilogue, threadgroup Storage&, Worker worker) {
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const typename Wiring::Work tile = wiring.tile(i);
       const Part part = Part::of(tile, worker);
       Accumulator sums = {};
-      if (lines_of<Expected::A>(tile.a).col_stride == 1 &&
-          lines_of<Expected::B>(tile.b[0]).col_stride == 1 &&
-          lines_of<Expected::B>(tile.b[kSides - 1]).col_stride == 1) {
+      if (has_near_lines<Expected>(tile)) {
         with_layouts<Expected>(tile.a, tile.b[0], [&](auto layouts) {
           accumulate(layouts, sums, wiring, tile, part);
         });
@@ -82,47 +132,12 @@ struct FragmentLoop {
 
   template <typename Found, typename Work>
   static STEELKIT_FUNC void add_span(thread Accumulator& sums, Work tile, Span span, Part part) {
-    const int row = tile.origin.row + part.first.row;
-    const int col = tile.origin.col + part.first.col;
-    each_block<Shape::BK>(span, [&](int k, int depth) {
+    Windows<T> at = Windows<T>::template of<Found>(tile, part.first, part.rows, part.cols, span.begin);
+    each_block<Shape::BK>(span, [&](int, int depth) {
       if (part.rows > 0 && part.cols > 0) {
-        const View<T> b[2] = {
-            window(tile.b[0], k, col, depth, part.cols),
-            window(tile.b[kSides - 1], k, col, depth, part.cols)};
-        add_block<Found>(sums, window(tile.a, row, k, part.rows, depth), b);
+        add_block<Found, Whole::K, T, SM, SN, kSides>(sums.sides, at, Whole::K ? Shape::BK : depth);
       }
     });
-  }
-
-  // sums += a b, for each side. The strided path is kept small: half the step, and one way to load.
-  template <typename Found>
-  static STEELKIT_FUNC void
-  add_block(thread Accumulator& sums, View<T> a, const thread View<T> (&b)[2]) {
-    using Step = Atom<T, Found::A, Found::B>;
-    constexpr bool kStrided = Found::A == Layout::Any;
-    constexpr int SK = kStrided ? 16 : 32;
-
-    STEELKIT_ROLLED
-    for (int k = 0; k < a.cols; k += SK) {
-      const bool unchecked = !kStrided && (Whole::K || k + SK <= a.cols);
-      Fragments<Step, Role::Left, SM, SK> left;
-      if (unchecked && a.rows >= SM) {
-        left.load_unsafe(a.from(0, k));
-      } else {
-        left.load_safe(a.from(0, k));
-      }
-      STEELKIT_UNROLL
-      for (int side = 0; side < kSides; ++side) {
-        Fragments<Step, Role::Right, SK, SN> right;
-        const int cols = b[side].cols;
-        if (unchecked && cols >= SN) {
-          right.load_unsafe(b[side].from(k, 0));
-        } else {
-          right.load_safe(b[side].from(k, 0));
-        }
-        multiply_add(sums.sides[side], left, right);
-      }
-    }
   }
 };
 

@@ -26,6 +26,12 @@ STEELKIT_FUNC GridCell cell_of(const thread Cooperative& tensor, int slot) {
   return L == Layout::ColumnMajor ? GridCell{index[0], index[1]} : GridCell{index[1], index[0]};
 }
 
+// A product does not care which step of K sits in which fragment. An M5's lane has four adjacent
+// steps of each 16, so this order of 32 makes its share of two fragments one run of eight.
+STEELKIT_FUNC constexpr int paired(uint k) {
+  return (k & ~31u) + k % 16 / 4 * 8 + k % 32 / 16 * 4 + k % 4;
+}
+
 enum class Role { Left, Right, Sum };
 
 // One step of the hardware: M x 32 sums += (M x K) (K x 32). Both inputs are in registers, unless
@@ -36,6 +42,7 @@ template <
     typename Memory = void>
 struct Atom {
   using Element = T;
+  STEELKIT_CONST bool kPairs = K == 16 && metal::is_same_v<Memory, void>;
 
   static STEELKIT_FUNC constexpr int rows(Role role) { return role == Role::Right ? K : M; }
   static STEELKIT_FUNC constexpr int cols(Role role) { return role == Role::Left ? K : 32; }
@@ -101,16 +108,33 @@ struct Fragments {
     each([&](int i, GridCell at) { values[i] = read(at.row, at.col); });
   }
 
+  // The source's lines must be near, and as long as the matrix's. Where they run along K, one past
+  // the last repeats it.
   STEELKIT_FUNC void load_unsafe(View<Element> source) thread {
-    each([&](int i, GridCell at) { values[i] = *address(source, at); });
+    constexpr bool kByColumns = Atom::layout(R) == Layout::ColumnMajor;
+    const auto lines = source.transposed_if(kByColumns).near(0).template unclamped_if<!kAlongK>();
+    each([&](int i, GridCell at) {
+      const int row = row_of(at.row), col = col_of(at.col);
+      values[i] = lines.data[lines.offset(kByColumns ? col : row) + (kByColumns ? row : col)];
+    });
   }
 
   // What `source` lacks becomes zero.
   STEELKIT_FUNC void load_safe(View<Element> source) thread {
     each([&](int i, GridCell at) {
-      const bool inside = at.row < source.rows && at.col < source.cols;
-      values[i] = inside ? *address(source, at) : Element(0);
+      const int row = row_of(at.row), col = col_of(at.col);
+      values[i] = row < source.rows && col < source.cols ? *source.at(row, col) : Element(0);
     });
+  }
+
+  // Whichever of the two will do. `whole` says that the source has all of the matrix's steps of K.
+  STEELKIT_FUNC void load(View<Element> source, bool whole) thread {
+    const bool covers = kAlongK || (R == Role::Left ? source.rows >= Rows : source.cols >= Cols);
+    if (Atom::layout(R) != Layout::Any && whole && covers) {
+      load_unsafe(source);
+    } else {
+      load_safe(source);
+    }
   }
 
   // These copy one fragment to and from a cooperative tensor, for the compiler to elide.
@@ -131,12 +155,13 @@ struct Fragments {
   }
 
  private:
-  // A known unit stride lets the compiler merge adjacent slots into one vector load.
-  static STEELKIT_FUNC const device Element* address(View<Element> source, GridCell at) {
-    const long down = Atom::layout(R) == Layout::ColumnMajor ? 1 : source.row_stride;
-    const long across = Atom::layout(R) == Layout::RowMajor ? 1 : source.col_stride;
-    return source.data + at.row * down + at.col * across;
-  }
+  STEELKIT_CONST bool kAlongK =
+      Atom::layout(R) == (R == Role::Left ? Layout::RowMajor : Layout::ColumnMajor);
+  // Both operands of a product in registers take the steps of K in paired() order.
+  STEELKIT_CONST bool kPaired = Atom::kPairs && (R == Role::Left ? Cols : Rows) == 32;
+
+  static STEELKIT_FUNC int row_of(int row) { return kPaired && R == Role::Right ? paired(row) : row; }
+  static STEELKIT_FUNC int col_of(int col) { return kPaired && R == Role::Left ? paired(col) : col; }
 };
 
 // Float32 sums, for operands of any layout. Apple does not promise that transposing an input

@@ -68,7 +68,7 @@ struct TileLoop {
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
   run(Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const typename Wiring::Work tile = wiring.tile(i);
       if (is_tensor(lines_of<Expected::A>(tile.a)) &&
           Right::template takes<Expected::B>(tile.b[0], tile.origin.col) &&

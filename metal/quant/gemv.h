@@ -20,85 +20,83 @@ struct QuantizedGemvLoop {
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
   run(Wiring wiring, Epilogue epilogue, threadgroup Storage&, Worker worker) {
-    const int first = worker.simdgroup * kOwned;
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+    static_assert(!Wiring::kScaled, "a quantized product takes no scaled spans");
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const typename Wiring::Work tile = wiring.tile(i);
-      View<T> rows = tile.a.from(tile.origin.row, 0);
-      rows.rows = tile.rows;
-      const QuantizedView<Format> owned[2] = {
-          tile.b[0].from(tile.origin.col + first, 0),
-          tile.b[kSides - 1].from(tile.origin.col + first, 0)};
+      if (worker.simdgroup * kOwned >= tile.cols) {
+        continue;
+      }
+      const int first = tile.origin.col + worker.simdgroup * kOwned;
+      const QuantizedView<Format> gate = tile.b[0], up = tile.b[kSides - 1];
 
       float sums[kRows][kSides * kOwned] = {};
-      for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
-        STEELKIT_STREAMING
-        for (int k = span.begin; k < span.end; k += kLanes * kRun) {
-          const int mine = k + worker.lane * kRun;
-          const bool inside = mine < span.end;
-          add_products(sums, rows, owned, inside ? tile.cols - first : 0, mine, worker.lane);
+      if (tile.a.is_near() && gate.is_near() && up.is_near()) {
+        const NearView<T> rows = tile.a.near(tile.origin.row);
+        const NearQuantizedView<Format> owned[2] = {gate.near(first), up.near(first)};
+        for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
+          STEELKIT_STREAMING
+          for (int k = span.begin + worker.lane * kRun; k < span.end; k += kLanes * kRun) {
+            add_runs(sums, rows, owned, k);
+          }
+        }
+        STEELKIT_UNROLL
+        for (int j = 0; j < kRows * kSides * kOwned; ++j) {
+          sums[j % kRows][j / kRows] *= Weights::kRange;
+        }
+      } else {
+        for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
+          const Span own = {span.begin + worker.lane, span.end};
+          Dense::add_elements(sums, tile.a.from(tile.origin.row, 0), gate, up, first, own);
         }
       }
-      Totals::write_totals(sums, tile, epilogue, worker);
+      Dense::write_totals(sums, tile, epilogue, worker);
     }
   }
 
  private:
-  using Totals = GemvLoop<T, Shape, Layouts<Layout::RowMajor, Layout::ColumnMajor>>;
+  using Dense = GemvLoop<T, Shape, Layouts<Layout::RowMajor, Layout::ColumnMajor>>;
 
   STEELKIT_CONST int kRows = Shape::BM;
   STEELKIT_CONST int kSides = Shape::kSides;
-  STEELKIT_CONST int kOwned = Totals::kOwned;
-  STEELKIT_CONST int kRun = kRows == 1 ? 16 : 8; // a lane holds this many values of each row
+  STEELKIT_CONST int kOwned = Dense::kOwned;
+  // A lane's share of a line, in a step of BK.
+  STEELKIT_CONST int kRun = lesser(Shape::BK > 512 ? 32 : Shape::BK > 256 ? 16 : 8, Format::kGroup);
+
+  using Weights = QuantizedRun<Format, kRun>;
 
   static_assert(Shape::BM <= Shape::BN, "a quantized matrix-vector product needs few rows");
 
-  // An integer code is masked but not shifted down within its 16 bits, and x is divided instead.
-  static STEELKIT_FUNC constexpr int place(int i) {
-    const int shift = i * Format::kBits % 16;
-    return Format::kAffine && shift + Format::kBits <= 16 ? shift : 0;
-  }
-
-  // One run from step `k`, of the first `lines` that the simdgroup owns.
-  static STEELKIT_FUNC void add_products(
+  // sums += the products of one run from step `k`, over kRange. Each x takes its code's step(),
+  // once for all the lines.
+  static STEELKIT_FUNC void add_runs(
       thread float (&sums)[kRows][kSides * kOwned],
-      View<T> rows,
-      const thread QuantizedView<Format> (&owned)[2],
-      int lines,
-      int k,
-      int lane) {
-    float x[kRows][kRun];
-    float totals[kRows] = {};
+      NearView<T> rows,
+      const thread NearQuantizedView<Format> (&owned)[2],
+      int k) {
+    Weights lines[kSides * kOwned];
+    STEELKIT_UNROLL
+    for (int line = 0; line < kSides * kOwned; ++line) {
+      lines[line] = owned[line / kOwned].template run<kRun>(line % kOwned, k);
+    }
     STEELKIT_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      Run<T, kRun> run = {};
-      if (lines > 0 && row < rows.rows) {
-        run = rows.template gathered<kRun>(row, k);
-      }
+      const Run<T, kRun> x = rows.template run<kRun>(row, k);
+      float total = -0.0f;
+      float dots[kSides * kOwned];
       STEELKIT_UNROLL
       for (int i = 0; i < kRun; ++i) {
-        totals[row] += float(run.values[i]);
-        x[row][i] = float(run.values[i]) * (1.0f / (1 << place(i)));
-      }
-    }
-
-    STEELKIT_UNROLL
-    for (int slot = 0; slot < kSides * kOwned; ++slot) {
-      const int line = slot % kOwned;
-      const bool exists = line < lines;
-      const auto group = Group<Format>::template of<Format::kGroup / kRun>(
-          owned[slot / kOwned], line, k, exists, lane);
-      Codes<Format::kBits, kRun> codes = {};
-      if (exists) {
-        codes = codes.of(owned[slot / kOwned].words, line, k);
+        total += x.at(i);
+        STEELKIT_UNROLL
+        for (int line = 0; line < kSides * kOwned; ++line) {
+          dots[line] = (i ? dots[line] : -0.0f) + x.at(i) * Weights::step(i) * lines[line].reduced(i);
+        }
       }
       STEELKIT_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        float dot = 0;
-        STEELKIT_UNROLL
-        for (int i = 0; i < kRun; ++i) {
-          dot += x[row][i] * Format::element(codes[i] << place(i));
+      for (int line = 0; line < kSides * kOwned; ++line) {
+        sums[row][line] += lines[line].scale * dots[line];
+        if (Format::kAffine) {
+          sums[row][line] += lines[line].bias * (total * (1 / Weights::kRange));
         }
-        sums[row][slot] += group.scale * dot + (Format::kAffine ? group.bias * totals[row] : 0);
       }
     }
   }

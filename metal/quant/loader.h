@@ -1,10 +1,8 @@
 // QuantizedLoader: a threadgroup decodes Rows x Cols blocks of a QuantizedView into threadgroup
 // memory. It has BlockLoader's layout and interface, with the stored lines as rows.
 //
-// Each code, scale and bias is read once: lanes pass a group along, and keep it between blocks.
 // Layout: BlockLoader's.
-// Bounds: load_safe's `cols` is a multiple of the group, or the whole block.
-// Every thread of the threadgroup must take part in each load.
+// Bounds: load_unsafe reads the whole block; load_safe reads only the given corner of it.
 #pragma once
 
 #include <steelkit/gemm/loader.h>
@@ -12,35 +10,36 @@
 
 namespace steelkit {
 
-template <typename T, typename Format, int Rows, int Cols, int Threads, Advance Step>
+// `Fast` promises that takes() holds. Without it, each weight is read by itself.
+template <typename T, typename Format, int Rows, int Cols, int Threads, Advance Step, bool Fast>
 struct QuantizedLoader {
   STEELKIT_CONST int kStride = padded<T>(Cols);
   STEELKIT_CONST int kSize = Rows * kStride;
 
-  // `source` starts at the first block's corner; to step Right, at the start of a group.
+  static STEELKIT_FUNC bool takes(QuantizedView<Format> source) { return source.is_near(); }
+
+  // `source` starts at the first block's corner, which is the start of a group or within one.
   STEELKIT_FUNC QuantizedLoader(QuantizedView<Format> source, threadgroup T* tile, int index) thread
-      : line(index / kRunsPerLine), offset(index % kRunsPerLine * kRun), lane(index % kLanes) {
-    src = source.from(line, 0);
+      : source(source), line(uint(index) / kRunsPerLine), offset(uint(index) % kRunsPerLine * kRun),
+        first(offset) {
     dst = tile + line * kStride + offset;
   }
 
-  STEELKIT_FUNC void load_unsafe() thread {
+  STEELKIT_FUNC void load_unsafe() const thread {
     load<false>(Rows, Cols);
   }
 
-  // Elements outside the block's first `rows` x `cols` become zero.
-  STEELKIT_FUNC void load_safe(int rows, int cols) thread {
+  // Elements outside the block's first `rows` x `cols` become zero. `cols` ends between runs.
+  STEELKIT_FUNC void load_safe(int rows, int cols) const thread {
     load<true>(rows, cols);
   }
 
   STEELKIT_FUNC void next() thread {
     if (Step == Advance::Down) {
-      src = src.from(Rows, 0);
-      return;
+      source = source.from(Rows, 0);
+    } else {
+      first += Cols;
     }
-    phase = (phase + 1) % kBlocksPerGroup;
-    const int passed = phase == 0 ? ceil_div(Cols, Format::kGroup) : 0;
-    src = {src.from(0, Cols).words, src.scales.from(0, passed), src.biases.from(0, passed)};
   }
 
  private:
@@ -49,38 +48,41 @@ struct QuantizedLoader {
   STEELKIT_CONST int kRun = greater(8, lesser(Rows * Cols / Threads, lesser(kWithinGroup, 32)));
   STEELKIT_CONST int kRunsPerLine = Cols / kRun;
   STEELKIT_CONST int kLinesPerPass = Threads / kRunsPerLine;
-  STEELKIT_CONST int kPasses = ceil_div(Rows, kLinesPerPass);
-  STEELKIT_CONST int kBlocksPerGroup = Step == Advance::Right ? Format::kGroup / kWithinGroup : 1;
 
   static_assert(
       Cols % 32 == 0 && (Cols & (Cols - 1)) == 0 && (Rows & (Rows - 1)) == 0 &&
           (Threads & (Threads - 1)) == 0 && kRunsPerLine <= Threads,
       "a quantized block's sides and threads must be powers of two, with 32 or more codes a line");
 
-  QuantizedView<Format> src;
+  QuantizedView<Format> source; // from the block's first line on
   threadgroup T* dst;
-  Group<Format> groups[kPasses] = {};
-  int line;
+  int line; // of this thread's first run, in the block
   int offset;
-  int lane;
-  int phase = 0; // the block's place in its group
+  int first; // that run's first code, in its line
 
   template <bool Checked>
-  STEELKIT_FUNC void load(int rows, int cols) thread {
+  STEELKIT_FUNC void load(int rows, int cols) const thread {
     // A small block leaves some threads without a run.
-    const bool has_run = kLinesPerPass <= Rows || line < Rows;
-    STEELKIT_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int down = pass * kLinesPerPass;
-      const bool exists = has_run && (!Checked || (line + down < rows && offset < cols));
-      if (phase == 0) {
-        groups[pass] =
-            Group<Format>::template of<kWithinGroup / kRun>(src, down, offset, exists, lane);
+    if (kLinesPerPass > Rows && line >= Rows) {
+      return;
+    }
+    if (Fast) {
+      STEELKIT_UNROLL
+      for (int down = 0; down < Rows; down += kLinesPerPass) {
+        Run<T, kRun> weights = {};
+        if (!Checked || (line + down < rows && offset < cols)) {
+          const auto lines = source.near(0).template unclamped_if<true>();
+          weights = lines.template run<kRun>(line + down, first).template decoded<T>();
+        }
+        *reinterpret_cast<threadgroup Run<T, kRun>*>(dst + down * kStride) = weights;
       }
-      if (has_run) {
-        *reinterpret_cast<threadgroup Run<T, kRun>*>(dst + down * kStride) =
-            groups[pass].template decode<T, kRun>(src.words, down, offset, exists);
-      }
+      return;
+    }
+    STEELKIT_ROLLED
+    for (uint element = 0; element < ceil_div(Rows, kLinesPerPass) * kRun; ++element) {
+      const int down = element / kRun * kLinesPerPass, i = element % kRun;
+      const bool inside = line + down < rows && offset < cols;
+      dst[down * kStride + i] = T(inside ? source.element(line + down, first + i) : 0);
     }
   }
 };

@@ -11,8 +11,8 @@ namespace steelkit {
 
 template <typename Format>
 struct Decoded {
-  template <typename T, int Rows, int Cols, int Threads, Advance Step, Layout>
-  using Loader = QuantizedLoader<T, Format, Rows, Cols, Threads, Step>;
+  template <typename T, int Rows, int Cols, int Threads, Advance Step, Layout, bool Fast>
+  using Loader = QuantizedLoader<T, Format, Rows, Cols, Threads, Step, Fast>;
 };
 
 template <typename T, typename Shape, typename Expected, typename Whole, typename Format>

@@ -12,6 +12,9 @@
 namespace steelkit {
 
 template <typename Format>
+struct NearQuantizedView;
+
+template <typename Format>
 struct QuantizedView {
   using Scale = typename Format::Scale;
 
@@ -24,6 +27,32 @@ struct QuantizedView {
     const int group = uint(first) / Format::kGroup;
     const int word = uint(first) / 32 * Format::kBits;
     return {words.from(line, word), scales.from(line, group), biases.from(line, group)};
+  }
+
+  STEELKIT_FUNC bool is_near() const thread {
+    const bool alike = scales.row_stride == biases.row_stride;
+    return words.is_near() && scales.is_near() && biases.is_near() && alike;
+  }
+
+  // As View::near. It needs quant/codes.h.
+  STEELKIT_FUNC NearQuantizedView<Format> near(int line) const thread {
+    return {words.near(line), scales.near(line), biases.near(line).data};
+  }
+
+  // One weight, from any strides. A line past the last repeats it.
+  STEELKIT_FUNC float element(int line, uint index) const thread {
+    constexpr uint kBits = Format::kBits;
+    const int row = lesser(line, words.rows - 1);
+    const int word = index / 32 * kBits + index % 32 * kBits / 32;
+    const uint shift = index * kBits % 32;
+    uint code = *words.at(row, word) >> shift;
+    if (32 % kBits != 0 && shift + kBits > 32) {
+      code |= *words.at(row, word + 1) << (32 - shift);
+    }
+    const int group = index / Format::kGroup;
+    const float scale = Format::scale(*scales.at(row, group));
+    const float scaled = scale * Format::element(code & ((1u << kBits) - 1));
+    return Format::kAffine ? scaled + float(*biases.at(row, group)) : scaled;
   }
 };
 

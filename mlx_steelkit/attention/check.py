@@ -15,7 +15,7 @@ from mlx_steelkit.attention.unfused import Unfused
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import ceil_div
 from mlx_steelkit.dtypes import is_floating
-from mlx_steelkit.runtime.check import Failure, Storage, failure_of, stored_as
+from mlx_steelkit.runtime.check import Failure, Storage, failure_of, small_chip, stored_as
 
 # How the arrays lie, whether the mask is causal, and its window.
 _CASES = (
@@ -79,8 +79,7 @@ def _miniature(plan: Plan[Attention], causal: bool, window: int) -> Plan[Attenti
     )
     if not problem.flex_operands():
         problem = replace(problem, causal=causal, window=window, softcap=3 * bool(problem.softcap))
-    # Few enough cores that a persistent threadgroup takes several tiles.
-    chip = replace(plan.chip, cores=3 * parts)
+    chip = small_chip(plan.chip, 3 * parts, variant_of(plan).one_tile)
     small = Plan(problem, chip, plan.schedule._replace(parts=parts), "the first-use check")
     assert variant_of(small) == variant_of(plan)
     return small

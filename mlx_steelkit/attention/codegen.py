@@ -6,7 +6,7 @@ from mlx_steelkit.attention import hopper
 from mlx_steelkit.attention.flex import source as flex
 from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.codegen.source import Draft, KernelSource, format_name, type_name
-from mlx_steelkit.codegen.variant import Variant
+from mlx_steelkit.codegen.variant import Variant, has_one_tile
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Format, ceil_div
 
@@ -31,7 +31,12 @@ def variant_of(plan: Plan) -> Variant:
     assert plan.schedule is not None
     layer, loop, tile, parts = plan.schedule
     form = plan.problem.form
-    return Variant(layer, loop, tile, form, 2, 4, (False, False, False), int(parts > 1))
+    # No launch has more threadgroups than there are rows.
+    problem = plan.problem
+    rows = problem.batch * problem.heads * max(problem.queries, problem.keys * (form.goal == "keys"))
+    tiles = rows if parts > 1 else problem.tiles(min(tile.bm, RECORDED_ROWS), loop == "decode")
+    one_tile = has_one_tile(plan, tiles, tiles)
+    return Variant(layer, loop, tile, form, 2, 4, (False, False, False), int(parts > 1), one_tile)
 
 
 @functools.lru_cache(maxsize=512)

@@ -66,11 +66,11 @@ def executor(plan: Plan, *, run: sim.Run | None = None, poison: bool = False) ->
         return bound
 
     tiles = problem.tiles(plan.tile.bm, plan.loop == "decode")
-    cores = plan.chip.cores if variant.is_cuda else None
-    first = bind(sources[problem.goal == "queries"], threadgroups(tiles, plan.parts, cores))
+    groups = threadgroups(plan.chip, tiles, plan.parts, is_persistent=variant.is_cuda)
+    first = bind(sources[problem.goal == "queries"], groups)
     if plan.parts == 1:
         return lambda *arrays: first(*arrays, settings)
-    second = bind(sources[1], threadgroups(math.prod(rows)))
+    second = bind(sources[1], threadgroups(plan.chip, math.prod(rows)))
     return lambda *arrays: second(*arrays, settings, *first(*arrays, settings))
 
 
@@ -79,7 +79,9 @@ def recorder(plan: Plan, run: sim.Run | None = None, poison: bool = False) -> Ex
     problem, source = plan.problem, kernels(variant_of(plan))[0]
     shape = problem.operands()["recorded"].shape
     strips = problem.batch * problem.heads * ceil_div(problem.queries, RECORDED_ROWS)
-    launch = configured(source, plan, {"recorded": shape}, threadgroups(strips), run, poison)
+    assert plan.chip is not None
+    groups = threadgroups(plan.chip, strips)
+    launch = configured(source, plan, {"recorded": shape}, groups, run, poison)
 
     def function(
         result: mx.array, statistics: mx.array, cotangent: mx.array, of_lse: mx.array

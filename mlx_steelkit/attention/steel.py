@@ -36,7 +36,7 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
     forward = problem.goal == "result"
     is_wide = max(problem.dim, problem.value_dim) > _MAX_FLASH_DIM
     grouped = forward and (problem.queries <= _MAX_DECODED_QUERIES or is_wide)
-    tile = (grouped and _vector_tile(problem)) or _matrix_tile(problem, grouped)
+    tile = (_vector_tile(problem) or _decode_tile(problem)) if grouped else _flash_tile(problem)
     if tile is None:
         return None
 
@@ -66,23 +66,29 @@ def _vector_tile(problem: Attention) -> Tile | None:
     return Tile(rows, 32 * _SIMDGROUPS // crew * keys, crew, _SIMDGROUPS, 1)
 
 
-def _matrix_tile(problem: Attention, grouped: bool) -> Tile | None:
+def _decode_tile(problem: Attention) -> Tile | None:
+    wn = next((wn for wn in (1, 2, 4, 8) if _registers(problem, wn) <= _REGISTERS), None)
+    if wn is None:
+        return None
+    wanted = ceil_div(problem.queries * problem.group, _STRIP)
+    strips = min(power_of_two_from(wanted), _MAX_SIMDGROUPS // wn)
+    teams = max(strips, _SIMDGROUPS // wn)
+    return Tile(_STRIP * strips, 8 * teams // strips, 64, teams, wn)
+
+
+def _flash_tile(problem: Attention) -> Tile | None:
     wn = next((wn for wn in (1, 2, 4, 8) if _registers(problem, wn) <= _REGISTERS), None)
     if wn is None:
         return None
     most = _MAX_SIMDGROUPS // wn
-    if grouped:
-        wanted = ceil_div(problem.queries * problem.group, _STRIP)
-        strips = min(power_of_two_from(wanted), most)
-    elif problem.is_quantized and problem.queries > _STRIP * _SIMDGROUPS:
+    if problem.is_quantized and problem.queries > _STRIP * _SIMDGROUPS:
         strips = most  # more rows share each decoded block
     else:
         strips = min(_SIMDGROUPS, most)
-    teams = max(strips, _SIMDGROUPS // wn)
+    teams, ways = strips, 1
 
     # A team takes up to 32 lines of a block, or 16 where it holds two matrices of scores.
-    ways = teams // strips
-    longest = ways * (32 if problem.goal == "result" else 16)
+    longest = 32 if problem.goal == "result" else 16
     fitting = [
         tile
         for bn in (64, 32, 16, 8)

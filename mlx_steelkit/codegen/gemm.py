@@ -6,33 +6,46 @@ from mlx_steelkit.codegen.epilogues import declare_epilogue
 from mlx_steelkit.codegen.source import Draft, KernelSource
 from mlx_steelkit.codegen.variant import Variant
 from mlx_steelkit.codegen.wirings import declare_product, declare_wiring
-from mlx_steelkit.dispatch.plan import Loop
+from mlx_steelkit.dispatch.plan import Layer, Loop
 from mlx_steelkit.dispatch.problem import Gemm
 
+_FRAGMENTS = "gemm/fragment_loop.h", "FragmentLoop<T, Shape, Whole>"
+_GEMV = "gemm/gemv.h", "GemvLoop<T, Shape, Expected>"
+_ARGUMENTS = "T, Shape, Expected, Whole"
 # Each main loop's header and type.
-_LOOPS: dict[Loop, tuple[str, str]] = {
-    "gemv": ("gemm/gemv.h", "GemvLoop<T, Shape, Expected>"),
-    "staged": ("gemm/mainloop.h", "SteelLoop<T, Shape, Expected, Whole>"),
-    "fragments": ("nax/fragment_loop.h", "nax::FragmentLoop<T, Shape, Expected, Whole>"),
-    "whole_tile": ("nax/tile_loop.h", "nax::TileLoop<T, Shape, Expected, Whole>"),
-    "tma": ("hopper/mainloop.h", "hopper::PipelinedLoop<T, Shape, Expected, true>"),
-    "cp_async": ("hopper/mainloop.h", "hopper::PipelinedLoop<T, Shape, Expected, false>"),
-}
-_QUANTIZED_LOOPS: dict[Loop, tuple[str, str]] = {
-    "gemv": ("quant/gemv.h", "QuantizedGemvLoop<T, Shape, Format>"),
-    "staged": ("quant/mainloop.h", "QuantizedSteelLoop<T, Shape, Expected, Whole, Format>"),
-    "decoded": ("nax/decoding_loop.h", "nax::DecodingLoop<T, Shape, Expected, Whole, Format>"),
-    "block_scaled": (
-        "nax/block_scaled_loop.h",
-        "nax::BlockScaledLoop<T, Shape, Expected, Whole, Format>",
+_LOOPS: dict[tuple[Layer, Loop], tuple[str, str]] = {
+    ("steel", "gemv"): _GEMV,
+    ("steel", "fragments"): _FRAGMENTS,
+    ("steel", "staged"): ("gemm/mainloop.h", f"SteelLoop<{_ARGUMENTS}>"),
+    ("nax", "fragments"): ("nax/fragment_loop.h", f"nax::FragmentLoop<{_ARGUMENTS}>"),
+    ("nax", "thin"): ("nax/thin_loop.h", f"nax::ThinLoop<{_ARGUMENTS}>"),
+    ("nax", "whole_tile"): ("nax/tile_loop.h", f"nax::TileLoop<{_ARGUMENTS}>"),
+    ("hopper", "gemv"): _GEMV,
+    ("hopper", "tma"): ("hopper/mainloop.h", "hopper::PipelinedLoop<T, Shape, Expected, true>"),
+    ("hopper", "cp_async"): (
+        "hopper/mainloop.h",
+        "hopper::PipelinedLoop<T, Shape, Expected, false>",
     ),
-    "tma": ("hopper/quant/mainloop.h", "hopper::DecodingLoop<T, Shape, Expected, true, Format>"),
-    "cp_async": (
+}
+_QUANTIZED_LOOPS: dict[tuple[Layer, Loop], tuple[str, str]] = {
+    ("steel", "gemv"): ("quant/gemv.h", "QuantizedGemvLoop<T, Shape, Format>"),
+    ("steel", "fragments"): _FRAGMENTS,
+    ("steel", "staged"): ("quant/mainloop.h", f"QuantizedSteelLoop<{_ARGUMENTS}, Format>"),
+    ("nax", "decoded"): ("nax/decoding_loop.h", f"nax::DecodingLoop<{_ARGUMENTS}, Format>"),
+    ("nax", "block_scaled"): (
+        "nax/block_scaled_loop.h",
+        f"nax::BlockScaledLoop<{_ARGUMENTS}, Format>",
+    ),
+    ("hopper", "gemv"): ("hopper/quant/gemv.h", "hopper::QuantizedGemvLoop<T, Shape, Format>"),
+    ("hopper", "tma"): (
+        "hopper/quant/mainloop.h",
+        "hopper::DecodingLoop<T, Shape, Expected, true, Format>",
+    ),
+    ("hopper", "cp_async"): (
         "hopper/quant/mainloop.h",
         "hopper::DecodingLoop<T, Shape, Expected, false, Format>",
     ),
 }
-_HOPPER_QUANTIZED_GEMV = "hopper/quant/gemv.h", "hopper::QuantizedGemvLoop<T, Shape, Format>"
 _PRODUCER_THREADS = 128
 
 REDUCER_THREADS = _TABLE_THREADS = 256
@@ -63,9 +76,7 @@ def _product(variant: Variant) -> KernelSource:
     if variant.loop == "tma":
         draft.reserve_maps(2 + form.gated)
 
-    header, loop = (_QUANTIZED_LOOPS if form.format else _LOOPS)[variant.loop]
-    if form.format and (variant.layer, variant.loop) == ("hopper", "gemv"):
-        header, loop = _HOPPER_QUANTIZED_GEMV
+    header, loop = (_QUANTIZED_LOOPS if form.format else _LOOPS)[variant.layer, variant.loop]
     layouts = ("RowMajor", "RowMajor") if form.format else ("Any", "Any")
     layouts = ("RowMajor", "ColumnMajor") if form.weight else layouts
     declare_product(draft)

@@ -17,7 +17,7 @@ _INDENT_AND_COMMENT = re.compile(r"^ *(//.*)?", re.MULTILINE)
 _WORKER = """\
 const auto worker = steelkit::make_worker(
     threadgroup_position_in_grid, threadgroups_per_grid,
-    simdgroup_index_in_threadgroup, thread_index_in_simdgroup);"""
+    simdgroup_index_in_threadgroup, thread_index_in_simdgroup){};"""
 
 
 def type_name(dtype: str, cuda: bool = False) -> str:
@@ -120,7 +120,8 @@ class Draft:
                 "#undef __global__",
                 f"#define __global__ __attribute__((global)) __launch_bounds__({bounds})",
             ]
-        lines = [f"namespace config = steelkit::{self.name};", storage, _WORKER, *self.body]
+        worker = _WORKER.format(".for_one_tile()" * self.variant.one_tile)
+        lines = [f"namespace config = steelkit::{self.name};", storage, worker, *self.body]
         return KernelSource(
             f"steelkit_{self.name}",
             self.inputs,

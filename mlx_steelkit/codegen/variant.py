@@ -1,12 +1,14 @@
 """All that a plan's source depends on. Sizes are not part of it."""
 
+import itertools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mlx_steelkit.dispatch.plan import Layer, Loop, Plan, Tile
 from mlx_steelkit.dispatch.problem import Gemm, Masking, Segmenting
 
 # The loops that leave out the edge code of an axis whose tiles are all whole.
-_SPECIALISED = ("staged", "fragments", "whole_tile", "decoded", "block_scaled")
+_SPECIALISED = ("staged", "fragments", "thin", "whole_tile", "decoded", "block_scaled")
 
 
 class Variant(NamedTuple):
@@ -18,6 +20,7 @@ class Variant(NamedTuple):
     rank: int  # of the result, where an input besides A and B has the batch's axes
     whole: tuple[bool, bool, bool]
     ways: int  # threads that share one split-K sum; 0 without split-K
+    one_tile: bool  # the grid has a threadgroup for every tile, whatever the strides
 
     @property
     def is_cuda(self) -> bool:
@@ -39,12 +42,36 @@ def variant_of(plan: Plan) -> Variant:
         loop,
         tile,
         problem.without_sizes(),
-        # One and two batch axes, the common cases, share a kernel.
-        axes=problem.batch_axes and max(2, problem.batch_axes),
+        axes=_axes(problem, layer),
         rank=len(problem.batch) + 2 if is_ranked else 0,
         whole=_whole(problem, tile) if loop in _SPECIALISED else (False, False, False),
         ways=0 if parts == 1 else 8 if parts >= 16 else 1,
+        one_tile=has_one_tile(plan, most_tiles(problem, tile), launched_tiles(plan)),
     )
+
+
+def has_one_tile(plan: Plan, most: int, launched: int) -> bool:
+    assert plan.chip is not None
+    return plan.layer != "hopper" and most <= launched <= plan.chip.max_threadgroups // plan.parts
+
+
+def launched_tiles(plan: Plan) -> int:
+    """Whether a batch stacks depends on strides, which only the kernel sees. Where it costs few
+    idle threadgroups, a Metal grid provides for a batch that does not."""
+    assert plan.tile is not None
+    stacked, most = plan.problem.tiles(plan.tile), most_tiles(plan.problem, plan.tile)
+    return most if plan.layer != "hopper" and most <= 2 * stacked else stacked
+
+
+def most_tiles(problem: Gemm, tile: Tile) -> int:
+    return replace(problem, shared_b=False).tiles(tile)
+
+
+def _axes(problem: Gemm, layer: Layer) -> int:
+    """On Hopper, one and two share a kernel. On Metal each costs 64-bit multiplies."""
+    if layer == "hopper":
+        return problem.batch_axes and max(2, problem.batch_axes)
+    return max(len(list(itertools.dropwhile((1).__eq__, batch))) for batch in problem.batches)
 
 
 def _whole(problem: Gemm, tile: Tile) -> tuple[bool, bool, bool]:

@@ -38,6 +38,8 @@ class Chip:
     generation: int = 0
     macos: tuple[int, int] = (0, 0)
     tf32: bool = True  # float32 operands may lose precision in neural accelerators
+    # A Metal grid counts threads in int32. Past this many, threadgroups take several tiles each.
+    max_threadgroups: int = 2**20
 
     @property
     def is_hopper(self) -> bool:

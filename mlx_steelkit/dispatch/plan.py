@@ -7,17 +7,17 @@ from mlx_steelkit.dispatch.chips import Chip
 
 Layer = Literal["steel", "nax", "hopper", "stock"]
 ProductLoop = Literal[
-    "gemv", "staged", "fragments", "whole_tile", "decoded", "block_scaled", "tma", "cp_async"
+    "gemv", "staged", "fragments", "thin", "whole_tile", "decoded", "block_scaled", "tma", "cp_async"
 ]
 Loop = Literal[ProductLoop, "flash", "decode"]
 
 DENSE_LOOPS: dict[Layer, tuple[Loop, ...]] = {
-    "steel": ("staged", "gemv"),
-    "nax": ("fragments", "whole_tile"),
+    "steel": ("staged", "fragments", "gemv"),
+    "nax": ("fragments", "thin", "whole_tile"),
     "hopper": ("tma", "cp_async", "gemv"),
 }
 QUANTIZED_LOOPS: dict[Layer, tuple[Loop, ...]] = {
-    "steel": ("staged", "gemv"),
+    "steel": ("staged", "fragments", "gemv"),
     "nax": ("block_scaled", "decoded"),
     "hopper": ("tma", "cp_async", "gemv"),
 }

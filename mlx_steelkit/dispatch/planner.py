@@ -136,6 +136,12 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
     tile, wiring = schedule.tile, problem.wiring
     if schedule.parts > 1 and (wiring or problem.gated):
         return False
+    if schedule[:2] == ("steel", "fragments"):
+        # A lane's run of bk / 4 codes has one scale.
+        in_group = problem.format is None or tile.bk <= 4 * problem.format.group
+        return problem.weight and in_group and problem.k % tile.bk == 0
+    if schedule.loop == "thin":
+        return problem.weight and problem.format is None
     if schedule.loop == "block_scaled":
         return (
             problem.format is not None
@@ -186,7 +192,11 @@ def _from_tables(problem: Gemm, chip: Chip) -> list[Plan]:
         return [_hopper(problem, chip)]
     gemv = tables.QUANTIZED_GEMV if problem.format else tables.METAL_GEMV
     for row in _rows(gemv, "steel", problem, chip):
-        return [_plan(problem, chip, "steel", row, _parts(problem, chip, row, GEMV_SPLITTING))]
+        plans = [_plan(problem, chip, "steel", row, _parts(problem, chip, row, GEMV_SPLITTING))]
+        # From two rows on, the accelerators take the products off the ALUs.
+        is_thin = problem.rows > 1 and problem.n > 4 and "nax" in layers(problem, chip)
+        is_thin = is_thin and bool(_rows(tables.NAX_THIN, "nax", problem, chip))
+        return _metal(problem, chip, "nax") + plans if is_thin else plans
     return [plan for layer in layers(problem, chip) for plan in _metal(problem, chip, layer)]
 
 
@@ -205,6 +215,9 @@ def _parts(problem: Gemm, chip: Chip, row: Row, splitting: Splitting) -> int:
 
 def _metal(problem: Gemm, chip: Chip, layer: Layer) -> list[Plan]:
     fused, split, splitting = _METAL[layer]
+    few_rows = tables.NAX_THIN if layer == "nax" else tables.STEEL_FRAGMENTS
+    for row in _rows(few_rows, layer, problem, chip):
+        return [_plan(problem, chip, layer, row, _parts(problem, chip, row, GEMV_SPLITTING))]
     if problem.format:
         table = tables.QUANTIZED_NAX if layer == "nax" else tables.QUANTIZED_STEEL
         firsts: dict[Loop, Row] = {}

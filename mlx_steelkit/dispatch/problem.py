@@ -175,11 +175,16 @@ class Gemm:
         return 2 * len(self.sides) * self.outputs * self.depth
 
     @property
+    def batches(self) -> list[Shape]:
+        """The result's, and those that a gather picks from."""
+        if isinstance(self.wiring, Gathering):
+            return [self.batch, self.wiring.a_batch, self.wiring.b_batch]
+        return [self.batch]
+
+    @property
     def batch_axes(self) -> int:
         """The most that any operand has, or 0 if each is a single matrix."""
-        batches = [self.batch]
-        if isinstance(self.wiring, Gathering):
-            batches += [self.wiring.a_batch, self.wiring.b_batch]
+        batches = self.batches
         return max(map(len, batches)) if any(math.prod(each) > 1 for each in batches) else 0
 
     @property

@@ -6,6 +6,7 @@ and no tile holds more accumulators per lane or threadgroup memory than MLX's do
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mlx_steelkit.dispatch.chips import Chip, Size
 from mlx_steelkit.dispatch.plan import Layer, Loop, Tile
@@ -48,14 +49,31 @@ _SMALL: tuple[Size, ...] = ("phone", "base")
 _ULTRA: tuple[Size, ...] = ("ultra",)
 _LARGE = 2**20
 
-# A matrix-vector tile's bk is only the unit in which K is split.
+# A matrix-vector tile's bk is what a simdgroup takes of a line in one step.
 METAL_GEMV = (
+    Row("one row of a weight", Tile(1, 8, 512, 1, 4), "gemv", weight=True, max_rows=1),
     Row("one row, short", Tile(1, 16, 256, 1, 4), "gemv", max_rows=1, max_cols=1024),
     Row("one row", Tile(1, 32, 256, 1, 8), "gemv", max_rows=1),
     Row("one column", Tile(32, 1, 256, 8, 1), "gemv", max_cols=1),
+    Row("two rows of a weight", Tile(2, 8, 512, 1, 4), "gemv", weight=True, max_rows=2),
+    Row("up to 4 rows of a weight", Tile(4, 8, 256, 1, 4), "gemv", weight=True, max_rows=4),
     Row("up to 4 rows", Tile(4, 32, 256, 1, 8), "gemv", max_rows=4),
     Row("up to 4 columns", Tile(32, 4, 256, 8, 1), "gemv", max_cols=4),
 )
+
+# For weights, dense or quantized. A tile is one simdgroup's sums, and wn of them share out its K.
+# Where there are few columns, more of them do.
+STEEL_FRAGMENTS = tuple(
+    Row(f"up to {bm} rows{few}", Tile(bm, bn, bk, 1, wn), "fragments", max_rows=bm, **conditions)
+    for bm, bk in ((8, 128), (8, 64), (16, 64), (32, 32))
+    for few, bn, wn, conditions in (
+        (", gated", 8, 4, dict[str, Any](gated=True)),
+        (", few columns", 16, 8, {"gated": False, "max_cols": 8192}),
+        ("", 16, 4, {"gated": False}),
+    )
+)
+
+NAX_THIN = (Row("up to 16 rows of a weight", Tile(16, 32, 64, 1, 4), "thin", max_rows=16),)
 
 STEEL = (
     Row("up to 16 rows", Tile(16, 32, 32, 1, 2), max_rows=16),
@@ -126,8 +144,9 @@ HOPPER = (
 
 # Quantized weights. Up to 32 rows are one tile high, so that each weight is read once.
 QUANTIZED_GEMV = (
-    Row("one row", Tile(1, 8, 512, 1, 2), "gemv", weight=True, max_rows=1),
-    Row("two rows", Tile(2, 8, 256, 1, 2), "gemv", weight=True, max_rows=2),
+    Row("one row, few columns", Tile(1, 8, 1024, 1, 4), "gemv", weight=True, max_outputs=1024, max_rows=1),
+    Row("one row", Tile(1, 8, 1024, 1, 2), "gemv", weight=True, max_rows=1),
+    Row("two rows", Tile(2, 8, 512, 1, 2), "gemv", weight=True, max_rows=2),
     Row("up to 4 rows", Tile(4, 8, 256, 1, 2), "gemv", weight=True, max_rows=4),
 )
 
@@ -183,13 +202,13 @@ QUANTIZED_HOPPER = (
 )
 
 QUANTIZED_BY_LAYER: dict[Layer, tuple[Row, ...]] = {
-    "steel": QUANTIZED_GEMV + QUANTIZED_STEEL,
+    "steel": QUANTIZED_GEMV + STEEL_FRAGMENTS + QUANTIZED_STEEL,
     "nax": QUANTIZED_NAX,
     "hopper": QUANTIZED_HOPPER_GEMV + QUANTIZED_HOPPER,
 }
 
 BY_LAYER: dict[Layer, tuple[Row, ...]] = {
-    "steel": METAL_GEMV + STEEL_SPLIT_K + STEEL,
-    "nax": NAX_SPLIT_K + NAX,
+    "steel": METAL_GEMV + STEEL_FRAGMENTS + STEEL_SPLIT_K + STEEL,
+    "nax": NAX_THIN + NAX_SPLIT_K + NAX,
     "hopper": HOPPER_GEMV + HOPPER_EXPERTS + HOPPER,
 }

@@ -14,6 +14,7 @@ import numpy as np
 
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.variant import variant_of
+from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Gathering, Gemm, Masking, Shape, ceil_div
 from mlx_steelkit.dtypes import dtype_named
@@ -174,15 +175,22 @@ def _miniature(plan: Plan, shared_b: bool) -> Plan:
     problem = replace(
         problem, m=m, n=n, k=k, batch=batch, shared_b=shared_b, wiring=wiring, inputs=inputs
     )
-    # Few enough cores that a persistent threadgroup takes several tiles.
-    chip = replace(plan.chip, cores=parts)
+    chip = small_chip(plan.chip, parts, variant.one_tile)
     small = Plan(problem, chip, plan.schedule._replace(parts=parts), "the first-use check")
     assert variant_of(small) == variant
     return small
 
 
 def _shrunk(batch: Shape, count: int) -> Shape:
-    return (count, *(1,) * (len(batch) - 1)) if math.prod(batch) > 1 else batch
+    """The outermost axis that is longer than 1 stays so."""
+    outermost = next((axis for axis, size in enumerate(batch) if size > 1), None)
+    return tuple(count if axis == outermost else 1 for axis in range(len(batch)))
+
+
+def small_chip(chip: Chip, threadgroups: int, one_tile: bool) -> Chip:
+    """Where a kernel loops over tiles, each of so few threadgroups takes several."""
+    most = chip.max_threadgroups if one_tile else threadgroups
+    return replace(chip, cores=threadgroups, max_threadgroups=most)
 
 
 def failure_of(error: Exception) -> Failure:

@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.gemm import REDUCER_THREADS, kernels
 from mlx_steelkit.codegen.source import KernelSource
-from mlx_steelkit.codegen.variant import variant_of
+from mlx_steelkit.codegen.variant import launched_tiles, variant_of
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Shape, ceil_div
 from mlx_steelkit.residency import lasting
@@ -67,8 +67,7 @@ def executor(
         is_direct = not steps and places == list(range(count))
         return (lambda *arrays: launch(inputs=arrays[:count])[0]) if is_direct else launched
 
-    cores = plan.chip.cores if variant.is_persistent else None
-    groups = threadgroups(problem.tiles(plan.tile), plan.parts, cores)
+    groups = threadgroups(plan.chip, launched_tiles(plan), plan.parts, variant.is_persistent)
     result = shape or (*problem.batch, problem.m, problem.n)
     if problem.sorting:
         shapes["table"] = (1 + 3 * problem.row_tiles(plan.tile.bm),)

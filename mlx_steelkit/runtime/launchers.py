@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.source import KernelSource
+from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Shape
 from mlx_steelkit.dtypes import dtype_named
@@ -18,16 +19,17 @@ from mlx_steelkit.runtime import cache, warm
 Launcher = Callable[..., list[mx.array]]
 Result = TypeVar("Result")
 
-# A Metal grid counts threads in int32. Past this many, threadgroups take several tiles each.
-MAX_THREADGROUPS = 2**20
 # MLX puts smaller inputs in Metal's constant address space.
 MIN_DEVICE_SIZE = 8
 _TENSOR_MAP_BYTES = 128
 
 
-def threadgroups(tiles: int, parts: int = 1, cores: int | None = None) -> tuple[int, int]:
-    """A persistent kernel gets one for each of `cores`."""
-    return min(tiles, max(1, (cores or MAX_THREADGROUPS) // parts)), parts
+def threadgroups(
+    chip: Chip, tiles: int, parts: int = 1, is_persistent: bool = False
+) -> tuple[int, int]:
+    """A persistent kernel gets one for each core."""
+    most = chip.cores if is_persistent else chip.max_threadgroups
+    return min(tiles, max(1, most // parts)), parts
 
 
 def configured(

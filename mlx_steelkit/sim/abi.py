@@ -98,6 +98,7 @@ class Report(ctypes.Structure):
         ("threadgroup_written", c_uint64),
         ("mma_flops", c_uint64),
         ("barriers", c_uint64),
+        ("tensor_read", c_uint64),
         ("groups_begun", c_uint64),
         ("fault", Fault),
     )

@@ -35,20 +35,26 @@ struct BackwardLoop {
   static_assert(sizeof(Storage) <= 32768, "the tile needs over 32 KB: lower WM or WN");
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
-      run_tile(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
+      const In in = wiring.in;
+      if (in.q.first.is_near() && in.k.first.is_near() && in.v.first.is_near() &&
+          wiring.cotangent.first.is_near()) {
+        run_tile<true>(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
+      } else {
+        run_tile<false>(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
+      }
     }
   }
 
  private:
   // Of the wiring's arrays 0 and 1.
-  template <int Which>
+  template <int Which, bool Near>
   struct Side {
     STEELKIT_CONST int kDim = Which ? In::kValueDim : In::kDim;
     using Depth = Columns<kDim, kDepthStep>;
     using Width = Columns<kDim, kSumStep, Shape::WN>;
 
-    Kept<T, Depth, Shape::BK> kept;
+    Kept<T, Depth, Shape::BK, Near> kept;
     WeightedSums<T, Width> sums = {};
     View<T> visited = {};
 
@@ -56,12 +62,12 @@ struct BackwardLoop {
 
     STEELKIT_FUNC Scores<T> scores(int line) thread {
       Scores<T> found = {};
-      kept.add_scores(found, DeviceLines<T, Depth>{visited.from(line, 0), {}});
+      kept.add_scores(found, DeviceLines<T, Depth, Near>{visited, {}, line});
       return found;
     }
 
     STEELKIT_FUNC void add(const thread Weights<T>& weights, int line, Seat<Shape> seat) thread {
-      sums.add(weights, DeviceLines<T, Width>{visited.from(line, 0), Width::of(seat.member)});
+      sums.add(weights, DeviceLines<T, Width, Near>{visited, Width::of(seat.member), line});
     }
 
     STEELKIT_FUNC void
@@ -78,12 +84,13 @@ struct BackwardLoop {
     Weights<T> probabilities;
   };
 
+  template <bool Near>
   static STEELKIT_FUNC void
   run_tile(Wiring wiring, attn::KeptRows tile, threadgroup Storage& storage, Seat<Shape> seat) {
     const bool has_rows = seat.top() < tile.count;
     const int top = tile.first + lesser(seat.top(), tile.count - 1);
-    Side<0> first(wiring.kept(0, tile).from(top, 0));
-    Side<1> second(wiring.kept(1, tile).from(top, 0));
+    Side<0, Near> first(wiring.kept(0, tile).from(top, 0));
+    Side<1, Near> second(wiring.kept(1, tile).from(top, 0));
 
     // A query's statistics go with a row, or with a line if the keys are kept.
     PerRow<attn::Statistics> statistics = {};

@@ -20,6 +20,7 @@ namespace nax {
 template <int Dim, int Unit, int Ways = 1>
 struct Columns {
   STEELKIT_CONST int kCount = ceil_div(Dim, Unit * Ways) * Unit;
+  STEELKIT_CONST bool kExact = kCount * Ways == Dim;
 
   int first;
 
@@ -27,42 +28,38 @@ struct Columns {
 
   // Dims come in eights, so adjacent slots share one test and can still merge into a vector.
   STEELKIT_FUNC bool has(int col) const thread {
-    return kCount * Ways == Dim || (col & -8) < Dim - first;
+    return kExact || (col & -8) < Dim - first;
   }
 };
 
-template <typename T, typename Columns_>
+// `Near` promises that the view is. A loop tests that once, and has a copy for each answer.
+template <typename T, typename Columns_, bool Near>
 struct DeviceLines {
   using Columns = Columns_;
 
   View<T> view;
   Columns columns;
+  int top = 0;
 
   STEELKIT_FUNC DeviceLines from(int line) const thread {
-    return {view.from(line, 0), columns};
+    return {view, columns, line};
   }
 
   // Lines past the last repeat it, which spares the edge a path of its own.
   template <typename Visit>
   STEELKIT_FUNC void each_panel(Visit visit) const thread {
-    const View<T> lines = view;
+    const View<T> all = view;
+    const NearView<T> lines = view.near(top);
     const Columns own = columns;
-    const int last = lines.rows - 1;
-    if (lines.col_stride == 1 && ulong(lines.row_stride) < kMaxNearStride) {
-      const device T* start = lines.data + own.first;
-      visit(0, Columns::kCount, [&](int line, int col) {
-        return own.has(col) ? (start + lesser(line, last) * int(lines.row_stride))[col] : T(0);
-      });
-    } else {
-      visit(0, Columns::kCount, [&](int line, int col) {
-        return own.has(col) ? *lines.at(lesser(line, last), own.first + col) : T(0);
-      });
-    }
+    const int first = top;
+    visit(0, Columns::kCount, [&](int line, int col) {
+      if (!own.has(col)) {
+        return T(0);
+      }
+      return Near ? lines.data[lines.offset(line) + own.first + col]
+                  : T(all.element(first + line, own.first + col));
+    });
   }
-
- private:
-  // Below this, the offsets within 32 lines fit 32 bits.
-  STEELKIT_CONST ulong kMaxNearStride = 1 << 26;
 };
 
 // Room for 32 decoded lines of Width columns.
@@ -107,9 +104,6 @@ struct DecodedLines {
   STEELKIT_CONST int kWidth = lesser(Room::kWidth, Columns::kCount);
   STEELKIT_CONST int kRun = 16; // the smallest group
   STEELKIT_CONST int kRunsPerLine = kWidth / kRun;
-  // Adjacent lanes read a scale once, as far as no group, panel or slice ends between them.
-  STEELKIT_CONST int kEnds = Format::kGroup | kWidth | Columns::kCount;
-  STEELKIT_CONST int kSharers = (kEnds & -kEnds) / kRun;
 
   STEELKIT_FUNC void decode(int begin) const thread {
     STEELKIT_ROLLED
@@ -117,12 +111,12 @@ struct DecodedLines {
       const int line = run / kRunsPerLine;
       const int offset = run % kRunsPerLine * kRun;
       const int col = begin + offset;
-      const bool exists = line < stored.words.rows && col < Columns::kCount && columns.has(col);
-      const auto group = Group<Format>::template of<kSharers>(
-          stored, line, columns.first + col, exists, uint(index) % kLanes);
       threadgroup T* target = panel->values + line * Room::kStride + offset;
-      *reinterpret_cast<threadgroup Run<T, kRun>*>(target) =
-          group.template decode<T, kRun>(stored.words, line, columns.first + col, exists);
+      if (col < Columns::kCount && columns.has(col)) {
+        decode_run<kRun>(stored, 0, line, columns.first + col, target);
+      } else {
+        *reinterpret_cast<threadgroup Run<T, kRun>*>(target) = Run<T, kRun>{};
+      }
     }
   }
 };

@@ -47,8 +47,13 @@ struct AttentionLoop {
   static_assert(sizeof(Storage) <= 32768, "the tile needs over 32 KB: lower WM or WN");
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
-      run_tile(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
+      if (is_near(wiring.in.q) && is_near(wiring.in.k) && is_near(wiring.in.v) &&
+          (In::kExtraDim == 0 || (is_near(wiring.in.q_extra) && is_near(wiring.in.k_extra)))) {
+        run_tile<true>(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
+      } else {
+        run_tile<false>(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
+      }
     }
   }
 
@@ -63,17 +68,23 @@ struct AttentionLoop {
     WeightedSums<T, Width> sums;
   };
 
+  template <typename Array>
+  static STEELKIT_FUNC bool is_near(const thread Array& array) {
+    return attn::head_of(array, 0, 0).is_near();
+  }
+
+  template <bool Near>
   static STEELKIT_FUNC void
   run_tile(Wiring wiring, attn::Rows tile, threadgroup Storage& storage, Seat<Shape> seat) {
     const attn::Place top = wiring.place(tile, seat.top());
     const auto of_queries = [&](attn::Heads<T> array, auto columns) {
-      return lines(attn::head_of(array, tile.batch, tile.head), columns, storage, seat)
+      return lines<Near>(attn::head_of(array, tile.batch, tile.head), columns, storage, seat)
           .from(top.query);
     };
     const auto of_keys = [&](auto array, auto columns) {
-      return lines(attn::head_of(array, tile.batch, tile.kv_head), columns, storage, seat);
+      return lines<Near>(attn::head_of(array, tile.batch, tile.kv_head), columns, storage, seat);
     };
-    Kept<T, Depth, Shape::BK> queries(of_queries(wiring.in.q, Depth::of(seat.member)));
+    Kept<T, Depth, Shape::BK, Near> queries(of_queries(wiring.in.q, Depth::of(seat.member)));
     const auto keys = of_keys(wiring.in.k, Depth::of(seat.member));
     const auto values = of_keys(wiring.in.v, Width::of(seat.member));
 
@@ -94,7 +105,7 @@ struct AttentionLoop {
       queries.add_scores(scores, keys.from(block.first));
       if constexpr (In::kExtraDim > 0) {
         const ExtraDepth columns = ExtraDepth::of(seat.member);
-        Kept<T, ExtraDepth, 2 * kDepthStep> extra(of_queries(wiring.in.q_extra, columns));
+        Kept<T, ExtraDepth, 2 * kDepthStep, Near> extra(of_queries(wiring.in.q_extra, columns));
         extra.add_scores(scores, of_keys(wiring.in.k_extra, columns).from(block.first));
       }
       if constexpr (kDivides) {
@@ -106,13 +117,13 @@ struct AttentionLoop {
     finish(rows, wiring, tile, seat);
   }
 
-  template <typename Slice>
-  static STEELKIT_FUNC DeviceLines<T, Slice>
+  template <bool Near, typename Slice>
+  static STEELKIT_FUNC DeviceLines<T, Slice, Near>
   lines(View<T> matrix, Slice columns, threadgroup Storage&, Seat<Shape>) {
     return {matrix, columns};
   }
 
-  template <typename Format, typename Slice>
+  template <bool, typename Format, typename Slice>
   static STEELKIT_FUNC DecodedLines<T, Slice, Format, Room, Shape::WM * kLanes> lines(
       QuantizedView<Format> matrix, Slice columns, threadgroup Storage& storage, Seat<Shape> seat) {
     return {matrix, columns, &storage.panels[seat.member], seat.team * kLanes + seat.lane};

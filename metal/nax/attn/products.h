@@ -25,11 +25,11 @@ using Weights = Fragments<Weighing<T>, Role::Left, kPieceRows, kPieceLines>;
 
 // The rows that a simdgroup keeps, Depth columns at a time. If that is all of them they are read
 // once. Otherwise each product reads them again, from the cache.
-template <typename T, typename Columns, int Depth>
+template <typename T, typename Columns, int Depth, bool Near>
 struct Kept {
   static_assert(Depth > 0 && Depth % kDepthStep == 0, "BK must be a multiple of 16");
 
-  STEELKIT_FUNC Kept(DeviceLines<T, Columns> rows) thread : rows(rows) {
+  STEELKIT_FUNC Kept(DeviceLines<T, Columns, Near> rows) thread : rows(rows) {
     if (kOnce) {
       load(0, Columns::kCount);
     }
@@ -56,8 +56,13 @@ struct Kept {
   STEELKIT_CONST bool kOnce = Columns::kCount <= Depth;
   STEELKIT_CONST int kSteps = lesser(Columns::kCount, Depth) / kDepthStep;
 
-  DeviceLines<T, Columns> rows;
+  DeviceLines<T, Columns, Near> rows;
   Fragments<Step, Role::Left, kPieceRows, kDepthStep> steps[kSteps];
+
+  // Where every range of columns is whole pairs of steps, they are taken in paired() order.
+  static STEELKIT_FUNC int dealt(int col) {
+    return Columns::kExact && (Columns::kCount | Depth) % 32 == 0 ? paired(col) : col;
+  }
 
   STEELKIT_FUNC void load(int first, int end) thread {
     rows.each_panel([&](int, int, auto read) {
@@ -65,7 +70,7 @@ struct Kept {
       for (int i = 0; i < kSteps; ++i) {
         const int col = first + i * kDepthStep;
         if (col < end) {
-          steps[i].fill([&](int row, int k) { return read(row, col + k); });
+          steps[i].fill([&](int row, int k) { return read(row, dealt(col + k)); });
         }
       }
     });
@@ -80,7 +85,7 @@ struct Kept {
       const int col = first + i * kDepthStep;
       if (begin <= col && col < end && rows.columns.has(col)) {
         Fragments<Step, Role::Right, kDepthStep, kPieceLines> right;
-        right.fill([&](int k, int line) { return read(line, col + k); });
+        right.fill([&](int k, int line) { return read(line, dealt(col + k)); });
         multiply_add<T>(scores, steps[i], right);
       }
     }

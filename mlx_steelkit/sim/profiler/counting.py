@@ -99,6 +99,8 @@ class Counter:
         by_lane = self._entries[:, : simdgroups * _LANES].reshape(-1, simdgroups, _LANES)
         # A simdgroup issues a block as often as its busiest lane enters it.
         issued = by_lane.max(2).T.astype(np.int64) @ self._built.issued
+        per_load = _LANES * dataflow.WIDEST_ACCESS
+        issued[:, list(RATES).index("tensor load")] = report.tensor_read // (per_load * simdgroups)
         return Counts(issued, by_lane.sum((1, 2), np.int64) @ self._built.moved, report)
 
     def touched(self) -> list[tuple[int, int]]:

@@ -132,7 +132,8 @@ class _Pricer:
         """Fuses into `user` one of these operands, if such an instruction makes it for it alone."""
         for operand in operands:
             source = self._source(operand, *opcodes)
-            if source and self.graph.users[operand] == [user] and operand not in self.uniform:
+            is_beside = source and source.block == user.block and operand not in self.uniform
+            if is_beside and self.graph.users[operand] == [user]:
                 self.fused.add(operand)
                 return True
         return False
@@ -200,6 +201,11 @@ class _Pricer:
         return amount is not None and amount % 16 == 0
 
     def _is_narrow(self, operand: str) -> bool:
+        """Whether a 64-bit value is a 32-bit one, extended."""
+        if choice := self._source(operand, "select"):
+            return all(map(self._is_narrow, choice.operands[1:]))
+        if cut := self._source(operand, "ashr", "lshr", "and"):
+            return literal(cut.operands[1]) == (0xFFFFFFFF if cut.opcode == "and" else 32)
         return literal(operand) is not None or self._source(operand, "sext", "zext") is not None
 
     def _division(self, instruction: Instruction, type: Type) -> Iterator[tuple[str, int]]:

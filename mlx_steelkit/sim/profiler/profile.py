@@ -45,7 +45,7 @@ class Profile:
 
     @property
     def slots(self) -> int:
-        """Instructions weighted by their cost. Tensor operations run apart, and take none."""
+        """Instructions weighted by their cost. Tensor operations take only their loads."""
         return sum(self.slots_by_class.values())
 
     @property

@@ -21,6 +21,7 @@ RATES = {
     "device": Rate(1, "a load or store of up to 16 adjacent bytes", "taken to be one issue"),
     "threadgroup": Rate(1, "the same, in threadgroup memory", "taken to be one issue"),
     "stack": Rate(1, "the same, in a local array with a variable index", "taken to be one issue"),
+    "tensor load": Rate(1, "the same, within a tensor operation", "taken to be one issue"),
     "branch": Rate(2, "a conditional branch", "taken to be a test and a jump"),
     "barrier": Rate(2, "a barrier, without the wait", "taken to be as a branch"),
     "shuffle": Rate(2, "a shuffle by xor or by a distance, or a broadcast", "MB: SHUFFLE_ROTATE32"),

@@ -86,6 +86,7 @@ struct Fault {
 struct Report {
   u64 read[kMaxBuffers], written[kMaxBuffers];
   u64 threadgroup_read, threadgroup_written, mma_flops, barriers;
+  u64 tensor_read;  // profiled only: bytes of operands that tensor operations took from memory
   u64 groups_begun;
   Fault fault;
 };

@@ -103,7 +103,9 @@ void touch(const Operand& matrix, int rows, int columns) {
   const i64 bits = bits_of(matrix.format);
   for (int row = 0; !matrix.sharing && row < smaller(rows, matrix.rows); row++) {
     const u64 start = matrix.address + row * bits * matrix.stride / 8;
-    __sim_touch(start, smaller(columns, matrix.columns) * bits / 8, false);
+    const u64 size = smaller(columns, matrix.columns) * bits / 8;
+    __sim_touch(start, size, false);
+    this_worker().report->tensor_read += size;
   }
 }
 
