@@ -3,7 +3,9 @@
 import importlib
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm.models.cache import KVCache
 
 from harness import normal
 
@@ -36,11 +38,22 @@ MODELS = {
     "phi3": {"num_attention_heads": 1},
 }
 
+# These share their code with one of the above, but for their attention.
+_LATENT = MODELS["deepseek_v3"]
+OTHERS = {
+    "glm4_moe_lite": _LATENT,
+    "kimi_linear": {
+        **_LATENT,
+        "linear_attn_config": {"kda_layers": [1], "num_heads": 2, "head_dim": 32},
+        "model_max_length": 128,
+    },
+}
+
 
 def build(name, **changes):
     """In float32. Its weights are bfloat16 values, and none is left at zero or one."""
     module = importlib.import_module(f"mlx_lm.models.{name}")
-    config = _SHARED | {"model_type": name} | MODELS[name] | changes
+    config = _SHARED | {"model_type": name} | (MODELS | OTHERS)[name] | changes
     model = module.Model(module.ModelArgs.from_dict(config))
     weights = []
     for seed, (path, x) in enumerate(tree_flatten(model.parameters())):
@@ -68,3 +81,48 @@ def distance(found, expected):
     """As a share of the norm."""
     found, expected = found.astype(mx.float32), expected.astype(mx.float32)
     return float(mx.linalg.norm(found - expected) / mx.linalg.norm(expected))
+
+
+def described(x):
+    if isinstance(x, tuple | list):
+        return [described(each) for each in x]
+    if isinstance(x, dict):
+        return {name: described(each) for name, each in x.items()}
+    return (x.shape, x.dtype) if isinstance(x, mx.array) else x
+
+
+class Hooked(nn.Module):
+    """Notes each call of a child, with its arguments' shapes."""
+
+    def __init__(self, child, note):
+        super().__init__()
+        self.child, self.note = child, note
+
+    def __call__(self, *args, **kwargs):
+        self.note(described((args, kwargs)))
+        return self.child(*args, **kwargs)
+
+
+def log_children(module, log):
+    for name, child in list(module.items()):
+        if isinstance(child, nn.Module):
+            module[name] = Hooked(child, lambda call, name=name: log.append((name, call)))
+
+
+class Logged:
+    """A cache that notes each use of its offset, and each update."""
+
+    def __init__(self, log):
+        self.log, self.inner = log, KVCache()
+
+    @property
+    def offset(self):
+        self.log.append(("offset", self.inner.offset))
+        return self.inner.offset
+
+    def update_and_fetch(self, *arrays):
+        self.log.append(("update", described(arrays)))
+        return self.inner.update_and_fetch(*arrays)
+
+    def make_mask(self, *args, **kwargs):
+        return self.inner.make_mask(*args, **kwargs)

@@ -210,9 +210,8 @@ def doubling_in_place(self, x):
         (variation(lambda m, x: x + m.w2(m.w1(x) * m.w3(x))), "does more after"),
         (variation(doubling_in_place), "does more after"),
         (variation(lambda m, x: m.w2(m.w1(2 * x) * m.w3(x))), "do not all take its input"),
-        (variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x[..., :1])), "stand-ins|element-wise"),
-        (variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x.sum())), "Reduce"),
-        (variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x.shape[1])), "reads shape"),
+        (variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x[..., :1])), "not element-wise"),
+        (variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x.sum())), "not element-wise"),
         (variation(lambda m, x: m.w2(m.w1(x) * m.w1(x))), "calls w1 twice"),
         (variation(counting), "changes its state"),
         (Gated(nn.Softmax()), "not element-wise"),
@@ -228,9 +227,10 @@ def test_an_unfamiliar_mlp_is_left_alone_and_listed(model, why):
 @pytest.mark.parametrize(
     ("activation", "is_fused"),
     [
-        (lambda a, b: a * nn.gelu_approx(b), True),
-        (lambda a, b: nn.silu(a) * b, True),
-        (lambda a, b: nn.silu(a) * mx.clip(b, -300, 300), False),
+        (lambda y: (parts := mx.split(y, 2, -1))[0] * nn.gelu_approx(parts[1]), True),
+        (lambda y: nn.silu(y[..., 64:]) * mx.clip(y[:, :, :64], -3, 3), True),
+        (lambda y: nn.silu(y[..., ::2]) * y[..., 1::2], False),
+        (lambda y: nn.silu(y[..., :64]) * y[..., 1:65], False),
     ],
 )
 def test_joined_gate_and_up(activation, is_fused):
@@ -240,7 +240,7 @@ def test_joined_gate_and_up(activation, is_fused):
             self.gate_up_proj, self.down_proj = nn.Linear(32, 128), nn.Linear(64, 32)
 
         def __call__(self, x):
-            return self.down_proj(activation(*mx.split(self.gate_up_proj(x), 2, -1)))
+            return self.down_proj(activation(self.gate_up_proj(x)))
 
     model = Joined().eval()
     assert ("" in sk.patch(model).patched) == is_fused

@@ -157,7 +157,9 @@ def test_a_mask_is_called_a_window_only_if_it_is_one(size, window):
     cache = caches.RotatingKVCache(size) if size else caches.KVCache()
     for length in (5, 1, 9, *[1] * 15, 4, 1):
         x = mx.zeros((1, length, 1))
-        mask = masks.create_attention_mask(x, cache, window, return_array=True)
+        mask = masks.create_attention_mask(
+            base.create_attention_mask, x, cache, window, return_array=True
+        )
         keys = cache.update_and_fetch(x[None], x[None])[0].shape[2]
         found = masks.keywords(mask, length, keys)
         assert ("window_size" in found) == (length > 1 or bool(window and not size))

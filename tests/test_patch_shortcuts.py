@@ -1,4 +1,4 @@
-"""A patched module repeats its last call by a short cut, which must notice any change."""
+"""A patched module repeats its last call without deciding again, and must notice any change."""
 
 import copy
 import gc
@@ -14,7 +14,7 @@ from mlx_lm.tuner.lora import LoRALinear
 import mlx_steelkit as sk
 from harness import normal
 from machines import a_mac
-from mlx_steelkit.integrations import shortcuts
+from mlx_steelkit.integrations import guards
 from mlx_steelkit.runtime import routing
 
 
@@ -53,21 +53,20 @@ def quantized(module):
 @pytest.fixture
 def kit_pays(monkeypatch):
     monkeypatch.setattr(routing, "_race", lambda *_: {"kit_us": 10, "stock_us": 100})
-    with a_mac(checked=False), sk.policy("auto"):
-        yield
+    with a_mac(checked=False) as run, sk.policy("auto"):
+        yield run
 
 
-@pytest.mark.usefixtures("kit_pays")
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe"])
-def test_a_repeated_call_follows_every_change(name):
+def test_a_repeated_call_follows_every_change(name, kit_pays):
     stock = block(name)
     sk.patch(module := copy.deepcopy(stock))
     parent, first = first_layer(stock)
     shape = (1, 1, parent[first].weight.shape[-1])
     module(normal(shape, mx.float32))
-    with mock.patch.object(shortcuts, "run", wraps=shortcuts.run) as cut:
-        x = normal(shape, mx.float32, 1)
-        assert distance(module(x), stock(x)) < 1e-5 and cut.call_count >= 2
+    with mock.patch.object(guards.Guarded, "find", side_effect=AssertionError):
+        x, before = normal(shape, mx.float32, 1), len(kit_pays.launches)
+        assert distance(module(x), stock(x)) < 1e-5 and len(kit_pays.launches) >= before + 2
     for change in (doubled, biased, quantized if name != "llama" else adapted):
         change(stock), change(module)
         for _ in range(2):

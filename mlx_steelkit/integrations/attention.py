@@ -1,94 +1,157 @@
-"""Attention in models.
+"""Modules that call one of three attention functions by a global name.
 
-Most models call one of three functions by a global name. Their modules keep their own code, and
-only those names are bound afresh, in a copy of its globals. Gemma 2 and latent attention write
-their scores out, so they get new code.
+They keep their own code, which runs with a live view of its globals. The view gives the kit's
+version of a function while the name means the library's own, and anything else as it is.
 """
 
 import functools
-import inspect
-import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_steelkit.integrations import masks
-from mlx_steelkit.integrations.classes import (
-    Change,
-    Method,
-    Unfamiliar,
-    original_class,
-    require_inherited,
-    stock_class,
-)
+from mlx_steelkit.integrations.bytecode import summary
+from mlx_steelkit.integrations.classes import Change, Method, Patched, original_class
+from mlx_steelkit.integrations.guards import Guard, Guarded, Unfamiliar
 from mlx_steelkit.integrations.hedging import decline, has_declined, is_allowed, pays
+from mlx_steelkit.integrations.library import is_own, is_unmodified, require_unmodified
 from mlx_steelkit.ops.attention import Cache, scaled_dot_product_attention
 from mlx_steelkit.ops.weights import Quantized
-from mlx_steelkit.tracer.captures import names_used_by
 
-_ATTEND, _MASK = "scaled_dot_product_attention", "create_attention_mask"
-_BASE = "mlx_lm.models.base"
-# The release whose code the two rewritten classes were checked against.
-_KNOWN_RELEASE = "0.32."
+ATTEND, _MASK = "scaled_dot_product_attention", "create_attention_mask"
+# Python reads these from a function's globals without asking the view.
+_DUNDERS = ("__builtins__", "__file__", "__name__", "__package__", "__spec__")
 
 
 def change_for(module: nn.Module) -> Change | None:
-    original = original_class(module)
-    for path, name, text, method in (
-        ("gemma2", "Attention", "attention with a softcap", _softcapped),
-        ("deepseek_v3", "DeepseekV3Attention", "latent attention", _latent),
-    ):
-        if isinstance(module, stock := stock_class(f"mlx_lm.models.{path}", name)):
-            require_inherited(module, stock, "__call__")
-            if not sys.modules["mlx_lm"].__version__.startswith(_KNOWN_RELEASE):
-                raise Unfamiliar(f"its code is known only in mlx-lm {_KNOWN_RELEASE}x")
-            return Change(text, {"__call__": _unless_stock(method, stock.__call__)})
-    return _rebinding(original)
-
-
-@functools.cache
-def _rebinding(original: type) -> Change | None:
-    methods, texts = {}, set()
-    for name in dir(original):
-        method = inspect.getattr_static(original, name)
-        if inspect.isfunction(method) and (found := _replacements(method)):
-            methods[name] = _rebound(method, found)
-            texts |= {"attention masks" if each == _MASK else "attention" for each in found}
+    original, methods, texts, reasons = original_class(module), {}, set(), []
+    for name, method, used in _candidates(original):
+        try:
+            texts |= {_text(method, each) for each in used}
+        except Unfamiliar as why:
+            reasons += [why] * (used != {_MASK})
+            continue
+        methods[name] = _rebound(original, name, method, used)
+    if reasons and "attention" not in texts:
+        raise reasons[0]
     return Change(" and ".join(sorted(texts)), methods) if methods else None
 
 
-def _replacements(method: types.FunctionType) -> dict[str, Any]:
-    names, scope, base = names_used_by(method), method.__globals__, sys.modules.get(_BASE)
-    found: dict[str, Any] = {
-        name: ours
-        for name, ours in ((_ATTEND, _attend), (_MASK, masks.create_attention_mask))
-        if name in names and base and scope.get(name) is getattr(base, name)
-    }
-    if {"mx", "fast", _ATTEND} <= names and scope.get("mx") is mx:
-        fast = types.SimpleNamespace(**vars(mx.fast) | {_ATTEND: _drop_in})
-        found["mx"] = types.SimpleNamespace(**vars(mx) | {"fast": fast})
+def _candidates(cls: type) -> list[tuple[str, Any, set[str]]]:
+    """Its methods that name one of the functions, each with the globals that lead there."""
+    members = {name: x for base in reversed(cls.__mro__) for name, x in vars(base).items()}
+    found = []
+    for name, method in members.items():
+        if type(method) is types.FunctionType and name != "__init__":
+            code = summary(method.__code__)
+            used = {ATTEND, _MASK} & {*code.globals} & method.__globals__.keys()
+            if {"mx", "fast", ATTEND} <= code.names and method.__globals__.get("mx") is mx:
+                used.add("mx")
+            if used:
+                found.append((name, method, used))
     return found
 
 
-def _rebound(method: types.FunctionType, names: dict[str, Any]) -> Method:
-    scope = method.__globals__ | names
-    copy = types.FunctionType(method.__code__, scope, None, method.__defaults__, method.__closure__)
-    copy.__kwdefaults__ = method.__kwdefaults__
-    return copy
+def _text(method: types.FunctionType, name: str) -> str:
+    if summary(method.__code__).needs_real_globals:
+        raise Unfamiliar("its code assigns a global, or looks one up by its name")
+    value = getattr(mx.fast, ATTEND) if name == "mx" else method.__globals__[name]
+    guard = Guard(value)
+    require_unmodified(guard, guard.root, _MASK if name == _MASK else ATTEND)
+    if not _replacement(_MASK if name == _MASK else ATTEND, guard):
+        raise Unfamiliar(f"its {name} is not the one that the kit knows")
+    return "attention masks" if name == _MASK else "attention"
 
 
-def _drop_in(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
+def _replacement(name: str, guard: Guard) -> Callable[..., Any] | None:
+    """Knows a function by its own code. What that reaches is vetted only if the kit is to run."""
+    own = guard.fix(guard.root)
+    if is_python := type(own) is types.FunctionType:
+        guard.fix(guard.read("{}.__code__", own))
+    if not is_own(own, name):
+        return None
+    if not is_python:
+        return functools.partial(_drop_in, own)
+    if own.__globals__["__name__"] != "mlx_lm.models.base":
+        return None
+    return functools.partial(_attend if name == ATTEND else masks.create_attention_mask, own)
+
+
+def _swapping(name: str) -> Callable[[Any], Any]:
+    replacements = Guarded(functools.partial(_replacement, name))
+    return lambda function: replacements(function) or function
+
+
+class _ModuleView:
+    """A module as it is now, but for one of its attributes."""
+
+    def __init__(self, module: Any, name: str, swap: Callable[[Any], Any]) -> None:
+        object.__setattr__(self, "parts", (module, name, swap))
+
+    def __getattribute__(self, name: str) -> Any:
+        module, swapped, swap = object.__getattribute__(self, "parts")
+        return swap(getattr(module, name)) if name == swapped else getattr(module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(object.__getattribute__(self, "parts")[0], name, value)
+
+
+def _viewing(module: Any, name: str, swap: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    view = _ModuleView(module, name, swap)
+    return lambda value: view if value is module else value
+
+
+_SWAPS = {ATTEND: _swapping(ATTEND), _MASK: _swapping(_MASK)}
+_SWAPS["mx"] = _viewing(mx, "fast", _viewing(mx.fast, ATTEND, _swapping(ATTEND)))
+
+
+def _rebound(original: type, name: str, method: types.FunctionType, used: set[str]) -> Method:
+    scope, swaps = method.__globals__, {each: _SWAPS[each] for each in used}
+
+    class View(dict[str, Any]):
+        def __missing__(self, name: str) -> Any:
+            return swaps[name](scope[name]) if name in swaps else scope[name]
+
+    view = View({each: scope[each] for each in _DUNDERS if each in scope})
+    code, defaults, named = method.__code__, method.__defaults__, method.__kwdefaults__
+    copy = types.FunctionType(code, view, None, defaults, method.__closure__)
+    copy.__kwdefaults__ = named
+
+    @functools.wraps(method)
+    def rebound(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            getattr(original, name) is method
+            and method.__code__ is code
+            and method.__defaults__ is defaults
+            and method.__kwdefaults__ is named
+        ):
+            return copy(self, *args, **kwargs)
+        return getattr(super(Patched, self), name)(*args, **kwargs)
+
+    return rebound
+
+
+def _drop_in(own: Callable[..., mx.array], q: Any, k: Any, v: Any, **options: Any) -> mx.array:
     def kit() -> mx.array:
         return scaled_dot_product_attention(q, k, v, **options)
 
-    if q.ndim == k.ndim == 4 and pays(q, _speed_key(k, options.get("mask")), kit, q.shape[2]):
+    is_usual = _are_usual(q, k, v, options.get("scale"))
+    if is_usual and pays(q, _speed_key(k, options.get("mask")), kit, q.shape[2]):
         return kit()
-    return mx.fast.scaled_dot_product_attention(q, k, v, **options)
+    return own(q, k, v, **options)
+
+
+def _are_usual(q: Any, k: Any, v: Any, scale: Any) -> bool:
+    """MLX converts some other arguments, and is the one to say what is wrong with the rest."""
+    are_arrays = type(q) is type(k) is type(v) is mx.array
+    return are_arrays and q.ndim == k.ndim == 4 and isinstance(scale, float | int)
 
 
 def _attend(
+    helper: Callable[..., mx.array],
     queries: mx.array,
     keys: Any,
     values: Any,
@@ -97,18 +160,32 @@ def _attend(
     mask: Any,
     sinks: mx.array | None = None,
 ) -> mx.array:
-    """In place of mlx-lm's helper."""
+    """In place of `helper`, which is mlx-lm's own."""
     if hasattr(cache, "bits"):  # where the helper stores the scores, and refuses sinks
-        if is_allowed() or sinks is not None:
-            return _over_cache(queries, keys, values, cache, mask, scale=scale, sinks=sinks)
-    elif not has_declined(sizes := (queries.size, (keys.size - 1).bit_length(), type(mask))):
+        is_wanted = is_allowed() or sinks is not None
+        if is_wanted and _are_coded(queries, keys, values, scale, mask) and is_unmodified(helper):
+            result = over_cache(queries, keys, values, cache, mask, scale=scale, sinks=sinks)
+            if sinks is None:
+                queries *= scale  # as the helper does to its caller's array; it stays lazy
+            return result
+    elif _are_usual(queries, keys, values, scale) and not has_declined(
+        sizes := (queries.size, (keys.size - 1).bit_length(), type(mask))
+    ):
         kit = functools.partial(
-            _over_cache, queries, keys, values, cache, mask, scale=scale, sinks=sinks
+            over_cache, queries, keys, values, cache, mask, scale=scale, sinks=sinks
         )
-        if pays(queries, _speed_key(keys, mask), kit, queries.shape[2]):
+        if not pays(queries, _speed_key(keys, mask), kit, queries.shape[2]):
+            decline(sizes)
+        elif is_unmodified(helper):
             return kit()
-        decline(sizes)
-    return getattr(sys.modules[_BASE], _ATTEND)(queries, keys, values, cache, scale, mask, sinks)
+    return helper(queries, keys, values, cache, scale, mask, sinks)
+
+
+def _are_coded(q: mx.array, k: Any, v: Any, scale: Any, mask: Any) -> bool:
+    if not all(isinstance(x, tuple | list) and len(x) == 3 for x in (k, v)):
+        return False
+    is_usual = _are_usual(q, k[0], v[0], scale) and masks.is_usual(mask, q.dtype)
+    return is_usual and q.shape[0] == k[0].shape[0]
 
 
 def _speed_key(keys: mx.array, mask: Any) -> tuple[Any, ...]:
@@ -122,64 +199,8 @@ def _stored(x: Any, cache: Any) -> Cache:
     )
 
 
-def _dense(x: Any, cache: Any) -> mx.array:
-    if isinstance(x, mx.array):
-        return x
-    return mx.dequantize(x[0], x[1], x[2], cache.group_size, cache.bits)
-
-
-def _over_cache(q: mx.array, k: Any, v: Any, cache: Any, mask: Any, **options: Any) -> mx.array:
+def over_cache(q: mx.array, k: Any, v: Any, cache: Any, mask: Any, **options: Any) -> mx.array:
+    """The kit's op, on what a cache of mlx-lm's returned."""
     keys = (k if isinstance(k, mx.array) else k[0]).shape[2]
     options |= masks.keywords(mask, q.shape[2], keys)
     return scaled_dot_product_attention(q, _stored(k, cache), _stored(v, cache), **options)
-
-
-def _unless_stock(kit: Method, own: Method) -> Method:
-    def method(self: Any, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        return (kit if is_allowed() else own)(self, x, mask, cache)
-
-    return method
-
-
-def _by_head(x: mx.array, heads: int) -> mx.array:
-    return mx.unflatten(x, 2, (heads, -1)).swapaxes(1, 2)
-
-
-def _by_token(x: mx.array) -> mx.array:
-    return x.swapaxes(1, 2).flatten(2)
-
-
-def _softcapped(layer: Any, x: mx.array, mask: Any, cache: Any) -> mx.array:
-    offset = 0 if cache is None else cache.offset
-    q = layer.rope(_by_head(layer.q_proj(x), layer.n_heads), offset=offset)
-    k = layer.rope(_by_head(layer.k_proj(x), layer.n_kv_heads), offset=offset)
-    v = _by_head(layer.v_proj(x), layer.n_kv_heads)
-    if cache is not None:
-        k, v = cache.update_and_fetch(k, v)
-    options = {"scale": layer.scale, "softcap": layer.attn_logit_softcapping}
-    return layer.o_proj(_by_token(_over_cache(q, k, v, cache, mask, **options)))
-
-
-def _latent(layer: Any, x: mx.array, mask: Any, cache: Any) -> mx.array:
-    """The rotary dims are `qk_extra`, so their scores are never stored."""
-    offset = 0 if cache is None else cache.offset
-    if layer.q_lora_rank is None:
-        q = layer.q_proj(x)
-    else:
-        q = layer.q_b_proj(layer.q_a_layernorm(layer.q_a_proj(x)))
-    q, q_rotary = mx.split(_by_head(q, layer.num_heads), [layer.qk_nope_head_dim], 3)
-    latent, k_rotary = mx.split(_by_head(layer.kv_a_proj_with_mqa(x), 1), [layer.kv_lora_rank], 3)
-    latent, k_rotary = layer.kv_a_layernorm(latent), layer.rope(k_rotary, offset)
-    if cache is not None:
-        latent, k_rotary = cache.update_and_fetch(latent, k_rotary)
-
-    rotary = layer.rope(q_rotary, offset), _dense(k_rotary, cache)
-    attend = functools.partial(
-        _over_cache, cache=cache, mask=mask, scale=layer.scale, qk_extra=rotary
-    )
-    if x.shape[1] == 1:  # the heads' projections move to the query's side, and share the cache
-        result = layer.unembed_out(attend(layer.embed_q(q), latent, latent))
-    else:
-        latent = _dense(latent, cache)
-        result = attend(q, layer.embed_q(latent, transpose=False), layer.unembed_out(latent))
-    return layer.o_proj(_by_token(result))

@@ -5,20 +5,16 @@ microseconds. So under "auto" a call of a few rows runs the module's own code, u
 found that the kit saves more than that.
 """
 
-import inspect
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.integrations.classes import DECLINED, LAST, Method
+from mlx_steelkit.integrations.classes import DECLINED, LAST, Method, Patched
+from mlx_steelkit.integrations.guards import Guarded
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.context import Route, current_route, explain
-
-Attempt = Callable[..., mx.array | None]
-# From a module, and a call's arguments after `x`.
-Shortener = Callable[..., Attempt | None]
 
 FEW_ROWS = 32
 # What an op must save. Among ops this short the host sets the pace, and time on the GPU is free.
@@ -26,6 +22,7 @@ _SHORT_US = 100.0
 _PRICE_US, _SHORT_PRICE_US = 8.0, 80.0
 _MAX_KNOWN = 4096
 _AUTO = Route("auto")
+_ABSENT = object()
 
 _known: dict[Hashable, bool] = {}
 _declined: set[Hashable] = set()
@@ -76,40 +73,56 @@ def decline(key: tuple[object, ...]) -> None:
         _declined.add(key)
 
 
-def unless_declined(own: Method, attempt: Attempt, shorten: Shortener | None = None) -> Method:
-    """`attempt` gives the kit's result, or None to have the module's own method run.
+class Replacement(NamedTuple):
+    """Both take what a guard holds, and then a call's arguments."""
 
-    Even asking takes microseconds. So a module remembers the size that it last declined, and for
-    its last kit call the short cut that `shorten` made, which gives None once it no longer applies.
+    run: Callable[..., mx.array | None]  # it may still decline, with None
+    pays: Callable[..., bool] = lambda *_, **__: True
+
+
+def replacing(original: type, name: str, decide: Callable[..., Replacement]) -> Method:
+    """A method that runs what `decide(guard, *args, **kwargs)` gave, while that guard holds.
+
+    Otherwise it runs the method that the module would have had. Even asking takes microseconds, so
+    a module remembers the size that it last declined, and the case that last paid.
     """
-    name = own.__code__.co_varnames[1]
+    cases, own = Guarded(decide), getattr(original, name)
 
-    def method(self: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> mx.array:
-        if x is None and name in kwargs:
-            x = kwargs.pop(name)
-        if not isinstance(x, mx.array) or (
-            x.size == self._steelkit_declined and current_route() == _AUTO
-        ):
-            return own(self, x, *args, **kwargs)
-        call = x.shape, x.dtype, current_route()
-        last, again = self._steelkit_last
-        if call == last and (result := again(self, x, *args, **kwargs)) is not None:
+    def attempt(self: Any, x: mx.array, args: Any, kwargs: dict[str, Any]) -> mx.array | None:
+        route = current_route()
+        key: Hashable = x.shape, x.dtype
+        if kwargs or len(args) > 1:
+            key = (*kwargs, *map(_described, (*args, *kwargs.values())))
+        last, case = self._steelkit_last
+        if route == _AUTO and key == last and (held := case.holds(self)):
+            return case.result.run(held, *args, **kwargs)
+        if not is_allowed():
+            return None
+        case, held = cases.find(self, key, *args, **kwargs)
+        if case.result and case.result.pays(held, *args, **kwargs):
+            if route == _AUTO:
+                vars(self)[LAST] = key, case
+            return case.result.run(held, *args, **kwargs)
+        if route == _AUTO and _rows(x) <= FEW_ROWS:
+            vars(self)[DECLINED] = x.size
+        return None
+
+    def method(self: Any, x: Any = _ABSENT, /, *args: Any, **kwargs: Any) -> Any:
+        if type(x) is mx.array and x.size == self._steelkit_declined and current_route() == _AUTO:
+            if getattr(original, name) is own:  # super() and *args would take as long as the rest
+                return own(self, x, *args, **kwargs) if args or kwargs else own(self, x)
+            return getattr(super(Patched, self), name)(x, *args, **kwargs)
+        args = args if x is _ABSENT else (x, *args)
+        x = args[0] if args else next(iter(kwargs.values()), None)
+        if type(x) is mx.array and (result := attempt(self, x, args, kwargs)) is not None:
             return result
-        if (result := attempt(self, x, *args, **kwargs)) is None:
-            if call[2] == _AUTO and _rows(x) <= FEW_ROWS:
-                vars(self)[DECLINED] = x.size
-            return own(self, x, *args, **kwargs)
-        if shorten and call[2] == _AUTO and (again := shorten(self, *args, **kwargs)):
-            vars(self)[LAST] = call, again
-        return result
+        return getattr(super(Patched, self), name)(*args, **kwargs)
 
-    def of_one(self: Any, x: Any) -> mx.array:
-        """Passing `*args` on would take as long as all the rest."""
-        if getattr(x, "size", None) == self._steelkit_declined and current_route() == _AUTO:
-            return own(self, x)
-        return method(self, x)
+    return method
 
-    return of_one if list(inspect.signature(own).parameters)[1:] == ["x"] else method
+
+def _described(x: Any) -> object:
+    return (x.shape, x.dtype) if type(x) is mx.array else type(x)
 
 
 def _rows(x: mx.array) -> int:

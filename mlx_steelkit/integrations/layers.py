@@ -1,171 +1,240 @@
 """Layers that are one product: linears, tied heads, experts' linears, shards and LoRA."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.nn.layers.distributed import sum_gradients
+from mlx.nn.layers import distributed
 
-from mlx_steelkit.integrations import shortcuts
-from mlx_steelkit.integrations.classes import (
-    Change,
-    Method,
-    Unfamiliar,
-    original_class,
-    require_inherited,
-    stock_class,
-)
-from mlx_steelkit.integrations.hedging import Attempt, Shortener, is_allowed, pays, unless_declined
-from mlx_steelkit.ops.fused import Epilogue
-from mlx_steelkit.ops.layers import LoRA, Weight, linear, linear_call
-from mlx_steelkit.ops.weights import Quantized
+from mlx_steelkit.integrations import lookups
+from mlx_steelkit.integrations.bytecode import summary
+from mlx_steelkit.integrations.classes import Change, original_class
+from mlx_steelkit.integrations.guards import Guard, Held, Read, Unfamiliar
+from mlx_steelkit.integrations.hedging import Replacement, pays, replacing
+from mlx_steelkit.integrations.library import stock_class
+from mlx_steelkit.ops.fused import Epilogue, run
+from mlx_steelkit.ops.layers import LoRA, Weight, gated_call, linear, linear_call
+from mlx_steelkit.ops.weights import Quantized, format_of
 
-_LINEAR = (nn.Linear, nn.QuantizedLinear)
-_SCATTERING = (nn.AllToShardedLinear, nn.QuantizedAllToShardedLinear)
-_GATHERING = (nn.ShardedToAllLinear, nn.QuantizedShardedToAllLinear)
-
-
-def _expert_classes() -> tuple[type, ...]:
-    names = ("SwitchLinear", "QuantizedSwitchLinear")
-    return tuple(stock_class("mlx_lm.models.switch_layers", name) for name in names)
+_SWITCH = "mlx_lm.models.switch_layers"
+# For each of a call's roles: which of its layers has the array, and under what name.
+_ROLES = {"b": (0, "weight"), "c": (0, "bias"), "up": (1, "weight"), "up_bias": (1, "bias")} | {
+    f"{side}_{part}": (layer, name)
+    for layer, side in enumerate(("b", "up"))
+    for part, name in (("scales", "scales"), ("biases", "biases"), ("global", "global_scale"))
+}
 
 
-def _lora_class() -> Any:
-    return stock_class("mlx_lm.tuner.lora", "LoRALinear")
-
-
-def weight_of(layer: Any) -> Weight:
-    return Quantized.from_module(layer) if "scales" in layer else layer["weight"]
-
-
-def kind_of(layer: object) -> str | None:
-    """What it is known to compute."""
-    return _kind_of(original_class(layer))
-
-
-@functools.lru_cache(maxsize=256)
-def _kind_of(original: type) -> str | None:
+def kind_of(layer: object) -> tuple[str, Any]:
+    """What a layer of its class computes, and the library's class that says so. Or ("", None)."""
     kinds = {
-        "linear": _LINEAR,
-        "scattering": _SCATTERING,
-        "gathering": _GATHERING,
-        "experts": _expert_classes(),
-        "lora": (_lora_class(),),
+        "linear": (nn.Linear, nn.QuantizedLinear),
+        "head": (nn.Embedding, nn.QuantizedEmbedding),
+        "scattering": (nn.AllToShardedLinear, nn.QuantizedAllToShardedLinear),
+        "gathering": (nn.ShardedToAllLinear, nn.QuantizedShardedToAllLinear),
+        "experts": [stock_class(_SWITCH, x) for x in ("SwitchLinear", "QuantizedSwitchLinear")],
+        "lora": (stock_class("mlx_lm.tuner.lora", "LoRALinear"),),
     }
-    for kind, classes in kinds.items():
-        if any(issubclass(original, x) and original.__call__ is x.__call__ for x in classes):
-            return kind
-    return None
+    found = ((kind, x) for kind, classes in kinds.items() for x in classes if isinstance(layer, x))
+    return next(found, ("", None))
 
 
 class Projection(NamedTuple):
-    """A layer's product, which its parent may fuse."""
+    """A layer that is known to be one product. Its parts are found in what its guard holds."""
 
-    base: Any
-    adapter: Any = None
-    group: mx.distributed.Group | None = None  # that shares out the outputs
+    kind: str
+    places: dict[str, int]  # of its arrays, and of any adapter or group
+    coding: tuple[Any, ...]  # group_size, bits and mode, if it is quantized
+    arrays: dict[str, int]  # the places of the product's own
 
-    @staticmethod
-    def of(layer: Any) -> "Projection | None":
-        kind = kind_of(layer)
-        if kind == "lora":
-            is_plain = kind_of(layer["linear"]) == "linear"
-            return Projection(layer["linear"], layer) if is_plain else None
-        if kind == "scattering":
-            return Projection(layer, group=layer.group)
-        return Projection(layer) if kind == "linear" else None
+    def get(self, held: Held, name: str) -> Any:
+        return held[self.places[name]] if name in self.places else None
 
-    @property
-    def format(self) -> tuple[object, ...]:
-        """Projections that agree in this can share a kernel."""
-        base = self.base
-        coding = (base.mode, base.bits, base.group_size) if "scales" in base else ()
-        return (base["weight"].shape, self.group, *coding)
+    def weight(self, held: Held) -> Weight:
+        if not self.coding:
+            return self.get(held, "weight")
+        parts = [self.get(held, name) for name in ("weight", "scales", "biases")]
+        return Quantized._make((*parts, *self.coding, self.get(held, "global_scale")))
 
-    def received(self, x: mx.array) -> mx.array:
-        return x if self.group is None else sum_gradients(self.group)(x)
+    def received(self, held: Held, x: mx.array) -> mx.array:
+        is_shared = self.kind == "scattering"
+        return distributed.sum_gradients(self.get(held, "group"))(x) if is_shared else x
 
-    def lora(self, x: mx.array) -> LoRA | None:
-        if (adapter := self.adapter) is None:
+    def lora(self, held: Held, x: mx.array) -> LoRA | None:
+        if self.kind != "lora":
             return None
-        return adapter.scale * (adapter.dropout(x) @ adapter["lora_a"]), adapter["lora_b"]
+        dropout, a, b, scale = (self.get(held, name) for name in _ADAPTER)
+        return scale * (dropout(x) @ a), b
+
+    def result(self, guard: Guard, x: mx.array) -> mx.array:
+        """A lazy array with the shape and dtype of what the layer gives for `x`."""
+        dtype = x.dtype
+        for name, place in self.arrays.items():
+            array = guard.held_read(place)
+            guard.test("{}.dtype == {}", array, array.value.dtype)
+            is_code = self.coding and (name == "weight" or array.value.dtype == mx.uint8)
+            if not is_code and name != "global_scale":
+                dtype = mx.result_type(dtype, array.value.dtype)
+        weight = guard.held_read(self.places["weight"])
+        guard.test("{}.shape == {}", weight, weight.value.shape)
+        return mx.zeros((*x.shape[:-1], weight.value.shape[-2]), dtype)
+
+
+_ADAPTER = ("dropout", "lora_a", "lora_b", "scale")
+
+
+def projection_of(guard: Guard, layer: Read, method: str = "__call__") -> Projection:
+    """Guards all that the layer's method reads. Raises Unfamiliar."""
+    cls = guard.kind(layer)
+    kind, stock = kind_of(layer.value)
+    if not kind or (kind == "head") != (method == "as_linear"):
+        raise Unfamiliar(f"{cls.__name__} is no linear layer that the kit knows")
+    code = lookups.require_stock_method(guard, layer, stock, method).__code__
+    if kind == "lora":
+        return _adapted(guard, layer)
+
+    # Only the library's own code says which entries count: a subclass may add any.
+    names = summary(code).names
+    is_quantized = "group_size" in names
+    for each in ("__getitem__", "__contains__", *["get"] * is_quantized):
+        lookups.require_builtin(guard, layer, each)
+    items = ["weight", *["scales", "biases"] * is_quantized, *["bias"] * (kind != "head")]
+    reads = {x: guard.read(f"{{}}[{x!r}]", layer) for x in items if _has(guard, layer, x)}
+    reads |= {
+        x: lookups.attribute(guard, layer, x) for x in ("weight", "global_scale") if x in names
+    }
+    arrays = {
+        name: guard.hold(_array(guard, read, name))
+        for name, read in reads.items()
+        if name not in ("biases", "global_scale") or not guard.test("{} is None", read)
+    }
+    if "weight" not in arrays or ("scales" in arrays) != is_quantized:
+        raise Unfamiliar("it lacks a parameter")
+    if not guard.test(f"{{}}.ndim == {2 + (kind == 'experts')}", reads["weight"]) or (
+        "bias" in reads
+        and not guard.test("{}.shape == {}.shape[:-1]", reads["bias"], reads["weight"])
+    ):
+        raise Unfamiliar("its parameters have unusual shapes")
+
+    places = dict(arrays)
+    if "group" in names:
+        places["group"] = guard.hold(lookups.attribute(guard, layer, "group"))
+    return Projection(kind, places, _coding(guard, layer) if is_quantized else (), arrays)
+
+
+def _has(guard: Guard, layer: Read, name: str) -> bool:
+    return guard.test(f"{name!r} in {{}}", layer)
+
+
+def _array(guard: Guard, read: Read, name: str) -> Read:
+    if guard.kind(read) is not mx.array:
+        raise Unfamiliar(f"its {name} is not an array")
+    return read
+
+
+def _coding(guard: Guard, layer: Read) -> tuple[Any, ...]:
+    names = ("group_size", "bits", "mode")
+    group_size, bits, mode = (guard.fix(lookups.attribute(guard, layer, x)) for x in names)
+    try:
+        found = format_of("patch", mode, bits, group_size)
+    except ValueError:
+        raise Unfamiliar("the kit does not know its format") from None
+    return found.group, found.bits, found.mode
+
+
+def _adapted(guard: Guard, layer: Read) -> Projection:
+    base = projection_of(guard, lookups.attribute(guard, layer, "linear"))
+    reads = dropout, a, b, scale = [lookups.attribute(guard, layer, name) for name in _ADAPTER]
+    # The dropout does run, but before the base layer and not after it.
+    lookups.require_stock_method(guard, dropout, nn.Dropout, "__call__")
+    factors = _array(guard, a, "lora_a"), _array(guard, b, "lora_b")
+    weight = guard.held_read(base.places["weight"])
+    is_usual = guard.test("{}.ndim == 2 and {}.shape[1:] == {}.shape[:1]", *factors, weight)
+    if base.kind != "linear" or guard.kind(scale) not in (int, float) or not is_usual:
+        raise Unfamiliar("it is no usual adapter on a linear layer")
+    places = dict(zip(_ADAPTER, map(guard.hold, reads), strict=True))
+    return base._replace(kind="lora", places=base.places | places)
+
+
+def product_of(
+    guard: Guard,
+    layers: Sequence[Projection],
+    function: Epilogue | None = None,
+    indices: mx.array | None = None,
+) -> Callable[..., mx.array]:
+    """`linear` of one layer or `gated_linear` of two, with their arguments already worked out.
+
+    The result takes what the guard holds, `x`, and any unsorted indices. It applies no adapter.
+    """
+    held = guard.held
+    sides = [(each.weight(held), each.get(held, "bias"), None) for each in layers]
+    if len(sides) == 1:
+        call, _ = linear_call(*sides[0], indices, False)
+    else:
+        call, _ = gated_call(sides[0], sides[1], indices, False)
+    roles = [_ROLES.get(role) for role in call.roles[1:]]
+    places = [role and layers[role[0]].places[role[1]] for role in roles]
+
+    def product(held: Held, x: mx.array, indices: Any = None) -> mx.array:
+        arrays = [held[place] if place else indices for place in places]
+        return run(call, [x, *arrays], function, (), None)
+
+    return product
 
 
 def change_for(module: nn.Module) -> Change | None:
     if isinstance(module, nn.QQLinear):
         raise Unfamiliar("the kit has no kernel for quantized activations")
-    rules: tuple[tuple[tuple[type, ...], str, Any], ...] = (
-        (_LINEAR, "__call__", _linear),
-        ((nn.Embedding, nn.QuantizedEmbedding), "as_linear", _linear),
-        (_SCATTERING, "__call__", _scattering),
-        (_GATHERING, "__call__", _gathering),
-        (_expert_classes(), "__call__", _experts),
-        ((_lora_class(),), "__call__", _adapted),
+    kind, stock = kind_of(module)
+    if not kind:
+        return None
+    name = "as_linear" if kind == "head" else "__call__"
+    guard = Guard(module)
+    projection_of(guard, guard.root, name)
+    method = replacing(original_class(module), name, functools.partial(_decide, name))
+    return Change(f"{stock.__name__}.{name}", {name: method})
+
+
+def _decide(name: str, guard: Guard, /, *args: Any, **kwargs: Any) -> Replacement:
+    layer = projection_of(guard, guard.root, name)
+    if layer.kind == "experts":
+        return _experts(layer)
+    if layer.kind == "lora":  # asking whether it pays would run its dropout again
+        return Replacement(functools.partial(_with_adapter, layer))
+    weight = layer.places["weight"]
+    product = _sharded(layer) if "group" in layer.places else product_of(guard, [layer])
+    return Replacement(
+        product,
+        lambda held, x: pays(x, held[weight].shape, lambda: product(held, x)),
     )
-    for classes, name, replace in rules:
-        for stock in classes:
-            if isinstance(module, stock):
-                require_inherited(module, stock, name)
-                return Change(f"{stock.__name__}.{name}", {name: replace(getattr(stock, name))})
-    return None
 
 
-def _hedged(kit: Method, shorten: Shortener | None = None) -> Method:
-    """Makes the replacement for a layer's own method, which runs when the kit does not pay."""
+def _sharded(layer: Projection) -> Callable[..., mx.array]:
+    def product(held: Held, x: mx.array) -> mx.array:
+        w, bias = layer.weight(held), layer.get(held, "bias")
+        if layer.kind == "scattering":
+            return linear(layer.received(held, x), w, bias)
+        y = mx.distributed.all_sum(linear(x, w), group=layer.get(held, "group"))
+        return y if bias is None else y + bias
 
-    def attempt(layer: Any, x: mx.array) -> mx.array | None:
-        return kit(layer, x) if pays(x, layer["weight"].shape, lambda: kit(layer, x)) else None
-
-    return functools.partial(unless_declined, attempt=attempt, shorten=shorten)
-
-
-def shortcut_of(
-    layer: Any, indices: mx.array | None = None, function: Epilogue | None = None
-) -> Callable[..., mx.array]:
-    call, _ = linear_call(weight_of(layer), layer.get("bias"), None, indices, False)
-    return shortcuts.product(call, function)
+    return product
 
 
-def _shortened(layer: Any) -> Attempt:
-    is_unchanged, product = shortcuts.unchanged(layer), shortcut_of(layer)
-    return lambda layer, x: product(x, (layer,)) if is_unchanged(layer) else None
+def _experts(layer: Projection) -> Replacement:
+    def product(held: Held, x: mx.array, indices: Any, sorted_indices: bool = False) -> mx.array:
+        w, bias = layer.weight(held), layer.get(held, "bias")
+        return linear(x, w, bias, indices=indices, sorted_indices=sorted_indices)
+
+    def is_worth(held: Held, x: mx.array, indices: Any, sorted_indices: bool = False) -> bool:
+        if type(indices) is not mx.array:
+            return False
+        key = layer.get(held, "weight").shape, indices.shape
+        return pays(x, key, lambda: product(held, x, indices, sorted_indices))
+
+    return Replacement(product, is_worth)
 
 
-@functools.partial(_hedged, shorten=_shortened)
-def _linear(layer: Any, x: mx.array) -> mx.array:
-    return linear(x, weight_of(layer), layer.get("bias"))
-
-
-@_hedged
-def _scattering(layer: Any, x: mx.array) -> mx.array:
-    return linear(sum_gradients(layer.group)(x), weight_of(layer), layer.get("bias"))
-
-
-@_hedged
-def _gathering(layer: Any, x: mx.array) -> mx.array:
-    y = mx.distributed.all_sum(linear(x, weight_of(layer)), group=layer.group)
-    return y + layer["bias"] if "bias" in layer else y
-
-
-def _experts(own: Method) -> Method:
-    def attempt(
-        self: Any, x: mx.array, indices: mx.array, sorted_indices: bool = False
-    ) -> mx.array | None:
-        def kit() -> mx.array:
-            routing: dict[str, Any] = {"indices": indices, "sorted_indices": sorted_indices}
-            return linear(x, weight_of(self), self.get("bias"), **routing)
-
-        return kit() if pays(x, (self["weight"].shape, indices.shape), kit) else None
-
-    return unless_declined(own, attempt)
-
-
-def _adapted(own: Method) -> Method:
-    def method(self: Any, x: mx.array) -> mx.array:
-        if (found := Projection.of(self)) is None or not is_allowed():
-            return own(self, x)
-        return linear(x, weight_of(found.base), found.base.get("bias"), lora=found.lora(x))
-
-    return method
+def _with_adapter(layer: Projection, held: Held, x: mx.array) -> mx.array:
+    return linear(x, layer.weight(held), layer.get(held, "bias"), lora=layer.lora(held, x))

@@ -5,6 +5,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_steelkit.integrations import lookups
+from mlx_steelkit.integrations.guards import Guard, Guarded, Unfamiliar
+from mlx_steelkit.integrations.library import is_unmodified, require_unmodified
+
 # Their masks are causal, with the last query at the last key.
 _UNPADDED = ("KVCache", "QuantizedKVCache", "ConcatenateKVCache", "RotatingKVCache")
 
@@ -23,29 +27,54 @@ def _forgetting(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in ("setitem", "iand", "ior", "ixor", "iadd", "isub", "imul"):
-    setattr(Banded, f"__{_name}__", _forgetting(f"__{_name}__"))
+for _name in vars(mx.array):
+    if _name == "__setitem__" or (_name[:3] == "__i" and f"__{_name[3:]}" in vars(mx.array)):
+        setattr(Banded, _name, _forgetting(_name))
+
+
+@Guarded
+def _mask_maker(guard: Guard) -> str:
+    """The class of mlx-lm's whose unmodified `make_mask` a cache has."""
+    bound = lookups.attribute(guard, guard.root, "make_mask")
+    if not guard.test("getattr({}, '__self__', None) is {}", bound, guard.root):
+        raise Unfamiliar("its make_mask is not its own method")
+    function = guard.read("getattr({}, '__func__', None)", bound)
+    name = getattr(function.value, "__qualname__", "").partition(".")[0]
+    require_unmodified(guard, function, f"{name}.make_mask")
+    return name
 
 
 def create_attention_mask(
-    h: mx.array, cache: Any = None, window_size: int | None = None, return_array: bool = False
+    helper: Callable[..., Any],
+    h: mx.array,
+    cache: Any = None,
+    window_size: int | None = None,
+    return_array: bool = False,
 ) -> mx.array | str | None:
-    from mlx_lm.models import base
-
-    mask = base.create_attention_mask(h, cache, window_size, return_array)
-    if not isinstance(mask, mx.array):
+    """`helper` is mlx-lm's own."""
+    mask = helper(h, cache, window_size, return_array)
+    if type(mask) is not mx.array or not is_unmodified(helper):
         return mask
     if cache is not None:
-        kind = type(cache)
-        if kind.__module__ != "mlx_lm.models.cache" or kind.__name__ not in _UNPADDED:
+        if (maker := _mask_maker(cache)) not in _UNPADDED or not cache:
             return mask
-        if kind.__name__ == "RotatingKVCache":
+        if maker == "RotatingKVCache":
             if h.shape[1] == 1:  # its keys are out of order
                 return mask
             window_size = window_size or cache.max_size
+    if window_size is not None and (type(window_size) is not int or window_size < 1):
+        return mask
     banded = Banded(mask)
     banded.window = window_size or -1
     return banded
+
+
+def is_usual(mask: Any, dtype: mx.Dtype) -> bool:
+    """Whether code that writes out the scores of grouped heads reads it as the kit's op does."""
+    if not isinstance(mask, mx.array):
+        return mask is None or mask == "causal"
+    is_for_all_heads = mask.ndim <= 2 or (mask.ndim == 4 and mask.shape[1] == 1)
+    return is_for_all_heads and mask.dtype in (mx.bool_, dtype)
 
 
 def keywords(mask: mx.array | str | None, queries: int, keys: int) -> dict[str, Any]:

@@ -1,152 +1,173 @@
-"""MLPs and mixtures of experts, whose activations join the product before them.
+"""MLPs, whose activations join the products before them."""
 
-A module looks at its layers on every call, and runs its own code if it cannot fuse them.
-"""
-
-from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 
-from mlx_steelkit.integrations import probing, shortcuts
-from mlx_steelkit.integrations.classes import (
-    LEARNT,
-    Change,
-    Method,
-    Unfamiliar,
-    original_class,
-    require_inherited,
-    stock_class,
-)
-from mlx_steelkit.integrations.hedging import Attempt, is_allowed, pays, unless_declined
-from mlx_steelkit.integrations.layers import Projection, kind_of, shortcut_of, weight_of
-from mlx_steelkit.ops.layers import gated_call, gated_linear, linear
-from mlx_steelkit.ops.moe import MIN_ROWS_TO_SORT, moe
+from mlx_steelkit.integrations.activations import Activation, activation_of
+from mlx_steelkit.integrations.classes import Change, original_class
+from mlx_steelkit.integrations.guards import Guard, Held, Read, Unfamiliar
+from mlx_steelkit.integrations.hedging import Replacement, pays, replacing
+from mlx_steelkit.integrations.layers import Projection, kind_of, product_of, projection_of
+from mlx_steelkit.integrations.recording import is_layer, record
+from mlx_steelkit.integrations.tape import Node, Step
+from mlx_steelkit.ops.layers import gated_linear, linear
 from mlx_steelkit.ops.weights import Quantized
 from mlx_steelkit.tracer.tracers import is_followed
 
-Found = TypeVar("Found")
-
-_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj")
+_FIRST = ("linear", "scattering", "lora")
 
 
-class _Learnt(NamedTuple):
-    layers: tuple[str, ...]
-    settings: list[Any]
-    found: Any  # None if it was unfamiliar
+class _MLP(NamedTuple):
+    """`last(activation(*(layer(x) for layer in firsts)))`."""
+
+    firsts: list[Projection]
+    last: int  # its place in what the guard holds
+    activation: Activation
+    is_joined: bool  # the one first layer gives the activation's two arguments, in halves
 
 
 def change_for(module: nn.Module) -> Change | None:
-    own = original_class(module).__call__
-    if isinstance(module, switch := stock_class("mlx_lm.models.switch_layers", "SwitchGLU")):
-        require_inherited(module, switch, "__call__")
-        _learn(module, _expert_activation)
-        return Change("SwitchGLU, as moe", {"__call__": _mixture(own)})
-
-    layers = [x for x in module.values() if probing.is_layer(x)]
-    are_linear = all(kind_of(x) not in (None, "experts") for x in layers)
-    if len(layers) not in (2, 3) or not are_linear or not probing.takes_one_array(module):
+    layers = [x for x in dict.values(module) if is_layer(x)]
+    are_linear = all(kind_of(x)[0] in (*_FIRST, "gathering") for x in layers)
+    if len(layers) not in (2, 3) or not are_linear or not _takes_one_array(module):
         return None
-    wiring = _learn(module, probing.wiring_of)
-    is_gated = wiring.is_joined or len(wiring.firsts) == 2
-    text = "MLP, as gated_linear" if is_gated else "MLP, as linear with an epilogue"
-    return Change(text, {"__call__": _fused(own)})
+    reasons = []
+    for x in likely_inputs(layers):
+        try:
+            found = _understood(Guard(module), x)
+        except Unfamiliar as why:
+            reasons.append(why)
+            continue
+        is_gated = found.is_joined or len(found.firsts) == 2
+        text = "MLP, as gated_linear" if is_gated else "MLP, as linear with an epilogue"
+        return Change(text, {"__call__": replacing(original_class(module), "__call__", _decide)})
+    raise reasons[0]
 
 
-def _learn(module: Any, probe: Callable[[Any], Found]) -> Found:
-    found = probe(module)
-    _remember(module, found)
-    return found
-
-
-def _remember(module: Any, found: Any) -> None:
-    layers = tuple(name for name, x in module.items() if probing.is_layer(x))
-    vars(module)[LEARNT] = _Learnt(layers, probing.settings(module, layers), found)
-
-
-def _recalled(module: Any, probe: Callable[[Any], Found]) -> Found | None:
-    """Probes again if a setting or an activation has changed."""
-    learnt = vars(module).get(LEARNT)
-    if learnt and probing.settings(module, learnt.layers) == learnt.settings:
-        return learnt.found
-    try:
-        return _learn(module, probe)
-    except Unfamiliar:
-        _remember(module, None)
-        return None
-
-
-def _is_learning(module: Any, x: mx.array) -> bool:
-    """A fused activation's gradient repeats its products, which would cost more than it saved."""
-    if not module.training:
+def _takes_one_array(module: nn.Module) -> bool:
+    method = original_class(module).__call__
+    if not inspect.isfunction(method):
         return False
-    return is_followed(x, *dict(tree_flatten(module.trainable_parameters())).values())
+    return method.__code__.co_argcount == len(inspect.signature(method).parameters) == 2
 
 
-def _fused(own: Method) -> Method:
-    def attempt(self: Any, x: mx.array) -> mx.array | None:
-        wiring = _recalled(self, probing.wiring_of)
-        firsts = [Projection.of(self[name]) for name in wiring.firsts] if wiring else [None]
-        gate, up = firsts[0], firsts[-1]
-        if not (wiring and gate and up) or _is_learning(self, x):
-            return None
-        if (format := gate.format) != up.format:
-            return None
+def likely_inputs(layers: Iterable[nn.Module]) -> Iterable[mx.array]:
+    """One for each layer. They serve the report alone: a real call is recorded with its own."""
+    for layer in layers:
+        guard = Guard(layer)
+        found = projection_of(guard, guard.root)
+        arrays = [guard.held[place] for place in found.arrays.values()]
+        floats = [x.dtype for x in arrays if mx.issubdtype(x.dtype, mx.floating)]
+        width = arrays[0].shape[-1] * 32 // (found.coding[1] if found.coding else 32)
+        yield mx.zeros((2, 3, width), next(iter(floats), mx.bfloat16))
 
-        def hidden() -> mx.array:
-            return _hidden(wiring, gate, up, gate.received(x))
 
+def _understood(guard: Guard, /, *args: Any, **kwargs: Any) -> _MLP:
+    if len(args) + len(kwargs) != 1:
+        raise Unfamiliar("it takes more than one array")
+    known: dict[str, Projection] = {}
+
+    def result_of(layer: Read, x: mx.array) -> mx.array:
+        known[layer.name] = projection_of(guard, layer)
+        if known[layer.name].kind == "experts":
+            raise Unfamiliar("it calls experts")
+        return known[layer.name].result(guard, x)
+
+    recording = record(guard, guard.root, args, kwargs, result_of)
+    calls = [step for step in recording.steps if step.is_layer]
+    for name, child in dict.items(guard.root.value):
+        if sum(step.function.value is child for step in calls) > 1:
+            raise Unfamiliar(f"it calls {name} twice")
+    if len(calls) not in (2, 3) or any(step.inputs() != recording.inputs for step in calls[:-1]):
+        raise Unfamiliar("its layers do not all take its input")
+    if calls[-1].outputs != [recording.result]:
+        raise Unfamiliar("it does more after its last layer")
+
+    firsts = [known[step.function.name] for step in calls[:-1]]
+    require_alike(guard, firsts, _FIRST)
+    sums = [step.outputs[0] for step in calls[:-1]]
+    halves = _halves(recording.steps, sums[0]) if len(sums) == 1 else None
+    activation = activation_of(recording, halves or sums, calls[-1].args[0])
+    return _MLP(firsts, guard.hold(calls[-1].function), activation, bool(halves))
+
+
+def require_alike(guard: Guard, layers: list[Projection], kinds: tuple[str, ...]) -> None:
+    """That they can share a kernel. `Projection.result` has guarded their shapes."""
+    held = guard.held
+    formats = {(x.get(held, "weight").shape, x.coding, "group" in x.places) for x in layers}
+    groups = [guard.held_read(x.places["group"]) for x in layers if "group" in x.places]
+    if len(formats) > 1 or (groups and not guard.test("{} is {}", groups[0], groups[-1])):
+        raise Unfamiliar("its first layers differ in shape or format")
+    if any(layer.kind not in kinds for layer in layers):
+        raise Unfamiliar("the kit cannot fuse its first layers")
+
+
+def _halves(steps: list[Step], whole: Node) -> list[Node] | None:
+    """The two halves of its last axis, if the tape takes them."""
+    *rest, width = whole.blank.shape
+    found = {}
+    for step in steps:
+        if step.is_layer or step.inputs() != [whole] or step.inside:
+            continue
+        if width % 2 or any(x.blank.shape != (*rest, width // 2) for x in step.outputs):
+            continue
+        if step.function.__name__ == "split" and len(step.outputs) == 2:
+            return step.outputs
+        if step.function.__name__ == "__getitem__" and type(step.args[1]) is tuple:
+            *others, part = step.args[1]
+            if type(part) is slice and all(x in (..., slice(None)) for x in others):
+                found[range(width)[part]] = step.outputs[0]
+    halves = range(width // 2), range(width // 2, width)
+    return [found[half] for half in halves] if found.keys() >= {*halves} else None
+
+
+def is_learning(held: Held, x: mx.array) -> bool:
+    """A fused activation's gradient repeats its products, which would cost more than it saved."""
+    if not vars(held[0]).get("_training"):
+        return False
+    return is_followed(x, *[each for each in held if type(each) is mx.array])
+
+
+def _decide(guard: Guard, /, *args: Any, **kwargs: Any) -> Replacement:
+    mlp = _understood(guard, *args, **kwargs)
+    kinds, last = {layer.kind for layer in mlp.firsts}, mlp.last
+    is_adapted = "lora" in kinds
+    key = (mlp.firsts[0].get(guard.held, "weight").shape, len(mlp.firsts), mlp.activation.functions)
+    hidden: Callable[[Held, mx.array], mx.array]
+    if kinds == {"linear"} and not mlp.is_joined:
+        hidden = product_of(guard, mlp.firsts, mlp.activation)
+    else:
+        hidden = lambda held, x: _hidden(mlp, held, x)  # noqa: E731
+
+    def run(held: Held, /, *args: mx.array, **kwargs: mx.array) -> mx.array | None:
+        (x,) = args or kwargs.values()
+        return None if is_learning(held, x) else held[last](hidden(held, x))
+
+    def is_worth(held: Held, /, *args: mx.array, **kwargs: mx.array) -> bool:
+        (x,) = args or kwargs.values()
         # Asking would run an adapter's dropout.
-        is_adapted = gate.adapter is not None or up.adapter is not None
-        key = (format[0], wiring.activation)
-        if is_allowed() if is_adapted else pays(x, key, hidden):
-            return self[wiring.last](hidden())
-        return None
+        return not is_learning(held, x) and (is_adapted or pays(x, key, lambda: hidden(held, x)))
 
-    return unless_declined(own, attempt, _shortened)
+    return Replacement(run, is_worth)
 
 
-def _shortcut_of(
-    layers: Sequence[Any], activation: probing.Activation, indices: mx.array | None = None
-) -> Callable[..., mx.array]:
-    if len(layers) == 1:
-        return shortcut_of(layers[0], indices, activation)
-    gate, up = ((weight_of(layer), layer.get("bias"), None) for layer in layers)
-    return shortcuts.product(gated_call(gate, up, indices, False)[0], activation)
-
-
-def _shortened(module: Any) -> Attempt | None:
-    """For plain layers that are not in training, which would have to be asked about each time."""
-    firsts, last, activation, is_joined = vars(module)[LEARNT].found
-    layers = [module[name] for name in firsts]
-    is_unchanged = shortcuts.family_unchanged(module, but=last)
-    if not is_unchanged or module.training or is_joined or set(map(kind_of, layers)) != {"linear"}:
-        return None
-    hidden, gate, up = _shortcut_of(layers, activation), firsts[0], firsts[-1]
-
-    def again(self: Any, x: mx.array) -> mx.array | None:
-        return self[last](hidden(x, (self[gate], self[up]))) if is_unchanged(self) else None
-
-    return again
-
-
-def _hidden(wiring: probing.Wiring, gate: Projection, up: Projection, x: mx.array) -> mx.array:
-    w, bias, lora = weight_of(gate.base), gate.base.get("bias"), gate.lora(x)
-    sides: Iterable[tuple[Any, Any, Any]]
-    if len(wiring.firsts) == 2:
-        sides = (w, bias, lora), (weight_of(up.base), up.base.get("bias"), up.lora(x))
-    elif wiring.is_joined:
+def _hidden(mlp: _MLP, held: Held, x: mx.array) -> mx.array:
+    x = mlp.firsts[0].received(held, x)
+    sides: Any = [(y.weight(held), y.get(held, "bias"), y.lora(held, x)) for y in mlp.firsts]
+    w, bias, lora = sides[0]
+    if mlp.is_joined:
         sides = zip(
             w.split(2) if isinstance(w, Quantized) else mx.split(w, 2),
             [None] * 2 if bias is None else mx.split(bias, 2),
             [None] * 2 if lora is None else [(lora[0], b) for b in mx.split(lora[1], 2, 1)],
             strict=True,
         )
-    else:
-        return linear(x, w, bias, epilogue=wiring.activation, lora=lora)
+    elif len(sides) == 1:
+        return linear(x, w, bias, epilogue=mlp.activation, lora=lora)
     (w_gate, gate_bias, gate_lora), (w_up, up_bias, up_lora) = sides
     return gated_linear(
         *(x, w_gate, w_up),
@@ -154,48 +175,5 @@ def _hidden(wiring: probing.Wiring, gate: Projection, up: Projection, x: mx.arra
         up_bias=up_bias,
         gate_lora=gate_lora,
         up_lora=up_lora,
-        activation=wiring.activation,
+        activation=mlp.activation,
     )
-
-
-def _expert_activation(module: Any) -> probing.Activation:
-    return probing.activation_of(module.activation, lambda function, gate, up: function(up, gate))
-
-
-def _mixture(own: Method) -> Method:
-    def attempt(self: Any, x: mx.array, indices: mx.array) -> mx.array | None:
-        activation, layers = _recalled(self, _expert_activation), [self[x] for x in _EXPERT_LAYERS]
-        is_known = activation and all(kind_of(each) == "experts" for each in layers)
-        if not is_known or _is_learning(self, x) or x.shape[:-1] != indices.shape[:-1]:
-            return None
-        if (format := Projection(layers[0]).format) != Projection(layers[1]).format:
-            return None
-
-        def kit() -> mx.array:
-            gate, up, down = map(weight_of, layers)
-            biases = [each.get("bias") for each in layers]
-            return moe(x, gate, up, down, indices, biases=biases, activation=activation)
-
-        return kit() if pays(x, (format, indices.shape), kit) else None
-
-    return unless_declined(own, attempt, _shortened_mixture)
-
-
-def _shortened_mixture(module: Any, indices: mx.array) -> Attempt | None:
-    """`moe` where it sorts nothing."""
-    is_unchanged, shape = shortcuts.family_unchanged(module), indices.shape
-    if not is_unchanged or module.training or indices.size >= MIN_ROWS_TO_SORT:
-        return None
-    layers_of = itemgetter(*_EXPERT_LAYERS)
-    *firsts, last = layers_of(module)
-    hidden = _shortcut_of(firsts, vars(module)[LEARNT].found, indices)
-    down = shortcut_of(last, indices)
-
-    def again(self: Any, x: mx.array, indices: mx.array) -> mx.array | None:
-        if indices.shape != shape or not is_unchanged(self):
-            return None
-        layers, indices = layers_of(self), mx.stop_gradient(indices)
-        rows = x.reshape(*shape[:-1], 1, 1, -1)
-        return down(hidden(rows, layers, indices), layers[2:], indices).squeeze(-2)
-
-    return again

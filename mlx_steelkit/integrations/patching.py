@@ -12,6 +12,8 @@ from mlx_steelkit.integrations import classes
 if TYPE_CHECKING:
     import mlx.nn as nn
 
+    from mlx_steelkit.integrations.survey import Place
+
 
 @dataclass
 class PatchReport:
@@ -34,54 +36,59 @@ class PatchReport:
 
 def patch(model: "nn.Module") -> PatchReport:
     """Sends linear layers, MLPs, experts, adapters and attention through the kit's ops."""
-    from mlx_steelkit.integrations import attention, layers, mlps
+    from mlx_steelkit.integrations import survey
+    from mlx_steelkit.integrations.guards import Unfamiliar
 
+    places = _places(model, "patch")
+    for place in places:
+        _restore(place.module)
     report = PatchReport()
-    for path, module in _modules(model, "patch"):
-        _restore(module)
+    for place in places:
         try:
-            changes = (rules.change_for(module) for rules in (layers, attention, mlps))
-            change = next(filter(None, changes), None)
-        except classes.Unfamiliar as why:
-            report.skipped[path] = str(why)
-            continue
-        if change:
-            module.__class__ = classes.patched_class(type(module), change)
-            report.patched[path] = change.text
-        elif why_not := _left_out(module):
-            report.skipped[path] = why_not
+            if survey.is_bypassed(place):
+                raise Unfamiliar("its parent reads its weight, and never calls it")
+            text = _change(place.module)
+            if text in (None, "attention masks") and (why_not := survey.left_out(place.module)):
+                raise Unfamiliar(why_not)
+            if text and not survey.is_only_looked_up(place):
+                report.patched[place.path] = text
+        except Unfamiliar as why:
+            report.skipped[place.path] = str(why)
+        except Exception as error:  # a module's own hooks may raise anything
+            report.skipped[place.path] = f"looking at it raised {error!r}"
     return report
 
 
-def _left_out(module: "nn.Module") -> str | None:
-    """For a module that no rule takes, if its name says that a user would look for it."""
-    name = type(module).__name__
-    for ending, why in (
-        (("Linear",), "is no linear layer that the kit knows"),
-        (("MLP", "FeedForward"), "is no MLP that the kit can fuse"),
-        (("Attention", "AttentionBlock"), "calls no attention function that the kit knows"),
-    ):
-        if name.endswith(ending):
-            return f"{name} {why}"
+def _change(module: "nn.Module") -> str | None:
+    """Applies the first rule that takes the module, and says what that did."""
+    from mlx_steelkit.integrations import attention, experts, layers, mlps, rewritten
+
+    for rules in (layers, rewritten, attention, experts, mlps):
+        if change := rules.change_for(module):
+            cls = classes.patched_class(classes.original_class(module), change)
+            object.__setattr__(module, "__class__", cls)
+            return change.text
     return None
 
 
 def unpatch(model: "nn.Module") -> None:
     """Gives every module that `patch` changed its own class back."""
-    for _, module in _modules(model, "unpatch"):
-        _restore(module)
+    for place in _places(model, "unpatch"):
+        _restore(place.module)
 
 
 def _restore(module: "nn.Module") -> None:
     if isinstance(module, classes.Patched):
-        module.__class__ = classes.original_class(module)
+        object.__setattr__(module, "__class__", classes.original_class(module))
     for name in classes.GAINED:
         vars(module).pop(name, None)
 
 
-def _modules(model: "nn.Module", op: str) -> list[tuple[str, "nn.Module"]]:
+def _places(model: "nn.Module", op: str) -> list["Place"]:
     import mlx.nn as nn
+
+    from mlx_steelkit.integrations import survey
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"[{op}] model must be an mlx.nn.Module, not {type(model).__name__}")
-    return sorted(model.named_modules(), key=lambda named: named[0])
+    return survey.places(model)

@@ -78,14 +78,20 @@ def _first(
     function: Epilogue | None,
     arrays: Sequence[mx.array],
 ) -> Prepared | None:
-    """Enters the call in the table, unless it is traced or its unchanging function has inputs."""
+    """Enters the call in the table, unless it is traced."""
     signature = signature_of(call, arrays)
 
     def prepared() -> Prepared | None:
-        program = function and _traced(call, signature, function, ())[0].program
-        if function and (not program or program.inputs):
+        if function is None:
+            return prepare_on(call, route, signature, None)
+        traced, _ = _traced(call, signature, function, ())
+        if traced.program is None:
             return None
-        return prepare_on(call._replace(program=program), route, signature, None)
+        inputs = traced.inputs(())  # constants, as the function captures nothing
+        whole = signature + tuple([(x.shape, x.dtype) for x in inputs])
+        found = prepare_on(call._replace(program=traced.program), route, whole, None)
+        launch = found.untraced
+        return found._replace(untraced=lambda *xs: launch(*xs, *inputs)) if inputs else found
 
     return table.add(arrays, prepared)
 

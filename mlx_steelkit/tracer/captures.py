@@ -60,9 +60,15 @@ def known_pure(function: Function) -> Function:
     return function
 
 
+class Sealed:
+    """A callable that the kit made at run time. It reads only its arguments, and never changes."""
+
+    is_literal = True  # its numbers can be compiled in
+
+
 def is_known_pure(function: object) -> bool:
     """Whether it is one of MLX's functions or the kit's own, which capture nothing."""
-    return id(function) in _pure(sys.modules.get(_ACTIVATIONS))
+    return id(function) in _pure(sys.modules.get(_ACTIVATIONS)) or isinstance(function, Sealed)
 
 
 class _Code(NamedTuple):
@@ -115,6 +121,9 @@ class _Walk:
             return (self._replacements or {}).get(id(value), value)
         if id(value) in self._pure:
             self.key.append(id(value))
+        elif isinstance(value, Sealed):
+            self.key.append(value)
+            self.is_literal &= value.is_literal
         elif value is None or type(value) in (str, bool, mx.Dtype):
             self.key.append((str(value), type(value)))
         elif type(value) in (int, float):

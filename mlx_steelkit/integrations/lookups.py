@@ -1,0 +1,103 @@
+"""Python's own look-ups, made through a guard. None of them runs a user's code."""
+
+import collections
+import inspect
+import types
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_steelkit.integrations.classes import Patched, original_class
+from mlx_steelkit.integrations.guards import Guard, Read, Unfamiliar
+from mlx_steelkit.integrations.library import require_unmodified
+
+ARRAY_FACTS = ("shape", "dtype", "ndim", "size")
+
+_MISSING = object()
+_ORDINARY = (object, type, dict, list, tuple, types.SimpleNamespace, types.ModuleType)
+_QUIET_DESCRIPTORS = (
+    *(types.FunctionType, staticmethod, classmethod, types.MemberDescriptorType),
+    type(collections.namedtuple("Fields", "first").first),  # type: ignore[attr-defined]
+)
+
+
+def on_class(cls: type, name: str) -> Any:
+    """What the class or a base defines under that name, or None."""
+    return next((vars(each)[name] for each in cls.__mro__ if name in vars(each)), None)
+
+
+def attribute(guard: Guard, owner: Read, name: str) -> Read:
+    _require_quiet(guard, owner, name)
+    try:
+        return guard.read(f"{{}}.{name}", owner)
+    except AttributeError:
+        raise Unfamiliar(f"{type(owner.value).__name__} has no {name}") from None
+
+
+def has_attribute(guard: Guard, owner: Read, name: str) -> bool:
+    _require_quiet(guard, owner, name)
+    return guard.test(f"hasattr({{}}, {name!r})", owner)
+
+
+def _require_quiet(guard: Guard, owner: Read, name: str) -> None:
+    """The guard then reads the attribute as Python would, wherever it is kept."""
+    cls, value = guard.kind(owner), owner.value
+    if cls is mx.array and name in ARRAY_FACTS:
+        return
+    found = inspect.getattr_static(value, name, _MISSING)
+    getters = [on_class(each, name) for each in (cls, value) if isinstance(each, type)]
+    if found is _MISSING:
+        fallback = on_class(cls, "__getattr__")
+        if cls is types.ModuleType:
+            fallback = vars(value).get("__getattr__")
+        if fallback is nn.Module.__getattr__:
+            require_unmodified(guard, guard.read("{}.__getattr__", cls), "Module.__getattr__")
+            require_builtin(guard, owner, "get")
+        else:
+            getters.append(fallback and property(fallback))
+    is_computed = any(hasattr(type(x), "__get__") and not _is_quiet(x) for x in getters)
+    if is_computed or not _is_builtin(on_class(cls, "__getattribute__")):
+        raise Unfamiliar(f"{cls.__name__} computes its {name}")
+    if not name.isidentifier():
+        raise Unfamiliar(f"it reads an attribute named {name!r}")
+
+
+def _is_quiet(descriptor: object) -> bool:
+    return type(descriptor) in _QUIET_DESCRIPTORS or isinstance(descriptor, types.FunctionType)
+
+
+def _is_builtin(method: object) -> bool:
+    kinds = types.WrapperDescriptorType, types.MethodDescriptorType
+    return isinstance(method, kinds) and method.__objclass__ in _ORDINARY
+
+
+def require_builtin(guard: Guard, owner: Read, name: str) -> None:
+    """Guards that its method of that name is a dict's, a list's or a tuple's."""
+    cls = guard.kind(owner)
+    found = guard.fix(guard.read(f"getattr({{}}, {name!r}, None)", cls))
+    if not _is_builtin(found) or hasattr(cls, "__missing__"):
+        raise Unfamiliar(f"it uses {cls.__name__}.{name}")
+
+
+def method(guard: Guard, owner: Read, name: str) -> Read:
+    """The function behind a method, as it would be if `patch` had left the class alone."""
+    cls = guard.kind(owner)
+    found = guard.read(f"getattr({{}}, {name!r}, None)", cls)
+    ours = issubclass(cls, Patched) and cls._steelkit_change.methods.get(name)
+    if ours and guard.test("{} is {}", found, ours):
+        cls = original_class(owner.value)
+        found = guard.read(f"{{}}.{name}", cls)
+    if type(on_class(cls, name)) is not types.FunctionType:
+        guard.kind(found)
+        raise Unfamiliar(f"{cls.__name__}.{name} is no Python function")
+    return found
+
+
+def require_stock_method(guard: Guard, owner: Read, stock: type, name: str) -> Any:
+    """Guards that the method is the one that the library wrote for `stock`, and returns it."""
+    found = method(guard, owner, name)
+    if guard.fix(found) is not getattr(stock, name):
+        raise Unfamiliar(f"{original_class(owner.value).__name__} has its own {name}")
+    require_unmodified(guard, found, f"{stock.__name__}.{name}")
+    return found.value

@@ -1,0 +1,135 @@
+"""What the report needs to know beyond the rules: which layers never run, and what was missed.
+
+Nothing that a model computes depends on this file, so it may judge by names.
+"""
+
+import functools
+import re
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlx_steelkit.integrations.attention import ATTEND
+from mlx_steelkit.integrations.bytecode import Summary, summary
+from mlx_steelkit.integrations.classes import original_class
+from mlx_steelkit.integrations.layers import kind_of
+from mlx_steelkit.integrations.lookups import on_class
+
+_PRODUCTS = frozenset(("einsum", "matmul", "quantized_matmul", "tensordot"))
+_ATTENTION = re.compile(r"(Attention|Attn)(Block)?$")
+_RECURRENCE = re.compile(r"DeltaNet|GRU|LSTM|Mamba|RNN|Recurren|SSM")
+_STATE = frozenset(("cache", "cell", "hidden", "state"))
+
+
+class Place(NamedTuple):
+    path: str
+    module: nn.Module
+    ancestors: tuple[nn.Module, ...]  # from the model down to its parent
+
+
+def places(model: nn.Module) -> list[Place]:
+    """Every module, by path. A child may refer back to an ancestor."""
+    found, pending = [], [Place("", model, ())]
+    while pending:
+        found.append(place := pending.pop())
+        line = (*place.ancestors, place.module)
+        children = tree_flatten(nn.Module.children(place.module), is_leaf=nn.Module.is_module)
+        for name, child in dict(children).items():
+            if isinstance(child, nn.Module) and not any(child is each for each in line):
+                pending.append(Place(f"{place.path}.{name}" if place.path else name, child, line))
+    return sorted(found, key=lambda place: place.path)
+
+
+def _functions(cls: type, names: Sequence[str]) -> Iterator[Any]:
+    """Those methods, and the methods and global functions that they name, and so on."""
+    pending, seen = [on_class(cls, name) for name in names], set()
+    while pending:
+        function = pending.pop()
+        function = getattr(function, "fget", getattr(function, "__func__", function))
+        if not isinstance(function, types.FunctionType) or function.__code__ in seen:
+            continue
+        seen.add(function.__code__)
+        yield function
+        found = summary(function.__code__)
+        pending += [function.__globals__.get(name) for name in found.globals]
+        pending += [vars(base).get(name) for base in _own_bases(cls) for name in found.names]
+
+
+def _own_bases(cls: type) -> list[type]:
+    return [base for base in cls.__mro__ if base not in nn.Module.__mro__]
+
+
+@functools.lru_cache(maxsize=512)
+def _code(cls: type, *names: str) -> list[Summary]:
+    return [summary(function.__code__) for function in _functions(cls, names)]
+
+
+def _calls(module: nn.Module) -> list[Summary]:
+    return _code(original_class(module), "__call__", "as_linear")
+
+
+def is_bypassed(place: Place) -> bool:
+    """Whether its parent takes this layer's weight, and never calls it."""
+    if not place.ancestors or kind_of(place.module)[0] in ("", "head"):
+        return False
+    name, code = place.path.rpartition(".")[2], _calls(place.ancestors[-1])
+    is_read = any((name, "weight") in each.chains for each in code)
+    return is_read and not any(name in each.called for each in code)
+
+
+def is_only_looked_up(place: Place) -> bool:
+    """Whether it is an embedding that the model does not use as its head."""
+    if not place.ancestors or kind_of(place.module)[0] != "head":
+        return False
+    *rest, name = place.path.split(".")
+    if wrapper := _code(original_class(place.ancestors[-1]), "as_linear"):  # an adapter
+        if "as_linear" not in wrapper[0].names or not rest:
+            return "as_linear" not in wrapper[0].names
+        name = rest[-1]
+    for ancestor in place.ancestors:
+        cls = original_class(ancestor)
+        methods = [each for base in _own_bases(cls) for each in vars(base) if each != "__init__"]
+        for code in _code(cls, *methods):
+            if {"as_linear", name} <= code.names:
+                return "lm_head" in code.names and "lm_head" in ancestor
+    return True
+
+
+def left_out(module: nn.Module) -> str | None:
+    """For a module that no rule takes, if a user would look for it in the report."""
+    name = original_class(module).__name__
+    if name.endswith("Linear"):
+        return f"{name} is no linear layer that the kit knows"
+    if name.endswith(("MLP", "FeedForward")):
+        return f"{name} is no MLP that the kit can fuse"
+    inside = [place.module for place in places(module)[1:]]
+    attends, is_block = _attends(module), any(map(_attends, inside))
+    if not attends and not is_block and _recurs(module, inside):
+        return f"{name} is a recurrence or keeps a state, and the kit has no kernel for that"
+    if attends or (_ATTENTION.search(name) and not is_block):
+        return f"{name} calls no attention function that the kit knows"
+    return None
+
+
+def _attends(module: nn.Module) -> bool:
+    """Whether its own code calls an attention function, or has a softmax and two products."""
+    code = _calls(module)
+    names = frozenset[str]().union(*(each.names for each in code))
+    products = sum(each.products + 2 * bool(each.names & _PRODUCTS) for each in code)
+    return ATTEND in names or ("softmax" in names and products > 1)
+
+
+def _recurs(module: nn.Module, inside: list[nn.Module]) -> bool:
+    own = _calls(module)[:1]
+    if any(map(_takes_state, inside)):  # it may only be passing the state on
+        return _takes_state(module) and any(x.has_item_store and not x.has_loop for x in own)
+    is_scan = any(x.has_loop and "stack" in x.names for x in own)
+    return is_scan or _takes_state(module) or bool(_RECURRENCE.search(type(module).__name__))
+
+
+def _takes_state(module: nn.Module) -> bool:
+    code = getattr(on_class(original_class(module), "__call__"), "__code__", None)
+    return code is not None and bool(_STATE & {*code.co_varnames[2 : code.co_argcount]})
