@@ -145,6 +145,13 @@ def test_new_code_uses_its_children_and_its_cache_in_the_originals_order(name, h
     assert logs[0] == logs[1] and distance(*results) < 1e-4
 
 
+def test_in_another_release_latent_attention_keeps_its_own_code(monkeypatch):
+    monkeypatch.setattr("mlx_lm.__version__", "0.31.3")
+    layer = build("glm4_moe_lite").layers[1].self_attn
+    assert sk.patch(layer).patched[""] == "attention"
+    assert ATTENTION in [plan.op for plan in sk.explain(layer, normal((1, 35, 64), mx.float32))]
+
+
 @pytest.mark.parametrize("name", ["gemma2", "deepseek_v3"])
 def test_an_additive_mask_means_what_it_does_to_the_original(name):
     stock, layer = (build(name).layers[1].self_attn for _ in range(2))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from language_models import distance
 from mlx_lm.models import activations
-from mlx_lm.models.switch_layers import SwitchGLU
+from mlx_lm.models.switch_layers import SwitchGLU, SwitchLinear
 from mlx_lm.tuner.lora import LoRALinear
 
 import mlx_steelkit as sk
@@ -345,6 +345,14 @@ def test_unusual_layers_run_their_own_code():
     adapted.scale, adapted.lora_b = mx.arange(32.0), normal((8, 32), mx.float32)
     assert not run(wide) and not run(normed)
     assert [any(plan.problem.low_ranks) for plan in run(adapted)] == [False]
+
+
+def test_unusual_inputs_get_the_layers_own_code():
+    adapted, experts = LoRALinear(32, 32).eval(), SwitchLinear(32, 32, 2)
+    adapted.lora_b = normal((8, 32), mx.float32)
+    sk.patch(adapted), sk.patch(experts)
+    assert not run(adapted, X.astype(mx.int32))  # whose update is cast to integers
+    assert mx.array_equal(*(each(X[0], mx.array(1)) for each in (experts, unpatched(experts))))
 
 
 def test_adapters_draw_their_dropout_in_the_originals_order():

@@ -96,7 +96,7 @@ def replacing(original: type, name: str, decide: Callable[..., Replacement]) -> 
         last, case = self._steelkit_last
         if route == _AUTO and key == last and (held := case.holds(self)):
             return case.result.run(held, *args, **kwargs)
-        if not is_allowed():
+        if not is_allowed() or not mx.issubdtype(x.dtype, mx.floating):
             return None
         case, held = cases.find(self, key, *args, **kwargs)
         if case.result and case.result.pays(held, *args, **kwargs):

@@ -152,6 +152,7 @@ def _adapted(guard: Guard, layer: Read) -> Projection:
     factors = _array(guard, a, "lora_a"), _array(guard, b, "lora_b")
     weight = guard.held_read(base.places["weight"])
     is_usual = guard.test("{}.ndim == 2 and {}.shape[1:] == {}.shape[:1]", *factors, weight)
+    is_usual &= guard.test("{}.dtype != {}", weight, mx.complex64)
     if base.kind != "linear" or guard.kind(scale) not in (int, float) or not is_usual:
         raise Unfamiliar("it is no usual adapter on a linear layer")
     places = dict(zip(_ADAPTER, map(guard.hold, reads), strict=True))
@@ -228,7 +229,7 @@ def _experts(layer: Projection) -> Replacement:
         return linear(x, w, bias, indices=indices, sorted_indices=sorted_indices)
 
     def is_worth(held: Held, x: mx.array, indices: Any, sorted_indices: bool = False) -> bool:
-        if type(indices) is not mx.array:
+        if type(indices) is not mx.array or x.ndim < 3:
             return False
         key = layer.get(held, "weight").shape, indices.shape
         return pays(x, key, lambda: product(held, x, indices, sorted_indices))

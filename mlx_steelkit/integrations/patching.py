@@ -62,12 +62,21 @@ def patch(model: "nn.Module") -> PatchReport:
 def _change(module: "nn.Module") -> str | None:
     """Applies the first rule that takes the module, and says what that did."""
     from mlx_steelkit.integrations import attention, experts, layers, mlps, rewritten
+    from mlx_steelkit.integrations.guards import Unfamiliar
 
+    reasons = []
     for rules in (layers, rewritten, attention, experts, mlps):
-        if change := rules.change_for(module):
+        try:
+            change = rules.change_for(module)
+        except Unfamiliar as why:
+            reasons.append(why)
+            continue
+        if change:
             cls = classes.patched_class(classes.original_class(module), change)
             object.__setattr__(module, "__class__", cls)
             return change.text
+    if reasons:
+        raise reasons[0]
     return None
 
 
