@@ -71,6 +71,11 @@ def _calls(module: nn.Module) -> list[Summary]:
     return _code(original_class(module), "__call__", "as_linear")
 
 
+def _methods(module: nn.Module) -> list[Summary]:
+    cls = original_class(module)
+    return _code(cls, *(x for base in _own_bases(cls) for x in vars(base) if x != "__init__"))
+
+
 def is_bypassed(place: Place) -> bool:
     """Whether its parent takes this layer's weight, and never calls it."""
     if not place.ancestors or kind_of(place.module)[0] in ("", "head"):
@@ -90,9 +95,7 @@ def is_only_looked_up(place: Place) -> bool:
             return "as_linear" not in wrapper[0].names
         name = rest[-1]
     for ancestor in place.ancestors:
-        cls = original_class(ancestor)
-        methods = [each for base in _own_bases(cls) for each in vars(base) if each != "__init__"]
-        for code in _code(cls, *methods):
+        for code in _methods(ancestor):
             if {"as_linear", name} <= code.names:
                 return "lm_head" in code.names and "lm_head" in ancestor
     return True
@@ -116,7 +119,7 @@ def left_out(module: nn.Module) -> str | None:
 
 def _attends(module: nn.Module) -> bool:
     """Whether its own code calls an attention function, or has a softmax and two products."""
-    code = _calls(module)
+    code = _methods(module)
     names = frozenset[str]().union(*(each.names for each in code))
     products = sum(each.products + 2 * bool(each.names & _PRODUCTS) for each in code)
     return ATTEND in names or ("softmax" in names and products > 1)
