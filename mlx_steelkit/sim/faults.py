@@ -25,6 +25,7 @@ _PUBLIC_KINDS = {
     FaultKind.LIBRARY: "invalid-argument",
     FaultKind.INTERRUPTED: "timeout",
 }
+_STRONG_ORDER = re.compile(r"\bmemory_order_(?:acquire|release|acq_rel|seq_cst)\b")
 
 
 class _Memory(NamedTuple):
@@ -58,6 +59,11 @@ class Reporter:
         for party in (fault.party, fault.other):
             if party.thread != abi.UNKNOWN:
                 lines.append(self._describe(party))
+        if kind in (FaultKind.RACE, FaultKind.UNINITIALISED) and self._orders_by_atomics():
+            lines.append(
+                "  The simulator lacks ordering by fences and atomics. If the kernel relies on "
+                "that, use Run(checked=False)."
+            )
         if not self.run.checked:
             lines.append("  A checked run says more.")
         place = self._place(fault.party)
@@ -82,6 +88,9 @@ class Reporter:
             "  If that is intended, pass init_value, or use Run(allow_unwritten=True)."
         )
         return KernelFault(message, "unwritten", self.kernel, buffer=output.name, index=first)
+
+    def _orders_by_atomics(self) -> bool:
+        return any(_STRONG_ORDER.search(line[2]) for line in self.module.listing.lines)
 
     def _explain(self, fault: abi.Fault, memory: _Memory | None) -> str:
         access = "write" if fault.party.writes else "read"

@@ -257,3 +257,96 @@ def test_a_pointer_moves_by_a_class_that_converts_to_an_integer():
     for step in ("Other()", "1.5f", "x"):
         with pytest.raises(sim.CompileError):
             launch(f"auto p = x; p += {step}; out[0] = *p;", header, x=mx.arange(8.0))
+
+
+def test_simd_header_names_metals_own_types():
+    header = "#include <simd/simd.h>\n#include <simd/simd.h>\n"
+    claims = [
+        "simd_float4 a(1, 2, 3, 4); vector_float4 b = a; simd::float4 c = b; c.w == 4",
+        "is_same_v<matrix_float3x2, float3x2> && is_same_v<simd::half4x4, simd_half4x4>",
+        "sizeof(simd_packed_float2) == 8 && alignof(simd_packed_float2) == 4",
+    ]
+    assert not failing(claims, header)
+
+
+@both_modes
+def test_matrices_convert_explicitly(checked):
+    header = """
+        constant half2x2 fixed = half2x2(1, 2, 3, 4);
+        constant float3x3 identity(1);
+        template <typename M> M widened(const device half2x2* p) { return (M)(*p); }
+    """
+    claims = [
+        "half2x3 h(1, 2, 3, 4, 5, 6); float2x3 f(h); all(f[1] == float3(4, 5, 6))",
+        "static_cast<half2x2>(float2x2(1.0001f))[1][1] == 1",
+        "widened<float2x2>((const device half2x2*)x)[1][0] == 2",
+        "matrix<bfloat, 2, 2> b(half2x2(3)); float2x2(b)[1][1] == 3",
+        "float2x2(fixed)[1][1] == 4 && identity[2][2] == 1 && identity[2][1] == 0",
+        "threadgroup half2x2 s; s = half2x2(float2x2(5)); float2x2(s)[0][0] == 5",
+        "determinant(float2x2(fixed)) == -2 && determinant(float4x4(2)) == 16",
+        "determinant(float3x3(2, 0, 1, 1, 3, 2, 1, 1, 4)) == 18",
+    ]
+    assert not failing(claims, header, checked=checked, x=mx.arange(8, dtype=mx.float16))
+
+
+@both_modes
+def test_threadgroup_records_defined_in_place(checked):
+    claims = [
+        "threadgroup struct { float a[2]; int n; } s, t[2]; s.n = 3; t[1].n = 4; s.n < t[1].n",
+        "threadgroup union { float f; uint u; } v; v.f = 1; v.u == 0x3f800000 && sizeof(v) == 4",
+        "union { struct { short a, b; } pair; int both; } threadgroup v; v.both = 7; v.pair.a == 7",
+        "threadgroup struct Tag { int n; } s; s.n = 2; Tag copy = s; copy.n == 2",
+        "threadgroup union { float f[2], g; uint local; }; f[0] = 1; g == 1 && local == 0x3f800000",
+    ]
+    assert not failing(claims, checked=checked)
+
+
+def test_an_unnamed_threadgroup_struct_is_shared_and_checked():
+    source = "threadgroup struct { float a[32]; } s; s.a[i] = i; %s; out[i] = s.a[31 - i];"
+    barrier = "threadgroup_barrier(mem_flags::mem_threadgroup)"
+    assert launch(source % barrier, threads=32).tolist() == list(range(31, -1, -1))
+    with pytest.raises(sim.KernelFault, match=r"s\[\d+\]"):
+        launch(source % "", threads=32)
+
+
+@both_modes
+def test_coherent_pointers_and_fences(checked):
+    header = "void put(volatile coherent(device) device float* p, float x) { *p = x; }\n"
+    source = """
+        const int coherent = 2;
+        coherent device float* a = (device coherent(device) float*)out;
+        put(a + i, i * coherent);
+        atomic_thread_fence(mem_flags::mem_device, memory_order_seq_cst);
+        atomic_thread_fence(mem_flags::mem_threadgroup, memory_order_relaxed, thread_scope_thread);
+    """
+    out = launch(source, header, threads=4, run=sim.Run(macos="15", checked=checked))
+    assert out.tolist() == [0, 2, 4, 6]
+
+
+def test_the_last_threadgroup_adds_up_what_the_others_released():
+    source = """
+        coherent(device) device float* parts = (coherent(device) device float*)out + 2;
+        parts[i] = i;
+        if (atomic_fetch_add_explicit(out, 1, memory_order_acq_rel, mem_flags::mem_device) == 63) {
+            atomic_thread_fence(mem_flags::mem_device, memory_order_acquire);
+            float sum = 0;
+            for (int j = 0; j < 64; j++) sum += parts[j];
+            atomic_store_explicit(out + 1, sum, memory_order_release, mem_flags::mem_device);
+        }
+    """
+    how = {"threads": 64, "group": 1, "size": 66, "atomic": True, "init_value": 0}
+    out = launch(source, run=sim.Run(macos="27", checked=False), **how)
+    assert out[:2].tolist() == [64, sum(range(64))]
+    with pytest.raises(sim.KernelFault, match="simulator lacks ordering by fences"):
+        launch(source, run=sim.Run(macos="27"), **how)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_fast_tanh_overflows_and_the_others_do_not(dtype):
+    source = """
+        out[i] = fast::tanh(x[i]); out[4 + i] = precise::tanh(x[i]); out[8 + i] = metal::tanh(x[i]);
+    """
+    x = mx.array([0.5, 44, 45, -60], dtype)
+    fast, *others = np.array(launch(source, threads=4, size=12, x=x)).reshape(3, 4)
+    np.testing.assert_allclose(fast, [np.tanh(0.5), 1, np.nan, -1], rtol=mx.finfo(dtype).eps * 2)
+    np.testing.assert_allclose(others, [[np.tanh(0.5), 1, 1, -1]] * 2, rtol=mx.finfo(dtype).eps)

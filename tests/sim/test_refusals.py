@@ -83,6 +83,13 @@ HEADERS = {
     "bfloat to half": ("half f(bfloat x) { return x; }", "cannot initialize"),
     "half with bfloat": ("float f(bfloat x, half y) { return x * y; }", "half and bfloat"),
     "vector to vector": ("float4 f(half4 v) { return v; }", "no viable conversion"),
+    "matrix to matrix": ("float2x2 f(half2x2 m) { return m; }", "no viable conversion"),
+    "matrix of another size": ("void f(float3x3 m) { float2x2 n(m); }", "no matching"),
+    "coherent threadgroup": ("void f(coherent threadgroup int* p) {}", "only device memory"),
+    "ordered atomic": (
+        "void f(device atomic_int* p) { atomic_load_explicit(p, memory_order_seq_cst); }",
+        "only memory_order_relaxed",
+    ),
     "mixed vectors": ("void f(float4 a, int4 b) { a + b; }", "invalid operands"),
     "vector condition": ("int f(bool2 c) { return c ? 1 : 2; }", "convertible to 'bool'"),
     "address of swizzle": ("void f(float4 v) { auto p = &v.xy; }", "address"),
@@ -122,6 +129,47 @@ def test_header_is_refused(line, phrase):
     with pytest.raises(sim.CompileError, match=phrase) as caught:
         launch("out[0] = 0;", f"// first\n\n{line}\n")
     assert (caught.value.file, caught.value.line) == ("<header>", 3)
+
+
+_TENSORS = "#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>\n"
+_MATRIX = "tensor<device float, dextents<int, 2>, tensor_inline>"
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "#include <metal_pack>",
+        "uint f(float4 v) { return pack_float_to_unorm4x8(v); }",
+        "half4 f(uint x) { return metal::unpack_unorm4x8_to_half(x); }",
+        "float f(texture2d<float> image) { return image.read(uint2(0)).x; }",
+        "constexpr constant sampler nearest;",
+        "float3 f(float3 a, float3 b) { return reflect(a, b); }",
+        "void f(coherent(system) device int* p) {}",
+        "void f() { threadgroup_barrier(mem_flags::mem_device, memory_order_release); }",
+        "size_t f(array<int, 2> a) { return a.max_size(); }",
+        f"{_TENSORS}float f({_MATRIX} t) {{ return t[0, 1]; }}",
+        f"{_TENSORS}template <mpp::tensor_ops::matmul2d_descriptor D> void f() {{}}",
+        f"{_TENSORS}using mpp::tensor_ops::convolution2d;",
+    ],
+    ids=lambda header: header.splitlines()[-1][:48],
+)
+def test_valid_metal_that_the_simulator_lacks_is_called_that(header):
+    with pytest.raises(sim.CompileError, match="the simulator lacks"):
+        launch("out[0] = 0;", header + "\n", run=sim.Run(macos="27"))
+
+
+@pytest.mark.parametrize("header", ["float f(float x) { return erf(x); }", "#include <metal_blas>"])
+def test_a_mistake_is_not_put_down_to_the_simulator(header):
+    with pytest.raises(sim.CompileError) as caught:
+        launch("out[0] = 0;", header + "\n")
+    assert "simulator" not in str(caught.value)
+
+
+def test_a_kernel_takes_only_one_name_for_the_simdgroups_width():
+    widths = ("threads_per_simdgroup", "thread_execution_width")
+    assert [launch(f"out[0] = {width};").item() for width in widths] == [32, 32]
+    with pytest.raises(sim.CompileError, match="cannot take both"):
+        launch("out[0] = min({}, {});".format(*widths))
 
 
 def test_error_points_into_the_python_file():
@@ -165,6 +213,14 @@ def test_float64_input_is_refused():
     ("header", "accepts", "refuses"),
     [
         ("int f() { return [] { return 1; }(); }", "15", "14.7"),
+        ("void f(coherent(device) device int* p) {}", "15", "14.7"),
+        ("void f() { atomic_thread_fence(mem_flags::mem_none, {}); }", "15", "14.7"),
+        ("constant memory_order order = memory_order_release;", "27", "26.2"),
+        (
+            "void f(threadgroup atomic_float*p){ atomic_fetch_add_explicit(p, 1, {}); }",
+            "27",
+            "15",
+        ),
         ("void f(float* p) {}", "27", "26.2"),
         ("struct S { int a; thread int& get() { return a; } };", "26.2", "27"),
         ("struct S { void m() {} }; void f(device S* s) { s->m(); }", "27", "26.2"),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..errors import CompileError
 from ..places import Place, Places
+from .gaps import explained
 from .tokens import Listing
 
 # The preamble numbers its lines from here, which tells them from the kernel's.
@@ -60,7 +61,7 @@ class Refusal(Exception):
         errors = [(places.resolve(place), message) for place, message in self.errors]
         lines = [f"kernel '{kernel}' does not compile:"]
         for place, message in errors[:_SHOWN]:
-            lines.append(f"{place}: {in_metal_terms(message)}")
+            lines.append(f"{place}: {explained(in_metal_terms(message))}")
             lines += [f"    {place.text[:200]}"] if place.text else []
         if len(errors) > _SHOWN:
             lines.append(f"and {len(errors) - _SHOWN} more")

@@ -4,6 +4,7 @@
 OpenCL's private one cannot hold temporaries; `lint` then refuses whatever else reaches it.
 """
 
+import itertools
 import re
 from dataclasses import dataclass, field
 
@@ -25,6 +26,7 @@ _UNSUPPORTED = {
     "double", "goto", "new", "virtual", "try", "throw", "typeid", "dynamic_cast", "register",
     "thread_local", "asm", "__asm", "__asm__",
 }  # fmt: skip
+_RECORDS = {"struct", "union", "class"}
 _KERNEL_ATTRIBUTES = {"kernel", "host_name", "max_total_threads_per_threadgroup"}
 _BFLOAT_LITERAL = re.compile(r"((?!0[xX])[\d.].*|0[xX].*[pP].*)(?:bf|BF)")
 _LONG_LONG_LITERAL = re.compile(r"(\d[\w']*?)(?:ll|LL)([uU]?)")
@@ -57,6 +59,8 @@ def translate(source: Source, version: int, checked: bool) -> Translation:
     for index, text in enumerate(source.texts):
         if text == "threadgroup":
             _allocate_threadgroup(source, index, kernels, translation)
+        elif text == "coherent":
+            translation.findings += _erase_coherent(source, index, version)
         elif text == "&" and source.text(index + 1) in (">", ")"):
             _cast_through_pointer(source, index)
         elif text == "template" and source.tokens[index].line not in source.library_lines:
@@ -87,15 +91,41 @@ def _objection(source: Source, index: int, version: int) -> str | None:
         return "a Metal function cannot be called 'main'"
     # An address space used as a name: `int thread = 0` would otherwise lose its name.
     is_name = after in ("=", ",", ")", "[", ".", ";") and before not in (")", "const", "[")
-    if text in SPACES and is_name:
+    if text in SPACES and is_name and source.text(index - 2) != "coherent":
         return f"'{text}' is a reserved word in Metal"
     if text == "bfloat" and is_name and before.isidentifier() and before not in _QUALIFIERS:
         return "'bfloat' is a reserved word in Metal"
     if text in _RESERVED or (text == "kernel" and after != "void" and before != "["):
         return f"'{text}' is a reserved word in Metal"
+    if text == "threads_per_simdgroup" and before == "[" and _has_both_widths(source, index):
+        return "a kernel cannot take both threads_per_simdgroup and thread_execution_width"
     if not text.isascii() and text[-1] not in "\"'":
         return "Metal source must be ASCII outside comments and strings"
     return None
+
+
+def _has_both_widths(source: Source, index: int) -> bool:
+    """The two attributes are one to Apple's compiler, which refuses a repeated attribute."""
+    signature = source.texts[_statement_start(source, index) : _statement_stop(source, index)]
+    return ("[", "thread_execution_width") in itertools.pairwise(signature)
+
+
+def _erase_coherent(source: Source, index: int, version: int) -> list[Finding]:
+    """If this `coherent` qualifies a type, drops it: all of the host's memory is coherent."""
+    has_scope = source.text(index + 1) == "(" and source.text(index + 3) == ")"
+    stop = index + (4 if has_scope else 1)
+    if not {source.text(index - 1), source.text(stop)} & _QUALIFIERS:
+        return []
+    for token in source.tokens[index:stop]:
+        token.spelling = ""
+    line = source.tokens[index].line
+    if version < 320:
+        return [Finding(line, "'coherent' needs Metal 3.2 (macOS 15)")]
+    if has_scope and source.text(index + 2) != "device":
+        return [Finding(line, "the simulator lacks every scope of 'coherent' but 'device'")]
+    if "device" not in source.texts[max(0, index - 3) : index] + source.texts[stop : stop + 3]:
+        return [Finding(line, "only device memory can be 'coherent'")]
+    return []
 
 
 def _cast_through_pointer(source: Source, ampersand: int) -> None:
@@ -151,12 +181,11 @@ def _allocate_threadgroup(
 
     The struct lets clang work out each one's type, size and alignment.
     """
-    start = index
-    while start > 0 and source.texts[start - 1][0] not in "{};#":
-        start -= 1
-    stop = index
-    while source.text(stop) not in (";", "{", ""):
-        stop += 1
+    start, stop = _statement_start(source, index), _statement_stop(source, index)
+    if source.text(start - 1) == "}" and _opens_record(source, source.opener(start - 1)):
+        start = _statement_start(source, source.opener(start - 1))
+    elif source.text(stop) == "{" and _opens_record(source, stop):
+        stop = _statement_stop(source, source.closer(stop))
     outer = source.outermost(start, stop)
     words = [source.texts[position] for position in outer]
     if index not in outer or {"*", "&", "typedef", "using", "template"} & set(words):
@@ -175,20 +204,55 @@ def _allocate_threadgroup(
         translation.findings.append(Finding(line, "a threadgroup variable takes no initialiser"))
         return
 
-    holder, names = f"__sim_shared_{index}", [""]
-    for word in words:
-        if word == ",":
-            names.append("")
-        elif word.isidentifier() and word != "__attribute__":
-            names[-1] = word
+    holder, ending, after = f"__sim_shared_{index}", "; };", ""
+    body = next((at for at in outer if source.texts[at] == "{"), None)
+    names = _declared(words if body is None else words[words.index("{") :])
+    if body is not None and (tag := source.text(body - 1)) not in _RECORDS:
+        after = f" using {_spelled(tag)} = typename {holder}::{_spelled(tag)};"
+    elif body is not None and not names:
+        # An anonymous union is one variable, whose members are names of the kernel's.
+        names, ending = [f"__sim_union_{index}"], f" __sim_union_{index}; }};"
+        members = [source.texts[at] for at in source.outermost(body + 1, source.closer(body))]
+        for member in map(_spelled, _declared(members)):
+            after += f" auto& {member} = {names[0]}.{member};"
     source.tokens[index].spelling = ""
     source.tokens[start].spelling = f"struct {holder} {{ {source.tokens[start].spelling}"
-    source.tokens[stop].spelling = "; };"
     for name in names:
-        spelled = f"__sim_name_{name}" if _OPENCL_WORDS.fullmatch(name) else name
-        member, number = f"{holder}::{spelled}", len(translation.variables)
-        source.tokens[stop].spelling += (
-            f" auto& {spelled} = *(__local decltype({member})*)__sim_threadgroup({number}, "
+        member, number = f"{holder}::{_spelled(name)}", len(translation.variables)
+        ending += (
+            f" auto& {_spelled(name)} = *(__local decltype({member})*)__sim_threadgroup({number}, "
             f"sizeof({member}), __alignof__({member}), __sim::item_size<decltype({member})>);"
         )
-        translation.variables.append((name, line))
+        translation.variables.append(("union" if name.startswith("__sim_") else name, line))
+    source.tokens[stop].spelling = ending + after
+
+
+def _statement_start(source: Source, index: int) -> int:
+    while index > 0 and source.texts[index - 1][0] not in "{};#":
+        index -= 1
+    return index
+
+
+def _statement_stop(source: Source, index: int) -> int:
+    while source.text(index) not in (";", "{", ""):
+        index += 1
+    return index
+
+
+def _opens_record(source: Source, brace: int) -> bool:
+    return source.text(brace - 1) in _RECORDS or source.text(brace - 2) in _RECORDS
+
+
+def _declared(words: list[str]) -> list[str]:
+    """The last name of each declarator, given the outermost words of some declarations."""
+    names = [""]
+    for word in words:
+        if word in (",", ";"):
+            names.append("")
+        elif word.isidentifier() and word not in ("__attribute__", *_QUALIFIERS):
+            names[-1] = word
+    return [name for name in names if name]
+
+
+def _spelled(name: str) -> str:
+    return f"__sim_name_{name}" if _OPENCL_WORDS.fullmatch(name) else name

@@ -1,6 +1,7 @@
 // <metal_math>, <metal_common> and <metal_relational>.
 //
-// Each function is computed in float by the host's libm, so `fast` and `precise` agree.
+// Each function is computed in float by the host's libm, so `fast` and `precise` agree,
+// except in tanh.
 // The __metal_ spellings are Apple's built-ins, which MLX's preamble calls for bfloat.
 
 #define __METAL_MAYBE_FAST_MATH__ 0
@@ -11,7 +12,7 @@
   apply(acos) apply(acosh) apply(asin) apply(asinh) apply(atan) apply(atanh) apply(ceil)      \
   apply(cos) apply(cosh) apply(exp) apply(exp2) apply(fabs) apply(floor) apply(log)           \
   apply(log10) apply(log2) apply(rint) apply(round) apply(sin) apply(sinh) apply(sqrt)        \
-  apply(tan) apply(tanh) apply(trunc)
+  apply(tan) apply(trunc)
 #define __SIM_LIBM_BINARY(apply) \
   apply(atan2) apply(copysign) apply(fdim) apply(fmax) apply(fmin) apply(fmod) apply(pow)
 
@@ -22,6 +23,13 @@
 
 __SIM_LIBM_UNARY(__SIM_FROM_LIBM_1)
 __SIM_LIBM_BINARY(__SIM_FROM_LIBM_2)
+
+// Apple's fast tanh is this quotient, which is NaN once the exponential overflows, past 44.36.
+inline float __metal_tanh(float x, int fast) {
+  if (!fast) return __builtin_tanhf(x);
+  const float growth = __metal_exp(2.0f * x);
+  return (growth - 1.0f) / (growth + 1.0f);
+}
 
 inline float __metal_rsqrt(float x, int = 0) { return 1.0f / __metal_sqrt(x); }
 inline float __metal_exp10(float x, int = 0) { return __metal_pow(10.0f, x); }
@@ -89,13 +97,14 @@ inline float __metal_fmedian3(float x, float y, float z, int = 0) {
   }                                                                                   \
   inline int ilogb(T x) { return __builtin_ilogbf(x); }
 
-#define __SIM_MATH_FUNCTIONS                                                                  \
+#define __SIM_MATH_FUNCTIONS(mode)                                                            \
   __SIM_LIBM_UNARY(__SIM_BUILTIN_1)                                                           \
   __SIM_LIBM_BINARY(__SIM_BUILTIN_2)                                                          \
   __SIM_BUILTIN_1(rsqrt) __SIM_BUILTIN_1(exp10) __SIM_BUILTIN_1(fract)                        \
   __SIM_BUILTIN_1(sinpi) __SIM_BUILTIN_1(cospi) __SIM_BUILTIN_1(tanpi)                        \
   __SIM_BUILTIN_2(divide) __SIM_BUILTIN_2(powr) __SIM_BUILTIN_3(fma)                          \
   __SIM_BUILTIN_3(fmax3) __SIM_BUILTIN_3(fmin3) __SIM_BUILTIN_3(fmedian3)                     \
+  __SIM_FLOAT_1(tanh, __metal_tanh(x, mode))                                                  \
   __SIM_FLOAT_1(abs, __metal_fabs(x))                                                         \
   __SIM_FLOAT_2(max, __metal_fmax(x, y))                                                      \
   __SIM_FLOAT_2(min, __metal_fmin(x, y))                                                      \
@@ -108,9 +117,9 @@ inline float __metal_fmedian3(float x, float y, float z, int = 0) {
 
 namespace metal {
 
-__SIM_MATH_FUNCTIONS
-namespace fast { __SIM_MATH_FUNCTIONS }
-namespace precise { __SIM_MATH_FUNCTIONS }
+__SIM_MATH_FUNCTIONS(__METAL_MAYBE_FAST_MATH__)
+namespace fast { __SIM_MATH_FUNCTIONS(__METAL_FAST_MATH__) }
+namespace precise { __SIM_MATH_FUNCTIONS(__METAL_PRECISE_MATH__) }
 
 inline float nextafter(float x, float y) { return __metal_nextafter(x, y); }
 inline float __hermite(float t) { return t * t * (3.0f - 2.0f * t); }

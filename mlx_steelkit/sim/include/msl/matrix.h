@@ -9,19 +9,37 @@ struct matrix {
 
   matrix() = default;
 
-  explicit matrix(T diagonal) {
-    for (int i = 0; i < Columns * Rows; i++) {
-      __columns[i / Rows][i % Rows] = i / Rows == i % Rows ? diagonal : T(0);
-    }
+#define __SIM_MATRIX_CONSTRUCTORS(space)                                                       \
+  constexpr explicit matrix(T diagonal) space : matrix(__diagonal(diagonal)) {}                \
+  template <typename U, enable_if_t<!__is_same(U, T), int> = 0>                                \
+  constexpr explicit matrix(matrix<U, Columns, Rows> other) space : matrix(__converted(other)) {} \
+  template <typename... Parts, enable_if_t<sizeof...(Parts) == Columns, int> = 0>              \
+  constexpr matrix(Parts... columns) space : __columns{columns...} {}                          \
+  template <typename... Parts, enable_if_t<sizeof...(Parts) == Columns * Rows, bool> = true>   \
+  constexpr matrix(Parts... scalars) space : matrix(__filled(scalars...)) {}
+
+  __SIM_MATRIX_CONSTRUCTORS(thread)
+  __SIM_MATRIX_CONSTRUCTORS(constant)
+
+  static constexpr matrix __diagonal(T value) {
+    matrix result{};
+    for (int i = 0; i < Columns && i < Rows; i++) result.__columns[i][i] = value;
+    return result;
   }
 
-  template <typename... Parts, enable_if_t<sizeof...(Parts) == Columns, int> = 0>
-  matrix(Parts... columns) : __columns{columns...} {}
+  template <typename Other>
+  static constexpr matrix __converted(Other other) {
+    matrix result{};
+    for (int i = 0; i < Columns; i++) result.__columns[i] = __Column(other.__columns[i]);
+    return result;
+  }
 
-  template <typename... Parts, enable_if_t<sizeof...(Parts) == Columns * Rows, bool> = true>
-  matrix(Parts... scalars) {
+  template <typename... Scalars>
+  static constexpr matrix __filled(Scalars... scalars) {
+    matrix result{};
     int i = 0;
-    ((__columns[i / Rows][i % Rows] = T(scalars), i++), ...);
+    ((result.__columns[i / Rows][i % Rows] = __convert<T>(scalars), i++), ...);
+    return result;
   }
 
 #define __SIM_COLUMN(space) \
@@ -82,6 +100,24 @@ matrix<T, R, C> transpose(matrix<T, C, R> a) {
   matrix<T, R, C> result;
   for (int i = 0; i < C * R; i++) result[i % R][i / R] = a[i / R][i % R];
   return result;
+}
+
+// By cofactors of the first column.
+template <typename T, int N>
+T determinant(matrix<T, N, N> a) {
+  if constexpr (N == 2) {
+    return a[0][0] * a[1][1] - a[1][0] * a[0][1];
+  } else {
+    T sum = 0;
+    for (int row = 0; row < N; row++) {
+      matrix<T, N - 1> minor;
+      for (int i = 0; i < N - 1; i++) {
+        for (int j = 0; j < N - 1; j++) minor[i][j] = a[i + 1][j + (j >= row)];
+      }
+      sum += (row % 2 ? -a[0][row] : a[0][row]) * determinant(minor);
+    }
+    return sum;
+  }
 }
 
 #define __SIM_MATRICES(T, C)         \

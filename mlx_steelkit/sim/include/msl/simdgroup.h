@@ -156,10 +156,6 @@ __SIM_LANE_FUNCTIONS(quad, quad, 4)
 __SIM_PREFIXES(quad, quad_inclusive_prefix, quad_exclusive_prefix)
 __SIM_VOTES(quad, ushort, 4)
 
-enum class mem_flags { mem_none = 0, mem_device = 1, mem_threadgroup = 2, mem_texture = 4 };
-
-constexpr mem_flags operator|(mem_flags a, mem_flags b) { return mem_flags(int(a) | int(b)); }
-
 inline void threadgroup_barrier(mem_flags flags) { __sim_barrier(uint(flags)); }
 
 // With no memory to order, this is only a hint to Apple's compiler.

@@ -69,7 +69,12 @@ struct tensor {
     return __data[__offset(at)];
   }
 
-  Element& operator[](index_type at) const { return (*this)[__indices(at)]; }
+  // Here t[i, j] is the comma operator, and arrives as t[j].
+  Element& operator[](index_type at) const {
+    static_assert(__rank == 1, "a tensor takes one index for each dimension, and the simulator "
+                               "lacks t[i, j]: write t[{i, j}]");
+    return (*this)[__index{at}];
+  }
 
   // Repeats an axis of extent 1, and gives zero outside.
   template <typename... Indices>
