@@ -107,10 +107,11 @@ def _compile(
 ) -> tuple[str, list[layout.Variable], Listing]:
     version = macos.metal
     macros, precompiled = _preamble(version, checked, target)
-    flags: list[str | Path] = ["-include", macros, f"-D__SIM_MACOS={macos.release}"]
+    flags: list[str | Path] = [f"-D__SIM_MACOS={macos.release}"]
     flags += ["-D__HAVE_INT4B_FORMAT_TYPE__"] if macos.release >= 2604 else []
     flags += ["-D__HAVE_TENSOR_MULTIPLANE__"] if macos.release >= 2700 else []
-    source = Source(_preprocess(program, version, flags))
+    # Not by -include, which cannot take a path with a quote in it.
+    source = Source(_preprocess(macros.read_text("latin-1") + program, version, flags))
     translation = dialect.translate(source, version, checked)
     _refuse(translation.findings, source)
 
