@@ -14,7 +14,8 @@ from pathlib import Path
 def root() -> Path:
     """Where the cache lives: STEELKIT_CACHE_DIR, or the platform's cache folder."""
     if chosen := os.environ.get("STEELKIT_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        # Unlike Path's, this leaves a leading ~ alone if it names no user.
+        return Path(os.path.expanduser(chosen)).absolute()
     import platformdirs
 
     return platformdirs.user_cache_path("mlx_steelkit")
@@ -47,6 +48,16 @@ def publishing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def loadable(library: Path) -> str:
+    """A name for the dynamic loader, which would expand $LIB or $ORIGIN in a path."""
+    if "$" not in str(library):
+        return str(library)
+    link = _process_root() / library.name
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(library)
+    return str(link)
 
 
 @functools.cache

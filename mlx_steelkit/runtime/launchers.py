@@ -1,5 +1,6 @@
 """The three places where a kernel can run: Metal, CUDA and the simulator."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -93,7 +94,8 @@ def _build_cuda(source: KernelSource) -> Any:
     # MLX copies and hashes the whole source on every call, so the bulk of it stays in a file.
     path = cache.folder("cuda") / f"{cache.digest(source.header)}.h"
     if str(path).isascii() and str(path).isprintable() and not set(str(path)) & set('"\\'):
-        with cache.publishing(path) as scratch:
-            scratch.write_text(source.header)
-        arguments["header"] = f'#include "{path.absolute()}"\n'
+        with contextlib.suppress(OSError):  # on a full disk, the header stays in the source
+            with cache.publishing(path) as scratch:
+                scratch.write_text(source.header)
+            arguments["header"] = f'#include "{path}"\n'
     return mx.fast.cuda_kernel(**arguments, shared_memory=source.shared_bytes)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from ..runtime import cache
 from . import abi, buffers, faults, workers
 from .buffers import View, allocate_outputs, bind_inputs
 from .compiler import build
@@ -32,7 +33,7 @@ class Variant:
         except Refusal as refusal:
             raise refusal.as_error(self.name, places) from None
         workers.runtime()
-        self._library = ctypes.CDLL(str(self.module.library))
+        self._library = ctypes.CDLL(cache.loadable(self.module.library))
         self._entry = ctypes.cast(self._library["__sim_entry"], ctypes.c_void_p)
 
     def launch(

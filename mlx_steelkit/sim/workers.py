@@ -8,6 +8,7 @@ import time
 from ctypes import c_uint32, c_uint64, c_void_p
 from typing import Any
 
+from ..runtime import cache
 from . import abi
 from .compiler import build
 
@@ -22,7 +23,7 @@ class Runtime:
     """The functions of runtime/, loaded so that kernels can find them."""
 
     def __init__(self) -> None:
-        self._library = ctypes.CDLL(str(build.runtime_library()), ctypes.RTLD_GLOBAL)
+        self._library = ctypes.CDLL(cache.loadable(build.runtime_library()), ctypes.RTLD_GLOBAL)
         self.worker = self._function("worker", c_void_p, c_uint32)
         self.work = self._function("work", None, c_void_p, c_void_p, c_void_p)
         self.interrupt = self._function("interrupt", None, c_void_p)

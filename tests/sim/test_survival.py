@@ -1,5 +1,6 @@
 """Whatever a kernel does, the interpreter lives and the next launch works."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -93,3 +94,13 @@ def test_missing_compiler_names_the_extra():
         "except ImportError as error: print(error)"
     )
     assert "mlx-steelkit[sim]" in printed(script)
+
+
+@pytest.mark.parametrize("name", ['-"a" $LIB\\ \n\udcff', "~no such user"], ids=["odd", "tilde"])
+def test_any_legal_path_can_hold_the_cache(name, tmp_path, monkeypatch):
+    if sys.platform == "darwin":
+        name = name.replace("\udcff", "é")  # its file names are UTF-8
+    monkeypatch.chdir(tmp_path)
+    script = "from sim.harness import launch; print(launch('out[0] = 3;').item())"
+    assert printed(script, STEELKIT_CACHE_DIR=name) == "3.0"
+    assert len(list((tmp_path / name / "simulator").glob("*.so"))) == 2
