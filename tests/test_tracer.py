@@ -317,6 +317,23 @@ def test_a_captured_arrays_history_is_not_traced():
         assert_equal(fused(functools.partial(scale_by, factor)), Y * np.array(factor))
 
 
+def test_a_history_that_cannot_be_cut_off_is_too_long_to_fuse_until_it_is_evaluated():
+    class Settings:
+        factor = columns(1)
+
+    def epilogue(y):
+        return y * Settings.factor
+
+    for _ in range(200_000):
+        Settings.factor = -Settings.factor
+    with pytest.raises(sk.UnsupportedError, match="not evaluated yet"):
+        fused(epilogue)
+    expected = Y * np.arange(N)
+    with sk.policy("auto"):
+        assert_equal(sk.matmul(A, B, epilogue=epilogue, stream=mx.cpu), expected)
+    assert_equal(fused(epilogue), expected)
+
+
 def test_a_compiled_activation_of_a_captured_array():
     bias = columns(1) - 4
     assert_equal(fused(lambda y: y * nn.relu(bias)), Y * np.maximum(np.arange(N) - 4, 0))

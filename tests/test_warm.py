@@ -126,6 +126,57 @@ def test_a_users_compiled_graph_may_be_a_compiled_epilogues_last_owner(state, ep
     assert (done.returncode, done.stdout, done.stderr) == (0, b"steel None\n", b"")
 
 
+REBUILT_MODEL = """
+import gc, weakref
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_steelkit as sk
+from mlx_steelkit.dispatch.chips import parse_chip
+from mlx_steelkit.runtime.context import Route, Session, routed
+
+def kernel(*, inputs, output_shapes, output_dtypes, **_):
+    return [mx.full(s, inputs[0].sum(), t) for s, t in zip(output_shapes, output_dtypes)]
+
+mx.fast.metal_kernel = lambda *_, **__: kernel
+session, watched = Session(parse_chip("m3-max"), plans=[]), []
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, sample = mx.ones(64), lambda logits: logits.argmax()
+        self.sample = mx.compile(sample)
+        watched.append(weakref.ref(sample))
+
+    def __call__(self, x):
+        return CALL.sum()
+
+with routed(Route("kit", session)):
+    for _ in range(3):
+        model = Model()
+        model.sample(mx.ones(2))
+        step = mx.compile(TRANSFORM(lambda x: model(x)))
+        mx.eval(step(mx.ones((1, 1, 64, 64))))
+del model, step
+gc.collect()
+print({plan.layer for plan in session.plans}, [each() for each in watched])
+"""
+
+
+@pytest.mark.parametrize("transform", ["", "mx.value_and_grad"], ids=["forward", "training"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "sk.matmul(x, x, epilogue=lambda y: y * self.gain)",
+        "sk.flex_attention(x, x, x, score_mod=lambda s, b, h, i, j: s * self.gain[j])",
+    ],
+    ids=["epilogue", "score"],
+)
+def test_a_model_and_its_compiled_step_can_be_made_again(call, transform):
+    script = REBUILT_MODEL.replace("CALL", call).replace("TRANSFORM", transform)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "{'steel'} [None, None, None]\n", "")
+
+
 def calls():
     x, w, deep = (normal(shape, BF16) for shape in ((2, 1, 256), (96, 256), (64, 8192)))
     q, cache = normal((1, 4, 1, 64), BF16), normal((1, 2, 2000, 64), BF16)

@@ -9,7 +9,7 @@ from __future__ import annotations  # or each call would evaluate those of its r
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
 
@@ -21,7 +21,7 @@ from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.attention.unfused import Arrays, Unfused
 from mlx_steelkit.dtypes import dtype_named, is_floating
 from mlx_steelkit.errors import UnsupportedError
-from mlx_steelkit.ops.derivatives import gradients_of, tangents_of
+from mlx_steelkit.ops.derivatives import gradients_of, tangents_of, with_rules
 from mlx_steelkit.ops.rules import fixed
 from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.tracer.tracers import is_followed
@@ -88,11 +88,12 @@ class Differentiable:
                 found = [mx.stack(list(parts)) for parts in zip(*each, strict=True)]
             return found, [0] * len(found)
 
-        ruled = mx.custom_function(kernel)
-        ruled.vjp(functools.partial(self._on_stream, vjp or of_unfused))
-        ruled.jvp(functools.partial(self._on_stream, tangents_of, unfused))
-        ruled.vmap(functools.partial(self._on_stream, vmap))
-        return cast(Executor, ruled)
+        return with_rules(
+            kernel,
+            functools.partial(self._on_stream, vjp or of_unfused),
+            functools.partial(self._on_stream, tangents_of, unfused),
+            functools.partial(self._on_stream, vmap),
+        )
 
     def _on_stream(self, rule: Callable[..., Any], *arguments: Any) -> Any:
         with mx.stream(self._stream):

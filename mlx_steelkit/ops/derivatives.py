@@ -1,4 +1,4 @@
-"""MLX's own derivatives of a function, in the form that a custom function's rules take them."""
+"""Custom functions, and MLX's own derivatives in the form that their rules take them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,10 +6,22 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_steelkit.dtypes import is_floating
+from mlx_steelkit.lifetimes import freed_later
+
+Function = Callable[..., Any]
+
+
+def with_rules(function: Function, vjp: Function, jvp: Function, vmap: Function) -> Function:
+    """An `mx.custom_function` that a compiled graph can safely be the last owner of."""
+    ruled = mx.custom_function(freed_later(function))
+    ruled.vjp(freed_later(vjp))
+    ruled.jvp(freed_later(jvp))
+    ruled.vmap(freed_later(vmap))
+    return ruled
 
 
 def gradients_of(
-    function: Callable[..., Any], primals: Sequence[mx.array], cotangents: Sequence[mx.array]
+    function: Function, primals: Sequence[mx.array], cotangents: Sequence[mx.array]
 ) -> list[mx.array]:
     """mx.vjp, with zeros for arrays that are not floating-point."""
     wanted = [i for i, x in enumerate(primals) if is_floating(x)]
@@ -20,7 +32,7 @@ def gradients_of(
 
 
 def tangents_of(
-    function: Callable[..., Any], primals: Sequence[mx.array], tangents: Sequence[mx.array | None]
+    function: Function, primals: Sequence[mx.array], tangents: Sequence[mx.array | None]
 ) -> list[mx.array]:
     """mx.jvp, where some arrays stand still."""
     moved = {i: t for i, t in enumerate(tangents) if t is not None and is_floating(primals[i])}
@@ -28,9 +40,7 @@ def tangents_of(
     return mx.jvp(along, [primals[i] for i in moved], list(moved.values()))[1]
 
 
-def _in_terms_of(
-    function: Callable[..., Any], arrays: Sequence[mx.array], places: Sequence[int]
-) -> Callable[..., Any]:
+def _in_terms_of(function: Function, arrays: Sequence[mx.array], places: Sequence[int]) -> Function:
     def partial(*chosen: mx.array) -> Any:
         by_place = dict(zip(places, chosen, strict=True))
         return function(*(by_place.get(i, x) for i, x in enumerate(arrays)))

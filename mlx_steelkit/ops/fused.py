@@ -7,7 +7,7 @@ product computed again in float32.
 import functools
 from collections.abc import Callable, Sequence
 from threading import get_ident
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
 
@@ -21,7 +21,7 @@ from mlx_steelkit.ops.arguments import (
     signature_of,
 )
 from mlx_steelkit.ops.call import Call, Stream, given
-from mlx_steelkit.ops.derivatives import gradients_of, tangents_of
+from mlx_steelkit.ops.derivatives import gradients_of, tangents_of, with_rules
 from mlx_steelkit.ops.product import Prepared, form_of, prepare_on, product
 from mlx_steelkit.ops.rules import with_fixed_codes
 from mlx_steelkit.runtime import routing, stock, warm
@@ -139,11 +139,9 @@ def _fused(
     if plan.schedule is None or (route.session and route.session.dry):
         working = dtype_named(stock.working_dtype(problem))
         return unfused(_sums(call, _STOCK, stream, working, *arrays))
-    count = len(arrays)
-    fused = mx.custom_function(lambda *xs: launch(*xs[:count], *traced.inputs(xs[count:])))
     working = mx.float32 if call.outranges(problem.dtype) else dtype_named(problem.dtype)
-    _add_rules(fused, call, route, stream, traced, working, dtype)
-    return cast(mx.array, fused(*with_fixed_codes(call, arrays), *arguments))
+    fused = _differentiable(launch, call, route, stream, traced, working, dtype)
+    return fused(*with_fixed_codes(call, arrays), *arguments)
 
 
 def _require_broadcastable(call: Call, operands: Sequence[mx.array], shape: Shape) -> None:
@@ -173,15 +171,15 @@ def _sums(
     return found
 
 
-def _add_rules(
-    fused: Any,
+def _differentiable(
+    launch: Callable[..., mx.array],
     call: Call,
     route: Route,
     stream: Stream,
     traced: Trace,
     working: mx.Dtype,
     dtype: mx.Dtype,
-) -> None:
+) -> Callable[..., mx.array]:
     count = len(call.roles)
     sums = functools.partial(_sums, call, route, stream)
 
@@ -198,9 +196,12 @@ def _add_rules(
         of_arrays = gradients_of(functools.partial(sums, working), primals[:count], of_sums)
         return (*of_arrays, *found[traced.sums :])
 
-    fused.vjp(vjp)
-    fused.jvp(lambda primals, tangents: tangents_of(unfused, primals, tangents)[0])
-    fused.vmap(lambda inputs, axes: (mx.vmap(unfused, tuple(axes))(*inputs), 0))
+    return with_rules(
+        lambda *arrays: launch(*arrays[:count], *traced.inputs(arrays[count:])),
+        vjp,
+        lambda primals, tangents: tangents_of(unfused, primals, tangents)[0],
+        lambda inputs, axes: (mx.vmap(unfused, tuple(axes))(*inputs), 0),
+    )
 
 
 def _forward(traced: Trace, dtype: mx.Dtype, *arrays: mx.array) -> mx.array:

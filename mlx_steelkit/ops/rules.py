@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlx_steelkit.dispatch.problem import Gathering, Gemm, Segmenting
 from mlx_steelkit.dtypes import is_floating
 from mlx_steelkit.ops.call import Call, given
+from mlx_steelkit.ops.derivatives import with_rules
 from mlx_steelkit.ops.gradients import Arrays, Backward, Reenter, low_rank, scaled, scaled_product
 from mlx_steelkit.runtime import stock
 from mlx_steelkit.tracer.tracers import any_traced
@@ -36,12 +37,12 @@ def differentiable(launch: Function, call: Call, problem: Gemm, reenter: Reenter
             for role, x in named(primals).items()
         )
 
-    ruled = mx.custom_function(launch)
-    ruled.vjp(vjp)
-    ruled.jvp(
-        lambda primals, tangents: _jvp(call, problem, reenter, named(primals), named(tangents))
+    ruled = with_rules(
+        launch,
+        vjp,
+        lambda primals, tangents: _jvp(call, problem, reenter, named(primals), named(tangents)),
+        lambda inputs, axes: (_vmap(call, problem, reenter, inputs, axes), 0),
     )
-    ruled.vmap(lambda inputs, axes: (_vmap(call, problem, reenter, inputs, axes), 0))
 
     def function(*arrays: mx.array) -> mx.array:
         # The rules double the host's time for a call, so they are attached only under a transform.

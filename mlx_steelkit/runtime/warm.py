@@ -3,10 +3,11 @@
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
 
+from mlx_steelkit.lifetimes import freed_later
 from mlx_steelkit.runtime import routing
 
 Known = TypeVar("Known")
@@ -18,25 +19,12 @@ _MAX_ENTRIES = 64
 _serials = itertools.count()
 
 
-class _Replay(functools.partial):
-    """Leaves its compiled function for the next call of `compiled` to free.
-
-    A user's compiled graph may be its last owner, through a gradient rule. MLX frees that graph
-    under a lock, and aborts the process if another compiled function goes with it.
-    """
-
-    retired: ClassVar[list[object]] = []
-
-    def __del__(self) -> None:
-        self.retired.append(self.func)
-
-
 def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
     """Replays the graph that `function` built, unless an argument is being traced."""
-    _Replay.retired.clear()
     # MLX knows a compiled function by its address, and forgets a freed one in only one thread.
     # Without a constant of its own, the next one at that address would replay the old graph.
-    return _Replay(mx.compile(lambda _, *arrays: function(*arrays)), next(_serials))
+    replay = mx.compile(lambda _, *arrays: function(*arrays))
+    return freed_later(functools.partial(replay, next(_serials)))
 
 
 class Table(Generic[Known]):

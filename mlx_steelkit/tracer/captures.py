@@ -44,13 +44,9 @@ def find(function: Function) -> Captures:
     )
 
 
-def snapshot(
-    function: Function, old: Sequence[mx.array], new: Sequence[mx.array]
-) -> tuple[Function, Sequence[Function]]:
-    """A copy that keeps today's captured values, with the `new` arrays in place of the `old`.
-    Also the results of mx.compile and its like that it shares with the original."""
-    walk = _Walk(dict(zip(map(id, old), new, strict=True)))
-    return walk.visit(function, frozenset()), walk.wrappers
+def snapshot(function: Function, old: Sequence[mx.array], new: Sequence[mx.array]) -> Function:
+    """A copy that keeps today's captured values, with the `new` arrays in place of the `old`."""
+    return _Walk(dict(zip(map(id, old), new, strict=True))).visit(function, frozenset())
 
 
 def known_pure(function: Function) -> Function:
@@ -96,8 +92,6 @@ def _pure(activations: types.ModuleType | None) -> dict[int, Any]:
 
 class _Walk:
     """Visits all that a function can reach. Given `replacements`, it returns copies."""
-
-    wrappers: tuple[Function, ...] = ()
 
     def __init__(self, replacements: dict[int, mx.array] | None) -> None:
         self.arrays: dict[int, tuple[int, mx.array]] = {}  # by id, with their order
@@ -168,7 +162,6 @@ class _Walk:
 
     def _visit_wrapper(self, wrapper: Any, names: frozenset[str]) -> Any:
         """What mx.compile and mx.grad return poses as the function inside, so cannot be copied."""
-        self.wrappers += (wrapper,)
         inside = _Walk(None)
         inside._open, inside.key = self._open, self.key
         if is_function := isinstance(wrapper, types.FunctionType):

@@ -1,17 +1,12 @@
 """A function's MLX primitives, from `mx.export_function`, and the check that it is element-wise."""
 
-import contextvars
-import os
-import threading
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
-from functools import cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_steelkit.tracer.program import OPERATIONS
+from mlx_steelkit.tracer.size import count_primitives
 
 Shape = tuple[int, ...]
 
@@ -21,12 +16,8 @@ LOOKUPS = frozenset(("Gather", "GatherAxis"))
 _ELEMENTWISE = {*OPERATIONS, *COPIES, "BitwiseBinary", "DivMod"}
 _ELEMENTWISE |= {"Conjugate", "ConvertFP8", "Imag", "Real", "View"}  # though no kernel has them
 
-# MLX walks a graph by recursion. A function that returns this soon cannot have overgrown a stack.
-_SAFE_SECONDS = 0.003
-_LARGE_STACK, _SAFE_SECONDS_THERE = 512 * 2**20, 0.1
-_MAX_EVENTS = 2**14  # far more than can fuse, and each costs some 40 microseconds
-_THREAD = "steelkit-tracer"
-_stack_size_lock = threading.Lock()
+# Far more than can fuse, and few enough for MLX's recursion on any thread's stack.
+_MAX_PRIMITIVES = 4096
 
 
 class Unfusable(Exception):
@@ -57,62 +48,25 @@ class Graph(NamedTuple):
     outputs: list[Value]
 
 
-class _TookTooLong(Exception):
-    pass
-
-
 def export(function: Callable[..., Any], placeholders: Sequence[mx.array], what: str) -> Graph:
     """`function` returns a list of arrays. `what` names it in errors."""
-    try:
-        return _export(function, placeholders, what, _SAFE_SECONDS)
-    except _TookTooLong:
-        pass
-    again = partial(_export, function, placeholders, what, _SAFE_SECONDS_THERE)
-    try:
-        if threading.current_thread().name.startswith(_THREAD):
-            return again()
-        return _large_stack(os.getpid()).submit(contextvars.copy_context().run, again).result()
-    except _TookTooLong:
-        raise Unfusable(f"builds primitives for over {_SAFE_SECONDS_THERE} s") from None
-
-
-@cache
-def _large_stack(process: int) -> Executor:
-    """Kept, since MLX makes a stream for each thread and never frees it."""
-    pool = ThreadPoolExecutor(1, _THREAD)
-    with _stack_size_lock:
-        usual = threading.stack_size(_LARGE_STACK)
-        try:
-            pool.submit(int)  # starts the thread
-        finally:
-            threading.stack_size(usual)
-    return pool
-
-
-def _export(
-    function: Callable[..., Any], placeholders: Sequence[mx.array], what: str, seconds: float
-) -> Graph:
     returned = False
 
     def traced(*arrays: mx.array) -> list[mx.array]:
         nonlocal returned
-        start = time.thread_time()
         results = [checked_result(each, arrays[0].shape, what) for each in function(*arrays)]
-        if time.thread_time() - start > seconds:
-            raise _TookTooLong
+        if count_primitives(results) > _MAX_PRIMITIVES:
+            raise Unfusable(
+                f"has over {_MAX_PRIMITIVES} primitives, counting those behind any array that it "
+                "reads and that is not evaluated yet"
+            )
         returned = True
         # Exporting a captured array as it is would cut it out of its caller's gradient.
         return [mx.stop_gradient(each) for each in results]
 
     events: list[dict[str, Any]] = []
-
-    def note(event: dict[str, Any]) -> None:
-        events.append(event)
-        if len(events) > _MAX_EVENTS:
-            raise Unfusable(f"has over {_MAX_EVENTS} primitives")
-
     try:
-        mx.export_function(note, traced, *placeholders)
+        mx.export_function(events.append, traced, *placeholders)
     except (RuntimeError, ValueError) as error:
         if returned:
             hint = ". Write ~x as -1 - x" if "BitwiseInvert" in str(error) else ""

@@ -40,7 +40,6 @@ class Trace:
     obstacle: str | None = None  # why there is no program
     is_vetted: bool = True  # or else it may have captured a tracer, and there was no telling
     sources: list[Source] = field(default_factory=list)
-    wrappers: object = None  # see `_in_a_cycle`
 
     def inputs(self, arguments: Sequence[mx.array]) -> list[mx.array]:
         """The program's inputs."""
@@ -51,7 +50,7 @@ class Trace:
         own = self.sums + self.operands
         function = self.function
         if self.blanks:
-            function, _ = captures.snapshot(function, self.blanks, arrays[own:])
+            function = captures.snapshot(function, self.blanks, arrays[own:])
         return function(*map(widened, arrays[:own]))
 
     def results(self, *arrays: mx.array) -> list[Any]:
@@ -105,11 +104,10 @@ def trace(
         return slot[0], arguments
 
     blanks = [mx.zeros(x.shape, x.dtype) for x in found.arrays]
-    snapshot, shared = captures.snapshot(function, found.arrays, blanks)
+    snapshot = captures.snapshot(function, found.arrays, blanks)
     is_pure = found.key is not None
     traced = kind(what, snapshot, sums, shape, len(operands), signature, is_pure, blanks)
     traced.is_literal = found.is_literal
-    traced.wrappers = wrappers = _in_a_cycle(shared)
     try:
         slot.append(complete(traced))
         return traced, arguments
@@ -118,17 +116,8 @@ def trace(
             raise
     # It may only want the value of an array that it captured. Leave those where they are.
     own = signature[: len(operands)]
-    traced = kind(what, function, sums, shape, len(operands), own, is_pure=False, wrappers=wrappers)
+    traced = kind(what, function, sums, shape, len(operands), own, is_pure=False)
     return complete(traced), list(operands)
-
-
-def _in_a_cycle(wrappers: Sequence[Function]) -> object:
-    """Leaves them for Python's collector to free. A compiled graph may be a trace's last owner,
-    and MLX aborts if another compiled function is freed along with that graph."""
-    cycle: list[object] = [*wrappers]
-    if wrappers:
-        cycle.append(cycle)
-    return cycle
 
 
 @functools.lru_cache(maxsize=1024)

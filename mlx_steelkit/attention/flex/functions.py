@@ -79,6 +79,17 @@ class ScoreTrace(Trace):
     def sizes(self) -> tuple[int, ...]:
         return tuple(x.size for x in self.inputs(self.placeholders()[self.sums :]))
 
+    def posed(self, offsets: int) -> Function | None:
+        """As a problem holds it. Kept here, since a shared cache would keep a user's objects."""
+        if self.program is not None and offsets not in self._posed:
+            numbers = {i: x for i, x in self.numbers.items() if x.size <= _MAX_NUMBERS}
+            self._posed[offsets] = Function(self.program, self.sizes, offsets, numbers)
+        return self._posed.get(offsets)
+
+    @functools.cached_property
+    def _posed(self) -> dict[int, Function]:
+        return {}
+
     @functools.cached_property
     def with_slope(self) -> "ScoreTrace":
         """Its program gives the logit, and then MLX's derivative of that by the score."""
@@ -152,7 +163,7 @@ class Bound:
 
     @property
     def function(self) -> Function | None:
-        return _function(self.traced, self.offset.size)
+        return self.traced.posed(self.offset.size)
 
     @functools.cached_property
     def arrays(self) -> list[mx.array]:
@@ -173,14 +184,6 @@ class Bound:
         arguments = [*map(widened, self.arguments[:own]), *self.arguments[own:]]
         tables = [_Clamped(x, on_read) for x in arguments]
         return traced.checked(traced(*leading, *tables), (1,) * 4)
-
-
-@functools.lru_cache(maxsize=256)
-def _function(traced: ScoreTrace, offsets: int) -> Function | None:
-    if traced.program is None:
-        return None
-    numbers = {i: x for i, x in traced.numbers.items() if x.size <= _MAX_NUMBERS}
-    return Function(traced.program, traced.sizes, offsets, numbers)
 
 
 class Places(NamedTuple):
