@@ -48,6 +48,11 @@ class Products:
         plan = dataclasses.replace(plan, problem=trials.bounded(plan.problem))
         return plan, trials.fresh_arguments(plan)
 
+    @staticmethod
+    def scratch(problem: Any) -> int:
+        """The bytes that a call on the stock route takes, besides a few times its result."""
+        return 0
+
 
 class Attentions:
     why_unsupported: Any = staticmethod(attention_planner.why_unsupported)
@@ -68,6 +73,12 @@ class Attentions:
         from mlx_steelkit.attention import samples
 
         return samples.trial(plan)
+
+    @staticmethod
+    def scratch(problem: Any) -> int:
+        from mlx_steelkit.attention import samples
+
+        return samples.scratch(problem)
 
 
 def family_of(problem: Problem) -> type[Products] | type[Attentions]:

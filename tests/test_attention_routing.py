@@ -29,7 +29,7 @@ from formats import MXFP4, wide
 from harness import GPU, needs_gpu, normal
 from machines import a_mac
 from mlx_steelkit import families, sim
-from mlx_steelkit.attention import check, planner, route, samples
+from mlx_steelkit.attention import check, planner, route, samples, stock
 from mlx_steelkit.dispatch.problem import Format
 from mlx_steelkit.runtime import routing, timing
 
@@ -211,6 +211,36 @@ def test_a_timing_fits_its_budget_and_stock_takes_its_operands(problem):
     plan = sk.Plan(sized(problem, 1, 2, 1, 9, 20), None, None, "")
     plan, (operands,) = samples.trial(plan)
     assert np.isfinite(wide(route.as_function(plan)(*operands))).all()
+
+
+@pytest.mark.parametrize(("dim", "is_fused"), [(128, True), (192, False), (256, False)])
+def test_a_timing_counts_the_scores_where_mlx_fuses_only_if_forced(dim, is_fused, monkeypatch):
+    def as_on_metal(
+        q, k, v, force_fused=False, unfused=mx.fast.scaled_dot_product_attention, **how
+    ):
+        return q + 0 if force_fused or q.shape[3] <= 128 else unfused(q, k, v, **how)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", as_on_metal)
+    monkeypatch.setattr(stock, "_is_fused", stock._is_fused.__wrapped__)
+    problem = sized(form("bfloat16", dim), 1, 16, 8, 2048, 8192, causal=True)
+    with a_mac():
+        small = samples.bounded(problem)
+    scores = small.heads * small.queries * small.keys
+    assert small == problem if is_fused else 12 * scores <= timing.MEMORY_BUDGET
+
+
+def test_a_timing_makes_no_more_calls_at_once_than_their_scores_have_room_for():
+    calls = []
+
+    def contestant(q, *_):
+        calls.append(q)
+        return q
+
+    problem = sized(CAPPED, 1, 2, 1, 2048, 8192)
+    plan = sk.Plan(problem, None, None, "")
+    assert samples.scratch(problem) > timing.MEMORY_BUDGET / 2
+    routing._race(plan, lambda _: contestant)
+    assert len(calls) == 1 + 2 * 8
 
 
 @pytest.mark.gpu

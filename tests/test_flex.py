@@ -1,5 +1,6 @@
 """flex_attention and block masks, against the same functions written in NumPy."""
 
+import functools
 import runpy
 from pathlib import Path
 
@@ -27,7 +28,7 @@ from hypothesis import strategies as st
 
 import mlx_steelkit as sk
 from formats import wide
-from harness import normal, on, seeded
+from harness import GPU, Target, needs_gpu, normal, on, seeded
 from mlx_steelkit.attention import gradients
 from mlx_steelkit.attention.flex import block_mask
 
@@ -192,6 +193,81 @@ def test_a_logit_of_minus_infinity_hides_its_key_and_a_nan_slope_there_is_harmle
     given = factors(WITH_LSE, 1, 2, 1, 70, 50) | {"score_mod": hiding(mx)}
     with np.errstate(all="ignore"):
         assert_gradients(target, given, True, sk.flex_attention, score_mod=hiding(np))
+
+
+def root(xp, i, j):
+    """NaN above the diagonal."""
+    return xp.sqrt((i - j) * 1.0)
+
+
+# Each is given MLX or NumPy, and takes a table and a number as operands.
+NOT_FINITE_WHERE_HIDDEN = {
+    "traced": lambda xp: (
+        lambda s, b, h, i, j, t, c: s * xp.exp(t)[h] * root(xp, i, j) / 4 + c * root(xp, i, j)
+    ),
+    "hides by itself": lambda xp: (
+        lambda s, b, h, i, j, t, c: xp.where(
+            (i >= j) & (i - j != 3), s * t[h] / 4 + c * xp.sqrt(abs(i - j - 3) - 1.0), -np.inf
+        )
+    ),
+    "stops a gradient": lambda xp: (
+        lambda s, b, h, i, j, t, c: (
+            (s * xp.exp(t)[h] / 4 + c) * (mx.stop_gradient if xp is mx else abs)(root(xp, i, j))
+        )
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "target", [None, Target("m3-max"), pytest.param(GPU, marks=needs_gpu)], ids=str
+)
+@pytest.mark.parametrize("name", NOT_FINITE_WHERE_HIDDEN)
+def test_hidden_positions_add_nothing_to_any_gradient(target, name, monkeypatch):
+    """No query of the first chunk sees a key."""
+    monkeypatch.setattr(gradients, "_CHUNK_SCORES", 1)
+    function = NOT_FINITE_WHERE_HIDDEN[name]
+    given = factors(WITH_LSE, 1, 2, 1, 90, 20) | {"score_mod": function(mx)}
+    given["operands"] = (mx.array([0.5, -0.25]), mx.array(0.25))
+    if name != "hides by itself":
+        given["mask_mod"] = lambda b, h, i, j, *_: i >= j
+    with np.errstate(all="ignore"):
+        assert_gradients(target, given, True, sk.flex_attention, score_mod=function(np))
+
+
+@pytest.mark.parametrize("unfusable", [False, True])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda t: mx.jvp(f, [t], [t])[1][0],
+        lambda f: mx.grad(lambda t: mx.grad(f)(t).sum()),
+        lambda f: mx.grad(lambda t: mx.vmap(f)(mx.stack([t, 2 * t])).sum()),
+    ],
+    ids=["jvp", "second", "vmap"],
+)
+def test_hidden_positions_add_nothing_to_other_derivatives_on_stock(transform, unfusable):
+    q, k, v = (normal((1, 2, 9, 8), mx.float32, seed) for seed in range(3))
+
+    def loss(table, distance):
+        def score_mod(s, b, h, i, j, t):
+            return s * (t.sum() if unfusable else t[h]) * mx.sqrt(distance(i - j) * 1.0)
+
+        options = {"score_mod": score_mod, "mask_mod": lambda b, h, i, j, t: i >= j}
+        return mx.square(sk.flex_attention(q, k, v, operands=(table,), **options)).sum()
+
+    with sk.policy("stock"), mx.stream(mx.cpu):
+        found, finite = (
+            wide(transform(functools.partial(loss, distance=each))(mx.array([0.5, -0.25])))
+            for each in (lambda x: x, mx.abs)
+        )
+    assert np.isfinite(finite).all() and finite.all()
+    np.testing.assert_allclose(found, finite, rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"mask_mod": causal}], ids=["no function", "a mask"])
+def test_scores_are_float32_on_stock_too(options):
+    q = normal((1, 2, 40, 64), mx.float16)
+    with sk.policy("stock"):  # each query's own key takes all the weight
+        assert mx.array_equal(sk.flex_attention(q * 200, q * 200, q, **options), q)
 
 
 @each_layer

@@ -39,7 +39,8 @@ def of_sinks(sinks: mx.array, record: mx.array) -> mx.array:
 
 def takes_chunks(problem: Attention) -> bool:
     """Whether `of_stock` does."""
-    return bool(stock.stores_scores(problem) or problem.mask or problem.window or problem.sinks)
+    is_altered = problem.mask or problem.window or problem.sinks
+    return bool(is_altered or stock.stores_scores(problem, training=True))
 
 
 def of_stock(whole: Unfused) -> list[mx.array]:

@@ -37,13 +37,16 @@ def prepare(call: Call, route: Route, signature: Signature, on_gpu: bool, traced
     plan = routing.choose(problem, route, on_gpu, build, timed=not call.force_fused)
     if traced and route.policy == "auto" and not call.force_fused and _trains_slower(plan):
         plan = plan.as_stock("with its backward pass, stock is faster here")
-    if plan.schedule and traced and not problem.statistics and build:
+    if plan.schedule and traced and not problem.statistics:
         plan = routing.choose(replace(problem, statistics=True), route, on_gpu, build, timed=False)
-    if plan.schedule and not session.dry:
+    if plan.schedule:
         found = steps(call, signature, plan.problem)
-        function = launched(plan, session.run, session.poison)
+        if session.dry:  # stock stands in for the kernel, behind the same gradient rules
+            function = _stock(plan.problem, False, traced)
+        else:
+            function = launched(plan, session.run, session.poison)
         return Prepared(plan, plan.problem, found, function, problem.value_dim, is_kit=True)
-    function = _stock(problem, call.force_fused and not plan.schedule)
+    function = _stock(problem, call.force_fused, traced)
     return Prepared(plan, problem, steps(call, signature, problem), function, problem.value_dim)
 
 
@@ -65,8 +68,8 @@ def _trains_slower(plan: Plan[Attention]) -> bool:
     return samples.bounded(backward).size_class == samples.bounded(problem).size_class
 
 
-def _stock(problem: Attention, force_fused: bool) -> Executor:
-    if shortcut := stock.shortcut(problem, force_fused):
+def _stock(problem: Attention, force_fused: bool, traced: bool = False) -> Executor:
+    if not traced and (shortcut := stock.shortcut(problem, force_fused)):
         return shortcut
     roles = list(problem.operands())
     return lambda *arrays: stock.results(
@@ -98,14 +101,17 @@ def prepare_backward(
         sibling = replace(first, problem=replace(plan.problem, goal="queries"))
         return functools.partial(_all_of, [launched(sibling), launched(plan)])
 
-    first = routing.choose(replace(problem, goal="queries"), route, on_gpu, build, timed=False)
+    builder = None if session.dry else build
+    first = routing.choose(replace(problem, goal="queries"), route, on_gpu, builder, timed=False)
     if not first.schedule:
         return [first], []
-    second = routing.choose(replace(problem, goal="keys"), route, on_gpu, build)
+    second = routing.choose(replace(problem, goal="keys"), route, on_gpu, builder)
     if route.policy == "auto":
         prepare.cache_clear()  # a traced forward pass goes by that timing too
     if not second.schedule:
         return [second], []
+    if session.dry:
+        return [first, second], []
     how = session.run, session.poison
     return [first, second], [recorder(first, *how), launched(first, *how), launched(second, *how)]
 

@@ -92,7 +92,12 @@ def footprint(problem: Attention) -> int:
     if mask := arrays.get("mask"):
         arrays["mask"] = mask._replace(shape=mask.shape[2:])  # a trial's is one matrix
     total = sum(each.nbytes for role, each in arrays.items() if role not in problem.flex_operands())
+    return total + scratch(problem)
+
+
+def scratch(problem: Attention) -> int:
+    """The bytes that one call on the stock route takes for its scores."""
     scores = problem.batch * problem.heads * problem.queries * problem.keys
     if problem.goal != "result" and (gradients.takes_chunks(problem) or not mx.cuda.is_available()):
-        return total + _KEPT_BYTES_PER_SCORE * scores
-    return total + stock.stores_scores(problem) * _STOCK_BYTES_PER_SCORE * scores
+        return _KEPT_BYTES_PER_SCORE * scores
+    return stock.stores_scores(problem) * _STOCK_BYTES_PER_SCORE * scores

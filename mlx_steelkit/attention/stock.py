@@ -1,14 +1,17 @@
 """MLX's fastest way to an attention problem's results."""
 
 import functools
+import io
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import mlx.core as mx
 
 from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.attention.unfused import Unfused
 from mlx_steelkit.dtypes import dtype_named
+from mlx_steelkit.ops.derivatives import with_rules
 from mlx_steelkit.tracer.tracers import is_followed
 
 # Past this many queries, a pass over K and V costs less than the scores would.
@@ -22,15 +25,38 @@ def is_expressible(problem: Attention) -> bool:
     return not (
         problem.statistics
         or problem.softcap
-        or problem.score
-        or problem.test
+        or _has_float32_scores(problem)
         or problem.is_empty
         or (is_copied and problem.queries <= _FEW_QUERIES)
     )
 
 
-def stores_scores(problem: Attention) -> bool:
-    return not (is_expressible(problem) and _fused_dims(problem))
+def _has_float32_scores(problem: Attention) -> bool:
+    """As flex attention promises. Unfused, MLX's own has scores in the operands' dtype."""
+    return bool(problem.op == "flex_attention" or problem.score or problem.test)
+
+
+def stores_scores(problem: Attention, training: bool = False) -> bool:
+    """Read from the graph that MLX builds: it has fused kernels that it uses only when forced."""
+    if not (is_expressible(problem) and (dims := _fused_dims(problem))):
+        return True
+    dense = replace(
+        problem, dim=dims[0], value_dim=dims[1], extra_dim=0, key_format=None, value_format=None
+    )
+    arrays = {
+        role: mx.broadcast_to(mx.array(0, dtype_named(dtype)), shape)
+        for role, (shape, dtype) in dense.toward("result", False).operands().items()
+    }
+
+    def attend(q: mx.array) -> mx.array:
+        return _fast(Unfused(dense, arrays | {"q": q}), False)
+
+    found = attend(arrays["q"])
+    if training:
+        (found,) = mx.vjp(attend, [arrays["q"]], [found])[1]
+    drawing = io.StringIO()
+    mx.export_to_dot(drawing, found)
+    return "Softmax" in drawing.getvalue()
 
 
 def shortcut(problem: Attention, force_fused: bool) -> Callable[..., list[mx.array]] | None:
@@ -56,11 +82,11 @@ def _attention(problem: Attention, force_fused: bool) -> Callable[..., mx.array]
 def results(whole: Unfused, force_fused: bool = False) -> list[mx.array]:
     """The result by head, and perhaps the statistics."""
     problem, dtype = whole.problem, dtype_named(whole.problem.dtype)
-    if is_expressible(problem) and not (whole.has("score") or whole.has("test")):
+    if is_expressible(problem):
         return [_fast(whole.joined(), force_fused)]
     if force_fused:
         raise ValueError(f"[{problem.op}] force_fused=True, and stock MLX has no such kernel")
-    if problem.statistics or whole.has("score"):
+    if problem.statistics or _has_float32_scores(problem):
         whole = whole.densified(mx.result_type(dtype, mx.float32))
     elif problem.is_quantized and (
         # mx.quantized_matmul has no vmap. On CUDA it has no 1-bit kernel, refuses a slice of a
@@ -99,12 +125,31 @@ def _fast(whole: Unfused, force_fused: bool) -> mx.array:
         q = q[:, :, blind:]
         mask = mask[:, :, blind:] if isinstance(mask, mx.array) and mask.shape[2] > 1 else mask
 
-    result = _attention(problem, force_fused)(q, k, v, mask=mask, sinks=arrays.get("sinks"))
+    attend = functools.partial(
+        _attention(problem, force_fused), mask=mask, sinks=arrays.get("sinks")
+    )
+    if problem.queries > _FEW_QUERIES and _on_cuda() and is_followed(q, k, v):
+        # There MLX's gradient is wrong unless the cotangent has the result's layout, which is q's.
+        result = _with_contiguous_cotangent(attend(*map(mx.contiguous, (q, k, v))))
+    else:
+        result = attend(q, k, v)
     if result.shape[3] != problem.value_dim:
         result = result[..., : problem.value_dim]
     if blind:
         result = mx.pad(result, [(0, 0), (0, 0), (blind, 0), (0, 0)])
     return result if has_keys is None else mx.where(has_keys, result, 0)
+
+
+def _on_cuda() -> bool:
+    return mx.default_device().type is mx.gpu and mx.cuda.is_available()
+
+
+_with_contiguous_cotangent = with_rules(
+    lambda x: x,
+    lambda _, cotangent, __: mx.contiguous(cotangent),
+    lambda _, tangent: tangent,
+    lambda x, axis: (x, axis),
+)
 
 
 def _fused_dims(problem: Attention) -> tuple[int, int] | None:

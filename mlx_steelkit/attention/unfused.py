@@ -6,13 +6,14 @@ It serves where neither the kit nor MLX has a kernel, and is the reference for t
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 import mlx.core as mx
 
-from mlx_steelkit.attention.flex.functions import Bound, Mod, Places, ScoreTrace
+from mlx_steelkit.attention.flex.functions import Bound, Places, ScoreTrace, program_values
+from mlx_steelkit.attention.hiding import masked
 from mlx_steelkit.attention.problem import MAX_LENGTH, Attention
 from mlx_steelkit.runtime.decoding import dequantized
+from mlx_steelkit.tracer.tracers import any_traced
 
 Arrays = Mapping[str, mx.array]
 
@@ -90,16 +91,17 @@ class Unfused:
         return Places(mx.arange(batch), mx.arange(heads), rows, mx.arange(keys))
 
     def _evaluate(
-        self, role: str, places: Places, *score: mx.array, on_read: Mod | None = None
+        self, role: str, places: Places, *score: mx.array, seen: mx.array | None = None
     ) -> mx.array:
+        """Positions that are not `seen` add nothing to its arguments' gradients."""
         if role in self.traces:
             bound = Bound.among(self.arrays, role, self.traces[role])
-            return bound.evaluate(places, *score, on_read=on_read)
+            return bound.evaluate(places, *score, seen=seen)
         function = getattr(self.problem, role)
         offset, *inputs = (self.arrays[each] for each in function.operands(role))
-        values = function.program.values([*score, *places.indices(offset)], inputs, 0, on_read)
+        values = program_values(function.program, [*score, *places.indices(offset)], inputs, seen)
         has_slope = role == "score" and self.problem.goal != "result"
-        return cast(mx.array, values[-1 - has_slope])
+        return values[-1 - has_slope]
 
     def sees(self, places: Places) -> mx.array:
         return mx.stop_gradient(self._evaluate("test", places))
@@ -150,14 +152,24 @@ class Unfused:
         if problem.mask not in (None, "bool"):
             scores += self.arrays["mask"]
         if self.has("score"):
-
-            def guarded(x: mx.array) -> mx.array:
-                """A function's slope may be NaN where its score is hidden."""
-                return x if visible is None else mx.where(visible, x, mx.stop_gradient(x))
-
-            logits = self._evaluate("score", self.places, scores, on_read=guarded)
-            scores = mx.broadcast_to(logits.astype(scores.dtype), self.shape)
+            return self._modified(scores, visible)
         return scores if visible is None else mx.where(visible, scores, -math.inf)
+
+    def _modified(self, scores: mx.array, visible: mx.array | None) -> mx.array:
+        """The score function's logits. It may be anything, NaN included, where a key is hidden."""
+
+        def evaluated(seen: mx.array | None) -> mx.array:
+            logits = self._evaluate("score", self.places, scores, seen=seen)
+            return mx.broadcast_to(logits.astype(scores.dtype), self.shape)
+
+        logits = evaluated(None)
+        if visible is not None:
+            logits = mx.where(visible, logits, -math.inf)
+        if not (logits.size and any_traced(*self.arrays.values())):
+            return logits
+        # The function can hide keys too, so it takes one evaluation to learn which are seen.
+        seen = mx.stop_gradient(logits) != -math.inf
+        return mx.where(seen, masked(evaluated(seen), seen), -math.inf)
 
     def results(self) -> list[mx.array]:
         """The result, and the highest logit and the log of the total under it, on a last axis."""

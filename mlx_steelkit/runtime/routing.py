@@ -157,10 +157,12 @@ def _faster(plan: Plan, build: Builder | None) -> Plan:
 
 def _race(plan: Plan, build: Builder) -> verdicts.Verdict:
     """A lazy array hides its layout, so the times are those of the layout least kind to the kit."""
-    kit, arguments = family_of(plan.problem).trial(plan)
+    family = family_of(plan.problem)
+    kit, arguments = family.trial(plan)
     contestants = {"kit_us": build(kit), "stock_us": build(kit.as_stock("the baseline"))}
     # In a gradient rule MLX keeps every call's intermediates, so calls are evaluated one by one.
     room = 0 if is_traced(mx.zeros(1)) else timing.MEMORY_BUDGET
-    races = (timing.in_turns(contestants, [each], room=room) for each in arguments)
+    scratch = family.scratch(kit.problem)
+    races = (timing.in_turns(contestants, [each], room=room, scratch=scratch) for each in arguments)
     seconds = max(races, key=lambda times: times["kit_us"] / times["stock_us"])
     return {name: round(1e6 * value, 1) for name, value in seconds.items()}

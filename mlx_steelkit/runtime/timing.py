@@ -23,12 +23,13 @@ def in_turns(
     rounds: int = 7,
     around: Callable[[Name], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     room: int = MEMORY_BUDGET,
+    scratch: int = 0,
 ) -> dict[Name, float]:
     """Median seconds per call. The functions take turns, so that all see the same clocks.
 
     A round evaluates many independent calls at once, cycling through `arguments`, so it measures
     the slower of the host and the GPU. `around` gives a context for each function's turn, and
-    a round's results take at most `room` bytes.
+    a round's results, with `scratch` more bytes for each call, take at most `room` bytes.
     """
     feed = itertools.cycle(arguments)
 
@@ -41,7 +42,7 @@ def in_turns(
     names = list(functions)
     with around(names[0]):
         result_bytes = functions[names[0]](*arguments[0]).nbytes
-    calls = max(len(arguments[:2]), min(_MAX_CALLS, room // max(1, result_bytes)))
+    calls = max(len(arguments[:2]), min(_MAX_CALLS, room // max(1, result_bytes + scratch)))
     samples: dict[Name, list[float]] = {name: [] for name in names}
     # Clocks fall as a chip heats, so no function may always follow the same one.
     for order in itertools.islice(itertools.cycle(_orders(names)), rounds + 1):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import mlx.core as mx
 
+from mlx_steelkit.attention.hiding import masked, moved_into_sight
 from mlx_steelkit.attention.problem import Function
 from mlx_steelkit.dtypes import dtype_name, is_floating
 from mlx_steelkit.residency import resident
@@ -170,20 +171,32 @@ class Bound:
         """The operands that `function` asks for."""
         return [self.offset, *self.traced.inputs(self.arguments)]
 
-    def evaluate(self, places: "Places", *score: mx.array, on_read: Mod | None = None) -> mx.array:
-        """In a shape that broadcasts to the places'. See `Program.values` for `on_read`."""
+    def evaluate(
+        self, places: "Places", *score: mx.array, seen: mx.array | None = None
+    ) -> mx.array:
+        """In a shape that broadcasts to the places'. Only those `seen` add to any gradient."""
         traced, leading = self.traced, [*score, *places.indices(self.offset)]
         if traced.is_faithful:
             assert traced.program is not None
             # A table's gradient is summed in the dtype that it is read in.
             inputs = [widened(x) for x in traced.inputs(self.arguments)]
-            return traced.program.values(leading, inputs, 0, on_read)[-1]
-        if on_read:
-            leading[: len(score)] = map(on_read, score)
+            return program_values(traced.program, leading, inputs, seen)[-1]
         own = traced.operands
         arguments = [*map(widened, self.arguments[:own]), *self.arguments[own:]]
-        tables = [_Clamped(x, on_read) for x in arguments]
-        return traced.checked(traced(*leading, *tables), (1,) * 4)
+        if seen is not None:
+            # There is no telling where this function reads, so it never runs at a hidden place.
+            leading = moved_into_sight(leading, seen)
+            leading[0] = masked(leading[0], seen.any())
+            arguments = [masked(x, seen.any()) if is_floating(x) else x for x in arguments]
+        return traced.checked(traced(*leading, *map(_Clamped, arguments)), (1,) * 4)
+
+
+def program_values(
+    program: Program, leading: Sequence[mx.array], inputs: Sequence[mx.array], seen: mx.array | None
+) -> list[mx.array]:
+    """`Program.values`, where only the places that are `seen` add to any gradient."""
+    on_read = None if seen is None else functools.partial(masked, seen=seen)
+    return program.values(leading, inputs, 0, on_read)
 
 
 class Places(NamedTuple):
@@ -204,23 +217,15 @@ class Places(NamedTuple):
 class _Clamped(mx.array):
     """An array whose lookups stay inside it, as a kernel's do."""
 
-    def __init__(self, array: mx.array, on_read: Mod | None) -> None:
-        super().__init__(array)
-        self._on_read = on_read
-
     def __getitem__(self, key: Any) -> mx.array:
         parts = list(key) if isinstance(key, tuple) else [key]
         counted = [i for i, part in enumerate(parts) if part is not None]
         ellipsis = next((i for i in counted if parts[i] is Ellipsis), len(parts))
-        is_lookup = False
         for axis, i in enumerate(counted):
             if isinstance(parts[i], mx.array) and mx.issubdtype(parts[i].dtype, mx.integer):
                 extent = self.shape[axis if i < ellipsis else axis - len(counted)]
                 parts[i] = mx.stop_gradient(OPERATIONS["Index"].function(parts[i], extent))
-                is_lookup |= parts[i].ndim == 4
-        found = super().__getitem__(tuple(parts))
-        is_read = is_lookup and found.ndim == 4 and is_floating(found)
-        return self._on_read(found) if self._on_read and is_read else found
+        return super().__getitem__(tuple(parts))
 
 
 def _flat(x: mx.array) -> mx.array:

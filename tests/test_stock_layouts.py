@@ -1,0 +1,148 @@
+"""The stock route against float64, with operands and cotangents in every layout.
+
+MLX picks kernels by strides, and some of them are wrong for some, so this matters most on a GPU.
+"""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from attention_cases import LAYOUTS, PLAIN, WITH_LSE, arguments, on_stock, sized
+from attention_reference import Reference
+from transform_cases import EVERY
+from transforms import whole_numbers
+
+import mlx_steelkit as sk
+from harness import f64, needs_gpu, normal
+from mlx_steelkit.attention import stock
+from strategies import Operand
+
+everywhere = pytest.mark.parametrize(
+    "device", [pytest.param(mx.cpu, id="cpu"), pytest.param(mx.gpu, id="gpu", marks=needs_gpu)]
+)
+
+# On CUDA, MLX has a backward kernel only for a multiple of 128 queries.
+TRAINING = sized(PLAIN, 2, 4, 2, 128, 128, causal=True)
+PROBLEMS = {
+    "causal": TRAINING,
+    "ragged": replace(TRAINING, queries=37, keys=70, causal=False),
+    "window": replace(TRAINING, window=40),
+    "boolean mask": replace(TRAINING, mask="bool"),
+    "added mask": replace(TRAINING, mask="bfloat16"),
+    "sinks": replace(TRAINING, sinks=True),
+    "decoding": replace(TRAINING, queries=1, keys=300),
+    "unfused": sized(WITH_LSE, 2, 4, 2, 20, 33, softcap=3.0, statistics=False),
+}
+ATTENTION_LAYOUTS = LAYOUTS | {
+    "shared by heads": lambda x: mx.broadcast_to(x[:, :1], x.shape),
+    "one value": lambda x: mx.broadcast_to(x[0, 0, 0, 1], x.shape),
+}
+
+
+def assert_attention(given, cotangent):
+    moved = [x for x in ("q", "k", "v", "mask", "sinks") if isinstance(given.get(x), mx.array)]
+    moved = [role for role in moved if given[role].dtype != mx.bool_]
+
+    def attend(*arrays):
+        return sk.scaled_dot_product_attention(**given | dict(zip(moved, arrays, strict=True)))
+
+    primals = [given[role] for role in moved]
+    with on_stock() as plans:
+        alone = attend(*primals)
+        (result,), found = mx.vjp(attend, primals, [cotangent])
+        mx.eval(alone, result, found)
+    reference = Reference(**given, plans=plans)
+    reference.check(alone)
+    reference.check(result)
+    expected = reference.gradients(cotangent, reference.deltas(cotangent, out=result))
+    for role, gradient in zip(moved, found, strict=True):
+        expected[role].rounded(gradient.dtype).check(gradient)
+        # The bounds above allow for the worst case, which is far from the usual one.
+        exact = expected[role].exact
+        assert np.linalg.norm(f64(gradient) - exact) <= 0.1 * max(np.linalg.norm(exact), 30), role
+
+
+@pytest.mark.parametrize("layout", ATTENTION_LAYOUTS)
+@pytest.mark.parametrize("name", PROBLEMS)
+@everywhere
+def test_attention(device, name, layout):
+    """The cotangent alone takes the layout, and then q, and then the others."""
+    problem = PROBLEMS[name]
+    if device == mx.cpu:  # where no size picks another kernel
+        problem = replace(problem, queries=min(problem.queries, 12), keys=12)
+    with mx.stream(device):
+        usual = arguments(problem)
+        usual["cotangent"] = normal(usual["q"].shape, usual["q"].dtype, 9)
+        for roles in (["cotangent"], ["q"], ["k", "v", "mask"]):
+            given = usual | {
+                role: ATTENTION_LAYOUTS[layout](usual[role])
+                for role in roles
+                if isinstance(usual.get(role), mx.array)
+            }
+            cotangent = given.pop("cotangent")
+            assert_attention(given, cotangent)
+
+
+def test_on_cuda_mlxs_gradient_meets_only_contiguous_arrays(monkeypatch):
+    met = []
+
+    def attend(*factors, **_):
+        def vjp(primals, cotangent, _):
+            met.extend([*primals, cotangent])
+            return primals
+
+        ruled = mx.custom_function(lambda q, k, v: q + 0)
+        ruled.vjp(vjp)
+        return ruled(*factors)
+
+    monkeypatch.setattr(stock, "_on_cuda", lambda: True)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attend)
+    x = normal((1, 16, 2, 64), mx.float16).swapaxes(1, 2)
+    with sk.policy("stock"), mx.stream(mx.cpu):
+        mx.vjp(lambda *xs: sk.scaled_dot_product_attention(*xs, scale=1), [x] * 3, [x])
+    assert [memoryview(each).c_contiguous for each in (x, *met)] == [False, *[True] * 4]
+
+
+def stored(x, layout):
+    """`x` in other strides. A broadcast repeats its first row."""
+    axes = tuple(range(x.ndim))
+    order, step, offset = {
+        "contiguous": (axes, 1, 0),
+        "transposed": (axes[:-2] + axes[-2:][::-1], 1, 0),
+        "batch inside": (axes[::-1], 1, 0),
+        "odd offset": (axes, 1, 1),
+        "stepped": (axes, 2, 0),
+        "reversed": (axes, -1, 0),
+        "broadcast": (axes, 1, 0),
+    }[layout]
+    if layout == "broadcast" and x.ndim:
+        return mx.broadcast_to(x[:1], x.shape)
+    values = np.flip(f64(x), axes if step < 0 else ()).astype(np.float32)
+    return Operand(x.shape, x.dtype, order, (step,) * x.ndim, offset, 0).holding(values)
+
+
+@pytest.mark.parametrize("case", EVERY)
+@everywhere
+def test_products(device, case):
+    """Whole numbers, so that float32 gives the exact results, as float64 would."""
+    kit, plain, shapes, slack = EVERY[case]
+    usual = whole_numbers(shapes, dtype=mx.float16)
+    with mx.stream(mx.cpu):
+        usual += whole_numbers([plain(*(x.astype(mx.float32) for x in usual)).shape], 1, mx.float16)
+    for layout in ("transposed", "batch inside", "odd offset", "stepped", "reversed", "broadcast"):
+        for of_operands, of_cotangent in ((layout, "contiguous"), ("contiguous", layout)):
+            with mx.stream(device), on_stock() as plans:
+                arrays = [stored(x, of_operands) for x in usual[:-1]]
+                cotangent = stored(usual[-1], of_cotangent)
+                results, gradients = mx.vjp(kit, arrays, [cotangent])
+                found = [f64(x) for x in (kit(*arrays), *results, *gradients)]
+            assert {plan.layer for plan in plans} == {"stock"}
+            with mx.stream(mx.cpu):
+                *wide, seed = (mx.array(f64(x), mx.float32) for x in (*arrays, cotangent))
+                results, gradients = mx.vjp(plain, wide, [seed])
+                expected = [f64(x) for x in (*results, *results, *gradients)]
+            for i, (x, wanted) in enumerate(zip(found, expected, strict=True)):
+                where = f"array {i}, operands {of_operands}, cotangent {of_cotangent}"
+                bound = slack * abs(wanted).max(initial=0)
+                np.testing.assert_allclose(x, wanted, rtol=0, atol=bound, err_msg=where)
