@@ -196,3 +196,28 @@ def test_packed_codes_have_no_derivative():
 
     with sk.simulate(), pytest.raises(ValueError, match="no derivative"):
         mx.vjp(of_codes, [given["k"].packed], [normal(given["q"].shape, mx.bfloat16)])
+
+
+@pytest.mark.parametrize("policy", ["kit", "auto"])
+@pytest.mark.parametrize("op", ["plain", "flex"])
+def test_explain_lists_the_plans_of_both_passes(op, policy):
+    given = arguments(sized(WITH_LSE, 1, 2, 1, 66, 40))
+    attend = sk.scaled_dot_product_attention
+    if op == "flex":
+        attend = functools.partial(sk.flex_attention, score_mod=lambda s, b, h, i, j: 2 * s)
+    step = mx.grad(lambda q: attend(q, given["k"], given["v"], scale=0.1).sum())
+    with sk.simulate(checked=False) as run, sk.policy(policy):
+        plans = sk.explain(step, given["q"])
+        assert not run.launches
+        step(given["q"])
+    assert [plan.kernel for plan in plans] == ["attention", "attention_dq", "attention_dkv"]
+    assert plans == list(dict.fromkeys(launch.plan for launch in run.launches))
+
+
+def test_explain_raises_where_the_gradient_would():
+    q = mx.zeros((1, 1, 9, 512), mx.float16)
+    step = mx.grad(lambda q: sk.scaled_dot_product_attention(q, q, q, scale=1).sum())
+    with sk.policy("kit"), pytest.raises(sk.UnsupportedError, match="backward kernel"):
+        sk.explain(step, q, chip="m3-max")
+    with sk.policy("auto"):
+        assert [plan.layer for plan in sk.explain(step, q, chip="m3-max")] == ["steel", "stock"]

@@ -40,6 +40,16 @@ def test_gradients_through_kernels(target, case):
     assert len(assert_same(target, gradient, case)) >= 3
 
 
+@every_case
+def test_explain_lists_the_plans_that_a_gradient_runs(case):
+    step, arrays = gradient(EVERY[case].kit), whole_numbers(EVERY[case].shapes)
+    with LAZY.kit() as plans:
+        foreseen = sk.explain(step, *arrays)
+        assert not plans
+        step(*arrays)
+    assert len(plans) > 1 and foreseen == plans
+
+
 @on("m3-max")
 @pytest.mark.parametrize("case", ["affine", "affine sorted"])
 def test_quantized_gradients_through_kernels(target, case):

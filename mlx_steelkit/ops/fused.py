@@ -136,7 +136,7 @@ def _fused(
 
     if traced.program and not is_followed(*arrays, *arguments):
         return untraced(*arrays, *inputs)
-    if plan.schedule is None or (route.session and route.session.dry):
+    if plan.schedule is None:
         working = dtype_named(stock.working_dtype(problem))
         return unfused(_sums(call, _STOCK, stream, working, *arrays))
     working = mx.float32 if call.outranges(problem.dtype) else dtype_named(problem.dtype)

@@ -71,16 +71,17 @@ def prepare(
     build = functools.partial(_contestant, call, session)
     plan = routing.choose(problem, route, on_gpu, None if session.dry else build)
 
+    # In a dry run stock stands in for the kernel, behind the same gradient rules.
     running = plan.as_stock("a dry run") if session.dry else plan
     function, untraced = (_launch(call, session, running, shape) for shape in (None, form.result))
     # A program's rules come from its function.
-    if _has_rules(running) and not problem.program:
+    if _has_rules(plan) and not problem.program:
         where = stream.stream if stream else None
         function = rules.differentiable(
             function, call, problem, lambda inner, *arrays: product(inner, route, where, *arrays)
         )
     reshapes = any(form.steps) or form.result != (*problem.batch, problem.m, problem.n)
-    if reshapes and not _is_plain_stock(running):
+    if reshapes and not _is_plain_stock(plan):
         function = functools.partial(_normalizing, function, form)
         untraced = functools.partial(_normalizing, untraced, form)
     # Compiling would join a cast to the broadcast after it, and write that out.
