@@ -63,25 +63,22 @@ def assert_attention(given, cotangent):
         assert np.linalg.norm(f64(gradient) - exact) <= 0.1 * max(np.linalg.norm(exact), 30), role
 
 
+@pytest.mark.parametrize("roles", ["cotangent", "q", "k v mask"])
 @pytest.mark.parametrize("layout", ATTENTION_LAYOUTS)
 @pytest.mark.parametrize("name", PROBLEMS)
 @everywhere
-def test_attention(device, name, layout):
-    """The cotangent alone takes the layout, and then q, and then the others."""
+def test_attention(device, name, layout, roles):
     problem = PROBLEMS[name]
     if device == mx.cpu:  # where no size picks another kernel
         problem = replace(problem, queries=min(problem.queries, 12), keys=12)
     with mx.stream(device):
-        usual = arguments(problem)
-        usual["cotangent"] = normal(usual["q"].shape, usual["q"].dtype, 9)
-        for roles in (["cotangent"], ["q"], ["k", "v", "mask"]):
-            given = usual | {
-                role: ATTENTION_LAYOUTS[layout](usual[role])
-                for role in roles
-                if isinstance(usual.get(role), mx.array)
-            }
-            cotangent = given.pop("cotangent")
-            assert_attention(given, cotangent)
+        given = arguments(problem)
+        given["cotangent"] = normal(given["q"].shape, given["q"].dtype, 9)
+        for role in roles.split():
+            if isinstance(given.get(role), mx.array):
+                given[role] = ATTENTION_LAYOUTS[layout](given[role])
+        cotangent = given.pop("cotangent")
+        assert_attention(given, cotangent)
 
 
 def test_on_cuda_mlxs_gradient_meets_only_contiguous_arrays(monkeypatch):
@@ -130,6 +127,7 @@ def test_products(device, case):
     usual = whole_numbers(shapes, dtype=mx.float16)
     with mx.stream(mx.cpu):
         usual += whole_numbers([plain(*(x.astype(mx.float32) for x in usual)).shape], 1, mx.float16)
+    wrong = []
     for layout in ("transposed", "batch inside", "odd offset", "stepped", "reversed", "broadcast"):
         for of_operands, of_cotangent in ((layout, "contiguous"), ("contiguous", layout)):
             with mx.stream(device), on_stock() as plans:
@@ -143,6 +141,7 @@ def test_products(device, case):
                 results, gradients = mx.vjp(plain, wide, [seed])
                 expected = [f64(x) for x in (*results, *results, *gradients)]
             for i, (x, wanted) in enumerate(zip(found, expected, strict=True)):
-                where = f"array {i}, operands {of_operands}, cotangent {of_cotangent}"
-                bound = slack * abs(wanted).max(initial=0)
-                np.testing.assert_allclose(x, wanted, rtol=0, atol=bound, err_msg=where)
+                assert x.shape == wanted.shape
+                if not (abs(x - wanted) <= slack * abs(wanted).max(initial=0)).all():
+                    wrong.append(f"array {i}: operands {of_operands}, cotangent {of_cotangent}")
+    assert not wrong, "; ".join(wrong)

@@ -29,7 +29,7 @@ from transforms import (
 import mlx_steelkit as sk
 import reference
 from formats import MXFP4, NVFP4, exact_weight
-from harness import GPU, f64, needs_gpu, on
+from harness import GPU, Target, f64, needs_gpu, on
 from mlx_steelkit.dispatch.problem import Format
 from mlx_steelkit.ops import gradients
 
@@ -357,3 +357,50 @@ def test_a_wide_results_cotangent_is_not_narrowed_to_float16(target, epilogue, v
     with target.kit():
         gradient = mx.grad(loss)(a)
     assert gradient.dtype == mx.float16 and (f64(gradient) == 256 * value * loss_scale).all()
+
+
+@pytest.mark.parametrize(
+    "target",
+    [LAZY, Target("m3-max"), pytest.param(GPU, marks=needs_gpu)],
+    ids=["lazy", "m3-max", "gpu"],
+)
+@pytest.mark.parametrize("case", ["lora", "lora of experts", "gated sorted lora"])
+def test_float32_lora_factors_are_never_narrowed(target, case):
+    """In float16 one factor would vanish and the other overflow, and so would their gradients."""
+    kit, plain, shapes, _ = EVERY[case]
+    arrays = whole_numbers(shapes, dtype=mx.float16)
+    places = [2, 3, 7, 8] if "gated" in case else [2, 3]
+    sizes = [2.0**-30, 2.0**30] * 2
+    factors = [arrays[i].astype(mx.float32) * size for i, size in zip(places, sizes, strict=False)]
+
+    def derivatives(function):
+        def of_factors(*factors):
+            moved = dict(zip(places, factors, strict=True))
+            return function(*(moved.get(i, x) for i, x in enumerate(arrays))).astype(mx.float16)
+
+        result = of_factors(*factors)
+        cotangent = 2.0**14 * whole_numbers([result.shape], 1, mx.float16)[0]
+        found = (
+            mx.vjp(of_factors, factors, [cotangent])[1] + mx.jvp(of_factors, factors, factors)[1]
+        )
+        return [f64(x) for x in (result, *found)]
+
+    with target.kit() as plans:
+        found = derivatives(kit)
+    assert plans and all(plan.layer != "stock" for plan in plans)
+    with mx.stream(mx.cpu):
+        expected = derivatives(plain)
+    assert all(np.isfinite(x).all() and x.any() for x in expected)
+    for result, wanted in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
+def test_a_row_whose_index_names_no_expert_adds_nothing_to_a_float32_factors_gradient():
+    x, w, left = mx.ones((3, 1, 8), mx.float16), mx.ones((2, 8, 8), mx.float16), mx.ones((3, 1, 1))
+
+    def layer(right):
+        return sk.linear(x, w, lora=(left, right), indices=mx.array([1, 7, -1]))
+
+    with sk.simulate():
+        (found,) = mx.vjp(layer, [mx.ones((2, 1, 8))], [mx.ones((3, 1, 8), mx.float16)])[1]
+    assert found[:, 0, 0].tolist() == [0, 1]

@@ -139,6 +139,8 @@ def _fused(
     if plan.schedule is None:
         working = dtype_named(stock.working_dtype(problem))
         return unfused(_sums(call, _STOCK, stream, working, *arrays))
+    if any(each and {each.left, each.right} != {problem.dtype} for each in problem.low_ranks):
+        call = call._replace(wide=True)  # unfused, the sums would take the factors' dtype
     working = mx.float32 if call.outranges(problem.dtype) else dtype_named(problem.dtype)
     fused = _differentiable(launch, call, route, stream, traced, working, dtype)
     return fused(*with_fixed_codes(call, arrays), *arguments)

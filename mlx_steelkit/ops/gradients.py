@@ -1,5 +1,6 @@
 """Each wiring's gradients, as further products. Those that nobody wants are never evaluated."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -43,7 +44,21 @@ def scaled_product(call: Call, reenter: Reenter, alpha: float, *arrays: mx.array
 def low_rank(call: Call, reenter: Reenter, arrays: Arrays, *factors: mx.array) -> mx.array:
     """The update alone, from these two factors in place of the call's own."""
     roles, indices = given(rhs=arrays.get("rhs"))
-    return reenter(Call("gather_mm", ("a", "b", *roles), sorted=call.sorted), *factors, *indices)
+    update = Call("gather_mm", ("a", "b", *roles), sorted=call.sorted)
+    if _are_alike(arrays["a"], *factors):
+        return reenter(update, *factors, *indices)
+    # Rounded to the product's dtype, the factors or their gradients could vanish or overflow. Not
+    # every layer multiplies float32, so these thin products are MLX's own.
+    update, wide = update._replace(on_stock=True), [x.astype(mx.float32) for x in factors]
+    if not indices:
+        return reenter(update, *wide)
+    experts = clamped(indices[0], 0, len(wide[1]) - 1)  # MLX checks no bounds
+    is_named = mx.stop_gradient(experts == indices[0])[..., None, None]
+    return reenter(update, *wide, experts) * is_named
+
+
+def _are_alike(first: mx.array, *others: mx.array) -> bool:
+    return all(x.dtype == first.dtype for x in others)
 
 
 def _transposed(x: mx.array) -> mx.array:
@@ -65,7 +80,7 @@ class Backward:
         self.call, self.problem, self.reenter, self.arrays = call, problem, reenter, arrays
         self.a, self.b = arrays["a"], arrays["b"]
         self.b_transposed = self.b if call.weight else _transposed(self.b)
-        self.cotangent = cotangent
+        self.cotangent, self.unscaled = cotangent, reenter
         if call.outranges(problem.dtype) and cotangent.size:
             # Every term is linear in G and in one product, whose float32 sums undo the factor.
             factor = _into_float16s_range(cotangent)
@@ -112,12 +127,11 @@ class Backward:
         return {"b_global": totals.reshape(arrays["b_global"].shape) / NVFP4_RANGE}
 
     def _of_low_rank(self) -> list[mx.array]:
-        # Both factors take the product's dtype here, as the cotangent has.
-        def update(*factors: mx.array) -> mx.array:
-            rounded = (x.astype(self.g.dtype) for x in factors)
-            return low_rank(self.call, self.reenter, self.arrays, *rounded)
-
-        return mx.vjp(update, [self.arrays["b_left"], self.arrays["b_right"]], [self.g])[1]
+        factors = [self.arrays["b_left"], self.arrays["b_right"]]
+        reenter, g = self.reenter, self.g
+        if not _are_alike(self.a, *factors):
+            reenter, g = self.unscaled, self.cotangent.astype(mx.float32)
+        return mx.vjp(functools.partial(low_rank, self.call, reenter, self.arrays), factors, [g])[1]
 
     def _back_through_b(self) -> mx.array:
         """G B^T, for each matrix of the result."""

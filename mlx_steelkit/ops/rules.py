@@ -95,8 +95,7 @@ def _jvp(
             continue
         if role in _LOW_RANK:
             moved = primals | {role: tangent}
-            rounded = (moved[each].astype(primals["a"].dtype) for each in _LOW_RANK)
-            total += low_rank(call, reenter, primals, *rounded)
+            total += low_rank(call, reenter, primals, *(moved[each] for each in _LOW_RANK))
         elif role != "c":
             roles, arrays = given(**factors | (zeros if role in zeros else {}) | {role: tangent})
             total += scaled_product(call._replace(roles=roles), reenter, call.alpha, *arrays)
