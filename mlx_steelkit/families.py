@@ -27,10 +27,22 @@ class Products:
 
     @staticmethod
     def plans(problem: Any, chip: Chip, chosen: Schedule | None) -> list[Plan]:
-        """Those to try, best first."""
+        """The tables' choices, best first, or else the caller's."""
         if chosen:
             return [planner.scheduled(problem, chip, chosen, "chosen by the caller")]
-        return planner.plans(problem, chip, tuning.stored(problem, chip))
+        return planner.plans(problem, chip)
+
+    @staticmethod
+    def tuned(problem: Any, chip: Chip) -> Plan | None:
+        """The plan of a stored schedule, if there is one and the problem can run on it."""
+        if (schedule := tuning.stored(problem, chip)) is None:
+            return None
+        plan = planner.plans(problem, chip, schedule)[0]
+        if plan.schedule == schedule:
+            return plan
+        reason = f"{problem.op} cannot run on {schedule} on this chip and system"
+        tuning.warn_ignored(tuning.path_for(problem, chip), reason)
+        return None
 
     @staticmethod
     def kernels(plan: Plan) -> tuple[KernelSource, ...]:
@@ -57,6 +69,11 @@ class Products:
 class Attentions:
     why_unsupported: Any = staticmethod(attention_planner.why_unsupported)
     plans: Any = staticmethod(attention_planner.plans)
+
+    @staticmethod
+    def tuned(problem: Any, chip: Chip) -> Plan | None:
+        """Attention's schedules are not tuned."""
+        return None
 
     @staticmethod
     def kernels(plan: Plan) -> tuple[KernelSource, ...]:

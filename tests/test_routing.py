@@ -221,7 +221,7 @@ DAMAGE = {
     "another program's": lambda text, other: b'["format", 1]',
     "deeply nested": lambda text, other: b"[" * 100_000,
     "another kernel's": lambda text, other: other,
-    "a later format": lambda text, other: json.dumps(json.loads(text) | {"format": 2}).encode(),
+    "a later format": lambda text, other: json.dumps(json.loads(text) | {"format": 3}).encode(),
     "altered": lambda text, other: text.replace(b"null", b'"result"').replace(b"1.0", b"9.0"),
 }
 
@@ -237,6 +237,56 @@ def test_a_damaged_verdict_is_found_again(damage):
         assert_product(sk.linear(X, W), X, W.T)
         assert (checks.call_count, races.call_count, layer_now()) == (2, 2, "steel")
     assert {path: path.read_bytes() for path in files} == files
+
+
+_NO_LIBRARY = "[metal::Device] Unable to build metal library from source\n"
+_FAILED = "[METAL] Command buffer execution failed: "
+PASSING = {
+    "full disk": OSError(28, "No space left on device"),
+    "the simulator's full disk": RuntimeError(
+        "the simulator's compiler failed:\nerror: IO failure"
+    ),
+    "slow simulator": sk.sim.KernelFault("ran for more than 60 s", "timeout", "kernel"),
+    "memory": RuntimeError(f"{_FAILED}Insufficient Memory (00000008:kIOGPUCommandBufferError)"),
+    "victim": RuntimeError(f"{_FAILED}Discarded (victim of GPU error/recovery) (00000005)"),
+    "interrupted": RuntimeError(
+        f"{_NO_LIBRARY}Compiler encountered XPC_ERROR_CONNECTION_INTERRUPTED"
+    ),
+    "module cache": RuntimeError(
+        f"{_NO_LIBRARY}a.h:1:2: error: unknown type\nprogram_source:1:9: fatal error: no module"
+    ),
+    "never seen": RuntimeError("error: something new"),
+}
+LASTING = {
+    "Metal": RuntimeError(f"{_NO_LIBRARY}program_source:12:3: error: no matching function"),
+    "NVRTC": RuntimeError('Failed to compile kernel: kernel.h(12): error: expected a ";"'),
+    "threads": ValueError("Thread group size (256) is greater than  the maximum allowed (192)."),
+    "race": sk.sim.KernelFault("race in kernel", "race", "kernel"),
+}
+
+
+@pytest.mark.parametrize("name", PASSING | LASTING)
+def test_only_a_failure_that_is_the_kernels_fault_outlasts_the_process(name):
+    with a_mac(), kit_wins():
+        with (
+            mock.patch.object(check, "executor", side_effect=(PASSING | LASTING)[name]),
+            pytest.warns(sk.FallbackWarning),
+        ):
+            assert_product(sk.linear(X, W), X, W.T)
+        forget_everything()
+        with warnings.catch_warnings(record=True):
+            assert_product(sk.linear(X, W), X, W.T)
+        assert layer_now() == ("steel" if name in PASSING else "stock")
+
+
+def test_a_failure_in_the_first_format_gets_a_fresh_try():
+    with a_mac(), kit_wins():
+        key = verdicts.key_for(sk.explain(sk.linear, X, W)[0], None, "check")
+        with mock.patch.object(verdicts, "FORMAT", 1):
+            verdicts.record(key, {"failure": "launch", "message": "Insufficient Memory"})
+        forget_everything()
+        sk.linear(X, W)
+        assert layer_now() == "steel"
 
 
 def test_a_home_that_cannot_be_written(tmp_path, monkeypatch):

@@ -1,15 +1,20 @@
 """Stored tuning results. Every released format stays readable."""
 
 import json
-import warnings
+from random import Random
+from unittest import mock
 
 import mlx.core as mx
 import pytest
 
 import mlx_steelkit as sk
+from formats import MXFP4
 from harness import assert_product, normal
-from machines import a_mac, kit_wins
-from mlx_steelkit.dispatch import tuning
+from mlx_steelkit.dispatch import planner, tuning
+from mlx_steelkit.dispatch.chips import parse_chip
+from mlx_steelkit.dispatch.plan import LOOPS, Schedule, Tile
+from mlx_steelkit.ops.examples import problem
+from mlx_steelkit.runtime import check, routing
 
 # A file as format 1 stores it, name included. Never edit it: add the next format beside it.
 NAME = "m3-max-bfloat16-weight-1x128x128x64.json"
@@ -65,10 +70,38 @@ def test_a_file_that_cannot_be_read_is_named_and_kept(change):
     assert tuning.stored(plan.problem, plan.chip) == plan.schedule
 
 
-def test_a_tuned_tile_that_does_not_compile_steps_down_to_the_tables():
-    save(json.dumps(FORMAT_1 | {"tile": FORMAT_1["tile"] | {"bm": 20}}))
-    with a_mac(), kit_wins(), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert_product(sk.linear(X, W), X, W.T)
-        (plan,) = sk.explain(sk.linear, X, W)
-    assert len(caught) == 1 and plan.layer == "steel" and plan.tile.bm != 20
+UNUSABLE = {
+    "does not compile": {"tile": FORMAT_1["tile"] | {"bm": 20}},
+    "too much memory": {"tile": {"bm": 256, "bn": 256, "bk": 128, "wm": 4, "wn": 4}},
+    "too many threads": {"tile": FORMAT_1["tile"] | {"wm": 64}},
+    "another chip's layer": {"layer": "nax", "loop": "fragments"},
+}
+
+
+@pytest.mark.parametrize("policy", ["kit", "auto"])
+@pytest.mark.parametrize("change", UNUSABLE.values(), ids=UNUSABLE)
+def test_an_unusable_schedule_is_named_and_gives_way_to_the_tables(change, policy):
+    (usual,) = sk.explain(sk.linear, X, W, chip="m3-max")
+    save(json.dumps(FORMAT_1 | change))
+    with sk.simulate("m3-max") as run, sk.policy(policy):
+        with pytest.warns(UserWarning, match=NAME) as caught:
+            assert_product(sk.linear(X, W), X, W.T)
+        with pytest.warns(UserWarning, match=NAME):
+            assert sk.explain(sk.linear, X, W) == [usual]
+    assert len(caught) == 1 and [launch.plan for launch in run.launches] == [usual]
+
+
+@pytest.mark.parametrize("chip", ["m3-max", "m5-max", "h100"])
+def test_any_tile_that_a_file_can_hold_can_be_checked(chip):
+    """A failed check is handled, so nothing on the way to the compiler may raise."""
+    chip, random = parse_chip(chip), Random(0)
+    problems = [
+        problem("linear", (100, 128, 256), "bfloat16", False, format=f) for f in (None, MXFP4)
+    ]
+    for _ in range(150):
+        layer = random.choice(list(LOOPS))
+        tile = Tile(*random.choices([1, 3, 8, 20, 64, 1024], k=5))
+        schedule = Schedule(layer, random.choice(list(LOOPS[layer])), tile, random.choice([1, 999]))
+        plan = planner.plans(random.choice(problems), chip, schedule)[0]
+        with mock.patch.object(check, "executor", side_effect=RuntimeError("refused")):
+            assert routing.check_and_record(plan, None)["failure"] == "launch"

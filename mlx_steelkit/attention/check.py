@@ -15,7 +15,7 @@ from mlx_steelkit.attention.unfused import Unfused
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import ceil_div
 from mlx_steelkit.dtypes import is_floating
-from mlx_steelkit.runtime.check import Failure, Storage, failure_of, stored_as
+from mlx_steelkit.runtime.check import FAILURES, Failure, Storage, failure_of, stored_as
 
 # How the arrays lie, whether the mask is causal, and its window.
 _CASES = (
@@ -48,7 +48,7 @@ def check(plan: Plan[Attention], run: sim.Run | None = None) -> Failure | None:
                 (stored[at],) = recorder(small, run, poison=True)(*given, forward[3])
             results = launched(small, run, poison=True)(*stored)
             mx.eval(results)
-        except (RuntimeError, ValueError) as error:
+        except FAILURES as error:
             return failure_of(error)
         with mx.stream(mx.cpu):
             wrong = count_wrong(small.problem, results, arrays)

@@ -35,8 +35,12 @@ def stored(problem: Gemm, chip: Chip) -> Schedule | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:
-        warnings.warn(f"mlx_steelkit ignores the tuning result {path}: {error}", stacklevel=2)
+        warn_ignored(path, str(error))
         return None
+
+
+def warn_ignored(path: Path, reason: str) -> None:
+    warnings.warn(f"mlx_steelkit ignores the tuning result {path}: {reason}", stacklevel=2)
 
 
 def require_writable() -> None:

@@ -6,6 +6,7 @@ computed on the CPU.
 
 import itertools
 import math
+import re
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -44,10 +45,20 @@ _FUNCTION_TOLERANCE = 1e-3
 # A floor or a comparison can make a whole step of that, so a result may match any of these.
 _NUDGES = (0, -4e-6, 4e-6)
 
+# What building or launching a kernel may raise.
+FAILURES = (RuntimeError, ValueError, OSError, MemoryError)
+# An error at a line of the source, from Apple's compiler or from NVRTC.
+_DIAGNOSTIC = re.compile(r"(?::\d+:\d+|\(\d+\)): error\b")
+# Both stop with these when they cannot read or write a file, whatever errors came before.
+_STOPPED = re.compile(r"(?:fatal|catastrophic) error")
+# Metal's limits on one pipeline.
+_TOO_LARGE = re.compile(r"Thread ?group (?:memory )?size \(\d+\) (?:is greater than|exceeds)")
+
 
 class Failure(NamedTuple):
     kind: Literal["compile", "launch", "result"]
     message: str
+    is_lasting: bool = True  # it is known to be the kernel's fault, and not the moment's
 
 
 def check(plan: Plan, run: sim.Run | None = None) -> Failure | None:
@@ -57,6 +68,8 @@ def check(plan: Plan, run: sim.Run | None = None) -> Failure | None:
     random = np.random.default_rng(0)
     for index, (of_a, of_b) in enumerate(_STORAGES):
         small = _miniature(plan, shared_b=index % 2 == 0)
+        if variant_of(small) != variant_of(plan):
+            return Failure("launch", f"no small problem suits the tile {plan.tile}")
         problem = small.problem
         scales = (0.5, 2.0) if problem.scaled else (1.0, 1.0)
         values = {role: _values(problem, role, random) for role in problem.operands()}
@@ -67,7 +80,7 @@ def check(plan: Plan, run: sim.Run | None = None) -> Failure | None:
             ]
             result = executor(small, *scales, run=run, poison=True)(*arrays)
             mx.eval(result)
-        except (RuntimeError, ValueError) as error:
+        except FAILURES as error:
             return failure_of(error)
         with mx.stream(mx.cpu):
             wrong = _count_wrong(problem, result, values, *scales)
@@ -176,9 +189,7 @@ def _miniature(plan: Plan, shared_b: bool) -> Plan:
     )
     # Few enough cores that a persistent threadgroup takes several tiles.
     chip = replace(plan.chip, cores=parts)
-    small = Plan(problem, chip, plan.schedule._replace(parts=parts), "the first-use check")
-    assert variant_of(small) == variant
-    return small
+    return Plan(problem, chip, plan.schedule._replace(parts=parts), "the first-use check")
 
 
 def _shrunk(batch: Shape, count: int) -> Shape:
@@ -186,8 +197,14 @@ def _shrunk(batch: Shape, count: int) -> Shape:
 
 
 def failure_of(error: Exception) -> Failure:
+    """An error that is not recognised may pass: a full disk, short memory, another's GPU fault."""
     text = str(error).strip()
     if isinstance(error, sim.KernelFault):
-        return Failure("result", text)
-    compiling = isinstance(error, sim.CompileError) or "error:" in text or "compile" in text
-    return Failure("compile" if compiling else "launch", text)
+        return Failure("result", text, is_lasting=error.kind != "timeout")
+    if isinstance(error, sim.CompileError):
+        return Failure("compile", text)
+    if _DIAGNOSTIC.search(text) or re.search("compile|build metal library", text):
+        return Failure(
+            "compile", text, bool(_DIAGNOSTIC.search(text) and not _STOPPED.search(text))
+        )
+    return Failure("launch", text, bool(_TOO_LARGE.search(text)))

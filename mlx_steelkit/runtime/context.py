@@ -126,6 +126,7 @@ def explain(
             raise ValueError("macos= needs chip=, as this machine has no GPU that the kit knows")
         target = parse_chip(known.name, macos)
     plans: list[Plan] = []
-    with routed(Route(route.policy, Session(target, dry=True, plans=plans))):
+    run = route.session.run if route.session else None  # a simulation has verdicts of its own
+    with routed(Route(route.policy, Session(target, run, dry=True, plans=plans))):
         fn(*args, **kwargs)
     return plans

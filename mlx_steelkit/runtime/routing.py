@@ -12,6 +12,7 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from mlx_steelkit import sim
+from mlx_steelkit.dispatch import tuning
 from mlx_steelkit.dispatch.chips import Chip, local_chip
 from mlx_steelkit.dispatch.plan import Plan, Problem
 from mlx_steelkit.errors import FallbackWarning, UnsupportedError
@@ -59,8 +60,23 @@ def choose(
     if problem.is_empty:
         return Plan(problem, chip, None, "an empty product needs no kernel")
 
-    candidates = family_of(problem).plans(problem, chip, session.schedule)
+    candidates = _candidates(problem, chip, session, build)
     return candidates[0] if route.policy == "kit" else _auto(candidates, session, build, timed)
+
+
+def _candidates(
+    problem: Problem, chip: Chip, session: Session, build: Builder | None
+) -> list[Plan]:
+    """Best first. Anyone may have written a stored schedule, so every policy checks it."""
+    family = family_of(problem)
+    usual = family.plans(problem, chip, session.schedule)
+    tuned = None if session.schedule else family.tuned(problem, chip)
+    if tuned is None:
+        return usual
+    if failure := _failure(tuned, session, build):
+        tuning.warn_ignored(tuning.path_for(tuned.problem, chip), _summary(failure))
+        return usual
+    return [tuned, *(plan for plan in usual if plan.schedule != tuned.schedule)]
 
 
 def _obstacle(problem: Problem, chip: Chip | None, on_gpu: bool) -> str | None:
@@ -75,10 +91,7 @@ def _auto(candidates: list[Plan], session: Session, build: Builder | None, timed
     failures: list[tuple[Plan, verdicts.Verdict]] = []
     chosen = candidates[0].as_stock("no kit kernel works here")
     for index, plan in enumerate(candidates):
-        verdict = verdicts.recall(verdicts.key_for(plan, session.run, "check"))
-        if verdict is None and build:
-            verdict = check_and_record(plan, session.run)
-        if verdict and verdict["failure"]:
+        if verdict := _failure(plan, session, build):
             failures.append((plan, verdict))
             continue
         # The simulator's speed says nothing about a GPU's.
@@ -113,18 +126,24 @@ def _callers_level() -> int:
 
 
 def check_and_record(plan: Plan, run: sim.Run | None) -> verdicts.Verdict:
-    kind, message = family_of(plan.problem).check(plan, run) or (None, "")
-    # A refused launch may only mean that memory was short just now.
-    return verdicts.record(
-        verdicts.key_for(plan, run, "check"),
-        {"failure": kind, "message": message},
-        lasting=kind != "launch" or not any(word in message for word in ("alloc", "memory")),
-    )
+    kind, message, is_lasting = family_of(plan.problem).check(plan, run) or (None, "", True)
+    key = verdicts.key_for(plan, run, "check")
+    return verdicts.record(key, {"failure": kind, "message": message}, lasting=is_lasting)
+
+
+def _failure(plan: Plan, session: Session, build: Builder | None) -> verdicts.Verdict | None:
+    """None if the plan's kernel passed its check, or without `build` has not had it yet."""
+    verdict = verdicts.recall(verdicts.key_for(plan, session.run, "check"))
+    if verdict is None and build:
+        verdict = check_and_record(plan, session.run)
+    return verdict if verdict and verdict["failure"] else None
 
 
 def _summary(failure: verdicts.Verdict) -> str:
     lines = failure["message"].splitlines() or [""]
-    line = next((line for line in lines if "error" in line), lines[0]).strip()
+    # The first line may only announce a compiler's errors.
+    first = lines[1] if lines[0].endswith(":") and lines[1:] else lines[0]
+    line = next((line for line in lines if "error" in line), first).strip()
     what = {"compile": "compile error", "launch": "launch refused", "result": "wrong result"}
     return f"{what[failure['failure']]}: {line[:200]}"
 

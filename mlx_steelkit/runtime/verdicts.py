@@ -19,7 +19,7 @@ from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.families import kernels_of
 from mlx_steelkit.runtime import cache
 
-FORMAT = 1
+FORMAT = 2  # format 1 also held failures that were not the kernel's fault
 
 Verdict = dict[str, Any]
 
@@ -42,8 +42,9 @@ def _key(
     sources: tuple[KernelSource, ...],
     question: tuple[str, ...],
 ) -> str:
+    system = platform.system(), platform.release(), platform.version(), platform.machine()
     text = cache.digest([(source.header, source.body) for source in sources])
-    return cache.digest(chip, simulation or platform.platform(), MLX_VERSION, text, question)
+    return cache.digest(chip, simulation or system, MLX_VERSION, text, question)
 
 
 def recall(key: str) -> Verdict | None:
