@@ -1,6 +1,7 @@
 """Errors, policies, explanations and chips."""
 
 import os
+import platform
 import subprocess
 import sys
 import threading
@@ -10,7 +11,7 @@ import pytest
 
 import mlx_steelkit as sk
 from harness import assert_product, normal, on
-from mlx_steelkit.dispatch.chips import chip_from_device, parse_chip
+from mlx_steelkit.dispatch.chips import chip_from_device, local_chip, parse_chip
 
 
 def ones(*shape, dtype=mx.float32):
@@ -168,7 +169,25 @@ def test_chip_names(name, size, generation):
     assert (parse_chip(name).size, parse_chip(name).generation) == (size, generation)
 
 
-@pytest.mark.parametrize("name", ["m3max", "", "rtx4090", "../m1", 3])
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        ("M3 Max", "m3-max"),
+        ("m3max", "m3-max"),
+        (" Apple M4 Pro", "m4-pro"),
+        ("M2_Ultra", "m2-ultra"),
+        ("Apple M5", "m5"),
+        ("A19 Pro", "a19-pro"),
+        ("NVIDIA H100 80GB HBM3", "h100"),
+    ],
+)
+def test_chips_are_taken_as_people_write_them(written, name):
+    assert parse_chip(written) == parse_chip(name)
+    a = ones(9, 9).astype(mx.float16)
+    assert sk.explain(sk.matmul, a, a, chip=written)[0].chip.name == name
+
+
+@pytest.mark.parametrize("name", ["m3-mix", "", "rtx4090", "../m1", 3])
 def test_a_misspelt_chip_is_refused(name):
     with pytest.raises(ValueError, match="chip must be"):
         sk.explain(sk.matmul, ones(9, 9), ones(9, 9), chip=name)
@@ -182,3 +201,32 @@ def test_devices_are_recognised():
     assert chip("Apple Paravirtual device", "air64_v27", "15.5").size == "unknown"
     assert chip("NVIDIA H100 PCIe", "sm_90", "").cores == 114
     assert chip("NVIDIA A100", "sm_80", "") is None
+
+
+@pytest.mark.parametrize("mac_ver", ["", "10.16", "16.0"])
+@pytest.mark.parametrize(
+    ("darwin", "has_nax", "macos"),
+    [
+        ("23.6.0", False, (14, 6)),
+        ("24.3.0", False, (15, 3)),
+        ("25.1.0", False, (26, 1)),
+        ("25.4.0", True, (26, 4)),
+        ("27.0.0", True, (27, 0)),
+        ("", True, (26, 2)),
+        ("", False, (14, 0)),
+    ],
+)
+def test_macos_is_read_from_mlx_and_darwin(darwin, has_nax, macos, mac_ver, monkeypatch):
+    device = {"device_name": "Apple M5 Pro", "architecture": "applegpu_g17s"}
+    for module, name, value in (
+        (mx, "is_available", True),
+        (mx, "device_info", device),
+        (mx.metal, "is_available", True),
+        (mx.metal, "is_nax_available", has_nax),
+        (platform, "system", "Darwin"),
+        (platform, "release", darwin),
+        (platform, "mac_ver", (mac_ver, ("", "", ""), "")),
+    ):
+        monkeypatch.setattr(module, name, lambda *_, value=value: value)
+    chip = local_chip.__wrapped__()
+    assert (chip.name, chip.macos, chip.why_no_nax is None) == ("m5-pro", macos, has_nax)

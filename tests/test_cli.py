@@ -53,6 +53,22 @@ def quantized_folder(model_folder, tmp_path_factory):
     return folder
 
 
+@pytest.mark.parametrize(
+    ("flag", "written", "key", "found"),
+    [
+        ("--chip", "M3 Max", "chip", "m3-max"),
+        ("--chip", "Apple M4 Pro", "chip", "m4-pro"),
+        ("--dtype", "bf16", "problem", " bfloat16"),
+        ("--dtype", "FP16", "problem", " float16"),
+        ("--dtype", "mx.float32", "problem", " float32"),
+        ("--softcap", "30.0", "extras", "softcap"),
+        ("--softcap", "0.5", "extras", "softcap"),
+    ],
+)
+def test_values_are_taken_as_people_write_them(steelkit, flag, written, key, found):
+    assert found in steelkit("explain attention 16x64x64 --chip m1 --json", flag, written)[key]
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help(steelkit, command):
     assert command in steelkit("--help").out
@@ -65,9 +81,11 @@ def test_help(steelkit, command):
         ("explain linear 16x4096", 2, "is not MxNxK"),
         ("explain linear 0x8x8", 2, "'0' is not a whole number"),
         ("explain linear 8x8x99999999999", 2, "not a whole number"),
+        ("explain attention 8x8x64 --softcap nan", 2, "'nan' is not a positive number"),
+        ("explain linear 8x8x8 --dtype fp8", 2, "invalid choice: 'fp8'"),
         ("explain conv 8x8x8", 2, "invalid choice"),
         ("explain linear 8x8x8", 1, "--chip m3-max"),
-        ("explain linear 8x8x8 --chip m3max", 1, "chip must be"),
+        ("explain linear 8x8x8 --chip m3-mix", 1, "chip must be"),
         ("explain linear 8x8x8 --chip m5 --macos tahoe", 1, "macos must be"),
         ("explain matmul 8x8x8 --chip m1 --bias", 1, "--bias goes with linear"),
         ("explain matmul 8x8x64 --chip m1 --bits 4", 1, "gather_qmm, not matmul"),

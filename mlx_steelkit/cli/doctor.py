@@ -84,9 +84,10 @@ def _machine(chip: Chip | None) -> dict[str, str]:
         "mlx_steelkit": mlx_steelkit.__version__,
         "mlx": MLX_VERSION,
         "python": platform.python_version(),
-        "os": platform.platform(),
+        "os": f"{platform.system()} {platform.release()} {platform.machine()}",
         "gpu": gpu or "none",
         "chip": chip.name if chip else "none that the kit knows",
+        **({"macos": "{}.{}".format(*chip.macos)} if chip and not chip.is_hopper else {}),
         "cache": str(cache.root()),
         "tuning results": f"{len(list(tuning.folder().glob('*.json')))} in {tuning.folder()}",
     } | {name: os.environ[name] for name in _VARIABLES if name in os.environ}

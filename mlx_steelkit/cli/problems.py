@@ -1,6 +1,7 @@
 """Command-line arguments that describe problems and chips."""
 
 import argparse
+import contextlib
 import math
 import re
 
@@ -11,6 +12,7 @@ from mlx_steelkit.cli.terminal import Report
 from mlx_steelkit.dispatch.chips import MLX_VERSION, Chip, local_chip, parse_chip
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Gemm
+from mlx_steelkit.dtypes import canonical_dtype_name
 from mlx_steelkit.integrations import models
 from mlx_steelkit.ops.examples import OPS, problem
 from mlx_steelkit.ops.weights import FORMATS, format_of
@@ -27,6 +29,13 @@ def count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,10}", text.strip()) or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2^31 - 1")
     return int(text)
+
+
+def positive_number(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
 
 
 def counts(text: str) -> list[int]:
@@ -46,7 +55,7 @@ def add_one_problem(parser: argparse.ArgumentParser, optional: bool = False) -> 
     parser.add_argument("op", choices=_OPS, nargs=nargs)
     parser.add_argument("shape", type=shape, nargs=nargs, help=_SHAPE_HELP)
     _add_options(parser)
-    parser.add_argument("--chip", help="such as m3-max or h100 (default: this machine's)")
+    parser.add_argument("--chip", help="such as m3-max, 'M3 Max' or h100 (default: this machine's)")
     parser.add_argument("--macos", help="such as 26.2 (default: this machine's, or 26.2)")
 
 
@@ -67,7 +76,11 @@ def add_many_problems(parser: argparse.ArgumentParser) -> None:
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--dtype", choices=ITEM_BYTES, default="bfloat16", help="(default: %(default)s)"
+        "--dtype",
+        type=canonical_dtype_name,
+        choices=ITEM_BYTES,
+        default="bfloat16",
+        help="or bf16, fp16 or fp32 (default: %(default)s)",
     )
     parser.add_argument("--bias", action="store_true", help="give linear or gated_linear a bias")
     parser.add_argument(
@@ -83,7 +96,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--kv-heads", type=count, help="(default: a quarter as many)")
     group.add_argument("--causal", action="store_true")
     group.add_argument("--window", type=count, metavar="SIZE")
-    group.add_argument("--softcap", type=count, metavar="CAP")
+    group.add_argument("--softcap", type=positive_number, metavar="CAP")
 
 
 def add_format(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:

@@ -55,8 +55,8 @@ class Chip:
 
 
 def parse_chip(name: str, macos: str | None = None) -> Chip:
-    """A chip from "m3-max", "a19-pro", "h100", or an architecture such as "applegpu_g16s"."""
-    text = name.strip().lower() if isinstance(name, str) else ""
+    """A chip from "m3-max", "Apple M3 Max", "H100", or an architecture such as "applegpu_g16s"."""
+    text = _canonical(name) if isinstance(name, str) else ""
     version = parse_macos(DEFAULT_MACOS if macos is None else macos)
     if text in ("h100", "h200", "sm_90"):
         return Chip(text, "hopper", _CORES["hopper"])
@@ -75,6 +75,15 @@ def parse_chip(name: str, macos: str | None = None) -> Chip:
             f"or an architecture such as applegpu_g16s, not {name!r}"
         )
     return Chip(text, size, _CORES[size], generation, version, _mlx_allows_tf32())
+
+
+def _canonical(name: str) -> str:
+    """Without a maker's name or a card's variant, and with one hyphen before a size."""
+    text = name.strip().lower()
+    if found := re.fullmatch(r"(?:apple[-_ ]*)?([ma]\d+)[-_ ]*(pro|max|ultra)?", text):
+        return "-".join(filter(None, found.groups()))
+    found = re.fullmatch(r"(?:nvidia[-_ ]*)?g?(h[12]00)(?:[-_ ][-\w ]*)?", text)
+    return found[1] if found else text
 
 
 @functools.cache
@@ -96,7 +105,22 @@ def local_chip() -> Chip | None:
     """This machine's GPU, if the kit has a layer for it."""
     if not mx.is_available(mx.gpu):
         return None
-    return chip_from_device(mx.device_info(mx.gpu), platform.mac_ver()[0])
+    return chip_from_device(mx.device_info(mx.gpu), _local_macos())
+
+
+def _local_macos() -> str:
+    """Empty without Metal. `platform.mac_ver()` can be empty too, or name an older system."""
+    if not mx.metal.is_available():
+        return ""
+    darwin = (
+        re.match(r"(\d+)\.(\d+)", platform.release()) if platform.system() == "Darwin" else None
+    )
+    major, minor = map(int, darwin.groups()) if darwin else (0, 0)
+    # Darwin 23 is macOS 14, 24 is 15 and 25 is 26. From 27 on, the numbers agree.
+    version = (
+        ({23: 14, 24: 15, 25: 26}.get(major, max(major, 27)), minor) if major >= 23 else (14, 0)
+    )
+    return "{}.{}".format(*max(version, (26, 2) if mx.metal.is_nax_available() else (0, 0)))
 
 
 def chip_from_device(info: dict[str, str | int], macos: str) -> Chip | None:
@@ -108,8 +132,7 @@ def chip_from_device(info: dict[str, str | int], macos: str) -> Chip | None:
         # MLX does not report the multiprocessor count. The PCIe card is the one with fewer.
         cores = 114 if "pcie" in name.lower() else _CORES["hopper"]
         return Chip("h200" if "H200" in name else "h100", "hopper", cores)
-    marketed = name.removeprefix("Apple ").replace(" ", "-")
-    for candidate in (marketed, architecture):
+    for candidate in (name, architecture):
         try:
             return parse_chip(candidate, macos)
         except ValueError:
