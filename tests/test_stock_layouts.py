@@ -16,6 +16,7 @@ from transforms import whole_numbers
 import mlx_steelkit as sk
 from harness import f64, needs_gpu, normal
 from mlx_steelkit.attention import stock
+from mlx_steelkit.runtime.stock import on_cuda
 from strategies import Operand
 
 everywhere = pytest.mark.parametrize(
@@ -40,7 +41,7 @@ ATTENTION_LAYOUTS = LAYOUTS | {
 }
 
 
-def assert_attention(given, cotangent):
+def assert_attention(given, cotangent, is_refused_alone):
     moved = [x for x in ("q", "k", "v", "mask", "sinks") if isinstance(given.get(x), mx.array)]
     moved = [role for role in moved if given[role].dtype != mx.bool_]
 
@@ -49,11 +50,14 @@ def assert_attention(given, cotangent):
 
     primals = [given[role] for role in moved]
     with on_stock() as plans:
-        alone = attend(*primals)
         (result,), found = mx.vjp(attend, primals, [cotangent])
-        mx.eval(alone, result, found)
-    reference = Reference(**given, plans=plans)
-    reference.check(alone)
+        mx.eval(result, found)
+        reference = Reference(**given, plans=plans)
+        if is_refused_alone:
+            with pytest.raises(RuntimeError, match="STRIDES"):
+                mx.eval(attend(*primals))
+        else:
+            reference.check(attend(*primals))
     reference.check(result)
     expected = reference.gradients(cotangent, reference.deltas(cotangent, out=result))
     for role, gradient in zip(moved, found, strict=True):
@@ -78,7 +82,9 @@ def test_attention(device, name, layout, roles):
             if isinstance(given.get(role), mx.array):
                 given[role] = ATTENTION_LAYOUTS[layout](given[role])
         cotangent = given.pop("cotangent")
-        assert_attention(given, cotangent)
+        # Only a copy of every cache could spare cuDNN a reversed one, which it refuses.
+        takes_cudnn = on_cuda() and name not in ("decoding", "unfused")
+        assert_attention(given, cotangent, takes_cudnn and (layout, roles[0]) == ("reversed", "k"))
 
 
 def test_on_cuda_mlxs_gradient_meets_only_contiguous_arrays(monkeypatch):
@@ -93,7 +99,7 @@ def test_on_cuda_mlxs_gradient_meets_only_contiguous_arrays(monkeypatch):
         ruled.vjp(vjp)
         return ruled(*factors)
 
-    monkeypatch.setattr(stock, "_on_cuda", lambda: True)
+    monkeypatch.setattr(stock, "on_cuda", lambda: True)
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attend)
     x = normal((1, 16, 2, 64), mx.float16).swapaxes(1, 2)
     with sk.policy("stock"), mx.stream(mx.cpu):
@@ -102,13 +108,16 @@ def test_on_cuda_mlxs_gradient_meets_only_contiguous_arrays(monkeypatch):
 
 
 def stored(x, layout):
-    """`x` in other strides. A broadcast repeats its first row."""
+    """`x` in other strides. A broadcast repeats its first row.
+
+    On CUDA, MLX's quantized kernels fault on a contiguous vector that is not aligned.
+    """
     axes = tuple(range(x.ndim))
     order, step, offset = {
         "contiguous": (axes, 1, 0),
         "transposed": (axes[:-2] + axes[-2:][::-1], 1, 0),
         "batch inside": (axes[::-1], 1, 0),
-        "odd offset": (axes, 1, 1),
+        "odd offset": (axes, 1, 8 if x.ndim == 1 and on_cuda() else 1),
         "stepped": (axes, 2, 0),
         "reversed": (axes, -1, 0),
         "broadcast": (axes, 1, 0),
@@ -145,3 +154,25 @@ def test_products(device, case):
                 if not (abs(x - wanted) <= slack * abs(wanted).max(initial=0)).all():
                     wrong.append(f"array {i}: operands {of_operands}, cotangent {of_cotangent}")
     assert not wrong, "; ".join(wrong)
+
+
+@pytest.mark.parametrize("case", ["gather both", "sorted experts", "affine", "gated sorted lora"])
+def test_on_cuda_mlxs_gathers_and_quantized_products_meet_only_packed_weights(case, monkeypatch):
+    met = []
+
+    def noting(name, count):
+        product = getattr(mx, name)
+
+        def noted(a, *rest, **options):
+            met.extend(x for x in rest[:count] if isinstance(x, mx.array))
+            return product(a, *rest, **options)
+
+        monkeypatch.setattr(mx, name, noted)
+
+    for name, count in (("gather_mm", 1), ("gather_qmm", 3), ("quantized_matmul", 3)):
+        noting(name, count)
+    monkeypatch.setattr("mlx_steelkit.runtime.stock.on_cuda", lambda: True)
+    with mx.stream(mx.cpu), on_stock():
+        EVERY[case].kit(*(stored(x, "broadcast") for x in whole_numbers(EVERY[case].shapes)))
+    assert met
+    assert all(any(memoryview(y).c_contiguous for y in (x, x.swapaxes(-1, -2))) for x in met)

@@ -362,11 +362,13 @@ def test_a_wide_results_cotangent_is_not_narrowed_to_float16(target, epilogue, v
 @pytest.mark.parametrize(
     "target",
     [LAZY, Target("m3-max"), pytest.param(GPU, marks=needs_gpu)],
-    ids=["lazy", "m3-max", "gpu"],
+    ids=["as on CUDA", "m3-max", "gpu"],
 )
 @pytest.mark.parametrize("case", ["lora", "lora of experts", "gated sorted lora"])
-def test_float32_lora_factors_are_never_narrowed(target, case):
+def test_float32_lora_factors_are_never_narrowed(target, case, monkeypatch):
     """In float16 one factor would vanish and the other overflow, and so would their gradients."""
+    if target is LAZY:
+        monkeypatch.setattr(gradients, "on_cuda", lambda: True)
     kit, plain, shapes, _ = EVERY[case]
     arrays = whole_numbers(shapes, dtype=mx.float16)
     places = [2, 3, 7, 8] if "gated" in case else [2, 3]
@@ -395,7 +397,9 @@ def test_float32_lora_factors_are_never_narrowed(target, case):
         np.testing.assert_array_equal(result, wanted)
 
 
-def test_a_row_whose_index_names_no_expert_adds_nothing_to_a_float32_factors_gradient():
+@pytest.mark.parametrize("on_cuda", [False, True])
+def test_a_row_with_no_expert_adds_nothing_to_a_float32_factors_gradient(on_cuda, monkeypatch):
+    monkeypatch.setattr(gradients, "on_cuda", lambda: on_cuda)
     x, w, left = mx.ones((3, 1, 8), mx.float16), mx.ones((2, 8, 8), mx.float16), mx.ones((3, 1, 1))
 
     def layer(right):

@@ -12,6 +12,7 @@ from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.attention.unfused import Unfused
 from mlx_steelkit.dtypes import dtype_named
 from mlx_steelkit.ops.derivatives import with_rules
+from mlx_steelkit.runtime.stock import on_cuda
 from mlx_steelkit.tracer.tracers import is_followed
 
 # Past this many queries, a pass over K and V costs less than the scores would.
@@ -71,12 +72,16 @@ def shortcut(problem: Attention, force_fused: bool) -> Callable[..., list[mx.arr
 
 def _attention(problem: Attention, force_fused: bool) -> Callable[..., mx.array]:
     hides_keys = 0 < problem.window < max(problem.queries - problem.blind, problem.keys)
-    return functools.partial(
+    attend = functools.partial(
         mx.fast.scaled_dot_product_attention,
         scale=problem.scale,
         window_size=problem.window if hides_keys else -1,
         force_fused=force_fused,
     )
+    if not on_cuda():
+        return attend
+    # There the result takes q's layout, and MLX fails on some, such as a broadcast one.
+    return lambda q, k, v, **options: attend(mx.contiguous(q), k, v, **options)
 
 
 def results(whole: Unfused, force_fused: bool = False) -> list[mx.array]:
@@ -125,23 +130,18 @@ def _fast(whole: Unfused, force_fused: bool) -> mx.array:
         q = q[:, :, blind:]
         mask = mask[:, :, blind:] if isinstance(mask, mx.array) and mask.shape[2] > 1 else mask
 
-    attend = functools.partial(
-        _attention(problem, force_fused), mask=mask, sinks=arrays.get("sinks")
-    )
-    if problem.queries > _FEW_QUERIES and _on_cuda() and is_followed(q, k, v):
-        # There MLX's gradient is wrong unless the cotangent has the result's layout, which is q's.
-        result = _with_contiguous_cotangent(attend(*map(mx.contiguous, (q, k, v))))
-    else:
-        result = attend(q, k, v)
+    # On CUDA, MLX's gradient is wrong unless the cotangent has the result's layout.
+    is_guarded = on_cuda() and is_followed(q, k, v)
+    if is_guarded and problem.queries > _FEW_QUERIES:
+        k, v = mx.contiguous(k), mx.contiguous(v)
+    result = _attention(problem, force_fused)(q, k, v, mask=mask, sinks=arrays.get("sinks"))
+    if is_guarded:
+        result = _with_contiguous_cotangent(result)
     if result.shape[3] != problem.value_dim:
         result = result[..., : problem.value_dim]
     if blind:
         result = mx.pad(result, [(0, 0), (0, 0), (blind, 0), (0, 0)])
     return result if has_keys is None else mx.where(has_keys, result, 0)
-
-
-def _on_cuda() -> bool:
-    return mx.default_device().type is mx.gpu and mx.cuda.is_available()
 
 
 _with_contiguous_cotangent = with_rules(

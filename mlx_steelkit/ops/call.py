@@ -44,7 +44,6 @@ class Call(NamedTuple):
     wide: bool = False  # the result's cotangent may hold values that float16 cannot
     program: Program | None = None
     format: Format | None = None
-    on_stock: bool = False  # a gradient rule asks for MLX's own product, whatever the policy
 
     def outranges(self, dtype: str) -> bool:
         """Whether a cotangent may be too large or too small for a product in `dtype`."""

@@ -17,7 +17,7 @@ from mlx_steelkit.dispatch.problem import (
 from mlx_steelkit.dtypes import is_floating
 from mlx_steelkit.ops.call import Call, given
 from mlx_steelkit.runtime.decoding import dequantized
-from mlx_steelkit.runtime.stock import clamped
+from mlx_steelkit.runtime.stock import clamped, on_cuda
 
 # Runs another product under the route of the original call.
 Reenter = Callable[..., mx.array]
@@ -44,17 +44,24 @@ def scaled_product(call: Call, reenter: Reenter, alpha: float, *arrays: mx.array
 def low_rank(call: Call, reenter: Reenter, arrays: Arrays, *factors: mx.array) -> mx.array:
     """The update alone, from these two factors in place of the call's own."""
     roles, indices = given(rhs=arrays.get("rhs"))
-    update = Call("gather_mm", ("a", "b", *roles), sorted=call.sorted)
-    if _are_alike(arrays["a"], *factors):
-        return reenter(update, *factors, *indices)
-    # Rounded to the product's dtype, the factors or their gradients could vanish or overflow. Not
-    # every layer multiplies float32, so these thin products are MLX's own.
-    update, wide = update._replace(on_stock=True), [x.astype(mx.float32) for x in factors]
-    if not indices:
-        return reenter(update, *wide)
-    experts = clamped(indices[0], 0, len(wide[1]) - 1)  # MLX checks no bounds
-    is_named = mx.stop_gradient(experts == indices[0])[..., None, None]
-    return reenter(update, *wide, experts) * is_named
+    if not _are_alike(arrays["a"], *factors):
+        # Rounded to the product's dtype, the factors or their gradients could vanish or overflow.
+        factors = tuple(x.astype(mx.float32) for x in factors)
+        if on_cuda():
+            return _dense_update(*factors, *indices)
+    return reenter(Call("gather_mm", ("a", "b", *roles), sorted=call.sorted), *factors, *indices)
+
+
+def _dense_update(left: mx.array, right: mx.array, indices: mx.array | None = None) -> mx.array:
+    """As one product of MLX's, in which each row meets every expert, and is zero for the others.
+
+    The hopper layer has no float32 kernels, and MLX's grouped ones keep only float16's range.
+    """
+    if indices is None:
+        return left @ right
+    experts = mx.arange(len(right))[:, None]
+    is_chosen = clamped(indices, -1, len(right))[..., None, None, None] == experts
+    return (left[..., None, :] * is_chosen).flatten(-2) @ right.flatten(0, 1)
 
 
 def _are_alike(first: mx.array, *others: mx.array) -> bool:

@@ -76,8 +76,10 @@ def prepare(
     function, untraced = (_launch(call, session, running, shape) for shape in (None, form.result))
     # A program's rules come from its function.
     if _has_rules(plan) and not problem.program:
-        reenter = functools.partial(_reenter, route, stream.stream if stream else None)
-        function = rules.differentiable(function, call, problem, reenter)
+        where = stream.stream if stream else None
+        function = rules.differentiable(
+            function, call, problem, lambda inner, *arrays: product(inner, route, where, *arrays)
+        )
     reshapes = any(form.steps) or form.result != (*problem.batch, problem.m, problem.n)
     if reshapes and not _is_plain_stock(plan):
         function = functools.partial(_normalizing, function, form)
@@ -87,10 +89,6 @@ def prepare(
     if running.schedule and not casts:
         untraced = replayed(untraced, session.run)
     return Prepared(plan, function, untraced)
-
-
-def _reenter(route: Route, stream: Stream, call: Call, *arrays: mx.array) -> mx.array:
-    return product(call, Route("stock") if call.on_stock else route, stream, *arrays)
 
 
 def _is_plain_stock(plan: Plan) -> bool:

@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 
@@ -18,6 +19,16 @@ from mlx_steelkit.dispatch.problem import (
 from mlx_steelkit.dtypes import dtype_named
 from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.decoding import dequantized
+
+
+def on_cuda() -> bool:
+    return mx.default_device().type is mx.gpu and mx.cuda.is_available()
+
+
+def _packed(x: mx.array) -> mx.array:
+    """With no gaps or repeats, on CUDA. There MLX's gathers ignore a batch's stride, and its
+    quantized products refuse any strides. An array that is contiguous already is not copied."""
+    return mx.contiguous(x) if on_cuda() else x
 
 
 def dense(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callable[..., mx.array]:
@@ -67,8 +78,7 @@ def _has_kernel(problem: Gemm) -> bool:
 
 
 def _lacks_one_bit(problem: Gemm) -> bool:
-    on_cuda = mx.default_device() == mx.gpu and mx.cuda.is_available()
-    return on_cuda and problem.format is not None and problem.format.bits == 1
+    return on_cuda() and problem.format is not None and problem.format.bits == 1
 
 
 def _quantized_layer(problem: Gemm, roles: list[str]) -> Callable[..., mx.array]:
@@ -77,9 +87,10 @@ def _quantized_layer(problem: Gemm, roles: list[str]) -> Callable[..., mx.array]
     mode, bits, group = problem.format
     layout = (*[None] * ("b_biases" not in roles), problem.weight, group, bits, mode)
     product: Callable[..., mx.array] = mx.quantized_matmul
+    packed: Any = functools.partial(map, mx.contiguous) if on_cuda() else iter  # as `_packed`
     if problem.addend:
-        return lambda a, b, c, *parts: product(a, b, *parts, *layout) + c
-    return lambda *arrays: product(*arrays, *layout)
+        return lambda a, b, c, *parts: product(a, *packed((b, *parts)), *layout) + c
+    return lambda a, *parts: product(a, *packed(parts), *layout)
 
 
 def working_dtype(problem: Gemm) -> str:
@@ -128,7 +139,7 @@ def _side(
     if problem.format:
         y = _quantized(problem, a, side, arrays)
     elif problem.wiring:
-        y = _wired(problem, a, (b.swapaxes(-1, -2) if problem.weight else b).astype(dtype), arrays)
+        y = _wired(problem, a, b.astype(dtype), arrays)
     elif c is None:  # MLX's product takes one addend for nothing
         y, update = dense(problem)(a, b.astype(dtype), update), None
     else:
@@ -149,7 +160,9 @@ def _low_rank(
         left, right = left.astype(dtype), right.astype(dtype)
     if rhs is None:
         return (left @ right).astype(dtype)
-    return mx.gather_mm(left, right, None, rhs, sorted_indices=bool(problem.sorting)).astype(dtype)
+    is_sorted = bool(problem.sorting)
+    update = mx.gather_mm(_packed(left), _packed(right), None, rhs, sorted_indices=is_sorted)
+    return update.astype(dtype)
 
 
 def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.array]) -> mx.array:
@@ -162,8 +175,8 @@ def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.ar
 
     if _lacks_one_bit(problem):
         w = dequantized(problem.format, w, scales, biases).astype(a.dtype)
-        w = w.swapaxes(-1, -2) if problem.weight else w
-        return _wired(problem, a, w, arrays) if problem.wiring else a @ w
+        return _wired(problem, a, w, arrays) if problem.wiring else dense(problem)(a, w)
+    w, scales, biases = _packed(w), _packed(scales), None if biases is None else _packed(biases)
 
     def product(a: mx.array, global_scale: mx.array | None = None) -> mx.array:
         if problem.wiring is None:
@@ -182,8 +195,13 @@ def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.ar
 
 
 def _wired(problem: Gemm, a: mx.array, b: mx.array, arrays: Mapping[str, mx.array]) -> mx.array:
+    """`b` is as it is stored."""
     if problem.outputs == 0 or problem.k == 0:
         return mx.zeros((*problem.batch, problem.m, problem.n), a.dtype)
+    if isinstance(problem.wiring, Gathering):
+        a, b = _packed(a), _packed(b)
+    if problem.weight:
+        b = b.swapaxes(-1, -2)
     match problem.wiring:
         case Masking(block):
             out, left, right = map(arrays.get, ("mask_out", "mask_lhs", "mask_rhs"))
