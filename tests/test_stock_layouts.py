@@ -3,6 +3,8 @@
 MLX picks kernels by strides, and some of them are wrong for some, so this matters most on a GPU.
 """
 
+import functools
+import math
 from dataclasses import replace
 
 import mlx.core as mx
@@ -16,7 +18,8 @@ from transforms import whole_numbers
 import mlx_steelkit as sk
 from harness import f64, needs_gpu, normal
 from mlx_steelkit.attention import stock
-from mlx_steelkit.runtime.stock import on_cuda
+from mlx_steelkit.runtime.cuda_faults import on_cuda
+from mlx_steelkit.sim.buffers import View
 from strategies import Operand
 
 everywhere = pytest.mark.parametrize(
@@ -156,23 +159,49 @@ def test_products(device, case):
     assert not wrong, "; ".join(wrong)
 
 
-@pytest.mark.parametrize("case", ["gather both", "sorted experts", "affine", "gated sorted lora"])
-def test_on_cuda_mlxs_gathers_and_quantized_products_meet_only_packed_weights(case, monkeypatch):
+@pytest.fixture
+def as_on_cuda(monkeypatch):
+    for module in ("cuda_faults", "stock"):
+        monkeypatch.setattr(f"mlx_steelkit.runtime.{module}.on_cuda", lambda: True)
+    with mx.stream(mx.cpu), on_stock():
+        yield
+
+
+def has_plain_strides(x):
+    """Those of axes of length 1 too."""
+    return View.of(x).strides == tuple(math.prod(x.shape[i + 1 :]) for i in range(x.ndim))
+
+
+@pytest.mark.usefixtures("as_on_cuda")
+@pytest.mark.parametrize("layout", ["transposed", "batch inside", "odd offset", "broadcast"])
+@pytest.mark.parametrize("case", ["gather both", "affine", "affine epilogue", "gated sorted lora"])
+def test_on_cuda_gathers_and_quantized_products_meet_only_packed_weights(case, layout, monkeypatch):
     met = []
 
-    def noting(name, count):
-        product = getattr(mx, name)
-
-        def noted(a, *rest, **options):
-            met.extend(x for x in rest[:count] if isinstance(x, mx.array))
-            return product(a, *rest, **options)
-
-        monkeypatch.setattr(mx, name, noted)
+    def noted(product, count, a, *rest, **options):
+        met.extend(x for x in rest[:count] if isinstance(x, mx.array))
+        return product(a, *rest, **options)
 
     for name, count in (("gather_mm", 1), ("gather_qmm", 3), ("quantized_matmul", 3)):
-        noting(name, count)
-    monkeypatch.setattr("mlx_steelkit.runtime.stock.on_cuda", lambda: True)
-    with mx.stream(mx.cpu), on_stock():
-        EVERY[case].kit(*(stored(x, "broadcast") for x in whole_numbers(EVERY[case].shapes)))
-    assert met
-    assert all(any(memoryview(y).c_contiguous for y in (x, x.swapaxes(-1, -2))) for x in met)
+        monkeypatch.setattr(mx, name, functools.partial(noted, getattr(mx, name), count))
+    EVERY[case].kit(*(stored(x, layout) for x in whole_numbers(EVERY[case].shapes)))
+    assert met and all(map(has_plain_strides, met))
+
+
+@pytest.mark.parametrize("case", ["segmented", "gather sorted"])
+@pytest.mark.parametrize("size", [2.0**-30, 2.0**30])
+@pytest.mark.parametrize("where", ["as on CUDA", pytest.param("gpu", marks=needs_gpu)])
+def test_float32_keeps_its_range_in_grouped_products(where, size, case, request, monkeypatch):
+    def narrowing(product, a, b, *rest, **options):
+        return product(*(x.astype(mx.float16).astype(x.dtype) for x in (a, b)), *rest, **options)
+
+    if where != "gpu":
+        request.getfixturevalue("as_on_cuda")
+        for name in ("segmented_mm", "gather_mm"):
+            monkeypatch.setattr(mx, name, functools.partial(narrowing, getattr(mx, name)))
+    kit, plain, shapes, _ = EVERY[case]
+    a, b = (x * size for x in whole_numbers(shapes))
+    with on_stock():
+        found = f64(kit(a, b))
+    with mx.stream(mx.cpu):
+        np.testing.assert_array_equal(found, f64(plain(a, b)))

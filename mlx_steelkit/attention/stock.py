@@ -12,7 +12,7 @@ from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.attention.unfused import Unfused
 from mlx_steelkit.dtypes import dtype_named
 from mlx_steelkit.ops.derivatives import with_rules
-from mlx_steelkit.runtime.stock import on_cuda
+from mlx_steelkit.runtime.cuda_faults import on_cuda
 from mlx_steelkit.tracer.tracers import is_followed
 
 # Past this many queries, a pass over K and V costs less than the scores would.

@@ -16,8 +16,9 @@ from mlx_steelkit.dispatch.problem import (
 )
 from mlx_steelkit.dtypes import is_floating
 from mlx_steelkit.ops.call import Call, given
+from mlx_steelkit.runtime.cuda_faults import into_float16s_range, on_cuda
 from mlx_steelkit.runtime.decoding import dequantized
-from mlx_steelkit.runtime.stock import clamped, on_cuda
+from mlx_steelkit.runtime.stock import clamped
 
 # Runs another product under the route of the original call.
 Reenter = Callable[..., mx.array]
@@ -72,14 +73,6 @@ def _transposed(x: mx.array) -> mx.array:
     return x.swapaxes(-1, -2)
 
 
-def _into_float16s_range(x: mx.array) -> mx.array:
-    """The power of two that brings the largest finite element to between 2^14 and 2^15."""
-    x = mx.stop_gradient(x).astype(mx.float32)
-    largest = mx.where(mx.isfinite(x), mx.abs(x), 0).max()
-    exponent = (largest.view(mx.int32) >> 23) - 127
-    return ((mx.minimum(14 - exponent, 100) + 127) << 23).view(mx.float32)
-
-
 class Backward:
     def __init__(
         self, call: Call, problem: Gemm, reenter: Reenter, arrays: Arrays, cotangent: mx.array
@@ -90,7 +83,7 @@ class Backward:
         self.cotangent, self.unscaled = cotangent, reenter
         if call.outranges(problem.dtype) and cotangent.size:
             # Every term is linear in G and in one product, whose float32 sums undo the factor.
-            factor = _into_float16s_range(cotangent)
+            factor = into_float16s_range(cotangent)
             cotangent = cotangent * factor
             self.reenter = lambda inner, *xs: (
                 reenter(inner._replace(out_dtype=mx.float32, wide=True), *xs) / factor

@@ -18,17 +18,8 @@ from mlx_steelkit.dispatch.problem import (
 )
 from mlx_steelkit.dtypes import dtype_named
 from mlx_steelkit.runtime import warm
+from mlx_steelkit.runtime.cuda_faults import grouped, on_cuda, packed
 from mlx_steelkit.runtime.decoding import dequantized
-
-
-def on_cuda() -> bool:
-    return mx.default_device().type is mx.gpu and mx.cuda.is_available()
-
-
-def _packed(x: mx.array) -> mx.array:
-    """With no gaps or repeats, on CUDA. There MLX's gathers ignore a batch's stride, and its
-    quantized products refuse any strides. An array that is contiguous already is not copied."""
-    return mx.contiguous(x) if on_cuda() else x
 
 
 def dense(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callable[..., mx.array]:
@@ -87,10 +78,10 @@ def _quantized_layer(problem: Gemm, roles: list[str]) -> Callable[..., mx.array]
     mode, bits, group = problem.format
     layout = (*[None] * ("b_biases" not in roles), problem.weight, group, bits, mode)
     product: Callable[..., mx.array] = mx.quantized_matmul
-    packed: Any = functools.partial(map, mx.contiguous) if on_cuda() else iter  # as `_packed`
+    parted: Any = functools.partial(map, packed) if on_cuda() else iter
     if problem.addend:
-        return lambda a, b, c, *parts: product(a, *packed((b, *parts)), *layout) + c
-    return lambda a, *parts: product(a, *packed(parts), *layout)
+        return lambda a, b, c, *parts: product(a, *parted((b, *parts)), *layout) + c
+    return lambda a, *parts: product(a, *parted(parts), *layout)
 
 
 def working_dtype(problem: Gemm) -> str:
@@ -160,9 +151,16 @@ def _low_rank(
         left, right = left.astype(dtype), right.astype(dtype)
     if rhs is None:
         return (left @ right).astype(dtype)
-    is_sorted = bool(problem.sorting)
-    update = mx.gather_mm(_packed(left), _packed(right), None, rhs, sorted_indices=is_sorted)
-    return update.astype(dtype)
+    return _gathered(packed(left), packed(right), None, rhs, bool(problem.sorting)).astype(dtype)
+
+
+def _gathered(
+    a: mx.array, b: mx.array, lhs: mx.array | None, rhs: mx.array | None, is_sorted: bool
+) -> mx.array:
+    def product(a: mx.array, b: mx.array) -> mx.array:
+        return mx.gather_mm(a, b, lhs, rhs, sorted_indices=is_sorted)
+
+    return grouped(product, a, b) if is_sorted else product(a, b)
 
 
 def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.array]) -> mx.array:
@@ -176,7 +174,7 @@ def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.ar
     if _lacks_one_bit(problem):
         w = dequantized(problem.format, w, scales, biases).astype(a.dtype)
         return _wired(problem, a, w, arrays) if problem.wiring else dense(problem)(a, w)
-    w, scales, biases = _packed(w), _packed(scales), None if biases is None else _packed(biases)
+    w, scales, biases = packed(w), packed(scales), None if biases is None else packed(biases)
 
     def product(a: mx.array, global_scale: mx.array | None = None) -> mx.array:
         if problem.wiring is None:
@@ -199,7 +197,7 @@ def _wired(problem: Gemm, a: mx.array, b: mx.array, arrays: Mapping[str, mx.arra
     if problem.outputs == 0 or problem.k == 0:
         return mx.zeros((*problem.batch, problem.m, problem.n), a.dtype)
     if isinstance(problem.wiring, Gathering):
-        a, b = _packed(a), _packed(b)
+        a, b = packed(a), packed(b)
     if problem.weight:
         b = b.swapaxes(-1, -2)
     match problem.wiring:
@@ -210,10 +208,10 @@ def _wired(problem: Gemm, a: mx.array, b: mx.array, arrays: Mapping[str, mx.arra
                 a, b = mx.contiguous(a), mx.contiguous(b)
             return mx.block_masked_mm(a, b, block, out, left, right)
         case Gathering(sorted=is_sorted):
-            lhs, rhs = arrays.get("lhs"), arrays.get("rhs")
-            return mx.gather_mm(a, b, lhs, rhs, sorted_indices=is_sorted)
+            return _gathered(a, b, arrays.get("lhs"), arrays.get("rhs"), is_sorted)
         case Segmenting():
-            return mx.segmented_mm(a, b, clamped(arrays["segments"], 0, problem.k))
+            segments = clamped(arrays["segments"], 0, problem.k)
+            return grouped(lambda a, b: mx.segmented_mm(a, b, segments), a, b)
     raise AssertionError(problem.wiring)
 
 
