@@ -7,7 +7,7 @@ BACKEND ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/d
 	| grep -qx '9\.0' && echo cuda,sim || echo cpu)
 BIN := .venv/bin
 
-.PHONY: demo test lint check-mutants check-hopper check-install
+.PHONY: demo test lint check-mac check-mutants check-hopper check-install
 
 demo: .venv/with-lm
 	$(BIN)/steelkit demo $(ARGS)
@@ -19,6 +19,11 @@ lint: .venv/with-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# After `make test`, most of its kernels are compiled already. The stock route needs a real GPU.
+check-mac: .venv/with-dev
+	$(BIN)/python -m pytest -n auto -m gpu --pretend-mac m3-max \
+		--ignore tests/test_stock_layouts.py $(ARGS)
 
 check-mutants: .venv/with-dev
 	$(BIN)/python -m pytest -n auto tests/sim/check_mutants.py

@@ -17,6 +17,20 @@ settings.register_profile("long", max_examples=300, print_blob=True, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--pretend-mac", metavar="CHIP", help="the simulator stands in for its GPU")
+
+
+def pytest_configure(config):
+    """Before any test module is imported, since those ask for this machine's chip."""
+    if chip := config.getoption("--pretend-mac"):
+        import pretended_mac
+
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        pretended_mac.install(patch, chip)
+
+
 def pytest_collection_finish():
     """Compiling makes many small objects, and each collection would walk every imported module."""
     gc.freeze()

@@ -101,9 +101,16 @@ def normal(shape, dtype, seed=0):
     return mx.array(values).astype(dtype)
 
 
+def require_buffer(nbytes):
+    """Metal limits one buffer's size, and on a Mac the simulator's arrays are Metal's too."""
+    if nbytes > mx.device_info().get("max_buffer_length", nbytes):
+        pytest.skip(f"needs a buffer of {nbytes / 1e9:.1f} GB")
+
+
 def sparse(shape, corner):
     """A giant matrix whose last rows start with `corner`. Its other pages are never touched."""
     (rows, depth), (last_rows, width) = shape, corner.shape
+    require_buffer(rows * depth * corner.itemsize)
     fill = sk.sim.metal_kernel(
         "fill", ["corner"], ["out"],
         "const uint3 at = thread_position_in_grid;"

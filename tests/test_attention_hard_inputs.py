@@ -1,5 +1,7 @@
 """Inputs that broke other attention kernels."""
 
+import math
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -22,13 +24,14 @@ from attention_reference import Reference
 
 import mlx_steelkit as sk
 from formats import wide
-from harness import GPU, normal, sparse
+from harness import GPU, normal, require_buffer, sparse
 
 
 def giant(target, shape, corner):
     if target is not GPU:
         return sparse(shape, corner)
     rows, width = corner.shape
+    require_buffer(math.prod(shape) * corner.itemsize)
     return mx.pad(corner, [(shape[0] - rows, 0), (0, shape[1] - width)])
 
 

@@ -151,8 +151,9 @@ def test_every_spread_and_stride_on_every_route(target, route):
     with target.kit() as plans:
         for storage in STORAGES[: 1 if "split_k" in route and target is not GPU else None]:
             run_with_every_spread(route, storage)
-    layer = {"m3-max": "steel", "m5-max": "steel" if "gemv" in route else "nax", "gpu": "hopper"}
-    assert {(plan.kernel, plan.layer) for plan in plans} == {(ROUTES[route][0], layer[target.name])}
+    layer = "steel" if "gemv" in route or target.chip.why_no_nax else "nax"
+    layer = "hopper" if target.chip.is_hopper else layer
+    assert {(plan.kernel, plan.layer) for plan in plans} == {(ROUTES[route][0], layer)}
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 
 import mlx_steelkit as sk
-from harness import GPU, assert_product, f64, needs_gpu, normal, on, sparse_ones, tf32_variable
+from harness import (
+    GPU,
+    assert_product,
+    f64,
+    needs_gpu,
+    normal,
+    on,
+    require_buffer,
+    sparse_ones,
+    tf32_variable,
+)
 from mlx_steelkit.runtime import launchers
 
 EVERY_CHIP = [f"m{n}{size}" for n in range(1, 6) for size in ("", "-pro", "-max", "-ultra")]
@@ -30,6 +40,7 @@ def windows(shape, strides, dtype):
 @pytest.mark.parametrize("batch_stride", [128, 1], ids=["stacked", "batched"])
 def test_element_count_past_2_to_the_31(target, batch_stride):
     dtype = target.dtypes[0]
+    require_buffer(131074 * 128 * 128 * dtype.size)
     a, b = windows((131074, 128, 32), (batch_stride, 1, 1), dtype), normal((32, 128), dtype)
     with target.kit(threadgroups=last(16)) as plans:
         result = sk.matmul(a, b)
@@ -41,6 +52,7 @@ def test_element_count_past_2_to_the_31(target, batch_stride):
 @pytest.mark.parametrize("columns", [1, 24])
 def test_row_offset_past_2_to_the_31(target, columns, monkeypatch):
     rows, depth, dtype = 25000, 131072, mx.bfloat16
+    require_buffer(rows * depth * dtype.size)
     if target is GPU:
         a = mx.contiguous(mx.ones((rows, depth), dtype))
     else:

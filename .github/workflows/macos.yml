@@ -19,6 +19,7 @@ jobs:
         include:
           - { os: macos-15, macos: "15.0", standards: "metal3.1 metal3.2" }
           - { os: macos-26, macos: "26.2", standards: "metal4.0" }
+          - { os: xcode-27, macos: "27.0", standards: "metal4.1" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
