@@ -154,15 +154,22 @@ with routed(Route("kit", session)):
     for _ in range(3):
         model = Model()
         model.sample(mx.ones(2))
-        step = mx.compile(TRANSFORM(lambda x: model(x)))
+        step = mx.compile(TRANSFORM(lambda x, model=model: model(x)))
+        if OWNS_STEP:
+            model.step = step
         mx.eval(step(mx.ones((1, 1, 64, 64))))
 del model, step
-gc.collect()
+while gc.collect():
+    pass
 print({plan.layer for plan in session.plans}, [each() for each in watched])
 """
 
 
-@pytest.mark.parametrize("transform", ["", "mx.value_and_grad"], ids=["forward", "training"])
+@pytest.mark.parametrize(
+    ("transform", "owns_step"),
+    [("", False), ("", True), ("mx.value_and_grad", False)],
+    ids=["forward", "its own step", "training"],
+)
 @pytest.mark.parametrize(
     "call",
     [
@@ -171,8 +178,9 @@ print({plan.layer for plan in session.plans}, [each() for each in watched])
     ],
     ids=["epilogue", "score"],
 )
-def test_a_model_and_its_compiled_step_can_be_made_again(call, transform):
+def test_a_model_and_its_compiled_step_can_be_made_again(call, transform, owns_step):
     script = REBUILT_MODEL.replace("CALL", call).replace("TRANSFORM", transform)
+    script = script.replace("OWNS_STEP", str(owns_step))
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "{'steel'} [None, None, None]\n", "")
 

@@ -5,12 +5,14 @@ array's gradient. So captured arrays are found first, and swapped for placeholde
 """
 
 import builtins
+import contextlib
 import copy
 import dis
 import functools
 import math
 import sys
 import types
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -232,9 +234,19 @@ class _Walk:
             return value
         if vars(copied) is vars(value):
             return value
+        # The copy may come to live in the graph of a compiled step that its original holds, and
+        # Python's collector cannot see a cycle through that graph.
+        for name, held in vars(value).items():
+            if callable(held) and held.__class__ is not type(held):  # see `_visit_wrapper`
+                with contextlib.suppress(TypeError):  # it takes no weak references
+                    vars(copied)[name] = functools.partial(_call, weakref.proxy(value), name)
         for (i, name), part in zip(wanted, parts, strict=True):
             (vars(copied), copied)[i][name] = part
         return copied
+
+
+def _call(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
 
 
 def names_used_by(member: Any) -> frozenset[str]:
