@@ -1,5 +1,6 @@
 """Each wiring's gradients, as further products. Those that nobody wants are never evaluated."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from mlx_steelkit.dispatch.problem import (
 )
 from mlx_steelkit.dtypes import is_floating
 from mlx_steelkit.ops.call import Call, given
+from mlx_steelkit.runtime.cuda_faults import into_float16s_range, on_cuda
 from mlx_steelkit.runtime.decoding import dequantized
 from mlx_steelkit.runtime.stock import clamped
 
@@ -43,19 +45,32 @@ def scaled_product(call: Call, reenter: Reenter, alpha: float, *arrays: mx.array
 def low_rank(call: Call, reenter: Reenter, arrays: Arrays, *factors: mx.array) -> mx.array:
     """The update alone, from these two factors in place of the call's own."""
     roles, indices = given(rhs=arrays.get("rhs"))
+    if not _are_alike(arrays["a"], *factors):
+        # Rounded to the product's dtype, the factors or their gradients could vanish or overflow.
+        factors = tuple(x.astype(mx.float32) for x in factors)
+        if on_cuda():
+            return _dense_update(*factors, *indices)
     return reenter(Call("gather_mm", ("a", "b", *roles), sorted=call.sorted), *factors, *indices)
+
+
+def _dense_update(left: mx.array, right: mx.array, indices: mx.array | None = None) -> mx.array:
+    """As one product of MLX's, in which each row meets every expert, and is zero for the others.
+
+    The hopper layer has no float32 kernels, and MLX's grouped ones keep only float16's range.
+    """
+    if indices is None:
+        return left @ right
+    experts = mx.arange(len(right))[:, None]
+    is_chosen = clamped(indices, -1, len(right))[..., None, None, None] == experts
+    return (left[..., None, :] * is_chosen).flatten(-2) @ right.flatten(0, 1)
+
+
+def _are_alike(first: mx.array, *others: mx.array) -> bool:
+    return all(x.dtype == first.dtype for x in others)
 
 
 def _transposed(x: mx.array) -> mx.array:
     return x.swapaxes(-1, -2)
-
-
-def _into_float16s_range(x: mx.array) -> mx.array:
-    """The power of two that brings the largest finite element to between 2^14 and 2^15."""
-    x = mx.stop_gradient(x).astype(mx.float32)
-    largest = mx.where(mx.isfinite(x), mx.abs(x), 0).max()
-    exponent = (largest.view(mx.int32) >> 23) - 127
-    return ((mx.minimum(14 - exponent, 100) + 127) << 23).view(mx.float32)
 
 
 class Backward:
@@ -65,10 +80,10 @@ class Backward:
         self.call, self.problem, self.reenter, self.arrays = call, problem, reenter, arrays
         self.a, self.b = arrays["a"], arrays["b"]
         self.b_transposed = self.b if call.weight else _transposed(self.b)
-        self.cotangent = cotangent
+        self.cotangent, self.unscaled = cotangent, reenter
         if call.outranges(problem.dtype) and cotangent.size:
             # Every term is linear in G and in one product, whose float32 sums undo the factor.
-            factor = _into_float16s_range(cotangent)
+            factor = into_float16s_range(cotangent)
             cotangent = cotangent * factor
             self.reenter = lambda inner, *xs: (
                 reenter(inner._replace(out_dtype=mx.float32, wide=True), *xs) / factor
@@ -112,12 +127,11 @@ class Backward:
         return {"b_global": totals.reshape(arrays["b_global"].shape) / NVFP4_RANGE}
 
     def _of_low_rank(self) -> list[mx.array]:
-        # Both factors take the product's dtype here, as the cotangent has.
-        def update(*factors: mx.array) -> mx.array:
-            rounded = (x.astype(self.g.dtype) for x in factors)
-            return low_rank(self.call, self.reenter, self.arrays, *rounded)
-
-        return mx.vjp(update, [self.arrays["b_left"], self.arrays["b_right"]], [self.g])[1]
+        factors = [self.arrays["b_left"], self.arrays["b_right"]]
+        reenter, g = self.reenter, self.g
+        if not _are_alike(self.a, *factors):
+            reenter, g = self.unscaled, self.cotangent.astype(mx.float32)
+        return mx.vjp(functools.partial(low_rank, self.call, reenter, self.arrays), factors, [g])[1]
 
     def _back_through_b(self) -> mx.array:
         """G B^T, for each matrix of the result."""

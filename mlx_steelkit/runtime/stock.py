@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 
@@ -17,6 +18,7 @@ from mlx_steelkit.dispatch.problem import (
 )
 from mlx_steelkit.dtypes import dtype_named
 from mlx_steelkit.runtime import warm
+from mlx_steelkit.runtime.cuda_faults import grouped, on_cuda, packed
 from mlx_steelkit.runtime.decoding import dequantized
 
 
@@ -67,8 +69,7 @@ def _has_kernel(problem: Gemm) -> bool:
 
 
 def _lacks_one_bit(problem: Gemm) -> bool:
-    on_cuda = mx.default_device() == mx.gpu and mx.cuda.is_available()
-    return on_cuda and problem.format is not None and problem.format.bits == 1
+    return on_cuda() and problem.format is not None and problem.format.bits == 1
 
 
 def _quantized_layer(problem: Gemm, roles: list[str]) -> Callable[..., mx.array]:
@@ -77,9 +78,10 @@ def _quantized_layer(problem: Gemm, roles: list[str]) -> Callable[..., mx.array]
     mode, bits, group = problem.format
     layout = (*[None] * ("b_biases" not in roles), problem.weight, group, bits, mode)
     product: Callable[..., mx.array] = mx.quantized_matmul
+    parted: Any = functools.partial(map, packed) if on_cuda() else iter
     if problem.addend:
-        return lambda a, b, c, *parts: product(a, b, *parts, *layout) + c
-    return lambda *arrays: product(*arrays, *layout)
+        return lambda a, b, c, *parts: product(a, *parted((b, *parts)), *layout) + c
+    return lambda a, *parts: product(a, *parted(parts), *layout)
 
 
 def working_dtype(problem: Gemm) -> str:
@@ -128,7 +130,7 @@ def _side(
     if problem.format:
         y = _quantized(problem, a, side, arrays)
     elif problem.wiring:
-        y = _wired(problem, a, (b.swapaxes(-1, -2) if problem.weight else b).astype(dtype), arrays)
+        y = _wired(problem, a, b.astype(dtype), arrays)
     elif c is None:  # MLX's product takes one addend for nothing
         y, update = dense(problem)(a, b.astype(dtype), update), None
     else:
@@ -149,7 +151,16 @@ def _low_rank(
         left, right = left.astype(dtype), right.astype(dtype)
     if rhs is None:
         return (left @ right).astype(dtype)
-    return mx.gather_mm(left, right, None, rhs, sorted_indices=bool(problem.sorting)).astype(dtype)
+    return _gathered(packed(left), packed(right), None, rhs, bool(problem.sorting)).astype(dtype)
+
+
+def _gathered(
+    a: mx.array, b: mx.array, lhs: mx.array | None, rhs: mx.array | None, is_sorted: bool
+) -> mx.array:
+    def product(a: mx.array, b: mx.array) -> mx.array:
+        return mx.gather_mm(a, b, lhs, rhs, sorted_indices=is_sorted)
+
+    return grouped(product, a, b) if is_sorted else product(a, b)
 
 
 def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.array]) -> mx.array:
@@ -162,8 +173,8 @@ def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.ar
 
     if _lacks_one_bit(problem):
         w = dequantized(problem.format, w, scales, biases).astype(a.dtype)
-        w = w.swapaxes(-1, -2) if problem.weight else w
-        return _wired(problem, a, w, arrays) if problem.wiring else a @ w
+        return _wired(problem, a, w, arrays) if problem.wiring else dense(problem)(a, w)
+    w, scales, biases = packed(w), packed(scales), None if biases is None else packed(biases)
 
     def product(a: mx.array, global_scale: mx.array | None = None) -> mx.array:
         if problem.wiring is None:
@@ -182,8 +193,13 @@ def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.ar
 
 
 def _wired(problem: Gemm, a: mx.array, b: mx.array, arrays: Mapping[str, mx.array]) -> mx.array:
+    """`b` is as it is stored."""
     if problem.outputs == 0 or problem.k == 0:
         return mx.zeros((*problem.batch, problem.m, problem.n), a.dtype)
+    if isinstance(problem.wiring, Gathering):
+        a, b = packed(a), packed(b)
+    if problem.weight:
+        b = b.swapaxes(-1, -2)
     match problem.wiring:
         case Masking(block):
             out, left, right = map(arrays.get, ("mask_out", "mask_lhs", "mask_rhs"))
@@ -192,10 +208,10 @@ def _wired(problem: Gemm, a: mx.array, b: mx.array, arrays: Mapping[str, mx.arra
                 a, b = mx.contiguous(a), mx.contiguous(b)
             return mx.block_masked_mm(a, b, block, out, left, right)
         case Gathering(sorted=is_sorted):
-            lhs, rhs = arrays.get("lhs"), arrays.get("rhs")
-            return mx.gather_mm(a, b, lhs, rhs, sorted_indices=is_sorted)
+            return _gathered(a, b, arrays.get("lhs"), arrays.get("rhs"), is_sorted)
         case Segmenting():
-            return mx.segmented_mm(a, b, clamped(arrays["segments"], 0, problem.k))
+            segments = clamped(arrays["segments"], 0, problem.k)
+            return grouped(lambda a, b: mx.segmented_mm(a, b, segments), a, b)
     raise AssertionError(problem.wiring)
 
 

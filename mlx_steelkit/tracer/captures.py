@@ -5,12 +5,14 @@ array's gradient. So captured arrays are found first, and swapped for placeholde
 """
 
 import builtins
+import contextlib
 import copy
 import dis
 import functools
 import math
 import sys
 import types
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,13 +46,9 @@ def find(function: Function) -> Captures:
     )
 
 
-def snapshot(
-    function: Function, old: Sequence[mx.array], new: Sequence[mx.array]
-) -> tuple[Function, Sequence[Function]]:
-    """A copy that keeps today's captured values, with the `new` arrays in place of the `old`.
-    Also the results of mx.compile and its like that it shares with the original."""
-    walk = _Walk(dict(zip(map(id, old), new, strict=True)))
-    return walk.visit(function, frozenset()), walk.wrappers
+def snapshot(function: Function, old: Sequence[mx.array], new: Sequence[mx.array]) -> Function:
+    """A copy that keeps today's captured values, with the `new` arrays in place of the `old`."""
+    return _Walk(dict(zip(map(id, old), new, strict=True))).visit(function, frozenset())
 
 
 def known_pure(function: Function) -> Function:
@@ -102,8 +100,6 @@ def _pure(activations: types.ModuleType | None) -> dict[int, Any]:
 
 class _Walk:
     """Visits all that a function can reach. Given `replacements`, it returns copies."""
-
-    wrappers: tuple[Function, ...] = ()
 
     def __init__(self, replacements: dict[int, mx.array] | None) -> None:
         self.arrays: dict[int, tuple[int, mx.array]] = {}  # by id, with their order
@@ -177,7 +173,6 @@ class _Walk:
 
     def _visit_wrapper(self, wrapper: Any, names: frozenset[str]) -> Any:
         """What mx.compile and mx.grad return poses as the function inside, so cannot be copied."""
-        self.wrappers += (wrapper,)
         inside = _Walk(None)
         inside._open, inside.key = self._open, self.key
         if is_function := isinstance(wrapper, types.FunctionType):
@@ -248,9 +243,19 @@ class _Walk:
             return value
         if vars(copied) is vars(value):
             return value
+        # The copy may come to live in the graph of a compiled step that its original holds, and
+        # Python's collector cannot see a cycle through that graph.
+        for name, held in vars(value).items():
+            if callable(held) and held.__class__ is not type(held):  # see `_visit_wrapper`
+                with contextlib.suppress(TypeError):  # it takes no weak references
+                    vars(copied)[name] = functools.partial(_call, weakref.proxy(value), name)
         for (i, name), part in zip(wanted, parts, strict=True):
             (vars(copied), copied)[i][name] = part
         return copied
+
+
+def _call(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
 
 
 def names_used_by(member: Any) -> frozenset[str]:
