@@ -33,7 +33,9 @@ def variant_of(plan: Plan) -> Variant:
     form = plan.problem.form
     # No launch has more threadgroups than there are rows.
     problem = plan.problem
-    rows = problem.batch * problem.heads * max(problem.queries, problem.keys * (form.goal == "keys"))
+    rows = (
+        problem.batch * problem.heads * max(problem.queries, problem.keys * (form.goal == "keys"))
+    )
     tiles = rows if parts > 1 else problem.tiles(min(tile.bm, RECORDED_ROWS), loop == "decode")
     one_tile = has_one_tile(plan, tiles, tiles)
     return Variant(layer, loop, tile, form, 2, 4, (False, False, False), int(parts > 1), one_tile)

@@ -7,7 +7,15 @@ from mlx_steelkit.dispatch.chips import Chip
 
 Layer = Literal["steel", "nax", "hopper", "stock"]
 ProductLoop = Literal[
-    "gemv", "staged", "fragments", "thin", "whole_tile", "decoded", "block_scaled", "tma", "cp_async"
+    "gemv",
+    "staged",
+    "fragments",
+    "thin",
+    "whole_tile",
+    "decoded",
+    "block_scaled",
+    "tma",
+    "cp_async",
 ]
 Loop = Literal[ProductLoop, "flash", "decode"]
 

@@ -144,7 +144,14 @@ HOPPER = (
 
 # Quantized weights. Up to 32 rows are one tile high, so that each weight is read once.
 QUANTIZED_GEMV = (
-    Row("one row, few columns", Tile(1, 8, 1024, 1, 4), "gemv", weight=True, max_outputs=1024, max_rows=1),
+    Row(
+        "one row, few columns",
+        Tile(1, 8, 1024, 1, 4),
+        "gemv",
+        weight=True,
+        max_outputs=1024,
+        max_rows=1,
+    ),
     Row("one row", Tile(1, 8, 1024, 1, 2), "gemv", weight=True, max_rows=1),
     Row("two rows", Tile(2, 8, 512, 1, 2), "gemv", weight=True, max_rows=2),
     Row("up to 4 rows", Tile(4, 8, 256, 1, 2), "gemv", weight=True, max_rows=4),
