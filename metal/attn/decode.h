@@ -61,10 +61,13 @@ struct MatrixDecodeLoop {
 
       Out out;
       const auto blocks = wiring.blocks(tile);
+      // V is in flight while K is multiplied, and the next K while V is.
+      decltype(q.fetch(k, 0, seat)) keys = {};
+      if (blocks.begin < blocks.end) {
+        keys = q.fetch(k, blocks.at(blocks.begin).first, seat);
+      }
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const Block block = blocks.at(j);
-        // V is asked for with K, so that both are in flight together.
-        const auto keys = q.fetch(k, block.first, seat);
         auto values = Results::fetch(v, block.first, seat);
         q.reread();
 
@@ -72,6 +75,9 @@ struct MatrixDecodeLoop {
         q.multiply_fetched(keys, seat, scores);
         if (kHasExtra) {
           q_extra.multiply_fetched(q_extra.fetch(k_extra, block.first, seat), seat, scores);
+        }
+        if (j + 1 < blocks.end) {
+          keys = q.fetch(k, blocks.at(j + 1).first, seat);
         }
         if (Shape::WN > 1) {
           scores = members.added_up(scores);

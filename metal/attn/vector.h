@@ -1,4 +1,4 @@
-// The steel layer's loop for tiles of one or two rows, which would leave a fragment mostly empty.
+// The steel layer's loop for tiles of up to four rows, which would leave a fragment half empty.
 // Keys and values go straight from device memory to registers, with no barrier between blocks.
 //
 // Layout: a crew is BK adjacent lanes, which share out a line's columns. It takes a few adjacent
@@ -58,7 +58,8 @@ struct VectorLoop {
     float values[kRun];
 
     static STEELKIT_FUNC Query of(Heads<T> array, Place at, int lane) {
-      const auto line = Share<Dim>::template of<1>(head_of(array, at.batch, at.head), at.query, 0, lane);
+      const View<T> head = head_of(array, at.batch, at.head);
+      const auto line = Share<Dim>::template of<1>(head, at.query, 0, lane);
       Query query;
       STEELKIT_UNROLL
       for (int i = 0; i < kRun; ++i) {
@@ -66,21 +67,12 @@ struct VectorLoop {
       }
       return query;
     }
-
-    // Adds this lane's part of the product with each key.
-    template <typename Keys>
-    STEELKIT_FUNC void multiply(const thread Keys& keys, thread float (&scores)[kKeys]) const thread {
-      STEELKIT_UNROLL
-      for (int i = 0; i < kRun * kKeys; ++i) {
-        scores[i % kKeys] += values[i / kKeys] * keys.runs[i % kKeys][0].at(i / kKeys);
-      }
-    }
   };
+
+  using Scores = float[kRows][kKeys];
 
   struct Row {
     Place place;
-    Query<In::kDim> q;
-    Query<kExtraDim> q_extra;
     Softmax softmax;
     float sums[ValueShare::kRun];
   };
@@ -103,13 +95,15 @@ struct VectorLoop {
       const auto v = head_of(wiring.in.v, tile.batch, tile.kv_head);
 
       Row rows[kRows] = {};
+      Query<In::kDim> q[kRows];
+      Query<kExtraDim> q_extra[kRows];
       STEELKIT_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Place at = wiring.place(tile, r);
         rows[r].place = at;
-        rows[r].q = Query<In::kDim>::of(wiring.in.q, at, worker.lane);
+        q[r] = Query<In::kDim>::of(wiring.in.q, at, worker.lane);
         if (kHasExtra) {
-          rows[r].q_extra = Query<kExtraDim>::of(wiring.in.q_extra, at, worker.lane);
+          q_extra[r] = Query<kExtraDim>::of(wiring.in.q_extra, at, worker.lane);
         }
       }
 
@@ -120,17 +114,14 @@ struct VectorLoop {
         // V is asked for with K, so that both are in flight together.
         const auto keys = KeyShare::template of<kKeys>(k, block.first, line, worker.lane);
         const auto values = ValueShare::template of<kKeys>(v, block.first, line, worker.lane);
-        STEELKIT_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          float scores[kKeys] = {};
-          rows[r].q.multiply(keys, scores);
-          if (kHasExtra) {
-            rows[r].q_extra.multiply(
-                ExtraShare::template of<kKeys>(k_extra, block.first, line, worker.lane), scores);
-          }
-          score(wiring, rows[r].place, block.first + line, block.whole, scores);
-          add(scores, values, wiring.factor(), rows[r]);
+        Scores scores = {};
+        multiply(q, keys, scores);
+        if (kHasExtra) {
+          const auto extra = ExtraShare::template of<kKeys>(k_extra, block.first, line, worker.lane);
+          multiply(q_extra, extra, scores);
         }
+        score(wiring, rows, block.first + line, block.whole, scores);
+        add(scores, values, wiring.factor(), rows);
       }
 
       STEELKIT_UNROLL
@@ -156,17 +147,31 @@ struct VectorLoop {
     return x;
   }
 
+  // Adds this lane's part of each product. A key's element is widened once, for all the rows.
+  template <int Dim, typename Keys>
+  static STEELKIT_FUNC void multiply(
+      const thread Query<Dim> (&q)[kRows], const thread Keys& keys, thread Scores& scores) {
+    STEELKIT_UNROLL
+    for (int i = 0; i < Query<Dim>::kRun * kKeys * kRows; ++i) {
+      const int col = i / (kKeys * kRows), key = i / kRows % kKeys, r = i % kRows;
+      scores[r][key] += q[r].values[col] * keys.runs[key][0].at(col);
+    }
+  }
+
   // S = mask(score(Q K^T)), from the crew's parts of the products.
   static STEELKIT_FUNC void score(
-      const thread Wiring& wiring, Place row, int first, bool whole, thread float (&scores)[kKeys]) {
+      const thread Wiring& wiring, const thread Row (&rows)[kRows], int first, bool whole,
+      thread Scores& scores) {
     STEELKIT_UNROLL
-    for (int key = 0; key < kKeys; ++key) {
-      scores[key] = wiring.score(summed<1, kCrew>(scores[key]), row, first + key);
+    for (int i = 0; i < kRows * kKeys; ++i) {
+      const int r = i / kKeys, key = i % kKeys;
+      scores[r][key] = wiring.score(summed<1, kCrew>(scores[r][key]), rows[r].place, first + key);
     }
     if (!whole) {
       STEELKIT_UNROLL
-      for (int key = 0; key < kKeys; ++key) {
-        scores[key] = wiring.sees(row, first + key) ? scores[key] : hidden();
+      for (int i = 0; i < kRows * kKeys; ++i) {
+        const int r = i / kKeys, key = i % kKeys;
+        scores[r][key] = wiring.sees(rows[r].place, first + key) ? scores[r][key] : hidden();
       }
     }
   }
@@ -174,28 +179,38 @@ struct VectorLoop {
   // m' = max(m, S),  O = exp(m - m') O + exp(S - m') V
   template <typename Values>
   static STEELKIT_FUNC void add(
-      const thread float (&scores)[kKeys], const thread Values& values, float factor, thread Row& row) {
-    float highest = scores[0];
+      const thread Scores& scores, const thread Values& values, float factor,
+      thread Row (&rows)[kRows]) {
     STEELKIT_UNROLL
-    for (int key = 1; key < kKeys; ++key) {
-      highest = metal::fmax(highest, scores[key]);
-    }
-    const float decay = row.softmax.lift(highest, factor);
-    STEELKIT_UNROLL
-    for (int i = 0; i < ValueShare::kRun; ++i) {
-      row.sums[i] *= decay;
+    for (int r = 0; r < kRows; ++r) {
+      float highest = scores[r][0];
+      STEELKIT_UNROLL
+      for (int key = 1; key < kKeys; ++key) {
+        highest = metal::fmax(highest, scores[r][key]);
+      }
+      const float decay = rows[r].softmax.lift(highest, factor);
+      STEELKIT_UNROLL
+      for (int i = 0; i < ValueShare::kRun; ++i) {
+        rows[r].sums[i] *= decay;
+      }
     }
     STEELKIT_UNROLL
     for (int key = 0; key < kKeys; ++key) {
-      const float weight = row.softmax.admit(scores[key], factor);
-      // A hidden slot of a cache may hold NaN, which a weight of zero would not hide.
+      float weights[kRows];
+      bool is_seen = false;
+      STEELKIT_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        weights[r] = rows[r].softmax.admit(scores[r][key], factor);
+        is_seen |= scores[r][key] != hidden();
+      }
+      // An unused slot of a cache may hold NaN, which a weight of zero would not hide.
       auto line = values.runs[key][0];
-      if (scores[key] == hidden()) {
+      if (!is_seen) {
         line = {};
       }
       STEELKIT_UNROLL
-      for (int i = 0; i < ValueShare::kRun; ++i) {
-        row.sums[i] += weight * line.at(i);
+      for (int i = 0; i < ValueShare::kRun * kRows; ++i) {
+        rows[i % kRows].sums[i / kRows] += weights[i % kRows] * line.at(i / kRows);
       }
     }
   }

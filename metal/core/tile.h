@@ -98,4 +98,10 @@ STEELKIT_FUNC GridCell swizzled(int index, int rows, int cols) {
   return {top + int(within.rest), int(within.whole)};
 }
 
+// Whether so many of a wiring's tiles have few rows that a loop should keep a copy for those.
+template <typename Wiring>
+struct HasShortTiles {
+  STEELKIT_CONST bool kValue = false;
+};
+
 } // namespace steelkit

@@ -70,7 +70,7 @@ struct SteelTile {
           }
         }
         metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-        mma.mma(a, b, span.scale, rows);
+        mma.mma(a, b, span.scale);
         load_a.next();
         load_b.next();
         load_up.next();
@@ -111,7 +111,11 @@ struct SteelLoop {
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const typename Wiring::Work tile = wiring.tile(i);
       if (Fast::takes(tile)) {
-        Fast::run(wiring, tile, 0, epilogue, storage.a, storage.b, worker);
+        if (HasShortTiles<Wiring>::kValue && tile.rows <= kStridedRows) {
+          Short::run(wiring, tile, 0, epilogue, storage.a, storage.b, worker);
+        } else {
+          Fast::run(wiring, tile, 0, epilogue, storage.a, storage.b, worker);
+        }
         continue;
       }
       STEELKIT_ROLLED
@@ -128,6 +132,7 @@ struct SteelLoop {
   STEELKIT_CONST int kStridedRows = kSplits ? lesser(Shape::BM, greater(kShortest, Shape::BM / 2)) : Shape::BM;
 
   using Part = TileShape<kStridedRows, Shape::BN, Shape::BK, Shape::WM, Shape::WN, Shape::kSides>;
+  using Short = SteelTile<T, Part, Expected, Whole, Right, true>;
   using Strided = SteelTile<T, Part, Expected, Whole, Right, false>;
 };
 

@@ -46,24 +46,21 @@ struct BlockMMA {
   STEELKIT_FUNC BlockMMA(int simdgroup, int lane) thread {
     row = simdgroup / Shape::WN * TM * Fragment::kSize + Fragment::row(lane);
     col = simdgroup % Shape::WN * TN * Fragment::kSize + Fragment::col(lane);
-    a_offset = row * kARow + Fragment::col(lane) * kDepth;
-    b_offset = Fragment::row(lane) * kDepth * kBRow + col * kBCol;
+    a_offset = row * kARow + Fragment::col(lane);
+    b_offset = Fragment::row(lane) * kBRow + col * kBCol;
     STEELKIT_UNROLL
     for (int i = 0; i < TM * kAcross; ++i) {
       sums[i] = Fragment::of(0.0f, 0.0f);
     }
   }
 
-  // sums += scale A B. Fragments below A's first `rows` rows are left out. Every thread of the
-  // simdgroup must call it.
+  // sums += scale A B. Every thread of the simdgroup must call it.
   STEELKIT_FUNC void
-  mma(const threadgroup T* a_tile, const threadgroup T* b_tile, float scale = 1,
-      int rows = Shape::BM) thread {
-    const int own = rows == Shape::BM ? TM * Fragment::kSize : rows - (row & -Fragment::kSize);
+  mma(const threadgroup T* a_tile, const threadgroup T* b_tile, float scale = 1) thread {
     STEELKIT_UNROLL
-    for (int k = 0; k < Shape::BK; k += kDepth * Fragment::kSize) {
+    for (int k = 0; k < Shape::BK; k += Fragment::kSize) {
       separate_steps();
-      step(a_tile + k, b_tile + k * kBRow, scale, own);
+      step(a_tile + k, b_tile + k * kBRow, scale);
     }
   }
 
@@ -87,9 +84,6 @@ struct BlockMMA {
   STEELKIT_CONST int kBCol = TransposeB ? padded<T>(Shape::BK) : 1;
   STEELKIT_CONST int kBSize = TransposeB ? Shape::BN * kBCol : Shape::BK * kBRow;
   STEELKIT_CONST int kAcross = Shape::kSides * TN;
-  // Where B is contiguous along K, slot s of fragment j takes step s * kDepth + j, so that one load
-  // serves kDepth fragments.
-  STEELKIT_CONST int kDepth = TransposeB && Shape::BK % (8 * 2) == 0 ? 2 : 1;
 
   Fragment::Matrix sums[TM * kAcross];
   int row; // of this lane's first element, in the tile
@@ -97,34 +91,24 @@ struct BlockMMA {
   int a_offset;
   int b_offset;
 
-  template <int N>
-  static STEELKIT_FUNC Run<T, N> run(const threadgroup T* start) {
-    return *reinterpret_cast<const threadgroup Run<T, N>*>(start);
-  }
-
   STEELKIT_FUNC void
-  step(const threadgroup T* a_tile, const threadgroup T* b_tile, float scale, int rows) thread {
-    Fragment::Matrix b[kDepth][kAcross];
+  step(const threadgroup T* a_tile, const threadgroup T* b_tile, float scale) thread {
+    Fragment::Matrix b[kAcross];
     STEELKIT_UNROLL
     for (int n = 0; n < kAcross; ++n) {
-      const threadgroup T* pair = b_tile + n / TN * kBSize + b_offset + n % TN * Fragment::kSize * kBCol;
-      const Run<T, kDepth> left = run<kDepth>(pair), right = run<kDepth>(pair + kBCol);
-      STEELKIT_UNROLL
-      for (int j = 0; j < kDepth; ++j) {
-        b[j][n] = Fragment::of(left.at(j), right.at(j));
-      }
+      const int left = n % TN * Fragment::kSize;
+      const threadgroup T* pair = b_tile + n / TN * kBSize + b_offset + left * kBCol;
+      b[n] = Fragment::of(float(pair[0]), float(pair[kBCol]));
     }
     STEELKIT_UNROLL
     for (int m = 0; m < TM; ++m) {
-      if (m * Fragment::kSize < rows) {
-        const auto a = run<2 * kDepth>(a_tile + a_offset + m * Fragment::kSize * kARow);
-        STEELKIT_UNROLL
-        for (int i = 0; i < kDepth * kAcross; ++i) {
-          const int j = i / kAcross, n = i % kAcross;
-          thread Fragment::Matrix& sum = sums[m * kAcross + n];
-          metal::simdgroup_multiply_accumulate(
-              sum, Fragment::of(scale * a.at(j), scale * a.at(kDepth + j)), b[j][n], sum);
-        }
+      const threadgroup T* pair = a_tile + a_offset + m * Fragment::kSize * kARow;
+      const auto run = *reinterpret_cast<const threadgroup Run<T, 2>*>(pair);
+      const Fragment::Matrix a = Fragment::of(scale * run.at(0), scale * run.at(1));
+      STEELKIT_UNROLL
+      for (int n = 0; n < kAcross; ++n) {
+        thread Fragment::Matrix& sum = sums[m * kAcross + n];
+        metal::simdgroup_multiply_accumulate(sum, a, b[n], sum);
       }
     }
   }

@@ -50,8 +50,8 @@ struct Combiner {
           sum += metal::simd_shuffle(weight, ushort(j)) * sums[j];
         }
       }
-      const int query = i / sizes.heads;
-      const Place at = {query / sizes.queries, i % sizes.heads, query % sizes.queries, 0};
+      const Quotient head = divided(i, sizes.heads), query = divided(head.whole, sizes.queries);
+      const Place at = {int(query.whole), int(head.rest), int(query.rest), 0};
       sum *= out.close(sizes, at, 0, softmax, 1, worker.index() == 0);
       if (worker.index() < ValueDim) {
         out.row(sizes, at, 0)[col] = typename Destination::Element(sum);

@@ -51,4 +51,10 @@ struct SortedGather {
   }
 };
 
+// Each expert ends in a short tile.
+template <typename Operands, typename U, typename Shape, int Band>
+struct HasShortTiles<SortedGather<Operands, U, Shape, Band>> {
+  STEELKIT_CONST bool kValue = true;
+};
+
 } // namespace steelkit

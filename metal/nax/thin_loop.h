@@ -20,6 +20,8 @@ struct ThinLoop {
   using Storage = typename Ways::Storage;
 
   static_assert(Shape::BK % 32 == 0, "BK must be a multiple of 32");
+  static_assert(
+      Expected::A == Layout::RowMajor && Expected::B == Layout::ColumnMajor, "B must be a weight");
 
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
@@ -30,13 +32,14 @@ struct ThinLoop {
       const Span span = wiring.span(tile, {});
       const int share = ceil_div(span.end - span.begin, Shape::WN * Shape::BK) * Shape::BK;
       const int begin = span.begin + worker.simdgroup * share;
-      const Span own = {begin, lesser(begin + share, span.end)};
+      const int end = lesser(begin + share, span.end);
 
       Totals sums[kSides] = {};
-      if (has_near_lines<Expected>(tile)) {
-        add_span<Expected>(sums, tile, own);
-      } else {
-        add_span<Strided>(sums, tile, own);
+      const bool near = has_near_lines<Expected>(tile);
+      const int k = near ? add_whole_blocks(sums, tile, begin, end) : begin;
+      if (k < end) {
+        Windows<T> at = Windows<T>::template of<Strided>(tile, {0, 0}, tile.rows, tile.cols, k);
+        add_block<Strided, false, T, Shape::BM, Shape::BN, kSides>(sums, at, end - k);
       }
 
       Ways::wait();
@@ -54,11 +57,35 @@ struct ThinLoop {
   STEELKIT_CONST int kSides = Shape::kSides;
 
   using Totals = Sums<T, Shape::BM, Shape::BN>;
+  using Step = Atom<T, Layout::RowMajor, Layout::ColumnMajor>;
 
-  template <typename Found, typename Work>
-  static STEELKIT_FUNC void add_span(thread Totals (&sums)[kSides], Work tile, Span span) {
-    Windows<T> at = Windows<T>::template of<Found>(tile, {0, 0}, tile.rows, tile.cols, span.begin);
-    add_block<Found, Whole::K, T, Shape::BM, Shape::BN, kSides>(sums, at, span.end - span.begin);
+  // Returns where it stopped. Lines past the last repeat it.
+  template <typename Work>
+  static STEELKIT_FUNC int
+  add_whole_blocks(thread Totals (&sums)[kSides], const thread Work& tile, int k, int end) {
+    STEELKIT_ROLLED
+    for (; k + Shape::BK <= end; k += Shape::BK) {
+      STEELKIT_UNROLL
+      for (int step = 0; step < Shape::BK; step += 32) {
+        add_step(sums, tile, k + step);
+      }
+    }
+    return k;
+  }
+
+  template <typename Work>
+  static STEELKIT_FUNC void add_step(thread Totals (&sums)[kSides], const thread Work& tile, int k) {
+    const NearView<T> a = tile.a.near(tile.origin.row).template unclamped_if<Whole::M>();
+    Fragments<Step, Role::Left, Shape::BM, 32> of_a;
+    of_a.fill([&](int row, int i) { return a.data[a.offset(row) + paired(i) + k]; });
+    STEELKIT_UNROLL
+    for (int side = 0; side < kSides; ++side) {
+      const NearView<T> b =
+          tile.b[side].transposed().near(tile.origin.col).template unclamped_if<Whole::N>();
+      Fragments<Step, Role::Right, 32, Shape::BN> of_b;
+      of_b.fill([&](int i, int col) { return b.data[b.offset(col) + paired(i) + k]; });
+      multiply_add(sums[side], of_a, of_b);
+    }
   }
 };
 

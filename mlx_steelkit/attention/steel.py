@@ -1,8 +1,7 @@
 """The `steel` layer's schedules for attention.
 
-A team of `wn` simdgroups owns 8 rows, and is as narrow as a lane's registers allow. A block is as
-long as fits a modest share of threadgroup memory, and `bk` columns make a step. Tiles of one or two
-rows use no matrices: there, `bk` is how many lanes share a key.
+A team of `wn` simdgroups owns 8 rows, and is as narrow as a lane's registers allow. It takes `bk`
+columns in a step. Tiles of up to four rows use no matrices: there, `bk` lanes share a key.
 """
 
 from dataclasses import replace
@@ -13,22 +12,19 @@ from mlx_steelkit.dispatch.plan import Schedule, Tile
 from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, ceil_div, power_of_two_from
 
 _STRIP = 8  # rows, as in attn/team.h
-_STEP = 32
+_WIDTHS = (1, 2, 4, 8)  # of a team
 _SIMDGROUPS, _MAX_SIMDGROUPS = 4, 8
-# For a lane's kept rows and sums. MLX's kernel holds as many, in float32 at a head dim of 256.
-_REGISTERS = 64
-# Of threadgroup memory, so that several threadgroups share a core and hide each other's loads.
-_BYTES_PER_SIMDGROUP = 2304
 _MAX_BYTES = 32 * 1024
+# The words that a lane holds from block to block, so that 128 registers leave room to work.
+_MAX_SUMS = 32
+_MAX_DECODING_WORDS = 40
 
 _MAX_DECODED_QUERIES = 8
 _MAX_FLASH_DIM = 256
-# From three rows on, summing each score across lanes costs about as much as a fragment's idle rows.
-_MAX_VECTOR_ROWS = 2
+# Up to here K and V stay in the cache, and reading them for each row buys more threadgroups.
+_SHORT_KEYS = 1024
 
-_SIMDGROUPS_PER_CORE = 32
-_MIN_KEYS_PER_PART = 256
-_KEYS_PER_ROW_OF_A_PART = 16  # keeps the partial results small beside K and V
+_SIMDGROUPS_PER_CORE = 64
 
 
 def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
@@ -36,15 +32,18 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
     forward = problem.goal == "result"
     is_wide = max(problem.dim, problem.value_dim) > _MAX_FLASH_DIM
     grouped = forward and (problem.queries <= _MAX_DECODED_QUERIES or is_wide)
-    tile = (_vector_tile(problem) or _decode_tile(problem)) if grouped else _flash_tile(problem)
+    if grouped:
+        tile = _vector_tile(problem, chip) or _decode_tile(problem)
+    else:
+        tile = _flash_tile(problem)
     if tile is None:
         return None
 
     parts = _parts(problem, chip, tile, grouped) if forward else 1
     reasons = {
         "the longest block that fits": not grouped,
-        "a group's heads share a tile": grouped,
-        "too few rows for matrices": tile.bm < _STRIP,
+        "a group's heads share a tile": grouped and tile.bm > 1,
+        "too little work for matrices": tile.bm < _STRIP,
         f"{tile.wn} simdgroups share a head's columns": tile.wn > 1,
         "keys are split to fill the chip": parts > 1,
     }
@@ -52,70 +51,56 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
     return Schedule("steel", "decode" if grouped else "flash", tile, parts), reason
 
 
-def _vector_tile(problem: Attention) -> Tile | None:
-    """A lane takes one run of 8 or 16 columns from each of a few keys, as in attn/burst.h."""
-    rows = max(1, problem.queries * problem.group)
-    if rows > _MAX_VECTOR_ROWS:
-        return None
+def _vector_tile(problem: Attention, chip: Chip) -> Tile | None:
+    """A lane takes a run of 8 columns from each of a few keys, or of 16 from a very wide head."""
     dims = (problem.dim, problem.extra_dim, problem.value_dim)
-    runs = max(dim // 8 if dim % 16 else dim // 16 for dim in dims)
-    crew = next((lanes for lanes in (8, 16, 32) if lanes >= runs), None)
-    if crew is None:
+    crew = min(32, max(8, power_of_two_from(ceil_div(max(dims), 8))))
+    if any(dim > 8 * crew and (dim % 16 or dim > 16 * crew) for dim in dims):
         return None
-    keys = (4 if problem.half else 2) // rows
-    return Tile(rows, 32 * _SIMDGROUPS // crew * keys, crew, _SIMDGROUPS, 1)
+    rows = power_of_two_from(max(1, problem.queries * problem.group))
+    if problem.tiles(1, True) <= 2 * chip.cores and _keys_of_a_tile(problem, 1) <= _SHORT_KEYS:
+        rows = 1
+    # Short runs of 16-bit numbers leave registers for four rows, or else for four keys.
+    is_light = problem.half and max(dims) <= 8 * crew and not problem.extra_dim
+    if rows > (4 if is_light else 2):
+        return None
+    keys = 4 if is_light and rows <= 2 else 2
+    simdgroups = _MAX_SIMDGROUPS if rows <= 2 else _SIMDGROUPS
+    return Tile(rows, 32 * simdgroups // crew * keys, crew, simdgroups, 1)
 
 
-def _decode_tile(problem: Attention) -> Tile | None:
-    wn = next((wn for wn in (1, 2, 4, 8) if _registers(problem, wn) <= _REGISTERS), None)
-    if wn is None:
-        return None
+def _decode_tile(problem: Attention) -> Tile:
+    """A team takes 8 keys of a block. Its lanes hold those, their values and the sums."""
+    fetched = problem.dim + problem.extra_dim + problem.value_dim
+    words = (fetched * ITEM_BYTES[problem.dtype] // 4 + problem.value_dim) // 4
+    wn = next((wn for wn in _WIDTHS if words <= _MAX_DECODING_WORDS * wn), _WIDTHS[-1])
     wanted = ceil_div(problem.queries * problem.group, _STRIP)
     strips = min(power_of_two_from(wanted), _MAX_SIMDGROUPS // wn)
     teams = max(strips, _SIMDGROUPS // wn)
-    return Tile(_STRIP * strips, 8 * teams // strips, 64, teams, wn)
+    return Tile(_STRIP * strips, _STRIP * teams // strips, 64, teams, wn)
 
 
 def _flash_tile(problem: Attention) -> Tile | None:
-    wn = next((wn for wn in (1, 2, 4, 8) if _registers(problem, wn) <= _REGISTERS), None)
-    if wn is None:
-        return None
+    summed = {
+        "result": problem.value_dim,
+        "queries": problem.dim,
+        "keys": problem.dim + problem.value_dim,
+    }[problem.goal]
+    sums = ceil_div(max(summed, problem.dim), 4)
+    # dK and dV come with both matrices of weights, and each query's statistics.
+    budget = _MAX_SUMS // 2 if problem.goal == "keys" else _MAX_SUMS
+    wn = next((wn for wn in _WIDTHS if sums <= budget * wn), _WIDTHS[-1])
     most = _MAX_SIMDGROUPS // wn
     if problem.is_quantized and problem.queries > _STRIP * _SIMDGROUPS:
         strips = most  # more rows share each decoded block
     else:
         strips = min(_SIMDGROUPS, most)
-    teams, ways = strips, 1
 
-    # A team takes up to 32 lines of a block, or 16 where it holds two matrices of scores.
-    longest = 32 if problem.goal == "result" else 16
-    fitting = [
-        tile
-        for bn in (64, 32, 16, 8)
-        if 8 * ways <= bn <= longest
-        and _bytes(problem, tile := Tile(_STRIP * strips, bn, _STEP, teams, wn)) <= _MAX_BYTES
-    ]
-    modest = (
-        tile
-        for tile in fitting
-        if tile.bn <= 16 or _bytes(problem, tile) <= _BYTES_PER_SIMDGROUP * teams * wn
-    )
-    return next(modest, fitting[-1] if fitting else None)
-
-
-def _registers(problem: Attention, wn: int) -> int:
-    """The 32-bit words of a lane's kept rows and sums."""
-    dim, value_dim = problem.dim, problem.value_dim
-    kept, summed = {
-        "result": ((dim, problem.extra_dim), (value_dim,)),
-        "queries": ((dim, value_dim), (dim,)),
-        "keys": ((dim, value_dim), (dim, value_dim)),
-    }[problem.goal]
-
-    def elements(dims: tuple[int, ...]) -> int:
-        return sum(2 * ceil_div(each, 8 * wn) for each in dims)
-
-    return elements(kept) * ITEM_BYTES[problem.dtype] // 4 + elements(summed)
+    # The registers that the sums leave go to scores.
+    longest = 32 if 2 * sums <= budget * wn else 16
+    step = 32 if problem.goal == "result" else 16
+    tiles = (Tile(_STRIP * strips, bn, step, strips, wn) for bn in (32, 16, 8) if bn <= longest)
+    return next((tile for tile in tiles if _bytes(problem, tile) <= _MAX_BYTES), None)
 
 
 def _bytes(problem: Attention, tile: Tile) -> int:
@@ -127,15 +112,25 @@ def _bytes(problem: Attention, tile: Tile) -> int:
     scores = 4 * tile.bm * tile.bn * tile.wn if tile.wn > 1 else 0
     if problem.goal != "result":
         statistics = 16 * tile.bn
-        return panel(problem.dim) + panel(problem.value_dim) + statistics + 2 * scores
+        return panel(problem.dim) + panel(problem.value_dim) + statistics + scores
     return max(panel(problem.dim) + panel(problem.extra_dim), panel(problem.value_dim), scores)
+
+
+def _keys_of_a_tile(problem: Attention, rows: int) -> int:
+    return min(problem.visible_keys, rows + sum(problem.reach))
 
 
 def _parts(problem: Attention, chip: Chip, tile: Tile, grouped: bool) -> int:
     simdgroups = max(1, problem.tiles(tile.bm, grouped)) * tile.wm * tile.wn
-    keys_of_a_tile = min(problem.visible_keys, tile.bm + sum(problem.reach))
-    shortest = max(_MIN_KEYS_PER_PART, _KEYS_PER_ROW_OF_A_PART * tile.bm)
-    return max(1, min(_SIMDGROUPS_PER_CORE * chip.cores // simdgroups, keys_of_a_tile // shortest))
+    to_fill = _SIMDGROUPS_PER_CORE * chip.cores // simdgroups
+    keys = _keys_of_a_tile(problem, tile.bm)
+    if grouped:
+        # Shorter parts would spend more on starting and merging than on their keys.
+        worthwhile = keys // max(2 * tile.bn, 64 if tile.bm < _STRIP else 4 * tile.bm)
+    else:
+        to_fill, worthwhile = to_fill // 2, keys // (16 * tile.bm)
+    # A power of two shares the usual lengths out evenly.
+    return 1 << max(1, min(to_fill, worthwhile)).bit_length() - 1
 
 
 def examples(chip: Chip) -> list[tuple[Attention, Schedule]]:
@@ -152,11 +147,13 @@ def examples(chip: Chip) -> list[tuple[Attention, Schedule]]:
         replace(sized(192, "float16"), value_dim=128, mask="bool", sinks=True),
         replace(sized(256, "float32"), softcap=30.0, statistics=True),
         replace(base, key_format=four, value_format=four),
-        replace(sized(128), heads=1, queries=1, keys=2 * _MIN_KEYS_PER_PART + 9),
+        replace(sized(128), heads=1, queries=1, keys=265),
         replace(sized(256), queries=1, key_format=four, value_format=eight),
-        replace(sized(128), heads=4, queries=1, key_format=four, value_format=four),
-        replace(base, queries=7),
-        replace(sized(512), heads=16, queries=1, extra_dim=64),
+        replace(sized(128), heads=16, queries=6, key_format=four, value_format=four),
+        replace(sized(128), heads=3, queries=1, keys=_SHORT_KEYS + 9),
+        replace(sized(128), heads=7, queries=1, keys=_SHORT_KEYS + 9),
+        replace(base, heads=16, queries=7),
+        replace(sized(512), heads=96, queries=1, extra_dim=64),
         replace(sized(512, "float32"), heads=4, queries=1, extra_dim=64),
         sized(128, goal="queries"),
         sized(256, goal="queries"),

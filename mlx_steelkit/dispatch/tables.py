@@ -24,9 +24,11 @@ class Row:
     half: bool | None = None
     weight: bool | None = None
     gated: bool | None = None
+    sorted: bool | None = None
     max_rows: int | None = None
     max_cols: int | None = None
     max_outputs: int | None = None
+    min_bits: int = 0  # of a quantized weight
     narrow: bool = False  # only for masks and gated products, which the other rows may not fit
 
     def matches(self, problem: Gemm, chip: Chip) -> bool:
@@ -40,6 +42,8 @@ class Row:
             and self.half in (None, problem.half)
             and self.weight in (None, problem.weight)
             and self.gated in (None, problem.gated)
+            and self.sorted in (None, bool(problem.sorting))
+            and self.min_bits <= (problem.format.bits if problem.format else 0)
             and (problem.gated or isinstance(problem.wiring, Masking) or not self.narrow)
             and all(limit is None or value <= limit for value, limit in limits)
         )
@@ -73,7 +77,10 @@ STEEL_FRAGMENTS = tuple(
     )
 )
 
-NAX_THIN = (Row("up to 16 rows of a weight", Tile(16, 32, 64, 1, 4), "thin", max_rows=16),)
+NAX_THIN = (
+    Row("up to 16 rows of a weight", Tile(16, 32, 64, 1, 4), "thin", max_rows=16),
+    Row("up to 32 rows of a weight", Tile(32, 32, 64, 1, 4), "thin", max_rows=32, gated=False),
+)
 
 STEEL = (
     Row("up to 16 rows", Tile(16, 32, 32, 1, 2), max_rows=16),
@@ -152,6 +159,9 @@ QUANTIZED_GEMV = (
         max_outputs=1024,
         max_rows=1,
     ),
+    Row(
+        "one row of wide codes", Tile(1, 8, 512, 1, 2), "gemv", weight=True, max_rows=1, min_bits=8
+    ),
     Row("one row", Tile(1, 8, 1024, 1, 2), "gemv", weight=True, max_rows=1),
     Row("two rows", Tile(2, 8, 512, 1, 2), "gemv", weight=True, max_rows=2),
     Row("up to 4 rows", Tile(4, 8, 256, 1, 2), "gemv", weight=True, max_rows=4),
@@ -164,6 +174,10 @@ QUANTIZED_STEEL = (
     Row("up to 32 rows", Tile(32, 64, 32, 2, 2), weight=True, max_rows=32),
     Row("up to 8 rows, groups along N", Tile(8, 128, 16, 1, 4), weight=False, max_rows=8),
     Row("up to 32 rows, groups along N", Tile(32, 128, 16, 1, 4), weight=False, max_rows=32),
+    Row(
+        "sorted experts", Tile(32, 128, 32, 1, 4), half=True, weight=True, gated=False, sorted=True
+    ),
+    Row("a 16-bit weight", Tile(64, 64, 64, 2, 2), half=True, weight=True, gated=False),
     Row("16-bit activations", Tile(64, 64, 32, 2, 2), half=True, gated=False),
     Row("wide or gated activations", Tile(64, 32, 32, 2, 2)),
 )

@@ -47,13 +47,11 @@ struct AttentionLoop {
   static_assert(sizeof(Storage) <= 32768, "the tile needs over 32 KB: lower WM or WN");
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
-    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
-      if (is_near(wiring.in.q) && is_near(wiring.in.k) && is_near(wiring.in.v) &&
-          (In::kExtraDim == 0 || (is_near(wiring.in.q_extra) && is_near(wiring.in.k_extra)))) {
-        run_tile<true>(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
-      } else {
-        run_tile<false>(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
-      }
+    if (is_near(wiring.in.q) && is_near(wiring.in.k) && is_near(wiring.in.v) &&
+        (In::kExtraDim == 0 || (is_near(wiring.in.q_extra) && is_near(wiring.in.k_extra)))) {
+      run_tiles<true>(wiring, storage, worker);
+    } else {
+      run_tiles<false>(wiring, storage, worker);
     }
   }
 
@@ -71,6 +69,13 @@ struct AttentionLoop {
   template <typename Array>
   static STEELKIT_FUNC bool is_near(const thread Array& array) {
     return attn::head_of(array, 0, 0).is_near();
+  }
+
+  template <bool Near>
+  static STEELKIT_FUNC void run_tiles(Wiring wiring, threadgroup Storage& storage, Worker worker) {
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
+      run_tile<Near>(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
+    }
   }
 
   template <bool Near>
