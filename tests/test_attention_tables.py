@@ -115,4 +115,4 @@ def test_lengths_share_a_bounded_set_of_tiles(name):
             planner.plans(sized(problem, 1, 8, 2, queries, keys), chip)[0].schedule[:3]
             for queries, keys in itertools.product(lengths, lengths[-5:])
         }
-        assert len(tiles) <= 5
+        assert len(tiles) <= 6

@@ -23,7 +23,8 @@ struct Accumulator {
 
   // S = mask(score(Q K^T))
   static STEELKIT_FUNC void score(
-      const thread Wiring& wiring, Place row, Block block, Seat<Shape> seat, thread Scores& scores) {
+      const thread Wiring& wiring, Place row, Block block, Seat<Shape> seat,
+      thread Scores& scores) {
     STEELKIT_UNROLL
     for (int i = 0; i < kScores; ++i) {
       scores.set(i, wiring.score(scores.get(i), row, block.first + seat.line(i)));

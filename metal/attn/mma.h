@@ -118,8 +118,8 @@ struct Kept {
   }
 
   template <typename Lines>
-  STEELKIT_FUNC void
-  multiply_fetched(const thread Lines& lines, Seat<Shape> seat, thread Scores& scores) const thread {
+  STEELKIT_FUNC void multiply_fetched(
+      const thread Lines& lines, Seat<Shape> seat, thread Scores& scores) const thread {
     // Two sums, so that an MMA need not wait for the one before it.
     Fragments<2> halves = Fragments<2>::zeros();
     STEELKIT_UNROLL
@@ -189,7 +189,8 @@ struct Sums {
   }
 
   template <typename Lines>
-  STEELKIT_FUNC void add_fetched(Weights weights, const thread Lines& lines, Seat<Shape> seat) thread {
+  STEELKIT_FUNC void
+  add_fetched(Weights weights, const thread Lines& lines, Seat<Shape> seat) thread {
     STEELKIT_UNROLL
     for (int step = 0; step < S::kCount; ++step) {
       if (S::has(seat, step)) {

@@ -29,7 +29,7 @@ struct Sizes {
   }
 
   // The query heads that share a head of K and V.
-  STEELKIT_FUNC int group() const thread { return divided(heads, kv_heads).whole; }
+  STEELKIT_FUNC int group() const thread { return uint(heads) / uint(kv_heads); }
 };
 
 template <typename T>

@@ -117,8 +117,8 @@ struct VectorLoop {
         Scores scores = {};
         multiply(q, keys, scores);
         if (kHasExtra) {
-          const auto extra = ExtraShare::template of<kKeys>(k_extra, block.first, line, worker.lane);
-          multiply(q_extra, extra, scores);
+          const auto more = ExtraShare::template of<kKeys>(k_extra, block.first, line, worker.lane);
+          multiply(q_extra, more, scores);
         }
         score(wiring, rows, block.first + line, block.whole, scores);
         add(scores, values, wiring.factor(), rows);
@@ -240,10 +240,13 @@ struct VectorLoop {
     STEELKIT_ROLLED
     for (int col = index; col < In::kValueDim; col += kThreads) {
       Softmax all;
-      float sum = 0;
-      STEELKIT_ROLLED
+      STEELKIT_UNROLL
       for (int each = 0; each < kSimdgroups; ++each) {
-        sum *= all.lift(storage.peaks[each], wiring.factor());
+        all.peak = metal::fmax(all.peak, storage.peaks[each]);
+      }
+      float sum = 0;
+      STEELKIT_UNROLL
+      for (int each = 0; each < kSimdgroups; ++each) {
         const float weight = all.relative(storage.peaks[each], wiring.factor());
         all.total += weight * storage.totals[each];
         sum += weight * storage.sums[each][col];

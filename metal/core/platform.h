@@ -59,9 +59,6 @@ STEELKIT_FUNC Quotient divided(uint n, uint d) {
   if (n < d || d == 1) {
     return {n < d ? 0 : n, n < d ? n : 0};
   }
-  if ((d & (d - 1)) == 0) {
-    return {n >> metal::ctz(d), n & (d - 1)};
-  }
 #endif
   return {n / d, n % d};
 }

@@ -46,20 +46,20 @@ struct Attention {
   // The last queries come first: under causality they have the most keys.
   STEELKIT_FUNC Rows tile(int index) const thread {
     const int strips = ceil_div(length(), Shape::BM);
-    const Quotient split = divided(index, parts);
-    const GridCell cell = swizzled<32>(split.whole, matrices(), strips);
-    const Quotient matrix = divided(cell.row, Grouped ? in.sizes.kv_heads : in.sizes.heads);
-    const int kv_head = Grouped ? matrix.rest : divided(matrix.rest, in.sizes.group()).whole;
+    const GridCell cell = swizzled<32>(uint(index) / uint(parts), matrices(), strips);
+    const uint heads = Grouped ? in.sizes.kv_heads : in.sizes.heads;
+    const uint head = uint(cell.row) % heads;
     const int first = (strips - 1 - cell.col) * Shape::BM;
     return {
-        int(matrix.whole), kv_head, int(matrix.rest) * packed(), first,
-        lesser(Shape::BM, length() - first), int(split.rest)};
+        int(uint(cell.row) / heads), int(Grouped ? head : head / uint(in.sizes.group())),
+        int(head) * packed(), first, lesser(Shape::BM, length() - first),
+        int(uint(index) % uint(parts))};
   }
 
   // Of a tile's row, at key 0. Rows past the last repeat it, and must not be stored.
   STEELKIT_FUNC Place place(Rows tile, int row) const thread {
-    const Quotient n = divided(tile.first + lesser(row, tile.count - 1), packed());
-    return {tile.batch, tile.head + int(n.rest), int(n.whole), 0};
+    const uint n = tile.first + (Shape::BM == 1 ? 0 : lesser(row, tile.count - 1));
+    return {tile.batch, tile.head + int(n % uint(packed())), int(n / uint(packed())), 0};
   }
 
   // There may be none.
@@ -67,7 +67,7 @@ struct Attention {
     const int last = place(tile, Shape::BM).query;
     auto found = mask.template blocks<Shape::BN, false>(
         Strip{tile.batch, tile.head, place(tile, 0).query, last, in.sizes.keys});
-    const int share = divided(greater(found.end - found.begin, 0) + parts - 1, parts).whole;
+    const int share = ceil_div(found.end - found.begin, parts);
     found.begin = lesser(found.begin + tile.part * share, found.end);
     found.end = lesser(found.begin + share, found.end);
     return found;

@@ -21,7 +21,6 @@ struct Combiner {
   template <typename Destination>
   static STEELKIT_FUNC void run(
       const device float* partials, const constant int* shape, Destination out, Worker worker) {
-    constexpr int kLength = Partial<ValueDim>::kLength;
     const Sizes sizes = {shape[0], shape[2], shape[2], shape[1], 0};
     const int parts = shape[3];
     const int col = lesser(worker.index(), ValueDim - 1);
@@ -30,26 +29,8 @@ struct Combiner {
     for (int i = worker.group; i < rows; i = worker.next(i)) {
       const device float* row = partials + long(i) * parts * kLength;
       Softmax softmax;
-      float sum = 0;
-      for (int first = 0; first < parts; first += kBurst, row += kBurst * kLength) {
-        const int count = lesser(kBurst, parts - first);
-        // Parts past the last repeat it, with no weight.
-        const device float* found = row + lesser(worker.lane, count - 1) * kLength + ValueDim;
-        const Softmax repeated = {found[0], found[1]};
-        const Softmax own = {worker.lane < count ? repeated.peak : hidden(), repeated.total};
-        float sums[kBurst];
-        STEELKIT_UNROLL
-        for (int j = 0; j < kBurst; ++j) {
-          sums[j] = row[lesser(j, count - 1) * kLength + col];
-        }
-        sum *= softmax.lift(metal::simd_max(own.peak), 1);
-        const float weight = softmax.relative(own.peak, 1);
-        softmax.total += metal::simd_sum(weight * own.total);
-        STEELKIT_UNROLL
-        for (int j = 0; j < kBurst; ++j) {
-          sum += metal::simd_shuffle(weight, ushort(j)) * sums[j];
-        }
-      }
+      float sum = parts <= 8 ? merged<8>(row, parts, col, worker.lane, softmax)
+                             : merged<kLanes>(row, parts, col, worker.lane, softmax);
       const Quotient head = divided(i, sizes.heads), query = divided(head.whole, sizes.queries);
       const Place at = {int(query.whole), int(head.rest), int(query.rest), 0};
       sum *= out.close(sizes, at, 0, softmax, 1, worker.index() == 0);
@@ -60,7 +41,34 @@ struct Combiner {
   }
 
  private:
-  STEELKIT_CONST int kBurst = kLanes;
+  STEELKIT_CONST int kLength = Partial<ValueDim>::kLength;
+
+  // One column's sum, under the peak that `softmax` ends with.
+  template <int Burst>
+  static STEELKIT_FUNC float
+  merged(const device float* row, int parts, int col, int lane, thread Softmax& softmax) {
+    float sum = 0;
+    for (int first = 0; first < parts; first += Burst, row += Burst * kLength) {
+      const int count = lesser(Burst, parts - first);
+      // Parts past the last repeat it, with no weight.
+      const device float* found = row + lesser(lane, count - 1) * kLength + ValueDim;
+      const Softmax repeated = {found[0], found[1]};
+      const Softmax own = {lane < count ? repeated.peak : hidden(), repeated.total};
+      float sums[Burst];
+      STEELKIT_UNROLL
+      for (int j = 0; j < Burst; ++j) {
+        sums[j] = row[lesser(j, count - 1) * kLength + col];
+      }
+      sum *= softmax.lift(metal::simd_max(own.peak), 1);
+      const float weight = softmax.relative(own.peak, 1);
+      softmax.total += metal::simd_sum(weight * own.total);
+      STEELKIT_UNROLL
+      for (int j = 0; j < Burst; ++j) {
+        sum += metal::simd_shuffle(weight, ushort(j)) * sums[j];
+      }
+    }
+    return sum;
+  }
 };
 
 } // namespace attn

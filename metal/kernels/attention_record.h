@@ -37,7 +37,8 @@ struct Recorder {
       if (row == at.query && worker.lane % kAcross == 0) {
         const View<float> forward = head_of(statistics, at.batch, at.head);
         const float log_total = *forward.at(row, 1);
-        reinterpret_cast<device Statistics*>(recorded)[long(matrix) * sizes.queries + row] = Statistics{
+        const long index = long(matrix) * sizes.queries + row;
+        reinterpret_cast<device Statistics*>(recorded)[index] = Statistics{
             *forward.at(row, 0),
             log_total == hidden() ? -hidden() : log_total * kLog2E,
             dot - *head_of(of_lse, at.batch, at.head).at(row, 0),

@@ -74,7 +74,8 @@ struct ThinLoop {
   }
 
   template <typename Work>
-  static STEELKIT_FUNC void add_step(thread Totals (&sums)[kSides], const thread Work& tile, int k) {
+  static STEELKIT_FUNC void
+  add_step(thread Totals (&sums)[kSides], const thread Work& tile, int k) {
     const NearView<T> a = tile.a.near(tile.origin.row).template unclamped_if<Whole::M>();
     Fragments<Step, Role::Left, Shape::BM, 32> of_a;
     of_a.fill([&](int row, int i) { return a.data[a.offset(row) + paired(i) + k]; });

@@ -32,10 +32,8 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
     forward = problem.goal == "result"
     is_wide = max(problem.dim, problem.value_dim) > _MAX_FLASH_DIM
     grouped = forward and (problem.queries <= _MAX_DECODED_QUERIES or is_wide)
-    if grouped:
-        tile = _vector_tile(problem, chip) or _decode_tile(problem)
-    else:
-        tile = _flash_tile(problem)
+    tile = _vector_tile(problem, chip) if grouped else None
+    tile = tile or (_decode_tile if grouped else _flash_tile)(problem)
     if tile is None:
         return None
 

@@ -177,7 +177,6 @@ QUANTIZED_STEEL = (
     Row(
         "sorted experts", Tile(32, 128, 32, 1, 4), half=True, weight=True, gated=False, sorted=True
     ),
-    Row("a 16-bit weight", Tile(64, 64, 64, 2, 2), half=True, weight=True, gated=False),
     Row("16-bit activations", Tile(64, 64, 32, 2, 2), half=True, gated=False),
     Row("wide or gated activations", Tile(64, 32, 32, 2, 2)),
 )
