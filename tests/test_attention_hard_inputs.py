@@ -139,3 +139,18 @@ def test_calls_that_differ_only_in_their_settings_share_one_eval(target):
 def test_a_scale_past_float32_is_infinite_as_in_mlx(target):
     given = arguments(sized(PLAIN, 1, 2, 1, 1, 5)) | {"scale": 1e40}
     assert np.isnan(wide(attend(target, given)[0])).all()
+
+
+@decoding_layers
+@pytest.mark.parametrize("mask", ["bool", "additive"])
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys"), [(2, 1, 70), (4, 1, 1100), (8, 1, 1100), (8, 7, 150)]
+)
+def test_nan_in_a_caches_unused_slots_stays_there(target, mask, heads, queries, keys):
+    given = arguments(sized(PLAIN, 2, heads, 1, queries, keys))
+    slots = mx.arange(keys)
+    used = mx.stack([slots < 11, slots % 7 != 3])[:, None, None, :]
+    given["mask"] = used if mask == "bool" else mx.where(used, 0, -mx.inf).astype(mx.bfloat16)
+    spoiled = "kv" if mask == "bool" else "v"  # NaN plus an additive mask is NaN
+    nans = {role: mx.where(used.swapaxes(2, 3), given[role], mx.nan) for role in spoiled}
+    Reference(**given).check(attend(target, given | nans)[0])

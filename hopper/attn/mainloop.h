@@ -8,6 +8,7 @@
 #include <steelkit/hopper/attn/loader.h>
 #include <steelkit/hopper/attn/mma.h>
 #include <steelkit/hopper/attn/schedule.h>
+#include <steelkit/hopper/attn/unseen.h>
 #include <steelkit/kernels/attention.h>
 
 namespace steelkit::hopper {
@@ -42,6 +43,8 @@ struct AttentionLoop {
   static_assert(kShare <= 256, "a warpgroup holds at most 256 columns of sums: raise WN");
   static_assert(kStages >= 2, "two stages must fit in shared memory: lower BN");
 
+  using Unseen = UnseenLines<V, kConsumerWarps>;
+
   struct Storage {
     char q[kTiles][kQueryBytes];
     char k[kStages][kKeyBytes];
@@ -49,12 +52,14 @@ struct AttentionLoop {
     TensorMap drafts[2][2];
     typename Ring<kTiles>::Barriers of_q;
     typename Ring<kStages>::Barriers of_k, of_v;
+    Unseen unseen;
   };
 
   // `maps` is device scratch of 5 x 128 bytes for each threadgroup.
   static STEELKIT_FUNC void run(const Wiring& wiring, Storage& storage, Worker worker, void* maps) {
     AttentionLoop loop = {
-        wiring, {storage.q, storage.of_q}, {storage.k, storage.of_k}, {storage.v, storage.of_v}};
+        wiring, {storage.q, storage.of_q}, {storage.k, storage.of_k}, {storage.v, storage.of_v},
+        storage.unseen};
     if (worker.simdgroup == 0) {
       loop.queries.init(worker.lane, Team::kWarps, kConsumerWarps);
       loop.keys.init(worker.lane, Team::kWarps, kConsumerWarps);
@@ -78,6 +83,7 @@ struct AttentionLoop {
   Slots<kTiles, kQueryBytes> queries;
   Slots<kStages, kKeyBytes> keys;
   Slots<kStages, V::kBytes> values;
+  Unseen& unseen;
 
  private:
   STEELKIT_CONST bool kDecodes =
@@ -230,9 +236,10 @@ struct AttentionLoop {
     issue_scores(first, seat);
     first.template wait<0>();
     keys.give_back(seat.lane);
-    soften(first.sums, rows, job.opening, seat.lane);
+    const uint opened = soften(first.sums, rows, job.opening, seat.lane);
     weights.take(first.sums);
     values.wait_full();
+    clear_unseen(opened, seat);
 
     STEELKIT_ROLLED
     for (int j = job.blocks.begin + 1; j < job.blocks.end; ++j) {
@@ -243,12 +250,13 @@ struct AttentionLoop {
       issue_sums(sums, weights, seat);
       scores.template wait<1>();
       keys.give_back(seat.lane);
-      soften(scores.sums, rows, block, seat.lane);
+      const uint seen = soften(scores.sums, rows, block, seat.lane);
       scores.pin();
       // A wait is a loop, which keeps the assembler from hoisting the next one above the softmax.
       values.wait_for_next();
       sums.template wait<0>();
       values.give_back(seat.lane);
+      clear_unseen(seen, seat);
       weights.take(scores.sums);
       STEELKIT_UNROLL
       for (int i = 0; i < kShare / 2; ++i) {
@@ -258,6 +266,12 @@ struct AttentionLoop {
 
     queries.give_back(seat.lane);
     issue_sums(sums, weights, seat);
+  }
+
+  STEELKIT_FUNC void clear_unseen(uint seen, Seat<Shape> seat) {
+    if constexpr (Wiring::kGrouped) {
+      unseen.clear(values.block(), seen, seat.warp, seat.lane);
+    }
   }
 
   STEELKIT_FUNC void issue_scores(Scores& scores, Seat<Shape> seat) const {
@@ -277,8 +291,8 @@ struct AttentionLoop {
     sums.commit();
   }
 
-  // Turns a block's products into its weights, in place.
-  STEELKIT_FUNC void
+  // Turns a block's products into its weights, in place. Returns the keys that the lane sees.
+  STEELKIT_FUNC uint
   soften(float (&sums)[Shape::BN / 2], Row (&rows)[2], attn::Block block, int lane) const {
     float x[Shape::BN / 2];
     STEELKIT_UNROLL
@@ -305,10 +319,13 @@ struct AttentionLoop {
       peak = fmaxf(peak, metal::simd_shuffle_xor(peak, 2));
       rows[half].decay = rows[half].softmax.lift(peak, wiring.factor());
     }
+    uint seen = 0;
     STEELKIT_UNROLL
     for (int i = 0; i < Shape::BN / 2; ++i) {
       sums[i] = rows[half_of(i)].softmax.admit(x[i], wiring.factor());
+      seen |= x[i] != attn::hidden() ? Unseen::bit(i) : 0;
     }
+    return seen;
   }
 };
 
