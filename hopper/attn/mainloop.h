@@ -239,7 +239,7 @@ struct AttentionLoop {
     const uint opened = soften(first.sums, rows, job.opening, seat.lane);
     weights.take(first.sums);
     values.wait_full();
-    clear_unseen(opened, seat);
+    clear_unseen(job.opening, opened, seat);
 
     STEELKIT_ROLLED
     for (int j = job.blocks.begin + 1; j < job.blocks.end; ++j) {
@@ -256,7 +256,7 @@ struct AttentionLoop {
       values.wait_for_next();
       sums.template wait<0>();
       values.give_back(seat.lane);
-      clear_unseen(seen, seat);
+      clear_unseen(block, seen, seat);
       weights.take(scores.sums);
       STEELKIT_UNROLL
       for (int i = 0; i < kShare / 2; ++i) {
@@ -268,8 +268,18 @@ struct AttentionLoop {
     issue_sums(sums, weights, seat);
   }
 
-  STEELKIT_FUNC void clear_unseen(uint seen, Seat<Shape> seat) {
-    if constexpr (Wiring::kGrouped) {
+  // Any score function but the plain one may hide keys with a logit of -inf.
+  static STEELKIT_FUNC bool may_hide(const attn::ScoreScaled&) { return false; }
+
+  template <typename Score>
+  static STEELKIT_FUNC bool may_hide(const Score&) { return true; }
+
+  STEELKIT_FUNC bool may_have_unseen(attn::Block block) const {
+    return Wiring::kGrouped && (!block.whole || may_hide(wiring.function));
+  }
+
+  STEELKIT_FUNC void clear_unseen(attn::Block block, uint seen, Seat<Shape> seat) {
+    if (may_have_unseen(block)) {
       unseen.clear(values.block(), seen, seat.warp, seat.lane);
     }
   }
@@ -320,10 +330,15 @@ struct AttentionLoop {
       rows[half].decay = rows[half].softmax.lift(peak, wiring.factor());
     }
     uint seen = 0;
+    if (may_have_unseen(block)) {
+      STEELKIT_UNROLL
+      for (int i = 0; i < Shape::BN / 2; ++i) {
+        seen |= x[i] != attn::hidden() ? Unseen::bit(i) : 0;
+      }
+    }
     STEELKIT_UNROLL
     for (int i = 0; i < Shape::BN / 2; ++i) {
       sums[i] = rows[half_of(i)].softmax.admit(x[i], wiring.factor());
-      seen |= x[i] != attn::hidden() ? Unseen::bit(i) : 0;
     }
     return seen;
   }

@@ -9,13 +9,14 @@ namespace steelkit::hopper {
 // `Block` is the values' Panels. All the `Warps` consumer warps must call clear() together.
 template <typename Block, int Warps>
 struct UnseenLines {
+  static_assert(Block::kLines <= 128, "BN must be at most 128, for a lane's keys to fit a word");
+
   uint seen[Warps][4]; // by the lanes of a warp that have the same columns
 
   // The bit that stands for a lane's ith score.
-  static STEELKIT_FUNC constexpr uint bit(int i) { return 1u << (i / 4 * 2 + i % 2) % 32; }
+  static STEELKIT_FUNC constexpr uint bit(int i) { return 1u << (i / 4 * 2 + i % 2); }
 
   STEELKIT_FUNC void clear(uint block, uint own, int warp, int lane) {
-    static_assert(Block::kLines <= 128, "a lane's columns must fit in a word");
     STEELKIT_UNROLL
     for (int apart = 4; apart < kLanes; apart *= 2) {
       own |= __shfl_xor_sync(~0u, own, apart);
