@@ -18,8 +18,12 @@ struct PerAxis {
   int ndim;
 
   STEELKIT_FUNC Int from_last(int axis, Int missing) const thread {
-    const Int value = values[greater(ndim - 1 - axis, 0)];
+#ifdef __CUDACC__
+    return axis < ndim ? values[ndim - 1 - axis] : missing; // a predicated load
+#else
+    const Int value = values[greater(ndim - 1 - axis, 0)]; // read first, to save a branch
     return axis < ndim ? value : missing;
+#endif
   }
 };
 
