@@ -6,7 +6,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
-from attention_cases import PLAIN, Q4, arguments, sized
+from attention_cases import EVERYTHING, PLAIN, Q4, QUANTIZED, arguments, attend, laid_out, sized
 from attention_reference import Reference
 
 import mlx_steelkit as sk
@@ -115,4 +115,19 @@ def test_lengths_share_a_bounded_set_of_tiles(name):
             planner.plans(sized(problem, 1, 8, 2, queries, keys), chip)[0].schedule[:3]
             for queries, keys in itertools.product(lengths, lengths[-5:])
         }
-        assert len(tiles) <= 6
+        assert len(tiles) <= 7  # five to decode, of 1 to 32 rows, and two to prefill
+
+
+@pytest.mark.parametrize(("heads", "rows"), [(2, 2), (3, 4), (7, 8), (20, 32)])
+@pytest.mark.parametrize(
+    "form", [PLAIN, QUANTIZED, EVERYTHING], ids=["plain", "4-bit", "everything"]
+)
+def test_each_kind_of_decoding_tile_takes_any_strides(form, heads, rows):
+    """The cache is long, since a short one gets a tile for each head."""
+    target, given = Target("m3-max"), arguments(sized(form, 1, heads, 1, 1, 1061))
+    reference = Reference(**given)
+    for layout in ("contiguous", "cache slice", "stepped", "transposed"):
+        strided = {role: laid_out(x, layout) for role, x in given.items()}
+        result, plan = attend(target, strided, form.statistics)
+        assert plan.tile.bm == (8 if rows == 4 and form.extra_dim else rows)
+        reference.check(result)
