@@ -3,6 +3,7 @@
 Most IR instructions are one of the classes in rates.py, for each lane of a vector. These are not:
 
 - What depends on `constant` inputs alone is free. The GPU computes it once, before the kernel.
+- So is a thread's position, which the simulator computes and a GPU supplies.
 - A product joins the sum that it feeds, and a comparison the select or branch.
 - Accesses to adjacent bytes are one, and only the first one's address is computed.
 - An access adds a 32-bit index to its pointer by itself.
@@ -75,6 +76,7 @@ class _Pricer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.uniform = _uniform_values(graph)
+        self.positions = _positions(graph)
         self.fused: set[str] = set()  # into their one user
         self.addresses: set[tuple[Instruction, int]] = set()  # the fields that a GPU computes
 
@@ -94,7 +96,7 @@ class _Pricer:
             blocks[first.instruction.block][_SPACES.get(first.space, "device")] += count
             runs += [run] if first.space in (dataflow.DEVICE, dataflow.THREADGROUP) else []
         for instruction in reversed(self._live()):  # users first, since they absorb operands
-            if instruction.result not in self.fused:
+            if instruction.result not in self.fused and instruction.result not in self.positions:
                 for kind, count in self._classes(instruction):
                     blocks[instruction.block][kind] += count
         return Priced(blocks, runs)
@@ -132,7 +134,8 @@ class _Pricer:
         """Fuses into `user` one of these operands, if such an instruction makes it for it alone."""
         for operand in operands:
             source = self._source(operand, *opcodes)
-            is_beside = source and source.block == user.block and operand not in self.uniform
+            is_free = operand in self.uniform or operand in self.positions
+            is_beside = source and source.block == user.block and not is_free
             if is_beside and self.graph.users[operand] == [user]:
                 self.fused.add(operand)
                 return True
@@ -259,6 +262,16 @@ def _has_effect(instruction: Instruction) -> bool:
         return False
     effects = ("atomicrmw", "cmpxchg", "__sim_barrier", "__sim_simd_barrier")
     return not instruction.result or instruction.opcode in effects
+
+
+def _positions(graph: Graph) -> set[str]:
+    """What msl/launch.h makes of the hook's answers alone, for a position along each axis."""
+    found: set[str] = set()
+    for each in graph.instructions:
+        is_step = each.opcode in ("freeze", "udiv", "urem", "mul", "add", "sub")
+        if each.opcode == "__sim_query" or (is_step and found.issuperset(each.operands)):
+            found.add(each.result)
+    return found
 
 
 def _uniform_values(graph: Graph) -> set[str]:
