@@ -98,7 +98,7 @@ def launch(
             argument = Constant("int" if is_int else "float", "fi"[is_int], [argument], True)
         if isinstance(argument, mx.array):
             spelled.append(f"input{len(inputs)}")
-            inputs.append(argument)
+            inputs.append(in_device(argument) if argument.size < DEVICE_INPUT_SIZE else argument)
         elif isinstance(argument, Output):
             spelled.append(f"output{len(outputs)}")
             outputs.append(argument)

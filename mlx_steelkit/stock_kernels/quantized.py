@@ -1,5 +1,6 @@
 """MLX's kernels for `x @ w.T` with a quantized weight, or with one of several experts."""
 
+import math
 from typing import Literal, NamedTuple
 
 import mlx.core as mx
@@ -141,7 +142,8 @@ def matmul(run: sim.Run, x: mx.array, w: Quantized, choice: Choice) -> mx.array:
 
 def gather(run: sim.Run, x: mx.array, w: Quantized, experts: mx.array, choice: Choice) -> mx.array:
     """Row i of the result is from expert `experts[i]`. `x` has that many rows, or one for all."""
-    (rows, k), (count, n, _), (bm, bn, bk, wm, wn) = x.shape, w.packed.shape, choice.tile
+    (rows, k), n, (bm, bn, bk, wm, wn) = x.shape, w.packed.shape[-2], choice.tile
+    count = math.prod(w.packed.shape[:-2])
     m, weight = experts.size, _weight(w, takes_global_scale=True)
     out = Output((m, n), x.dtype)
     if "rhs" in choice.algorithm:
