@@ -19,7 +19,7 @@ from mlx_steelkit.ops import examples
 from mlx_steelkit.ops.product import forget_plans
 from mlx_steelkit.ops.weights import FORMATS
 
-COMMANDS = ("demo", "doctor", "explain", "emit", "bench", "tune")
+COMMANDS = ("demo", "doctor", "explain", "emit", "profile", "bench", "tune")
 WRONG_SUMS = ("gemm/mma.h", "Fragment::of(0.0f, 0.0f)", "Fragment::of(0.0f, 1.0f)")
 
 

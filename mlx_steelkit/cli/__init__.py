@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from mlx_steelkit import __version__
-from mlx_steelkit.cli import bench, demo, doctor, emit, explain, include_dir, lm, tune
+from mlx_steelkit.cli import bench, demo, doctor, emit, explain, include_dir, lm, profile, tune
 from mlx_steelkit.cli.terminal import Terminal
 
 # Each has configure(parser), and run(arguments, terminal), which returns what --json prints.
@@ -16,6 +16,7 @@ _COMMANDS = {
     "doctor": doctor,
     "explain": explain,
     "emit": emit,
+    "profile": profile,
     "bench": bench,
     "tune": tune,
     "include-dir": include_dir,
@@ -47,7 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="steelkit", description="Inspect, check, time and tune mlx_steelkit's kernels."
+        prog="steelkit",
+        description="Inspect, check, profile, time and tune mlx_steelkit's kernels.",
     )
     parser.add_argument("--version", action="version", version=f"steelkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

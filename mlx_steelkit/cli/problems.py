@@ -21,6 +21,7 @@ _SHAPE_HELP = (
     "MxNxK for (M, K) @ (K, N), or BxMxNxK for a batch of B, or B experts or segments. "
     "Attention has M queries, N keys and a head dim of K"
 )
+_CHIP_HELP = "such as m3-max, 'M3 Max' or h100 (default: this machine's)"
 _OPS = (*OPS, "attention")
 _ATTENTION_FLAGS = ("heads", "kv_heads", "causal", "window", "softcap")
 
@@ -49,13 +50,15 @@ def shape(text: str) -> tuple[int, ...]:
     return tuple(map(count, parts))
 
 
-def add_one_problem(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+def add_one_problem(
+    parser: argparse.ArgumentParser, optional: bool = False, chip_help: str = _CHIP_HELP
+) -> None:
     """For commands that plan, and so work for any chip from any machine."""
     nargs = "?" if optional else None
     parser.add_argument("op", choices=_OPS, nargs=nargs)
     parser.add_argument("shape", type=shape, nargs=nargs, help=_SHAPE_HELP)
     _add_options(parser)
-    parser.add_argument("--chip", help="such as m3-max, 'M3 Max' or h100 (default: this machine's)")
+    parser.add_argument("--chip", help=chip_help)
     parser.add_argument("--macos", help="such as 26.2 (default: this machine's, or 26.2)")
 
 

@@ -2,17 +2,32 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
+from rich.text import Text
 
 Report = dict[str, Any]
 
 # Output that is piped, or pasted into a bug report, is never cut to a screen's width.
 _UNBOUNDED = 10_000
+_EIGHTHS = " ▏▎▍▌▋▊▉█"
+
+
+class Bar(NamedTuple):
+    """A table's cell that charts a share of `width` characters."""
+
+    share: float
+    width: int
+    colour: str
+
+    def drawn(self, ascii_only: bool) -> Text:
+        whole, rest = divmod(round(8 * self.share * self.width), 8)
+        text = "#" * (whole + (rest >= 4)) if ascii_only else "█" * whole + _EIGHTHS[rest].strip()
+        return Text(text.ljust(self.width), self.colour, justify="left", no_wrap=True)
 
 
 class Terminal:
@@ -31,12 +46,20 @@ class Terminal:
     def note(self, text: str) -> None:
         self._err.print(_printable(text), soft_wrap=True)
 
-    def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    def table(
+        self, header: Sequence[str], rows: Iterable[Sequence[object]], numeric: bool = False
+    ) -> None:
+        """With `numeric`, the columns after the first are set to the right, except for bars."""
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for title in header:
-            table.add_column(title, overflow="fold")
+        for at, title in enumerate(header):
+            table.add_column(title, overflow="fold", justify="right" if numeric and at else "left")
+        ascii_only = self._out.options.ascii_only
         for row in rows:
-            table.add_row(*(_printable(str(cell)) for cell in row))
+            cells = (x.drawn(ascii_only) if isinstance(x, Bar) else _printable(str(x)) for x in row)
+            table.add_row(*cells)
+            for column, cell in zip(table.columns, row, strict=False):
+                if isinstance(cell, Bar):
+                    column.justify = "left"
         with self._out.capture() as captured:
             self._out.print(table)
         self._out.out("\n".join(line.rstrip() for line in captured.get().splitlines()))

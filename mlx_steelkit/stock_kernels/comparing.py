@@ -1,6 +1,8 @@
 """Profiles a plan of the kit's beside MLX's best kernel for the same problem."""
 
-from collections.abc import Sequence
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -46,10 +48,44 @@ class Side(NamedTuple):
     def mma_flops(self) -> int:
         return sum(each.counters.mma_flops for each in self.profiles)
 
+    @property
+    def instructions(self) -> Counter[str]:
+        return sum((Counter(each.instructions) for each in self.profiles), Counter[str]())
+
+    @property
+    def limits(self) -> dict[str, float]:
+        names = self.profiles[0].limits
+        return {name: sum(each.limits[name] for each in self.profiles) for name in names}
+
+    @property
+    def bound(self) -> str:
+        """That of the longest launch."""
+        return max(self.profiles, key=lambda each: each.seconds).bound
+
     def as_dict(self) -> dict[str, Any]:
-        totals = ("name", "slots", "seconds", "mma_flops", "streamed_bytes")
+        totals = (
+            "name",
+            "seconds",
+            "bound",
+            "slots",
+            "instructions",
+            "mma_flops",
+            "streamed_bytes",
+        )
         launches = [each.as_dict() for each in self.profiles]
         return {name: getattr(self, name) for name in totals} | {"launches": launches}
+
+
+def require_room(problem: Gemm | Attention) -> None:
+    """Few threadgroups run, but the arrays are whole, and some are copied or split in parts."""
+    if isinstance(problem, Attention):
+        results = sum(each.nbytes for each in problem.results().values())
+    else:
+        results = 4 * problem.outputs
+    needed = 2 * (results + sum(each.nbytes for each in problem.operands().values()))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise ValueError(f"{problem} is too large to profile in {memory / 2**30:.0f} GiB of memory")
 
 
 def stand_ins(problem: Gemm | Attention) -> dict[str, mx.array]:
@@ -93,6 +129,9 @@ def profiled(way: Baseline, chip: Chip) -> Side:
 
 
 def best_of(ways: Sequence[Baseline], chip: Chip) -> Side | None:
+    return fastest(profiled(way, chip) for way in ways)
+
+
+def fastest(sides: Iterable[Side]) -> Side | None:
     """The one with the least estimated time, and among equals the fewest slots."""
-    sides = (profiled(way, chip) for way in ways)
     return min(sides, key=lambda side: (float(f"{side.seconds:.2g}"), side.slots), default=None)
