@@ -7,7 +7,7 @@ BACKEND ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/d
 	| grep -qx '9\.0' && echo cuda,sim || echo cpu)
 BIN := .venv/bin
 
-.PHONY: demo test lint check-mac check-mutants check-hopper check-install
+.PHONY: demo test lint check-mac check-mutants check-hopper check-registers check-install
 
 demo: .venv/with-lm
 	$(BIN)/steelkit demo $(ARGS)
@@ -30,6 +30,9 @@ check-mutants: .venv/with-dev
 
 check-hopper: .venv/with-dev
 	$(BIN)/python -m pytest -n auto tests/check_hopper_builds.py
+
+check-registers: .venv/with-dev
+	$(BIN)/python -m pytest -n auto tests/check_registers.py -k sampled $(ARGS)
 
 check-install: .venv/with-dev
 	$(BIN)/python -m pytest tests/installed/check_*.py

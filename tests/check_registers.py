@@ -1,0 +1,72 @@
+"""No default `steel` plan spills at Apple's 128 registers, by NVIDIA's assembler. It needs no GPU.
+
+`make check-registers` checks every kernel in one form, and the forms take turns. With
+`ARGS="-k form"` it checks them all, which takes several times as long.
+"""
+
+import sys
+
+import pytest
+
+from bench.metal import defaults, judging, report, rows, sides
+from mlx_steelkit.dispatch import schedules
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs ptxas")
+
+PRODUCTS, ATTENTIONS = defaults.products(), defaults.attentions()
+
+
+def planned(row, chip):
+    return sides.plan_for(row.problem, chip)
+
+
+def benchmarked():
+    """One row for each kernel."""
+    chip, found = defaults.CHIPS[0], {}
+    for row in rows.tuned() + rows.held_out():
+        found.setdefault(planned(row, chip).source, (row, chip))
+    return list(found.values())
+
+
+def in_turn():
+    """Attention comes nearest to the limit, so it always has its widest head."""
+    return [
+        *(forms[turn % len(forms)] for turn, forms in enumerate(PRODUCTS)),
+        *(forms[turn % 3] for turn, forms in enumerate(ATTENTIONS)),
+    ]
+
+
+def cases(pairs):
+    def name(row, chip):
+        plan = planned(row, chip)
+        layout = " untransposed" * (plan.op in ("matmul", "quantized_matmul"))
+        return f"{row.name}{layout}: {plan.loop} {plan.tile}"
+
+    return pytest.mark.parametrize(("row", "chip"), pairs, ids=[name(*pair) for pair in pairs])
+
+
+def assert_no_spill(row, chip):
+    table = report.of_registers([judging.registers(row, chip)])
+    assert table.lines[1:]
+    if table.misses:
+        pytest.fail("; ".join(table.misses), pytrace=False)
+
+
+SAMPLED = benchmarked() + in_turn()
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_sampled_forms_reach_every_table_row(quantized):
+    plans = [planned(*pair) for pair in in_turn()[: len(PRODUCTS)]]
+    reached = {plan.schedule[:3] for plan in plans if bool(plan.problem.format) == quantized}
+    assert reached == {each[:3] for each in schedules.table_schedules(plans[0].chip, quantized)}
+
+
+@cases(SAMPLED)
+def test_sampled_form(row, chip):
+    assert_no_spill(row, chip)
+
+
+@cases([pair for forms in PRODUCTS + ATTENTIONS for pair in forms if pair not in SAMPLED])
+def test_other_form(row, chip):
+    assert_no_spill(row, chip)
