@@ -34,10 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, rest = parser.parse_known_args(argv)
     try:
         if arguments.load and not rest:
-            table = _timed(json.loads(lzma.decompress(arguments.load.read_bytes())))
+            table = _timed(_loaded(arguments.load))
         else:
             table = _from_rows(parser, argv)
-    except (ImportError, OSError, RuntimeError, ValueError, lzma.LZMAError) as error:
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 1
     if table is None:
@@ -50,11 +50,13 @@ def _from_rows(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> r
     from bench.metal import export, judging, rows
     from mlx_steelkit.cli import problems
     from mlx_steelkit.dispatch.chips import parse_chip
+    from mlx_steelkit.sim.profiler import rates
+    from mlx_steelkit.stock_kernels.comparing import require_room
 
     parser.add_argument("-h", "--help", action="help")
     parser.add_argument("--only", default="", metavar="TEXT", help="the rows that hold this text")
     parser.add_argument("--held-out", action="store_true", help="two models that were not tuned on")
-    problems.add_one_problem(parser, optional=True)
+    problems.add_one_problem(parser, optional=True, chip_help="whose plans (default: m3-max)")
     arguments = parser.parse_args(argv)
     if arguments.load:
         parser.error("--load times all that was saved: choose the rows with --save")
@@ -65,6 +67,10 @@ def _from_rows(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> r
     chosen = [row for row in chosen if arguments.only.lower() in f"{row.group} {row.name}".lower()]
     if not chosen:
         parser.error(f"no row holds {arguments.only!r}")
+    for row in chosen:
+        require_room(row.problem)
+    if arguments.chip:
+        rates.hardware(parse_chip(arguments.chip).name)
 
     if arguments.slots:
         names = [arguments.chip] if arguments.chip else ["m3-max", "m5-max"]
@@ -82,6 +88,14 @@ def _from_rows(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> r
         arguments.save.write_bytes(lzma.compress(bundle.encode(), preset=1))
         return None
     return _timed({"rows": saved, "programs": programs})
+
+
+def _loaded(path: Path) -> Data:
+    try:
+        bundle = json.loads(lzma.decompress(path.read_bytes()))
+        return {key: bundle[key] for key in ("rows", "programs")}
+    except (lzma.LZMAError, KeyError, TypeError, ValueError):
+        raise ValueError(f"{path} was not written by --save") from None
 
 
 def _timed(bundle: Data) -> report.Table:

@@ -1,6 +1,7 @@
 """The ways to solve a row: the kit's plan, and what it is compared with."""
 
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 
@@ -19,9 +20,10 @@ from mlx_steelkit.stock_kernels.comparing import as_baseline
 
 def plan_for(problem: Gemm | Attention, chip: Chip) -> Plan:
     """The tables' choice, whatever has been tuned on this machine."""
-    if isinstance(problem, Attention):
-        return attention_planner.plans(problem, chip)[0]
-    return planner.plans(problem, chip)[0]
+    planning: Any = attention_planner if isinstance(problem, Attention) else planner
+    if obstacle := planning.why_unsupported(problem, chip):
+        raise ValueError(obstacle)
+    return planning.plans(problem, chip)[0]
 
 
 def kit(row: Row, chip: Chip) -> Baseline:
