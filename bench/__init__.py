@@ -1,1 +1,1 @@
-"""Benchmarks and counts. Run them from the repository root, with `python -m bench.NAME`."""
+"""Benchmarks. Run them from the repository root, with `python -m bench.NAME`."""

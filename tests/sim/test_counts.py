@@ -1,150 +1,148 @@
-"""Under MLX's tile and algorithm, the kit moves and multiplies no more than MLX does."""
+"""The kit's plans multiply and stream no more than MLX's, and fusion and sparsity save work."""
+
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from bench.counts import dense, quantized, report, targets, wirings
-from bench.counts.measure import count, count_all
-from bench.counts.quantized import MXFP4, Q4
-from formats import Coded
-from harness import assert_product, assert_within, f64
+import mlx_steelkit as sk
+from bench.metal.rows import LLAMA, MXFP4, Q4, QWEN_MOE, attention, experts, linear
+from bench.metal.sides import plan_for
+from formats import exact_weight
 from machines import edited_header
-from mlx_steelkit import sim
+from mlx_steelkit.dispatch.chips import parse_chip
+from mlx_steelkit.dispatch.plan import Plan, Schedule, Tile
+from mlx_steelkit.dispatch.problem import Gathering
+from mlx_steelkit.ops.examples import problem
+from mlx_steelkit.stock_kernels.baselines import baselines
+from mlx_steelkit.stock_kernels.comparing import as_baseline, profiled
 
-DENSE = {
-    "gemm": dense.row("m3-max", 128, 192, 64, "bfloat16", "nt"),
-    "ragged": dense.row("m2", 67, 131, 45, "float32", "nn"),
-    "split_k": dense.row("m3-max", 16, 64, 512, "bfloat16", "nt"),
-    "gemv": dense.row("m3-max", 1, 64, 512, "bfloat16", "nt"),
-    "gemv_wide": dense.row("m3-max", 4, 32, 512, "bfloat16", "nt"),
-    "nax_gemm": dense.row("m5-max", 67, 131, 45, "bfloat16", "nn"),
-    "nax_split_k": dense.row("m5-max", 64, 64, 512, "bfloat16", "nt"),
-}
-# MLX splits K unless there are hundreds of tiles, or K is one group.
-QUANTIZED = [
-    ("qmv_fast", "m3-max", 1, 16, 512, Q4),
-    ("qmv_fast", "m3-max", 1, 16, 512, MXFP4),
-    ("qmv", "m3-max", 1, 16, 576, Q4),
-    ("qmv_wide", "m3-max", 4, 16, 512, Q4),
-    ("qmv_wide", "m3-max", 4, 16, 512, MXFP4),
-    ("qmm_split_k", "m3-max", 16, 64, 256, Q4),
-    ("qmm", "m3-max", 64, 64, 64, Q4),
-    ("qmm", "m3-max", 64, 4128, 64, MXFP4),
-    ("nax_qmm", "m5-max", 64, 128, 64, Q4),
-    ("nax_qmm", "m5-max", 64, 4160, 64, MXFP4),
+LIMIT = 1.05
+TWO_HEADS = LLAMA._replace(heads=2, kv_heads=1)
+PICKS = Gathering("uint32", "uint32", a_batch=(3,), b_batch=(4,))
+
+# Each names the kernel that MLX's host code picks.
+CASES = [
+    ("gemm", "m3-max", linear(1024, 2048, 512)),
+    ("gemm", "m2", problem("matmul", (67, 131, 45), "float32")),
+    ("split_k", "m3-max", linear(16, 4096, 4096)),
+    ("gemv", "m3-max", linear(1, 4096, 4096)),
+    ("gemv_wide", "m3-max", linear(4, 4096, 4096)),
+    ("nax_gemm", "m5-max", linear(1024, 2048, 512)),
+    ("nax_split_k", "m5-max", linear(128, 1024, 4096)),
+    ("qmv_fast", "m3-max", linear(1, 4096, 4096, Q4)),
+    ("qmv_fast", "m3-max", linear(1, 4096, 4096, MXFP4)),
+    ("qmv", "m3-max", linear(1, 1536, 576, Q4)),
+    ("qmv_wide", "m3-max", linear(4, 4096, 4096, Q4)),
+    ("qmm_t_splitk", "m3-max", linear(16, 1024, 4096, Q4)),
+    ("qmm_t", "m3-max", linear(1024, 2048, 512, Q4)),
+    ("qmm_t_nax", "m5-max", linear(1024, 2048, 512, MXFP4)),
+    ("gather_qmv_fast", "m3-max", experts(QWEN_MOE, 1, Q4, down=False)),
+    ("block_masked_gemm", "m3-max", problem("block_masked_mm", (256, 256, 512), "bfloat16")),
+    ("gather_mm", "m3-max", replace(problem("matmul", (5, 67, 70, 200), "bfloat16"), wiring=PICKS)),
+    ("steel", "m3-max", attention(TWO_HEADS, 512, 512)),
+    ("nax", "m5-max", attention(TWO_HEADS, 512, 512)),
+    ("vector", "m3-max", attention(LLAMA, 1, 512)),
+    ("vector_2pass", "m3-max", attention(LLAMA, 1, 8192)),
+]
+# Uneven experts and segments leave a share of every last tile empty, so these take MLX's tile.
+UNEVEN = [
+    ("m3-max", problem("gather_mm", (3, 100, 128, 1024), "bfloat16"), (16, 64, 16, 1, 2)),
+    ("m5-max", problem("gather_mm", (3, 100, 128, 1024), "bfloat16"), (32, 128, 128, 1, 4)),
+    ("m3-max", problem("segmented_mm", (3, 64, 128, 600), "bfloat16"), (64, 64, 16, 2, 2)),
+    ("m5-max", problem("segmented_mm", (3, 64, 128, 600), "bfloat16"), (64, 64, 128, 2, 2)),
 ]
 
 
-def assert_within_limit(row):
-    kit, stock = count_all(row.kit), count_all(row.stock)
-    assert 0 < kit.device_bytes <= 1.05 * stock.device_bytes
-    assert kit.mma_flops <= 1.05 * stock.mma_flops
-    if row.regular:
-        assert (count(row.kit), count(row.stock)) == (kit, stock), "sampling is exact"
+def assert_within_limit(plan, theirs):
+    kit, mlx = (profiled(way, plan.chip) for way in (as_baseline(plan), theirs))
+    assert 0 < kit.streamed_bytes <= LIMIT * mlx.streamed_bytes, "bytes"
+    if mlx.mma_flops:  # MLX's vector kernels use no matrices
+        assert 0 < kit.mma_flops <= LIMIT * mlx.mma_flops, "MMA work"
 
 
-@pytest.mark.parametrize(("name", "row"), DENSE.items(), ids=DENSE)
-def test_dense(name, row):
-    """test_calibration.py checks the results of these stock kernels."""
-    assert row.choice.split()[0] == {"ragged": "gemm"}.get(name, name)
-    assert_within_limit(row)
+@pytest.mark.parametrize(("kernel", "chip", "posed"), CASES, ids=str)
+def test_default_plan(kernel, chip, posed):
+    chip = parse_chip(chip)
+    theirs = baselines(posed, chip)[0]
+    assert theirs.name.split()[0] == kernel
+    assert_within_limit(plan_for(posed, chip), theirs)
 
 
-@pytest.mark.parametrize(("name", "chip", "m", "n", "k", "format"), QUANTIZED, ids=str)
-def test_quantized(name, chip, m, n, k, format):
-    row = quantized.row(chip, m, n, k, format)
-    assert row.choice.split()[0] == name
-    x, w = quantized.operands(m, n, k, format)
-    weight = mx.array(Coded.of(w).values.T.astype(np.float32))
-    for work in (row.stock, row.kit):
-        assert_product(work(sim.Run()), x, weight)
-    assert_within_limit(row)
+@pytest.mark.parametrize(("chip", "posed", "tile"), UNEVEN, ids=str)
+def test_uneven_work(chip, posed, tile):
+    loop = ("nax", "fragments") if chip == "m5-max" else ("steel", "staged")
+    chip, schedule = parse_chip(chip), Schedule(*loop, Tile(*tile))
+    (theirs,) = baselines(posed, chip)
+    assert theirs.name.endswith(str(schedule.tile))
+    assert_within_limit(Plan(posed, chip, schedule, ""), theirs)
 
 
-def assert_wiring(row, kernel, expected):
-    """The operands are small whole numbers, so only the result's rounding is allowed."""
-    run = sim.Run()
-    for result in (row.stock(sim.Run()), row.kit(run)):
-        assert_within(result, expected, 2.0**-8 * abs(expected))
-    assert run.launches[-1].plan.kernel == kernel
-    assert row.choice == f"{run.launches[-1].plan.layer} {run.launches[-1].plan.tile}"
-    assert_within_limit(row)
+def test_the_limit_can_be_passed():
+    """In bytes, by a tile that is too short for the rows. In MMA work, by twice the rows."""
+    chip, short = parse_chip("m3-max"), Schedule("steel", "staged", Tile(16, 32, 32, 1, 2))
+    many, few = linear(1024, 4096, 4096), linear(16, 4096, 4096)
+    with pytest.raises(AssertionError, match="bytes"):
+        assert_within_limit(Plan(many, chip, short, ""), baselines(many, chip)[0])
+    with pytest.raises(AssertionError, match="MMA work"):
+        assert_within_limit(plan_for(replace(few, m=32), chip), baselines(few, chip)[0])
 
 
-def matrix(*shape):
-    return f64(wirings.matrix(*shape))
+def zeros(*shape):
+    return mx.zeros(shape, mx.bfloat16)
 
 
-@pytest.mark.parametrize(("block", "all_three"), [(64, False), (32, True)])
-def test_masked(block, all_three):
-    def mask(rows, cols, density):
-        blocks = wirings.mask(rows // block, cols // block, density)
-        return np.kron(np.array(blocks), np.ones((block, block)))
-
-    a, b = matrix(128, 256), matrix(256, 192)
-    if all_three:
-        expected = (a * mask(128, 256, 0.5)) @ (b * mask(256, 192, 0.5)) * mask(128, 192, 0.5)
-    else:
-        expected = (a * mask(128, 256, 0.25)) @ b
-    assert_wiring(wirings.masked("m3-max", 128, 192, 256, block, all_three), "masked", expected)
+def weight(n, k, format):
+    return exact_weight(format, (n, k)).quantized(mx.bfloat16) if format else zeros(n, k)
 
 
-def test_gather():
-    lhs, rhs = map(np.array, wirings.picks(5))
-    expected = matrix(3, 67, 200)[lhs] @ matrix(4, 200, 70)[rhs]
-    assert_wiring(wirings.gather("m3-max", 5, 67, 70, 200), "gather", expected)
+@pytest.mark.parametrize(
+    ("chip", "gated", "format"),
+    [("m3-max", False, None), ("m5-max", False, Q4), ("m5-max", True, None), ("m3-max", True, Q4)],
+    ids=str,
+)
+def test_a_fused_layer_is_one_launch_that_writes_only_its_result(chip, gated, format):
+    x, w, residual = zeros(64, 64), weight(128, 64, format), zeros(64, 128)
+
+    def layer():
+        if gated:
+            return sk.gated_linear(x, w, w)
+        return sk.linear(
+            x, w, zeros(128), epilogue=lambda y, r: mx.tanh(y) + r, operands=[residual]
+        )
+
+    (launch,) = sk.profile(layer, chip=chip)
+    assert launch.counters.device_written == residual.nbytes
 
 
-@pytest.mark.parametrize("chip", ["m3-max", "m5-max"])
-def test_sorted_gather(chip):
-    cuts, a, b = wirings.uneven(100, 3), matrix(100, 1024), matrix(3, 1024, 128)
-    expected = np.concatenate([a[cuts[i] : cuts[i + 1]] @ b[i] for i in range(3)])
-    assert_wiring(wirings.sorted_gather(chip, 3, 100, 128, 1024), "sorted_gather", expected)
+def share_of_dense_work(chip, block):
+    """With a quarter of the left operand's blocks."""
+    m, n, k = 128, 192, 256
+    places = np.random.default_rng(0).permutation(m * k // block**2).reshape(m // block, -1)
+    mask = mx.array(places < places.size / 4)
+    (launch,) = sk.profile(
+        sk.block_masked_mm, zeros(m, k), zeros(k, n), block, mask_lhs=mask, chip=chip
+    )
+    return launch.counters.mma_flops / (2 * m * n * k)
 
 
-@pytest.mark.parametrize("chip", ["m3-max", "m5-max"])
-def test_segmented(chip):
-    cuts, a, b = wirings.uneven(600, 3), matrix(64, 600), matrix(600, 128)
-    parts = [slice(*cuts[i : i + 2]) for i in range(3)]
-    expected = np.stack([a[:, part] @ b[part] for part in parts])
-    assert_wiring(wirings.segmented(chip, 3, 64, 128, 600), "segmented", expected)
+@pytest.mark.parametrize(("chip", "block"), [("m3-max", 64), ("m5-max", 32)])
+def test_masked_blocks_are_not_multiplied(chip, block):
+    assert 0 < share_of_dense_work(chip, block) <= 0.3
 
 
-TARGETS = [
-    targets.fusion("m3-max", False, 64, 128, 64),
-    targets.fusion("m5-max", False, 64, 128, 64, Q4),
-    targets.fusion("m5-max", True, 64, 128, 64),
-    targets.fusion("m3-max", True, 64, 128, 64, Q4),
-    targets.sparsity("m3-max", 128, 192, 256, 64),
-    targets.sparsity("m5-max", 128, 192, 256, 32),
-    targets.weight_reads("m3-max", (1, 4, 32), 64, 512, Q4),
-    targets.weight_reads("m5-max", (17, 32), 64, 512, MXFP4),
-]
-
-
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
-def test_target_is_met(target):
-    counted, met = target.measure()
-    assert met, counted
-
-
-def test_targets_can_be_missed():
-    split_k = targets.fusion("m3-max", False, 16, 64, 512)
-    assert split_k.measure()[0].startswith("2 launches") and not split_k.measure()[1]
-    two_tiles = targets.weight_reads("m3-max", (1, 128), 64, 64, Q4)
-    assert two_tiles.measure() == ("codes 2.00, scales 2.00, biases 2.00", False)
+def test_a_kernel_that_skips_no_block_shows():
     with edited_header("kernels/masked.h", "inside && factor(tile, mine) != 0", "inside"):
-        assert targets.sparsity("m3-max", 128, 192, 256, 64).measure() == ("100.0%", False)
+        assert share_of_dense_work("m3-max", 64) == 1
 
 
-def test_exit_status_follows_the_limit_and_the_targets(monkeypatch, capsys):
-    row = DENSE["gemm"]
-    twice = row._replace(name="twice", kit=lambda run: (row.kit(run), row.kit(run)))
-    monkeypatch.setattr(report, "FAMILIES", {"Dense": [row, twice]})
-    monkeypatch.setattr(targets, "TARGETS", [targets.Target("never", "", lambda: ("", False))])
-    assert report.main(["--only", row.name]) == 0
-    assert report.main(["--only", "dense"]) == 1
-    assert capsys.readouterr().out.endswith("MMA work: twice\n")
-    assert report.main(["--only", "targets"]) == 1
-    assert capsys.readouterr().out.endswith("Target missed: never\n")
+@pytest.mark.parametrize(
+    ("chip", "rows", "format"),
+    [*(("m3-max", rows, Q4) for rows in (1, 4, 32)), ("m5-max", 17, MXFP4), ("m5-max", 32, MXFP4)],
+    ids=str,
+)
+def test_up_to_32_rows_read_the_codes_once(chip, rows, format):
+    posed, chip = linear(rows, 64, 512, format), parse_chip(chip)
+    kit = profiled(as_baseline(plan_for(posed, chip)), chip)
+    assert 1 <= kit.streamed_bytes / posed.operands()["b"].nbytes <= 1.1

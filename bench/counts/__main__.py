@@ -1,5 +1,0 @@
-import sys
-
-from bench.counts.report import main
-
-sys.exit(main())
