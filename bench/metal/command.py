@@ -32,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     mode.add_argument("--load", type=Path, metavar="FILE", help="time the rows that --save wrote")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     arguments, rest = parser.parse_known_args(argv)
+    table: report.Table | None
     try:
         if arguments.load and not rest:
             table = _timed(_loaded(arguments.load))

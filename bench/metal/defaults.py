@@ -16,6 +16,12 @@ CHIPS = [parse_chip(name, "15") for name in ("m3-max", "m2", "m2-ultra")]
 _ROWS, _COLUMNS = (1, 2, 4, 8, 16, 32, 128, 1024), (1, 4, 16, 32, 256, 2048, 8448)
 # Whole steps of every loop, of fewer and fewer loops, and long enough to split.
 _DEPTHS = (1024, 192, 96, 80, 8192)
+_LAYERS = (
+    *((op, None) for op in ("linear", "matmul", "gated_linear")),
+    *((op, Format("affine", 4, 32)) for op in ("linear", "gated_linear", "quantized_matmul")),
+    # The widest codes, and the only groups that let K be an odd multiple of 16.
+    *(("linear", format) for format in (Format("affine", 8, 32), Format("nvfp4", 4, 16))),
+)
 _HEAD_DIMS = (128, 64, 96, 80)
 
 # The forms of one kernel: in each dtype, with whole tiles and with edges.
@@ -25,10 +31,16 @@ Forms = list[tuple[Row, Chip]]
 def products() -> list[Forms]:
     """For each tile, dense and quantized, the first problems for which a planner picks it."""
     found: dict[object, dict[object, tuple[Row, Chip]]] = {}
-    for ragged, problem in _products():
+    for ragged, problem in itertools.chain(_products(), _wirings()):
         for chip in CHIPS if problem.rows > 32 else CHIPS[:1]:
             plan = sides.plan_for(problem, chip)
-            kernel = (plan.loop, plan.tile, bool(problem.format), problem.gated)
+            kernel = (
+                plan.loop,
+                plan.tile,
+                bool(problem.format),
+                problem.gated,
+                problem.wiring_name,
+            )
             form = (problem.dtype, ragged)
             found.setdefault(kernel, {}).setdefault(form, (Row("tables", problem), chip))
     formats = formats_in_turn()
@@ -36,11 +48,7 @@ def products() -> list[Forms]:
 
 
 def _products() -> Iterator[tuple[bool, Gemm]]:
-    affine = Format("affine", 4, 32)
-    kinds = [(op, None) for op in ("linear", "matmul", "gated_linear")]
-    kinds += [(op, affine) for op in ("linear", "gated_linear", "quantized_matmul")]
-    kinds.append(("linear", Format("nvfp4", 4, 16)))  # whose K need not be a multiple of 32
-    for dtype, (op, format) in itertools.product(ITEM_BYTES, kinds):
+    for dtype, (op, format) in itertools.product(ITEM_BYTES, _LAYERS):
         along_n = op == "quantized_matmul"
         base = examples.problem(op, (1, 32, 32), dtype, format=format, transposed=not along_n)
         for k, m, n, ragged in itertools.product(_DEPTHS, _ROWS, _COLUMNS, (False, True)):
@@ -49,11 +57,14 @@ def _products() -> Iterator[tuple[bool, Gemm]]:
                 rows, columns = m - (ragged and m > 2), n - (ragged and n > 2 and not along_n)
                 if not format or (columns if along_n else k - cut) % format.group == 0:
                     yield ragged, replace(base, m=rows, n=columns, k=k - cut)
-        if op == "matmul":
-            masked = examples.problem("block_masked_mm", (1, 32, 32), dtype)
-            small_blocks = Masking(32, lhs="bool")
-            for size in (256, 253):
-                yield size % 2 == 1, replace(masked, m=size, n=size, k=size, wiring=small_blocks)
+
+
+def _wirings() -> Iterator[tuple[bool, Gemm]]:
+    """Those that have table rows of their own: a mask's small blocks, and sorted experts."""
+    for dtype, (ragged, size) in itertools.product(ITEM_BYTES, ((False, 256), (True, 253))):
+        masked = examples.problem("block_masked_mm", (size,) * 3, dtype)
+        yield ragged, replace(masked, wiring=Masking(32, lhs="bool"))
+        yield ragged, examples.problem("gather_qmm", (2, size, size, 256), dtype)
 
 
 def _reformatted(row: Row, chip: Chip, formats: Iterator[Format]) -> tuple[Row, Chip]:
@@ -74,10 +85,10 @@ def attentions() -> list[Forms]:
     decoding = replace(forward, queries=1, keys=1027, causal=False)
     kinds = [
         forward,
-        *(replace(decoding, heads=2 * group) for group in (1, 2, 4, 16, 32)),
+        *(replace(decoding, heads=2 * group) for group in (1, 2, 4, 8, 16, 32)),
         replace(decoding, keys=131),
     ]
-    kinds += [replace(each, key_format=Q4, value_format=Q4) for each in kinds[:4]]
+    kinds += [replace(each, key_format=Q4, value_format=Q4) for each in kinds[:5]]
     kinds.append(replace(forward, goal="keys"))
     return [
         [

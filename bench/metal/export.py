@@ -43,7 +43,7 @@ def side(way: Baseline, chip: Chip, programs: dict[str, str]) -> Data:
             array, span = view.array, view.buffer()
             buffers[name] = {"dtype": dtype_name(array.dtype), "bytes": span.end, "fill": fill}
             if fill == "given":
-                contents = bytes(memoryview(mx.contiguous(array)))
+                contents = bytes(memoryview(mx.contiguous(array)))  # type: ignore[arg-type]
                 buffers[name]["contents"] = base64.b64encode(contents).decode()
         return name
 

@@ -91,7 +91,7 @@ def launch(
 
     Sizes arrive in a buffer, as they do in MLX, so the compiler cannot fold them.
     """
-    inputs, outputs, spelled, packed = [], [], [], b""
+    inputs, outputs, spelled, packed = list[mx.array](), list[Output](), [], b""
     for argument in arguments:
         if isinstance(argument, int | float):
             is_int = isinstance(argument, int)
@@ -111,7 +111,7 @@ def launch(
     name, body = function.partition("<")[0], f"{function}({', '.join(spelled)});"
     return kernel(name, header, body, len(inputs), len(outputs)).launch(
         run,
-        inputs=[*inputs, Bytes(mx.array(memoryview(packed).cast("q")))],
+        inputs=[*inputs, Bytes(mx.array(memoryview(packed).cast("q").tolist(), mx.int64))],
         template=[("T", dtype)],
         output_shapes=[output.shape for output in outputs],
         output_dtypes=[output.dtype for output in outputs],
