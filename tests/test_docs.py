@@ -10,6 +10,7 @@ from sim.harness import printed
 import mlx_steelkit as sk
 from mlx_steelkit.cli import main
 from mlx_steelkit.dispatch import tuning
+from mlx_steelkit.sim.profiler.rates import RATES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -57,6 +58,11 @@ def test_the_explain_transcript(capsys):
     command, _, output = transcript.removeprefix("$ steelkit ").partition("\n")
     assert main(shlex.split(command)) == 0
     assert capsys.readouterr().out == output
+
+
+def test_the_profilers_weights():
+    listed = re.findall(r"^\| `(.*)` \| (\d+) \|", read("docs/profiling.md"), re.MULTILINE)
+    assert listed == [(kind, str(rate.slots)) for kind, rate in RATES.items()]
 
 
 def test_the_tuning_file_is_read(capsys):
