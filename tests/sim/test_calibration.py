@@ -86,7 +86,7 @@ def test_thin_nax_gemm(layout):
 
 @pytest.mark.parametrize(
     ("n", "layout", "racy"),
-    [(64, "nt", None), (64, "nn", None), (70, "nt", "out"), (8, "nt", "tgp_memory")],
+    [(64, "nt", None), (64, "nn", None), (70, "nt", "output0"), (8, "nt", "tgp_memory")],
 )
 def test_matrix_vector(n, layout, racy):
     a, b = operands(1, n, 200, mx.bfloat16)
