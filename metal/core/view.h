@@ -1,7 +1,7 @@
 // Matrices in device memory. Strides count elements and may be zero or negative.
 //
 // Layout: a View has any strides, and needs only its elements' alignment. An Output is row-major.
-// Bounds: the caller keeps to the extents, except where a function says what lies past the last row.
+// Bounds: the caller keeps to the extents, unless a function says what lies past the last row.
 #pragma once
 
 #include <steelkit/core/platform.h>
@@ -125,15 +125,6 @@ struct View {
       found.values[i] = *at(row, col + i);
     }
     return found;
-  }
-
-  // As run(), but zeros below the last row.
-  template <int N>
-  STEELKIT_FUNC Run<T, N> run_or_zeros(int row, int col) const thread {
-    if (row < rows) {
-      return run<N>(row, col);
-    }
-    return {};
   }
 
   // Whether a kernel compiled for `L` should walk down the columns. The stride of an axis of

@@ -23,7 +23,8 @@ STEELKIT_FUNC float reduce_scatter(thread float (&parts)[N], int lane) {
     for (int i = 0; i < N / 2; ++i) {
       if (i < width) {
         const float low = parts[i], high = parts[i + width];
-        parts[i] = (upper ? high : low) + metal::simd_shuffle_xor(upper ? low : high, ushort(width));
+        const float kept = upper ? high : low, traded = upper ? low : high;
+        parts[i] = kept + metal::simd_shuffle_xor(traded, ushort(width));
       }
     }
   }
@@ -162,9 +163,9 @@ struct GemvLoop {
     float sums[kVectors][kSides * kOwned] = {};
     for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
       int rest = span.begin;
-      if (is_near && vectors.from(0, rest).template has_runs<kRun>() &&
-          matrix.from(0, rest).template has_runs<kRun>() &&
-          up.from(0, rest).template has_runs<kRun>()) {
+      if (is_near && vectors.from(0, rest).template has_runs<kShare>() &&
+          matrix.from(0, rest).template has_runs<kShare>() &&
+          up.from(0, rest).template has_runs<kShare>()) {
         rest = span.end - uint(span.end - span.begin) % kShare;
         STEELKIT_STREAMING
         for (int k = span.begin + worker.lane * kShare; k < rest; k += kLanes * kShare) {

@@ -50,7 +50,9 @@ struct BlockLoader {
 
   // `source` starts at the first block's corner; `index` is the thread's, in its threadgroup.
   STEELKIT_FUNC BlockLoader(View<T> source, threadgroup T* tile, int index) thread {
-    by_columns = source.template is_column_major<Source>();
+    // takes() saw more of the matrix, so its extents, such as a last lone row, must not decide.
+    by_columns = Fast && Source == Layout::Any ? source.col_stride != 1
+                                               : source.template is_column_major<Source>();
     View<T> lines = source.transposed_if(by_columns);
     lines.col_stride = Fast ? 1 : lines.col_stride;
     source = lines.transposed_if(by_columns);

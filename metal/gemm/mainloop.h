@@ -125,7 +125,8 @@ struct SteelLoop {
   // The second copy has more to keep, so it takes a tall tile in parts, with fewer sums.
   STEELKIT_CONST int kShortest = greater(8 * Shape::WM, kThreads / Shape::BK);
   STEELKIT_CONST bool kSplits = power_of_two_from(Shape::BM * Shape::BK) == Shape::BM * Shape::BK;
-  STEELKIT_CONST int kStridedRows = kSplits ? lesser(Shape::BM, greater(kShortest, Shape::BM / 2)) : Shape::BM;
+  STEELKIT_CONST int kStridedRows =
+      kSplits ? lesser(Shape::BM, greater(kShortest, Shape::BM / 2)) : Shape::BM;
 
   using Part = TileShape<kStridedRows, Shape::BN, Shape::BK, Shape::WM, Shape::WN, Shape::kSides>;
   using Strided = SteelTile<T, Part, Expected, Whole, Right, false>;

@@ -107,7 +107,8 @@ struct BlockMMA {
     Fragment::Matrix b[kDepth][kAcross];
     STEELKIT_UNROLL
     for (int n = 0; n < kAcross; ++n) {
-      const threadgroup T* pair = b_tile + n / TN * kBSize + b_offset + n % TN * Fragment::kSize * kBCol;
+      const threadgroup T* pair =
+          b_tile + n / TN * kBSize + b_offset + n % TN * Fragment::kSize * kBCol;
       const Run<T, kDepth> left = run<kDepth>(pair), right = run<kDepth>(pair + kBCol);
       STEELKIT_UNROLL
       for (int j = 0; j < kDepth; ++j) {

@@ -38,7 +38,7 @@ STEELKIT_FUNC bool has_near_lines(const thread Work& tile) {
   return all;
 }
 
-// sums += a b over `depth` steps, for each side. The strided path takes half the step, to stay small.
+// sums += a b over `depth` steps, for each side. The strided path halves the step, to stay small.
 template <typename Found, bool WholeSteps, typename T, int Rows, int Cols, int Sides>
 STEELKIT_FUNC void
 add_block(thread Sums<T, Rows, Cols> (&sums)[Sides], thread Windows<T>& at, int depth) {
@@ -132,7 +132,8 @@ struct FragmentLoop {
 
   template <typename Found, typename Work>
   static STEELKIT_FUNC void add_span(thread Accumulator& sums, Work tile, Span span, Part part) {
-    Windows<T> at = Windows<T>::template of<Found>(tile, part.first, part.rows, part.cols, span.begin);
+    Windows<T> at =
+        Windows<T>::template of<Found>(tile, part.first, part.rows, part.cols, span.begin);
     each_block<Shape::BK>(span, [&](int, int depth) {
       if (part.rows > 0 && part.cols > 0) {
         add_block<Found, Whole::K, T, SM, SN, kSides>(sums.sides, at, Whole::K ? Shape::BK : depth);

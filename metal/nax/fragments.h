@@ -112,6 +112,7 @@ struct Fragments {
   // the last repeats it.
   STEELKIT_FUNC void load_unsafe(View<Element> source) thread {
     constexpr bool kByColumns = Atom::layout(R) == Layout::ColumnMajor;
+    static_assert((kByColumns ? Cols : Rows) <= 256, "a simdgroup takes at most 256 lines");
     const auto lines = source.transposed_if(kByColumns).near(0).template unclamped_if<!kAlongK>();
     each([&](int i, GridCell at) {
       const int row = row_of(at.row), col = col_of(at.col);
@@ -160,8 +161,13 @@ struct Fragments {
   // Both operands of a product in registers take the steps of K in paired() order.
   STEELKIT_CONST bool kPaired = Atom::kPairs && (R == Role::Left ? Cols : Rows) == 32;
 
-  static STEELKIT_FUNC int row_of(int row) { return kPaired && R == Role::Right ? paired(row) : row; }
-  static STEELKIT_FUNC int col_of(int col) { return kPaired && R == Role::Left ? paired(col) : col; }
+  static STEELKIT_FUNC int row_of(int row) {
+    return kPaired && R == Role::Right ? paired(row) : row;
+  }
+
+  static STEELKIT_FUNC int col_of(int col) {
+    return kPaired && R == Role::Left ? paired(col) : col;
+  }
 };
 
 // Float32 sums, for operands of any layout. Apple does not promise that transposing an input

@@ -77,7 +77,8 @@ struct QuantizedRun {
   // Where code i lies in its half. Codes share a shift by a byte or a nibble where they need one.
   static STEELKIT_FUNC constexpr int place(int i) {
     const int bit = i * kBits % 16;
-    return !Format::kAffine ? 0 : bit + kBits <= 11 ? bit : bit % 8 + kBits <= 11 ? bit % 8 : bit % 4;
+    const int shifted = bit % 8 + kBits <= 11 ? bit % 8 : bit % 4;
+    return !Format::kAffine ? 0 : bit + kBits <= 11 ? bit : shifted;
   }
 
   // Each of these has code i in one half, and where it can, the code 16 bits away in the other.
@@ -85,7 +86,8 @@ struct QuantizedRun {
     const int start = i * kBits - place(i);
     const int shift = start % 16;
     const bool straddles = start % 32 + place(i) + kBits > 32;
-    const uint window = words[start / 32] >> shift | (straddles ? words[start / 32 + 1] << (32 - shift) : 0);
+    const uint window =
+        words[start / 32] >> shift | (straddles ? words[start / 32 + 1] << (32 - shift) : 0);
     const uint mask = ((1u << kBits) - 1) << place(i);
     return window & (mask | mask << 16);
   }
@@ -115,7 +117,8 @@ struct NearQuantizedView {
 
   template <bool AllExist>
   STEELKIT_FUNC NearQuantizedView unclamped_if() const thread {
-    return {words.template unclamped_if<AllExist>(), scales.template unclamped_if<AllExist>(), biases};
+    return {
+        words.template unclamped_if<AllExist>(), scales.template unclamped_if<AllExist>(), biases};
   }
 
   // `first` is a multiple of Count. Lanes that share a group all read it, which costs one access.
@@ -123,7 +126,8 @@ struct NearQuantizedView {
   STEELKIT_FUNC QuantizedRun<Format, Count> run(int line, uint first) const thread {
     using Result = QuantizedRun<Format, Count>;
     using Piece = typename Result::Piece;
-    const uint start = uint(words.offset(line)) * Result::kPerWord + first / Count * Result::kPieces;
+    const uint start =
+        uint(words.offset(line)) * Result::kPerWord + first / Count * Result::kPieces;
     const device Piece* pieces = reinterpret_cast<const device Piece*>(words.data) + start;
     const int group = scales.offset(line) + int(first / Format::kGroup);
     return Result::of(

@@ -88,7 +88,8 @@ struct QuantizedGemvLoop {
         total += x.at(i);
         STEELKIT_UNROLL
         for (int line = 0; line < kSides * kOwned; ++line) {
-          dots[line] = (i ? dots[line] : -0.0f) + x.at(i) * Weights::step(i) * lines[line].reduced(i);
+          dots[line] =
+              (i ? dots[line] : -0.0f) + x.at(i) * Weights::step(i) * lines[line].reduced(i);
         }
       }
       STEELKIT_UNROLL
