@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from mlx_steelkit.attention import examples as attention
-from mlx_steelkit.dispatch import planner, tables
+from mlx_steelkit.dispatch import planner, tables, tile_rules
 from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Layer, Plan, Schedule
 from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Gemm
@@ -25,15 +25,23 @@ def every_row(chip: Chip) -> list[Plan]:
     """Every row in every dtype: with whole tiles, with edges and a batch, and with K split."""
     plans = []
     for schedule, dtype in itertools.product(table_schedules(chip), ITEM_BYTES):
-        bm, bn, bk = schedule.tile[:3]
-        whole = Gemm("linear", bm, bn, bk, dtype, weight=True, addend="column")
-        ragged = Gemm("addmm", bm + 3, bn + 3, bk + 3, dtype, (2,), addend="full", scaled=True)
-        deep = Gemm("matmul", bm + 3, bn + 3, 3 * bk + 3, dtype)
-        for problem, parts in ((whole, 1), (ragged, 1), (deep, 3)):
+        for problem, parts in zip(dense_forms(schedule, dtype), (1, 1, 3), strict=True):
             if schedule.layer in planner.layers(problem, chip):
                 split = schedule._replace(parts=parts)
                 plans.append(planner.scheduled(problem, chip, split, "a table row"))
     return plans
+
+
+def dense_forms(schedule: Schedule, dtype: str) -> tuple[Gemm, Gemm, Gemm]:
+    """Whole, ragged and deep problems that the schedule takes."""
+    bm, bn, bk = schedule.tile[:3]
+    whole = Gemm("linear", bm, bn, bk, dtype, weight=True, addend="column")
+    if not tile_rules.shares_out_k(schedule):
+        ragged = Gemm("addmm", bm + 3, bn + 3, bk + 3, dtype, (2,), addend="full", scaled=True)
+        return whole, ragged, Gemm("matmul", bm + 3, bn + 3, 3 * bk + 3, dtype)
+    tail = 3 if planner.suits(dataclasses.replace(whole, k=bk + 3), schedule) else 0
+    ragged = dataclasses.replace(whole, m=bm + 3, n=bn + 3, k=bk + tail, batch=(2,))
+    return whole, ragged, Gemm("linear", bm + 3, bn + 3, 3 * bk + tail, dtype, weight=True)
 
 
 def every_quantized_row(chip: Chip) -> list[Plan]:
@@ -49,13 +57,14 @@ def _quantized_plans(
     chip: Chip, layer: Layer, row: tables.Row, dtype: str, form: str, formats: Iterator[Format]
 ) -> list[Plan]:
     """The row in the next format that it takes, or nothing if it cannot have this form."""
-    weight = bool(row.gated) or (form != "deep" if row.weight is None else row.weight)
+    schedule = Schedule(layer, row.loop, row.tile, 3 if form == "deep" else 1)
+    shares_out_k = tile_rules.shares_out_k(schedule)
+    weight = row.gated or shares_out_k or (form != "deep" if row.weight is None else row.weight)
     op = "linear" if weight and form == "whole" else "quantized_matmul"
     op = "gated_linear" if row.gated else op
-    schedule = Schedule(layer, row.loop, row.tile, 3 if form == "deep" else 1)
     for format in itertools.islice(formats, len(FORMATS)):
         # The axis that groups run along is a whole number of them.
-        line = planner.line_step(format, schedule)
+        line = max(planner.line_step(format, schedule), row.tile.bk * shares_out_k)
         steps = (1, 1, line) if weight else (1, line, 1)
         m, n, k = (
             max(size, step) * count + (form != "whole") * max(3, step)
@@ -91,7 +100,7 @@ def every_family(chip: Chip) -> list[Plan]:
     """One plan, with edges, for each layer and wiring; for dense ones, in each loop and dtype."""
     families: dict[tuple[object, ...], Plan] = {}
     for plan in every_row(chip):
-        if plan.op != "linear":
+        if plan.problem.batch or plan.parts > 1:
             problem = dataclasses.replace(plan.problem, scaled=False)
             key = (plan.layer, plan.loop, plan.kernel, problem.dtype)
             families[key] = dataclasses.replace(plan, problem=problem)

@@ -299,7 +299,7 @@ def test_tune_searches_quantized_kernels(steelkit):
     ("chip", "rows", "refused", "allowed"),
     [
         ("m3-max", 512, (64, 64, 16, 2, 2), (64, 64, 64, 2, 2)),
-        ("m3-max", 1, (1, 4, 512, 1, 2), (1, 16, 512, 1, 2)),
+        ("m3-max", 1, (1, 4, 1024, 1, 2), (1, 16, 1024, 1, 2)),
         ("m5-max", 512, (64, 32, 64, 2, 2), (64, 64, 128, 2, 2)),
         ("h100", 16, (16, 128, 256, 1, 4), (16, 64, 256, 1, 4)),
     ],
@@ -313,7 +313,8 @@ def test_the_tuner_offers_tiles_that_decode(chip, rows, refused, allowed):
     layers = planner.layers(problem, parse_chip(chip))
     loops = {(layer, loop) for layer in layers for loop in QUANTIZED_LOOPS[layer]}
     loops -= {("nax", "block_scaled")}  # it takes no affine weights
-    assert starts == (loops if rows == 1 else loops - {("steel", "gemv")})
+    for_few_rows = {("steel", "gemv"), ("steel", "fragments")}
+    assert starts == (loops if rows == 1 else loops - for_few_rows)
 
 
 def test_tune_stores_a_winner_that_calls_then_use(steelkit):

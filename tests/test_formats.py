@@ -31,7 +31,10 @@ from mlx_steelkit.runtime.decoding import dequantized
 # The target, its rows and whether the weight is transposed.
 LOOPS = {
     "gemv": (Target("m3-max"), 1, True),
-    "staged": (Target("m3-max"), 9, True),
+    "gemv-4": (Target("m3-max"), 4, True),
+    "strided-gemv": (Target("m3-max"), 1, True),
+    "fragments": (Target("m3-max"), 9, True),
+    "staged": (Target("m3-max"), 33, True),
     "staged-n": (Target("m3-max"), 9, False),
     "m5": (Target("m5-max"), 9, True),
     "m5-n": (Target("m5-max", "m1-m4"), 9, False),
@@ -41,7 +44,7 @@ LOOPS = {
 }
 HALVES = (mx.bfloat16, mx.float16)
 # A GPU's loops take each width once, and between them each width in each group.
-TURNS = {"gpu": 0, "gpu-gemv": 1, "gpu-n": 2, "m5-n": 0}
+TURNS = {"gpu": 0, "gpu-gemv": 1, "gpu-n": 2, "m5-n": 0, "gemv-4": 1, "strided-gemv": 2}
 
 
 def case(loop, format, dtype):
@@ -51,11 +54,13 @@ def case(loop, format, dtype):
 
 def decoded(loop, x, w, dtype, **options):
     target, _, transpose = LOOPS[loop]
+    x = mx.repeat(stored(x, dtype), 2, -1)[:, ::2] if "strided" in loop else stored(x, dtype)
     with target.kit() as plans:
-        result = multiply(stored(x, dtype), w.quantized(dtype), transpose, **options)
+        result = multiply(x, w.quantized(dtype), transpose, **options)
     (plan,) = plans
     assert plan.layer != "stock" and plan.problem.format == w.format
     assert (plan.loop == "gemv") == ("gemv" in loop)
+    assert plan.loop in loop or "m5" in loop or target is GPU
     assert (plan.layer == "nax") == ("m5" in loop) or target is GPU
     return result
 
@@ -122,6 +127,9 @@ def test_every_small_float_as_element_and_as_scale(loop, format, dtype):
     target, rows, transpose = LOOPS[loop]
     w = lone_weights(format, transpose)
     values = w.values.sum(int(transpose))
+    if loop == "fragments" and format == NVFP4:  # it takes 32 steps or more
+        codes, scales = np.pad(w.codes, ((0, 0), (0, 16))), np.pad(w.scales, ((0, 0), (0, 1)))
+        w = w._replace(codes=codes, scales=scales)
     x = np.ones((rows, w.codes.shape[int(transpose)]))
     result, expected = wide(decoded(loop, x, w, dtype)), rounded(np.tile(values, (rows, 1)), dtype)
     if target is GPU:

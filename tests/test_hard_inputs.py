@@ -1,5 +1,6 @@
 """Inputs that broke other kernel libraries. The simulator runs only the ends of giant grids."""
 
+import dataclasses
 import io
 import re
 
@@ -19,7 +20,8 @@ from harness import (
     sparse_ones,
     tf32_variable,
 )
-from mlx_steelkit.runtime import launchers
+from mlx_steelkit.codegen.variant import variant_of
+from mlx_steelkit.runtime.context import current_route
 
 EVERY_CHIP = [f"m{n}{size}" for n in range(1, 6) for size in ("", "-pro", "-max", "-ultra")]
 
@@ -156,12 +158,13 @@ def test_beta_zero_ignores_nan_in_c(target):
 
 @on("m3-max", "m5-max")
 @pytest.mark.parametrize("sizes", [(70, 70, 20), (1, 70, 20), (40, 40, 700)])
-def test_threadgroups_take_several_tiles_when_the_grid_is_capped(target, sizes, monkeypatch):
-    monkeypatch.setattr(launchers, "MAX_THREADGROUPS", 2)
+def test_threadgroups_take_several_tiles_when_the_grid_is_capped(target, sizes):
     m, n, k = sizes
     a, b = normal((3, m, k), mx.float16), normal((3, k, n), mx.float16)
-    with target.kit():
+    with target.kit() as plans:
+        current_route().session.chip = dataclasses.replace(target.chip, max_threadgroups=2)
         assert_product(sk.matmul(a, b), a, b)
+    assert not variant_of(plans[0]).one_tile
 
 
 @on("m3-max")

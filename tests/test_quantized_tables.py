@@ -19,10 +19,10 @@ from formats import (
     stored,
 )
 from harness import GPU, Target, needs_gpu
-from mlx_steelkit.dispatch import planner, tables
+from mlx_steelkit.dispatch import planner, tables, tile_rules
 from mlx_steelkit.dispatch.chips import local_chip, parse_chip
 from mlx_steelkit.dispatch.plan import Plan, Schedule
-from mlx_steelkit.dispatch.problem import Format, Gemm
+from mlx_steelkit.dispatch.problem import Format, Gathering, Gemm
 from mlx_steelkit.runtime import compare, samples
 from mlx_steelkit.runtime.check import check
 from mlx_steelkit.runtime.execute import executor
@@ -62,25 +62,33 @@ def test_every_row_is_exact_in_every_layout(target, layer, row, turn):
     elif layer == "steel" and row.half is None:
         dtype = "float32"
     weight = bool(row.gated or turn % 2 == 0) if row.weight is None else row.weight
-    problem = problem_for(3, 3 * format.group, 3 * 256, dtype, format, weight, bool(row.gated))
+    schedule, n = Schedule(layer, row.loop, row.tile), 3 * format.group
+    if tile_rules.shares_out_k(schedule):
+        weight, n = True, 3
+        format = format if row.tile.bk <= 4 * format.group else MXFP4
+    problem = problem_for(3, n, 3 * 256, dtype, format, weight, bool(row.gated))
+    assert planner.suits(problem, schedule) and tile_rules.compiles(schedule, problem)
     run = None if target is GPU else sk.sim.Run(chip=target.name, macos=LATEST)
     chip = target.chip if target is GPU else parse_chip(target.name, LATEST)
-    plan = Plan(problem, chip, Schedule(layer, row.loop, row.tile), "a table row")
-    assert check(plan, run) is None
+    assert check(Plan(problem, chip, schedule, "a table row"), run) is None
 
 
 def test_every_row_can_be_reached():
     chips = [parse_chip("m3-max"), parse_chip("m5-max", LATEST), parse_chip("h100")]
     reached = set()
-    for m, n, dtype, (weight, gated) in itertools.product(
+    for m, n, (k, format), dtype, (weight, gated) in itertools.product(
         (1, 2, 4, 8, 16, 32, 64, 128, 4096),
-        (4096, 14336),
+        (1024, 4096, 14336),
+        [(4096, MXFP4), (4096, Format("affine", 8, 64)), (4096, NVFP4), (4112, NVFP4)],
         ("float32", "float16"),
         [(1, 0), (1, 1), (0, 0)],
     ):
-        problem = problem_for(m, n, 4096, dtype, MXFP4, bool(weight), bool(gated))
-        for chip in (chip for chip in chips if planner.layers(problem, chip)):
-            reached |= {(plan.loop, plan.tile) for plan in planner.plans(problem, chip)}
+        problem = problem_for(m, n, k, dtype, format, bool(weight), bool(gated))
+        experts = Gathering(None, "uint32", (8 * m,), (8,), sorted=True)
+        sorted_rows = dataclasses.replace(problem, m=1, batch=(8 * m,), wiring=experts)
+        for each, chip in itertools.product((problem, sorted_rows), chips):
+            if planner.layers(each, chip):
+                reached |= {(plan.loop, plan.tile) for plan in planner.plans(each, chip)}
     every = itertools.chain(*tables.QUANTIZED_BY_LAYER.values())
     assert reached == {(row.loop, row.tile) for row in every}
 

@@ -8,23 +8,23 @@ import pytest
 
 import mlx_steelkit as sk
 from harness import GPU, Target, assert_product, needs_gpu, normal, on
-from mlx_steelkit.dispatch import planner, tables
+from mlx_steelkit.catalogue import dense_forms
+from mlx_steelkit.dispatch import planner, tables, tile_rules
 from mlx_steelkit.dispatch.chips import local_chip, parse_chip
 from mlx_steelkit.dispatch.plan import Plan, Schedule
-from mlx_steelkit.dispatch.problem import Gemm, Masking
+from mlx_steelkit.dispatch.problem import Gathering, Gemm, Masking
 from mlx_steelkit.runtime.check import check
 
-METAL_TABLES = {"METAL_GEMV": "steel", "STEEL": "steel", "STEEL_SPLIT_K": "steel"}
-METAL_TABLES |= {"NAX": "nax", "NAX_SPLIT_K": "nax"}
-HOPPER_TABLES = dict.fromkeys(("HOPPER_GEMV", "HOPPER_EXPERTS", "HOPPER"), "hopper")
+METAL, HOPPER = ("steel", "nax"), ("hopper",)
 CHIPS = ["a17", "m1", "m2-pro", "m3-max", "m2-ultra", "m5", "unknown"]
 
 
-def schedules(names):
+def schedules(layers):
+    split = tables.STEEL_SPLIT_K + tables.NAX_SPLIT_K
     found = {
-        Schedule(layer, row.loop, row.tile, 3 if "SPLIT" in name else 1)
-        for name, layer in names.items()
-        for row in getattr(tables, name)
+        Schedule(layer, row.loop, row.tile, 3 if any(row is each for each in split) else 1)
+        for layer in layers
+        for row in tables.BY_LAYER[layer]
     }
     return sorted(found)
 
@@ -35,39 +35,40 @@ def rows_on_every_target():
         return pytest.param(target, schedule, id=name, marks=marks)
 
     chip = local_chip()
-    local = schedules(HOPPER_TABLES if chip is None or chip.is_hopper else METAL_TABLES)
-    return [case(Target("m5-max"), each) for each in schedules(METAL_TABLES)] + [
+    local = schedules(HOPPER if chip is None or chip.is_hopper else METAL)
+    return [case(Target("m5-max"), each) for each in schedules(METAL)] + [
         case(GPU, each, needs_gpu) for each in local if each.layer != "nax" or not chip.why_no_nax
     ]
 
 
 @pytest.mark.parametrize(("target", "schedule"), rows_on_every_target())
-@pytest.mark.parametrize("weight", [False, True])
-def test_every_row_is_exact_in_every_layout(target, schedule, weight):
+@pytest.mark.parametrize("whole", [False, True])
+def test_every_row_is_exact_in_every_layout(target, schedule, whole):
     """Ragged and batched in one dtype, whole tiles in another."""
-    bm, bn, bk = schedule.tile[:3]
-    if weight:
-        problem = Gemm("linear", bm, bn, bk, "float16", weight=True, addend="column")
-    else:
-        dtype = "bfloat16" if target.chip.is_hopper else "float32"
-        problem = Gemm("addmm", 3, 3, 3, dtype, (2,), addend="full", scaled=True)
+    dtype = "float16" if whole else "bfloat16" if target.chip.is_hopper else "float32"
+    problem = dense_forms(schedule, dtype)[0 if whole else 1]
+    assert planner.suits(problem, schedule) and tile_rules.compiles(schedule, problem)
     # A row's two forms take the two fragment layouts between them.
-    layout = "m5" if weight else "m1-m4"
+    layout = "m5" if whole else "m1-m4"
     run = None if target is GPU else sk.sim.Run(chip=target.name, fragment_layout=layout)
     assert check(Plan(problem, target.chip, schedule, "a table row"), run) is None
 
 
 def test_every_metal_row_can_be_reached():
-    sizes = (1, 4, 16, 32, 100, 600, 2000, 8192)
+    sizes = (1, 2, 4, 8, 16, 32, 100, 600, 2000, 8192, 16384)
     reached = set()
     for name, m, n, k, dtype, weight in itertools.product(
-        CHIPS, sizes, sizes, (64, 4096, 32768), ("float32", "float16"), (False, True)
+        CHIPS, sizes, sizes, (64, 4096, 32769), ("float32", "float16"), (False, True)
     ):
-        for wiring in (None, Masking(64, "bool"), Masking(64, dtype), Masking(32, "bool")):
-            problem = Gemm("matmul", m, n, k, dtype, weight=weight, wiring=wiring)
+        plain = Gemm("matmul", m, n, k, dtype, weight=weight)
+        masks = (Masking(64, "bool"), Masking(64, dtype), Masking(32, "bool"))
+        experts = Gathering(None, "uint32", (8 * m,), (8,), sorted=True)
+        changes = [{"gated": True}, {"m": 1, "batch": (8 * m,), "wiring": experts}]
+        for change in [{}, *(changes if weight else ({"wiring": mask} for mask in masks))]:
+            problem = dataclasses.replace(plain, **change)
             for plan in planner.plans(problem, parse_chip(name)):
                 reached.add((plan.tile, plan.reason.partition(";")[0]))
-    rows = {(row.tile, row.reason) for name in METAL_TABLES for row in getattr(tables, name)}
+    rows = {(row.tile, row.reason) for layer in METAL for row in tables.BY_LAYER[layer]}
     assert rows == reached
 
 
@@ -90,6 +91,7 @@ SWEEPS = [
     ("k", (33, 33, 0), 2100),
     ("k", (1, 9, 0), 33000),
     ("m", (0, 20, 300), 310),
+    ("m", (0, 20, 128), 40),
 ]
 
 
@@ -135,10 +137,8 @@ def test_both_sides_of_an_ultras_large_result(target):
     assert len(tiles) == 2
 
 
-@pytest.mark.parametrize("schedule", schedules(METAL_TABLES), ids=str)
+@pytest.mark.parametrize("schedule", schedules(METAL), ids=str)
 def test_default_tiles_are_modest(schedule):
     """No counter sees a register spill, so defaults stay within what MLX's own kernels use."""
-    bm, bn, _, wm, wn = schedule.tile
-    threads = 32 * wm * wn
-    assert threads <= 256
-    assert bm * bn / threads <= 64
+    assert 32 * schedule.tile.wm * schedule.tile.wn <= 256
+    assert tile_rules.sums_per_thread(schedule, Gemm("matmul", 1, 1, 1, "float16")) <= 64

@@ -8,7 +8,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_steelkit as sk
-from formats import MXFP4
+from formats import MXFP4, Q4
 from harness import assert_product, normal
 from mlx_steelkit.dispatch import planner, tuning
 from mlx_steelkit.dispatch.chips import parse_chip
@@ -43,6 +43,41 @@ def test_format_1_steers_its_size_class_on_its_chip(encoding):
     assert (plan.tile, plan.parts) == ((32, 64, 32, 2, 2), 2)
     assert "tuned" not in sk.explain(sk.linear, X, W, chip="m4-max")[0].reason
     assert "tuned" not in sk.explain(sk.linear, X[:60], W, chip="m3-max")[0].reason
+
+
+# What the first release could store: rows that its tables had, and the ends of its tuner's reach.
+RELEASED = [
+    (Q4, "steel", "gemv", (1, 8, 512, 1, 2), 2),
+    (Q4, "steel", "gemv", (2, 8, 256, 1, 2), 1),
+    (MXFP4, "steel", "gemv", (8, 8, 8, 2, 1), 1),
+    (Q4, "steel", "gemv", (1, 256, 1024, 1, 32), 1),
+    (Q4, "steel", "staged", (8, 256, 32, 1, 8), 2),
+    (MXFP4, "steel", "staged", (128, 8, 64, 16, 1), 1),
+    (Q4, "nax", "decoded", (128, 32, 256, 1, 1), 1),
+    (None, "steel", "gemv", (1, 16, 256, 1, 4), 2),
+    (None, "steel", "gemv", (8, 32, 1024, 2, 4), 1),
+    (None, "steel", "gemv", (32, 2, 8, 2, 1), 1),
+    (None, "steel", "staged", (8, 8, 8, 1, 1), 1),
+    (None, "steel", "staged", (16, 64, 8, 1, 4), 1),
+    (None, "steel", "staged", (128, 128, 32, 4, 8), 1),
+    (None, "steel", "staged", (16, 16, 256, 1, 1), 1),
+    (None, "nax", "fragments", (16, 256, 32, 1, 1), 1),
+    (None, "nax", "fragments", (128, 128, 1024, 4, 4), 2),
+    (None, "nax", "whole_tile", (16, 32, 32, 1, 1), 1),
+]
+
+
+@pytest.mark.parametrize(("format", "layer", "loop", "tile", "parts"), RELEASED, ids=str)
+def test_a_released_tile_is_still_taken_and_exact(format, layer, loop, tile, parts):
+    chip, tile = parse_chip("m5-max"), Tile(*tile)
+    op = "linear" if format or tile.bm <= tile.bn else "matmul"
+    posed = problem(op, (3, 67, 2112), "bfloat16", format=format)
+    entry = FORMAT_1 | {"layer": layer, "loop": loop, "tile": tile._asdict(), "parts": parts}
+    tuning.folder().mkdir()
+    tuning.path_for(posed, chip).write_text(json.dumps(entry))
+    plan = planner.plans(posed, chip, tuning.stored(posed, chip))[0]
+    assert plan.schedule == (layer, loop, tile, parts)
+    assert check.check(plan, sk.sim.Run(chip="m5-max")) is None
 
 
 @pytest.mark.parametrize(

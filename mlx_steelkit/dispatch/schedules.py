@@ -58,16 +58,14 @@ def _fits(schedule: Schedule, problem: Gemm) -> bool:
     bm, bn, bk, wm, wn = schedule.tile
     if not all(0 < size <= 1024 for size in (*schedule.tile, schedule.parts, 32 * wm * wn)):
         return False
-    if not planner.suits(problem, schedule):
-        return False
-    if problem.format and not tile_rules.can_decode(schedule, problem):
+    if not planner.suits(problem, schedule) or not tile_rules.compiles(schedule, problem):
         return False
     if schedule.loop == "gemv" and min(problem.rows, problem.n) > 2 * min(bm, bn):
         return False
-    if schedule.layer == "nax" and (bm % (16 * wm) or bn % (32 * wn) or bk % 32):
+    if tile_rules.shares_out_k(schedule) and problem.rows > 2 * bm:
         return False
     return (
-        (1 + problem.gated) * bm * bn <= _MAX_ACCUMULATORS * 32 * wm * wn
+        tile_rules.sums_per_thread(schedule, problem) <= _MAX_ACCUMULATORS
         and bm < max(2 * problem.rows, 65)
         and bn < max(2 * problem.n, 65)
         and schedule.parts <= ceil_div(problem.k, bk)

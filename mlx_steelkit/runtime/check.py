@@ -15,6 +15,7 @@ import numpy as np
 
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.variant import variant_of
+from mlx_steelkit.dispatch import tile_rules
 from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Gathering, Gemm, Masking, Shape, ceil_div
@@ -165,10 +166,12 @@ def _miniature(plan: Plan, shared_b: bool) -> Plan:
     steps = [1, 1, 1]
     steps[2 if problem.weight else 1] = problem.format.group if problem.format else 1
     units = map(max, plan.schedule.tile[:3], steps, [least] * 3)
+    # Where simdgroups share out K, some must come round to a second block.
+    blocks = max(2, parts, plan.schedule.tile.wn * tile_rules.shares_out_k(plan.schedule))
     m, n, k = (
         count * size + (size if whole else min(size, max(3, step)))
         for count, size, step, whole in zip(
-            (1, 1, max(2, parts)), units, steps, variant.whole, strict=True
+            (1, 1, blocks), units, steps, variant.whole, strict=True
         )
     )
     if plan.loop == "block_scaled":
