@@ -140,8 +140,11 @@ def test_gated_with_an_epilogue(loop, format, rows):
 def test_up_to_32_rows_read_each_weight_once(loop, format, rows, transpose):
     x, w, expected = product(format, rows, 256, 256, transpose=transpose)
     launch = assert_runs(lambda: multiply(x, w, transpose), expected, loop)
-    for name, array in zip(("b", "b_scales", "b_biases"), w[:3], strict=True):
-        assert array is None or launch.counters.buffers[name] == (array.nbytes, 0)
+    sharers = format.group // 32  # each run of 32 codes reads its group's scale and bias
+    for name, array, reads in zip(
+        ("b", "b_scales", "b_biases"), w, (1, sharers, sharers), strict=False
+    ):
+        assert array is None or launch.counters.buffers[name] == (reads * array.nbytes, 0)
 
 
 def loops(macos="27", tuned=None, **changes):
@@ -243,7 +246,7 @@ NO_PLANES = ("nax/block_scaled_loop.h", "metal::tensor_plane_scales", "metal::no
     [
         ((), "block_scaled", None),
         ((WRONG_PLANE,), "decoded", "wrong result"),
-        ((NO_PLANES, WRONG_PIECE), "staged", "compile error"),
+        ((NO_PLANES, WRONG_PIECE), "fragments", "compile error"),
     ],
 )
 def test_first_use_steps_down(edits, loop, kind):

@@ -10,12 +10,11 @@ import pytest
 import mlx_steelkit as sk
 from formats import assert_equal, exact_weight, integers, stored
 from harness import Target, on, sparse
-from mlx_steelkit.codegen import includes
+from machines import edited_header
 from mlx_steelkit.codegen.variant import variant_of
 from mlx_steelkit.dispatch import planner, schedules, tile_rules
 from mlx_steelkit.dispatch.plan import Plan, Schedule, Tile
 from mlx_steelkit.dispatch.problem import Format, Gemm
-from mlx_steelkit.runtime import launchers
 from mlx_steelkit.runtime.check import check
 
 M5 = Target("m5-max")
@@ -130,24 +129,17 @@ def test_a_threadgroup_takes_several_tiles(schedule, format):
 
 # The first breaks only the short paths. The second sends them what only the general ones can take.
 DAMAGE = {
-    "short": {"lesser(row * row_stride, last_offset)": "0", "Fast ? 1 :": "Fast ? 0 :"},
-    "general": {"col_stride == 1": "col_stride >= 1"},
+    "short": [("lesser(row * row_stride, last_offset)", "0"), ("Fast ? 1 :", "Fast ? 0 :")],
+    "general": [("col_stride == 1", "col_stride >= 1")] * 2,
 }
 
 
 @with_offsets
 @pytest.mark.parametrize("path", DAMAGE)
-def test_the_first_use_check_takes_both_paths(schedule, format, path, monkeypatch, request):
-    def damaged(name, read=includes.read_header):
-        text = read(name)
-        for sound, broken in DAMAGE[path].items():
-            text = text.replace(sound, broken)
-        return text
-
-    monkeypatch.setattr(includes, "read_header", damaged)
-    launchers._build.cache_clear()
-    request.addfinalizer(launchers._build.cache_clear)
-    failure = check(plan_for(schedule, format), sk.sim.Run(chip="m5-max"))
+def test_the_first_use_check_takes_both_paths(schedule, format, path):
+    in_views, in_loader = DAMAGE[path]
+    with edited_header("core/view.h", *in_views), edited_header("gemm/loader.h", *in_loader):
+        failure = check(plan_for(schedule, format), sk.sim.Run(chip="m5-max"))
     assert failure is not None and failure.kind == "result"
 
 

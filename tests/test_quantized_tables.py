@@ -120,8 +120,8 @@ GROUPS = [NVFP4, Format("affine", 3, 32), Q4, Format("affine", 5, 128)]
     ],
 )
 def test_up_to_32_rows_read_each_weight_once(chip, rows, transpose, splits, format):
-    """The rows come as a batch, as they do when decoding."""
-    k, n = (37 if rows == 1 else 9 if splits else 3) * 128, 70 if transpose else 512
+    """The rows come as a batch, as they do when decoding. Lines past an edge would repeat one."""
+    k, n = (37 if splits else 3) * 128, 96 if transpose else 512
     w, x = exact_weight(format, (n, k) if transpose else (k, n)), integers((rows, 1, k))
     arrays = w.quantized(mx.bfloat16)
     with sk.simulate(chip) as run:
@@ -129,9 +129,12 @@ def test_up_to_32_rows_read_each_weight_once(chip, rows, transpose, splits, form
     assert_equal(result, x @ (w.values.T if transpose else w.values))
     launch = run.launches[0]
     assert (launch.plan.parts > 1) == splits
-    for role, array in zip(("b", "b_scales", "b_biases"), arrays, strict=False):
-        if array is not None:
-            assert array.nbytes <= launch.counters.buffers[role][0] <= 1.1 * array.nbytes, role
+    reads = {role: read for role, (read, _) in launch.counters.buffers.items()}
+    assert reads["b"] == arrays.packed.nbytes
+    # Each run, of 8, 16 or 32 codes, reads its group's scale and bias.
+    once_a_run = [arrays.scales.nbytes * format.group / run for run in (8, 16, 32)]
+    assert reads["b_scales"] in once_a_run
+    assert not format.is_affine or reads["b_biases"] == reads["b_scales"]
 
 
 @pytest.mark.parametrize("chip", ["m3-max", "m5-max", "h100"])

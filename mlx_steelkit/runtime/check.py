@@ -203,7 +203,7 @@ def _shrunk(batch: Shape, count: int) -> Shape:
 
 def small_chip(chip: Chip, threadgroups: int, one_tile: bool) -> Chip:
     """Where a kernel loops over tiles, each of so few threadgroups takes several."""
-    most = chip.max_threadgroups if one_tile else threadgroups
+    most = chip.max_threadgroups if one_tile else min(threadgroups, chip.max_threadgroups)
     return replace(chip, cores=threadgroups, max_threadgroups=most)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import pytest
 
+from harness import sparse
 from mlx_steelkit import sim
 from mlx_steelkit.attention import examples, planner, samples
 from mlx_steelkit.attention.check import count_wrong
@@ -20,9 +21,10 @@ from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.catalogue import every_row, every_wiring
 from mlx_steelkit.codegen import includes
 from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import DENSE_LOOPS, Plan, Schedule, Tile
+from mlx_steelkit.dispatch.plan import Plan, Schedule, Tile
 from mlx_steelkit.dispatch.problem import Format, Gemm
 from mlx_steelkit.families import family_of, kernels_of
+from mlx_steelkit.ops import examples as products
 from mlx_steelkit.runtime import execute, launchers
 from mlx_steelkit.runtime.check import Failure
 from mlx_steelkit.runtime.samples import random_operands
@@ -30,16 +32,24 @@ from mlx_steelkit.runtime.samples import random_operands
 HARMLESS = {
     "core/tile.h: lesser(Band, rows)": "with fewer rows than a band, every index lies in the "
     "first band either way; the clamp only keeps the product small",
-    "gemm/gemv.h: owned[0].rows <= 0": "it only saves work: run_or_zeros and write check again",
+    "gemm/gemv.h: i < width": "it only saves work: no later step reads the parts beyond",
+    **dict.fromkeys(
+        (
+            "gemm/gemv.h: first >= matrix.rows",
+            "quant/gemv.h: worker.simdgroup * kOwned >= tile.cols",
+        ),
+        "it only saves work: lines past the last repeat it, and write checks again",
+    ),
+    "gemm/mma.h: m * Fragment::kSize < rows": "it only saves work: those rows were loaded as zeros",
     "gemm/gemv.h: first < matrix.cols": "it only saves work: add_scaled checks each column",
     "gemm/mma.h: simdgroup_barrier(mem_none)": "it orders no memory, and only steers the compiler",
     "nax/blocks.h: threadgroup_barrier(mem_none)": "it orders no memory, and only helps the cache",
-    "nax/fragment_loop.h: part.rows > 0": "it only saves work: load_safe checks each row",
-    "nax/fragment_loop.h: part.cols > 0": "it only saves work: load_safe checks each column",
-    "nax/decoding_loop.h: part.rows > 0": "it only saves work: load_safe checks each row",
+    "nax/fragment_loop.h: part.rows > 0": "it only saves work: load clamps or checks each row",
+    "nax/fragment_loop.h: part.cols > 0": "it only saves work: load clamps or checks each column",
+    "nax/decoding_loop.h: part.rows > 0": "it only saves work: load clamps or checks each row",
     "nax/decoding_loop.h: part.cols > 0": "it only saves work: those columns were decoded as zeros",
     "nax/block_scaled_loop.h: plane_aligned": "a precaution: Apple gives no rule for the scales",
-    "attn/vector.h: lane < kCrew": "it only saves work: the other crews would read the same query",
+    "attn/vector.h: worker.lane < kCrew": "it only saves work: other crews would read that query",
     "attn/vector.h: r < tile.count": "the same thread would store the last row again",
     "kernels/attention.h: lesser(found.begin + tile.part * share, found.end)": "a range that "
     "begins past its end is empty too",
@@ -55,6 +65,7 @@ HARMLESS = {
     ),
 }
 
+IS_NEAR = r"(?:\w+\([^()]*\)|[\w.]+(?:\[[^]]*\])?)\.is_near\(\)"
 # Guards that no pattern below finds: tests of strides and addresses, and flags. Each becomes true.
 SPELLED_OUT = {
     "nax/block_scaled_loop.h": (
@@ -64,10 +75,17 @@ SPELLED_OUT = {
         r"(?<=&& )plane_aligned",
         r"lines\.words\.has_aligned_rows\(kAlignment\)",
     ),
-    "nax/decoding_loop.h": (r"a\.col_stride == 1",),
-    "quant/codes.h": (r"stored\.col_stride == 1", r"(?<=if \()exists"),
-    "quant/gemv.h": (r"(?<=if \()exists",),
-    "quant/loader.h": (r"(?<=if \()has_run", r"(?<== )has_run"),
+    "core/view.h": (r"ulong\(row_stride\) < kReach", r"col_stride == 1(?=\))"),
+    "gemm/fragment_loop.h": (IS_NEAR,),
+    "gemm/gemv.h": (IS_NEAR,),
+    "gemm/mainloop.h": (r"Loader[AB]::takes\((?:tile\.a|b_from\(.*?\))\)",),
+    "nax/decoding_loop.h": (IS_NEAR,),
+    "nax/fragment_loop.h": (r"lines_of<Expected::[AB]>\([\w.]+\)\.is_near\(\)",),
+    "nax/thin_loop.h": (r"has_near_lines<Expected>\(tile\)",),
+    "quant/codes.h": (IS_NEAR,),
+    "quant/gemv.h": (IS_NEAR,),
+    "quant/loader.h": (IS_NEAR,),
+    "quant/tensor.h": (IS_NEAR, r"(?<=&& )alike"),
 }
 
 TERM = r"(?:[\w.:]+(?:\[\d\][\w.]*)?(?:\(\))?)"
@@ -144,8 +162,27 @@ def nax_witnesses():
     problem, tile = Gemm("addmm", 3, 3, 3, "bfloat16", addend="full"), Tile(32, 64, 64, 2, 2)
     return [
         Plan(problem, parse_chip("m5-max"), Schedule("nax", loop, tile), "a witness")
-        for loop in DENSE_LOOPS["nax"]
+        for loop in ("fragments", "whole_tile")
     ]
+
+
+def weight_witnesses():
+    """Gated, so that each of two weights can miss a short path. Each has the headers it is for."""
+
+    def plan(layer, loop, tile, format=None):
+        sizes = (tile[0] + 3, tile[1] + 3, 160)
+        problem = products.problem("gated_linear", sizes, "bfloat16", format=format)
+        return Plan(problem, parse_chip("m5-max"), Schedule(layer, loop, Tile(*tile)), "a witness")
+
+    straddling = Format("affine", 3, 32)
+    return {
+        plan("steel", "gemv", (2, 8, 256, 1, 4)): "core/view|gemm/gemv",
+        plan("steel", "gemv", (2, 8, 256, 1, 4), straddling): "core/view|quant/(gemv|tensor)",
+        plan("steel", "fragments", (16, 8, 32, 1, 2)): "gemm/(fragment_loop|ways)",
+        plan("steel", "staged", (16, 16, 16, 1, 2)): "gemm/mainloop",
+        plan("nax", "thin", (16, 32, 64, 1, 2)): "nax/thin_loop",
+        plan("nax", "decoded", (16, 32, 32, 1, 1), straddling): "nax/decoding_loop",
+    }
 
 
 def quantized_witnesses():
@@ -157,7 +194,6 @@ def quantized_witnesses():
         Plan(problem, parse_chip("m5-max", macos), Schedule(layer, loop, tile), "a witness")
         for problem, macos, layer, loop, tile in (
             (along_n, "26.2", "steel", "staged", Tile(32, 32, 16, 2, 2)),
-            (dataclasses.replace(along_k, k=32), "26.2", "steel", "gemv", Tile(4, 8, 256, 1, 2)),
             (along_n, "26.2", "nax", "decoded", Tile(32, 64, 64, 2, 2)),
             (along_k, "27", "nax", "block_scaled", Tile(16, 32, 64, 1, 1)),
         )
@@ -185,11 +221,13 @@ def attention_witnesses():
     steel, nax = (functools.partial(plan, chip) for chip in ("m3-max", "m5-max"))
     flex = next(each for each in examples.every_tile(parse_chip("m3-max")) if each.problem.blocks)
     return {
-        steel(2, mask="bfloat16"): r"attn/(loader|mainloop|masks|mma)|kernels/attention(_combine)?",
+        steel(
+            2, mask="bfloat16"
+        ): r"attn/(accumulator|loader|mainloop|masks|mma)|kernels/attention(_combine)?",
         steel(mask="bool"): "attn/masks",
-        steel(**quantized): "attn/loader",
+        steel(**quantized): "attn/loader|quant/codes",
         steel(heads=1, queries=2): "attn/(burst|vector)",
-        steel(queries=1, **quantized): "attn/burst",
+        steel(queries=1, **quantized): "attn/burst|quant/codes",
         steel(goal="keys"): "attn/backward|kernels/attention_backward",
         steel(goal="queries"): "kernels/attention_(backward|record)",
         flex: "attn/lists|kernels/attention",
@@ -203,10 +241,16 @@ def attention_witnesses():
     }
 
 
+def looping(plan):
+    """A threadgroup takes several tiles only in a huge grid, and some barriers matter only then."""
+    return dataclasses.replace(plan, chip=dataclasses.replace(plan.chip, max_threadgroups=0))
+
+
 MUTANTS = list(mutants())
-WITNESSES = witnesses() + nax_witnesses() + wiring_witnesses() + quantized_witnesses()
-FOR_ATTENTION = attention_witnesses()
-WITNESSES += FOR_ATTENTION
+FOR_WEIGHTS = {looping(plan): headers for plan, headers in weight_witnesses().items()}
+FOR_ATTENTION = {looping(plan): headers for plan, headers in attention_witnesses().items()}
+FOR_ANY = witnesses() + nax_witnesses() + wiring_witnesses() + quantized_witnesses()
+WITNESSES = [*FOR_WEIGHTS, *map(looping, FOR_ANY), *FOR_ATTENTION]
 
 
 def first_failure(plan, **settings):
@@ -219,8 +263,10 @@ def first_failure(plan, **settings):
             return run_on_uneven_parts_of_a_list(plan, run) if plan.problem.blocks else None
         if plan.loop == "whole_tile":
             run_on_rare_strides(plan, run)
-        if plan.loop == "block_scaled" and not agrees_when_one_rule_is_missed(plan, run):
+        if plan.problem.weight and not agrees_when_one_rule_is_missed(plan, run):
             return Failure("result", "the arrays' strides changed the result")
+        if plan.loop == "gemv" and plan.problem.format:
+            run_on_lines_past_2_to_the_31(plan, run)
         if plan.problem.sorting:
             run_on_more_experts_than_threads(plan, run)
     except sim.KernelFault as fault:
@@ -255,16 +301,31 @@ def agrees_when_one_rule_is_missed(plan, run):
         """Lines as far apart as packed ones, each of one element over and over."""
         return mx.as_strided(array, array.shape, (array.shape[1], 0))
 
+    def upside_down(array):
+        return array[::-1]
+
     def packed(array):
         return mx.array(array.tolist(), array.dtype)
 
-    a, words, scales = random_operands(plan.problem)
-    a, product = mx.round(4 * a), execute.executor(plan, run=run)
+    # Whole numbers, so that the order of a sum does not matter.
+    arrays = [
+        mx.round(4 * x) if mx.issubdtype(x.dtype, mx.floating) else x
+        for x in random_operands(plan.problem)
+    ]
+    product = execute.executor(plan, run=run)
     return all(
-        mx.array_equal(product(a, *parts), product(a, *map(packed, parts)))
-        for change in (with_gaps, shifted, repeated)
-        for parts in ((change(words), scales), (words, change(scales)))
+        mx.array_equal(product(*changed), product(*map(packed, changed)))
+        for change in (with_gaps, shifted, repeated, upside_down)
+        for i, array in enumerate(arrays)
+        for changed in [[*arrays[:i], change(array), *arrays[i + 1 :]]]
     )
+
+
+def run_on_lines_past_2_to_the_31(plan, run):
+    problem = dataclasses.replace(plan.problem, m=1029, n=3, k=32)
+    a, *weights = random_operands(problem)
+    far = sparse((problem.m, 2**21 - 1), a)[:, : problem.k]
+    execute.executor(dataclasses.replace(plan, problem=problem), run=run)(far, *weights)
 
 
 def run_on_more_experts_than_threads(plan, run):
@@ -277,15 +338,14 @@ def run_on_more_experts_than_threads(plan, run):
 
 
 def uses(plan, header):
-    if plan in FOR_ATTENTION and not re.fullmatch(rf"({FOR_ATTENTION[plan]})\.h", header):
+    headers = (FOR_WEIGHTS | FOR_ATTENTION).get(plan, ".*")
+    if not re.fullmatch(rf"({headers})\.h", header):
         return False
     return any(f'"steelkit/{header}"' in source.header for source in kernels_of(plan))
 
 
 @pytest.fixture(autouse=True)
-def uncached_and_persistent(monkeypatch):
-    # A threadgroup takes several tiles only in a huge grid, and some barriers matter only then.
-    monkeypatch.setattr(launchers, "MAX_THREADGROUPS", 1)
+def uncached():
     launchers._build.cache_clear()
     yield
     launchers._build.cache_clear()
