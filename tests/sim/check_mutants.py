@@ -40,7 +40,7 @@ HARMLESS = {
         ),
         "it only saves work: lines past the last repeat it, and write checks again",
     ),
-    "gemm/mma.h: m * Fragment::kSize < rows": "it only saves work: those rows were loaded as zeros",
+    "nax/thin_loop.h: k < end": "it only saves work: add_block would take no step",
     "gemm/gemv.h: first < matrix.cols": "it only saves work: add_scaled checks each column",
     "gemm/mma.h: simdgroup_barrier(mem_none)": "it orders no memory, and only steers the compiler",
     "nax/blocks.h: threadgroup_barrier(mem_none)": "it orders no memory, and only helps the cache",
