@@ -33,13 +33,7 @@ HARMLESS = {
     "core/tile.h: lesser(Band, rows)": "with fewer rows than a band, every index lies in the "
     "first band either way; the clamp only keeps the product small",
     "gemm/gemv.h: i < width": "it only saves work: no later step reads the parts beyond",
-    **dict.fromkeys(
-        (
-            "gemm/gemv.h: first >= matrix.rows",
-            "quant/gemv.h: worker.simdgroup * kOwned >= tile.cols",
-        ),
-        "it only saves work: lines past the last repeat it, and write checks again",
-    ),
+    "gemm/gemv.h: first >= matrix.rows": "it only saves work: lines past the last repeat it",
     "nax/thin_loop.h: k < end": "it only saves work: add_block would take no step",
     "gemm/gemv.h: first < matrix.cols": "it only saves work: add_scaled checks each column",
     "gemm/mma.h: simdgroup_barrier(mem_none)": "it orders no memory, and only steers the compiler",
@@ -49,7 +43,9 @@ HARMLESS = {
     "nax/decoding_loop.h: part.rows > 0": "it only saves work: load clamps or checks each row",
     "nax/decoding_loop.h: part.cols > 0": "it only saves work: those columns were decoded as zeros",
     "nax/block_scaled_loop.h: plane_aligned": "a precaution: Apple gives no rule for the scales",
-    "attn/vector.h: worker.lane < kCrew": "it only saves work: other crews would read that query",
+    "attn/mma.h: simdgroup_barrier(mem_threadgroup)": "it only steers the compiler: a thread reads "
+    "no slots but its own",
+    "attn/backward.h: lesser(seat.row, tile.count - 1)": "a dense Burst repeats the last line too",
     "attn/vector.h: r < tile.count": "the same thread would store the last row again",
     "kernels/attention.h: lesser(found.begin + tile.part * share, found.end)": "a range that "
     "begins past its end is empty too",
@@ -228,6 +224,7 @@ def attention_witnesses():
         steel(**quantized): "attn/loader|quant/codes",
         steel(heads=1, queries=2): "attn/(burst|vector)",
         steel(queries=1, **quantized): "attn/burst|quant/codes",
+        steel(queries=4, **quantized): "attn/decode",
         steel(goal="keys"): "attn/backward|kernels/attention_backward",
         steel(goal="queries"): "kernels/attention_(backward|record)",
         flex: "attn/lists|kernels/attention",
@@ -260,9 +257,15 @@ def first_failure(plan, **settings):
         return failure
     try:
         if plan in FOR_ATTENTION:
+            if plan.loop == "decode":
+                run_on_more_parts_than_blocks(plan, run)
             return run_on_uneven_parts_of_a_list(plan, run) if plan.problem.blocks else None
         if plan.loop == "whole_tile":
             run_on_rare_strides(plan, run)
+        if plan.loop == "fragments" and not plan.problem.weight:
+            run_on_short_lines_at_the_end_of_a_buffer(plan, run)
+        if plan.problem.format and not plan.problem.weight and not keeps_infinity(plan, run):
+            return Failure("result", "a line past the last met the zeros of A's tail")
         if plan.problem.weight and not agrees_when_one_rule_is_missed(plan, run):
             return Failure("result", "the arrays' strides changed the result")
         if plan.loop == "gemv" and plan.problem.format:
@@ -283,11 +286,31 @@ def run_on_uneven_parts_of_a_list(plan, run):
     return Failure("result", f"{wrong} results were wrong") if wrong else None
 
 
+def run_on_more_parts_than_blocks(plan, run):
+    problem = samples.resized(plan.problem, keys=8)
+    plan = dataclasses.replace(plan, problem=problem, schedule=plan.schedule._replace(parts=2))
+    launched(plan, run)(*samples.operands(problem).values())
+
+
 def run_on_rare_strides(plan, run):
     plan = dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, k=8))
     a, b, c = (mx.ones(x.shape, mx.bfloat16) for x in plan.problem.operands().values())
     for strided in (a[::-1], mx.ones((3, 65536), a.dtype)[:, :8]):
         execute.executor(plan, run=run)(strided, b, c)
+
+
+def run_on_short_lines_at_the_end_of_a_buffer(plan, run):
+    plan = dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, k=32))
+    a, b, c = random_operands(plan.problem)
+    execute.executor(plan, run=run)(mx.contiguous(a.T).T, b, c)
+
+
+def keeps_infinity(plan, run):
+    """Every weight is past float16's range. Reversed lines take the general path."""
+    problem = dataclasses.replace(plan.problem, n=32, format=Format("mxfp4", 4, 32))
+    a, words, scales = (mx.ones_like(x) for x in random_operands(problem))
+    product = execute.executor(dataclasses.replace(plan, problem=problem), run=run)
+    return mx.isinf(product(a, (0x22222222 * words)[::-1], 200 * scales)).all()
 
 
 def agrees_when_one_rule_is_missed(plan, run):
