@@ -40,6 +40,17 @@ struct QuantizedRun {
     return run;
   }
 
+  // The codes from `first` on move to the front of a run of eight. `first` need not be a constant.
+  STEELKIT_FUNC QuantizedRun from(uint first) const thread {
+    static_assert(Count == 8, "only eight codes fit in 64 bits");
+    constexpr int kLast = ceil_div(kBytes, 4) - 1;
+    const ulong bits = (ulong(words[kLast]) << (32 * kLast) | words[0]) >> (first * kBits);
+    QuantizedRun run = *this;
+    run.words[kLast] = uint(bits >> (32 * kLast));
+    run.words[0] = uint(bits);
+    return run;
+  }
+
   // Code i's value is reduced(i) * step(i) * kRange.
   STEELKIT_CONST float kRange = Format::kAffine ? 1 << 24 : kBits == 4 ? 1 << 14 : 1 << 8;
 
@@ -122,8 +133,19 @@ struct NearQuantizedView {
   }
 
   // `first` is a multiple of Count. Lanes that share a group all read it, which costs one access.
+  // Fewer than eight codes come at the front of a run of eight.
   template <int Count>
-  STEELKIT_FUNC QuantizedRun<Format, Count> run(int line, uint first) const thread {
+  STEELKIT_FUNC QuantizedRun<Format, greater(8, Count)> run(int line, uint first) const thread {
+    if constexpr (Count < 8) {
+      return eights<8>(line, first).from(first % 8);
+    } else {
+      return eights<Count>(line, first);
+    }
+  }
+
+  // The run of Count codes that holds code `first`.
+  template <int Count>
+  STEELKIT_FUNC QuantizedRun<Format, Count> eights(int line, uint first) const thread {
     using Result = QuantizedRun<Format, Count>;
     using Piece = typename Result::Piece;
     const uint start =
@@ -136,22 +158,28 @@ struct NearQuantizedView {
   }
 };
 
-// Count weights from `first` of a line, from any strides. A line past the last repeats it.
+// As NearQuantizedView::run, from any strides. A line past the last repeats it.
 template <int Count, typename Format>
-STEELKIT_FUNC QuantizedRun<Format, Count>
+STEELKIT_FUNC QuantizedRun<Format, greater(8, Count)>
 gathered(const thread QuantizedView<Format>& source, int line, uint first) {
-  using Result = QuantizedRun<Format, Count>;
+  constexpr int kRead = greater(8, Count);
+  using Result = QuantizedRun<Format, kRead>;
   using Piece = typename Result::Piece;
   const int row = lesser(line, source.words.rows - 1);
   Run<Piece, Result::kPieces> pieces;
   STEELKIT_UNROLL
   for (uint i = 0; i < Result::kPieces; ++i) {
-    const uint piece = first / Count * Result::kPieces + i;
+    const uint piece = first / kRead * Result::kPieces + i;
     const device uint* word = source.words.at(row, piece / Result::kPerWord);
     pieces.values[i] = reinterpret_cast<const device Piece*>(word)[piece % Result::kPerWord];
   }
   const int group = first / Format::kGroup;
-  return Result::of(pieces, *source.scales.at(row, group), *source.biases.at(row, group));
+  const auto run = Result::of(pieces, *source.scales.at(row, group), *source.biases.at(row, group));
+  if constexpr (Count < 8) {
+    return run.from(first % 8);
+  } else {
+    return run;
+  }
 }
 
 // Decodes Count weights from `first` of a line into threadgroup memory. `top` is near(), if the

@@ -208,6 +208,7 @@ def attention_witnesses():
     four = Format("affine", 4, 32)
     quantized = {"dim": 160, "value_dim": 96, "key_format": four, "value_format": four}
     wide = {"dim": 256, "value_dim": 256}
+    long = {"keys": 4096}  # with few keys, a decoding tile is one row
 
     def plan(chip, parts=1, **changes):
         problem = dataclasses.replace(base, **changes)
@@ -222,9 +223,9 @@ def attention_witnesses():
         ): r"attn/(accumulator|loader|mainloop|masks|mma)|kernels/attention(_combine)?",
         steel(mask="bool"): "attn/masks",
         steel(**quantized): "attn/loader|quant/codes",
-        steel(heads=1, queries=2): "attn/(burst|vector)",
-        steel(queries=1, **quantized): "attn/burst|quant/codes",
-        steel(queries=4, **quantized): "attn/decode",
+        steel(heads=1, queries=2, **long): "attn/(burst|vector)",
+        steel(queries=1, **long, **quantized): "attn/burst|quant/codes",
+        steel(queries=4, **long, **quantized): "attn/decode",
         steel(goal="keys"): "attn/backward|kernels/attention_backward",
         steel(goal="queries"): "kernels/attention_(backward|record)",
         flex: "attn/lists|kernels/attention",
