@@ -6,7 +6,17 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
-from attention_cases import EVERYTHING, PLAIN, Q4, QUANTIZED, arguments, attend, laid_out, sized
+from attention_cases import (
+    EVERYTHING,
+    PLAIN,
+    Q4,
+    QUANTIZED,
+    arguments,
+    attend,
+    form,
+    laid_out,
+    sized,
+)
 from attention_reference import Reference
 
 import mlx_steelkit as sk
@@ -16,6 +26,7 @@ from mlx_steelkit.attention import hopper, nax, planner, steel
 from mlx_steelkit.attention.execute import executor
 from mlx_steelkit.dispatch.chips import parse_chip
 from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.dispatch.problem import Format
 
 
 def rows(layer, chip, *targets, marks=()):
@@ -130,4 +141,27 @@ def test_each_kind_of_decoding_tile_takes_any_strides(form, heads, rows):
         strided = {role: laid_out(x, layout) for role, x in given.items()}
         result, plan = attend(target, strided, form.statistics)
         assert plan.tile.bm == (8 if rows == 4 and form.extra_dim else rows)
+        reference.check(result)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "format"),
+    [
+        ("bfloat16", 32, ("affine", 3, 32)),
+        ("float16", 96, ("affine", 5, 32)),
+        ("float32", 128, ("affine", 8, 64)),
+        ("bfloat16", 160, ("mxfp4", 4, 32)),
+        ("bfloat16", 96, ("mxfp8", 8, 32)),
+        ("float16", 48, ("nvfp4", 4, 16)),
+    ],
+    ids=str,
+)
+def test_a_lane_can_take_under_eight_codes_of_a_key(dtype, dim, format):
+    formats = dict.fromkeys(("key_format", "value_format"), Format(*format))
+    given = arguments(sized(form(dtype, dim, dim, **formats), 1, 7, 1, 1, 1061))
+    reference = Reference(**given)
+    for layout in ("contiguous", "stepped"):
+        strided = {role: laid_out(x, layout) for role, x in given.items()}
+        result, plan = attend(Target("m3-max"), strided, False)
+        assert (plan.loop, plan.tile.bm) == ("decode", 8)
         reference.check(result)
