@@ -40,6 +40,17 @@ struct QuantizedRun {
     return run;
   }
 
+  // The codes from `first` on move to the front of a run of eight. `first` need not be a constant.
+  STEELKIT_FUNC QuantizedRun from(uint first) const thread {
+    static_assert(Count == 8, "only eight codes fit in 64 bits");
+    constexpr int kLast = ceil_div(kBytes, 4) - 1;
+    const ulong bits = (ulong(words[kLast]) << (32 * kLast) | words[0]) >> (first * kBits);
+    QuantizedRun run = *this;
+    run.words[kLast] = uint(bits >> (32 * kLast));
+    run.words[0] = uint(bits);
+    return run;
+  }
+
   // Code i's value is reduced(i) * step(i) * kRange.
   STEELKIT_CONST float kRange = Format::kAffine ? 1 << 24 : kBits == 4 ? 1 << 14 : 1 << 8;
 
@@ -77,7 +88,8 @@ struct QuantizedRun {
   // Where code i lies in its half. Codes share a shift by a byte or a nibble where they need one.
   static STEELKIT_FUNC constexpr int place(int i) {
     const int bit = i * kBits % 16;
-    return !Format::kAffine ? 0 : bit + kBits <= 11 ? bit : bit % 8 + kBits <= 11 ? bit % 8 : bit % 4;
+    const int shifted = bit % 8 + kBits <= 11 ? bit % 8 : bit % 4;
+    return !Format::kAffine ? 0 : bit + kBits <= 11 ? bit : shifted;
   }
 
   // Each of these has code i in one half, and where it can, the code 16 bits away in the other.
@@ -85,7 +97,8 @@ struct QuantizedRun {
     const int start = i * kBits - place(i);
     const int shift = start % 16;
     const bool straddles = start % 32 + place(i) + kBits > 32;
-    const uint window = words[start / 32] >> shift | (straddles ? words[start / 32 + 1] << (32 - shift) : 0);
+    const uint window =
+        words[start / 32] >> shift | (straddles ? words[start / 32 + 1] << (32 - shift) : 0);
     const uint mask = ((1u << kBits) - 1) << place(i);
     return window & (mask | mask << 16);
   }
@@ -115,15 +128,28 @@ struct NearQuantizedView {
 
   template <bool AllExist>
   STEELKIT_FUNC NearQuantizedView unclamped_if() const thread {
-    return {words.template unclamped_if<AllExist>(), scales.template unclamped_if<AllExist>(), biases};
+    return {
+        words.template unclamped_if<AllExist>(), scales.template unclamped_if<AllExist>(), biases};
   }
 
   // `first` is a multiple of Count. Lanes that share a group all read it, which costs one access.
+  // Fewer than eight codes come at the front of a run of eight.
   template <int Count>
-  STEELKIT_FUNC QuantizedRun<Format, Count> run(int line, uint first) const thread {
+  STEELKIT_FUNC QuantizedRun<Format, greater(8, Count)> run(int line, uint first) const thread {
+    if constexpr (Count < 8) {
+      return eights<8>(line, first).from(first % 8);
+    } else {
+      return eights<Count>(line, first);
+    }
+  }
+
+  // The run of Count codes that holds code `first`.
+  template <int Count>
+  STEELKIT_FUNC QuantizedRun<Format, Count> eights(int line, uint first) const thread {
     using Result = QuantizedRun<Format, Count>;
     using Piece = typename Result::Piece;
-    const uint start = uint(words.offset(line)) * Result::kPerWord + first / Count * Result::kPieces;
+    const uint start =
+        uint(words.offset(line)) * Result::kPerWord + first / Count * Result::kPieces;
     const device Piece* pieces = reinterpret_cast<const device Piece*>(words.data) + start;
     const int group = scales.offset(line) + int(first / Format::kGroup);
     return Result::of(
@@ -132,22 +158,28 @@ struct NearQuantizedView {
   }
 };
 
-// Count weights from `first` of a line, from any strides. A line past the last repeats it.
+// As NearQuantizedView::run, from any strides. A line past the last repeats it.
 template <int Count, typename Format>
-STEELKIT_FUNC QuantizedRun<Format, Count>
+STEELKIT_FUNC QuantizedRun<Format, greater(8, Count)>
 gathered(const thread QuantizedView<Format>& source, int line, uint first) {
-  using Result = QuantizedRun<Format, Count>;
+  constexpr int kRead = greater(8, Count);
+  using Result = QuantizedRun<Format, kRead>;
   using Piece = typename Result::Piece;
   const int row = lesser(line, source.words.rows - 1);
   Run<Piece, Result::kPieces> pieces;
   STEELKIT_UNROLL
   for (uint i = 0; i < Result::kPieces; ++i) {
-    const uint piece = first / Count * Result::kPieces + i;
+    const uint piece = first / kRead * Result::kPieces + i;
     const device uint* word = source.words.at(row, piece / Result::kPerWord);
     pieces.values[i] = reinterpret_cast<const device Piece*>(word)[piece % Result::kPerWord];
   }
   const int group = first / Format::kGroup;
-  return Result::of(pieces, *source.scales.at(row, group), *source.biases.at(row, group));
+  const auto run = Result::of(pieces, *source.scales.at(row, group), *source.biases.at(row, group));
+  if constexpr (Count < 8) {
+    return run.from(first % 8);
+  } else {
+    return run;
+  }
 }
 
 // Decodes Count weights from `first` of a line into threadgroup memory. `top` is near(), if the
