@@ -17,7 +17,7 @@ _SIMDGROUPS, _MAX_SIMDGROUPS = 4, 8
 _MAX_BYTES = 32 * 1024
 # The words that a lane holds from block to block, so that 128 registers leave room to work.
 _MAX_SUMS = 32
-_MAX_DECODING_WORDS = 40
+_MAX_DECODING_WORDS = 32
 
 _MAX_DECODED_QUERIES = 8
 _MAX_FLASH_DIM = 256
@@ -75,7 +75,7 @@ def _decode_tile(problem: Attention) -> Tile:
     wanted = ceil_div(problem.queries * problem.group, _STRIP)
     strips = min(power_of_two_from(wanted), _MAX_SIMDGROUPS // wn)
     teams = max(strips, _SIMDGROUPS // wn)
-    return Tile(_STRIP * strips, _STRIP * teams // strips, 64, teams, wn)
+    return Tile(_STRIP * strips, _STRIP * teams // strips, 64 if strips == 1 else 32, teams, wn)
 
 
 def _flash_tile(problem: Attention) -> Tile | None:
@@ -85,8 +85,8 @@ def _flash_tile(problem: Attention) -> Tile | None:
         "keys": problem.dim + problem.value_dim,
     }[problem.goal]
     sums = ceil_div(max(summed, problem.dim), 4)
-    # dK and dV come with both matrices of weights, and each query's statistics.
-    budget = _MAX_SUMS // 2 if problem.goal == "keys" else _MAX_SUMS
+    # dK and dV come with more weights and statistics, and float32 operands take twice the room.
+    budget = _MAX_SUMS if problem.half and problem.goal != "keys" else _MAX_SUMS // 2
     wn = next((wn for wn in _WIDTHS if sums <= budget * wn), _WIDTHS[-1])
     most = _MAX_SIMDGROUPS // wn
     if problem.is_quantized and problem.queries > _STRIP * _SIMDGROUPS:

@@ -23,8 +23,8 @@ MAX_EXTENT = 2**31 - 2**24
 MAX_HOPPER_BATCH_AXES = 7
 METAL_BUFFERS = 31
 _MAX_TENSOR_STRIDE = 65535  # as in nax/tile_loop.h
-# Float32 sums for each thread that a table's tile may hold: what MLX's own kernels do on Metal.
-_ACCUMULATORS: dict[Layer, int] = {"steel": 64, "nax": 32, "hopper": 128}
+# Float32 sums for each thread that a table's tile may hold.
+_ACCUMULATORS: dict[Layer, int] = {"steel": 32, "nax": 32, "hopper": 128}
 
 
 class Splitting(NamedTuple):
@@ -222,7 +222,8 @@ def _metal(problem: Gemm, chip: Chip, layer: Layer) -> list[Plan]:
         table = tables.QUANTIZED_NAX if layer == "nax" else tables.QUANTIZED_STEEL
         firsts: dict[Loop, Row] = {}
         for row in _rows(table, layer, problem, chip):
-            firsts.setdefault(row.loop, row)
+            if row.splits or _parts(problem, chip, row, splitting) == 1:
+                firsts.setdefault(row.loop, row)
         return [
             _plan(problem, chip, layer, row, _parts(problem, chip, row, splitting))
             for row in firsts.values()

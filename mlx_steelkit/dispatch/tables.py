@@ -1,12 +1,12 @@
 """The tile tables: chip class and shape to BM/BN/BK/WM/WN. The first row that matches wins,
 unless its tile is too large for a mask's blocks or for a second set of sums.
 
-No Metal row has been timed. The large tiles are the ones that MLX picks on each class of chip,
-and no tile holds more accumulators per lane or threadgroup memory than MLX's do.
+No row has been timed on a Mac. The `steel` rows come from the profiler and from `bench.metal`, and
+their tiles are as large as fit 128 registers, which float32 and gating make smaller.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 from mlx_steelkit.dispatch.chips import Chip, Size
 from mlx_steelkit.dispatch.plan import Layer, Loop, Tile
@@ -28,7 +28,8 @@ class Row:
     max_rows: int | None = None
     max_cols: int | None = None
     max_outputs: int | None = None
-    min_bits: int = 0  # of a quantized weight
+    bits: tuple[int, ...] | None = None  # of a weight's codes, or 0 for a dense one
+    splits: bool = True  # or else it gives way to a smaller tile, where K would be split
     narrow: bool = False  # only for masks and gated products, which the other rows may not fit
 
     def matches(self, problem: Gemm, chip: Chip) -> bool:
@@ -43,7 +44,7 @@ class Row:
             and self.weight in (None, problem.weight)
             and self.gated in (None, problem.gated)
             and self.sorted in (None, bool(problem.sorting))
-            and self.min_bits <= (problem.format.bits if problem.format else 0)
+            and (self.bits is None or (problem.format.bits if problem.format else 0) in self.bits)
             and (problem.gated or isinstance(problem.wiring, Masking) or not self.narrow)
             and all(limit is None or value <= limit for value, limit in limits)
         )
@@ -52,6 +53,8 @@ class Row:
 _SMALL: tuple[Size, ...] = ("phone", "base")
 _ULTRA: tuple[Size, ...] = ("ultra",)
 _LARGE = 2**20
+# No code of these widths straddles two words, so they take fewer registers.
+_EVEN_BITS = (1, 2, 4, 8)
 
 # A matrix-vector tile's bk is what a simdgroup takes of a line in one step.
 METAL_GEMV = (
@@ -67,14 +70,18 @@ METAL_GEMV = (
 
 # For weights, dense or quantized. A tile is one simdgroup's sums, and wn of them share out its K.
 # Where there are few columns, more of them do.
-STEEL_FRAGMENTS = tuple(
-    Row(f"up to {bm} rows{few}", Tile(bm, bn, bk, 1, wn), "fragments", max_rows=bm, **conditions)
-    for bm, bk in ((8, 128), (8, 64), (16, 64), (32, 32))
-    for few, bn, wn, conditions in (
-        (", gated", 8, 4, dict[str, Any](gated=True)),
-        (", few columns", 16, 8, {"gated": False, "max_cols": 8192}),
-        ("", 16, 4, {"gated": False}),
-    )
+_fragments = partial(Row, loop="fragments", gated=False)
+_tall = partial(_fragments, max_rows=32, half=True, bits=(0, *_EVEN_BITS))
+STEEL_FRAGMENTS = (
+    _fragments("up to 8 rows, gated", Tile(8, 8, 64, 1, 4), max_rows=8, gated=True),
+    _fragments("up to 16 rows, gated", Tile(16, 8, 64, 1, 4), max_rows=16, gated=True),
+    _fragments("up to 8 rows, few columns", Tile(8, 16, 64, 1, 8), max_rows=8, max_cols=8192),
+    _fragments("up to 8 rows of codes", Tile(8, 16, 128, 1, 4), max_rows=8, half=True, bits=(2, 4)),
+    _fragments("up to 8 rows", Tile(8, 16, 64, 1, 4), max_rows=8),
+    _fragments("up to 16 rows, few columns", Tile(16, 16, 64, 1, 8), max_rows=16, max_cols=8192),
+    _fragments("up to 16 rows", Tile(16, 16, 64, 1, 4), max_rows=16),
+    _tall("up to 32 rows, few columns", Tile(32, 16, 32, 1, 8), max_cols=8192),
+    _tall("up to 32 rows", Tile(32, 16, 32, 1, 4)),
 )
 
 NAX_THIN = (
@@ -85,12 +92,12 @@ NAX_THIN = (
 STEEL = (
     Row("up to 16 rows", Tile(16, 32, 32, 1, 2), max_rows=16),
     Row("up to 16 columns", Tile(32, 16, 32, 2, 1), max_cols=16),
+    Row("up to 32 rows, gated", Tile(32, 32, 16, 1, 2), gated=True, max_rows=32),
+    Row("two sums for each result", Tile(64, 32, 16, 2, 2), gated=True),
     Row("up to 32 rows", Tile(32, 64, 16, 1, 2), max_rows=32),
     Row("up to 32 columns", Tile(64, 32, 32, 2, 2), max_cols=32),
     Row("a weight on a small chip", Tile(64, 32, 32, 2, 2), sizes=_SMALL, weight=True),
-    Row("16-bit on a small chip", Tile(64, 64, 16, 1, 2), sizes=_SMALL, half=True),
     Row("small for an Ultra", Tile(64, 32, 32, 2, 2), sizes=_ULTRA, max_outputs=_LARGE - 1),
-    Row("16-bit on an Ultra", Tile(64, 64, 16, 1, 2), sizes=_ULTRA, half=True),
     Row("the default tile", Tile(64, 64, 16, 2, 2)),
     Row("a mask's small block", Tile(32, 32, 16, 2, 2), narrow=True),
 )
@@ -150,35 +157,32 @@ HOPPER = (
 )
 
 # Quantized weights. Up to 32 rows are one tile high, so that each weight is read once.
+_gemv = partial(Row, loop="gemv", weight=True)
 QUANTIZED_GEMV = (
-    Row(
-        "one row, few columns",
-        Tile(1, 8, 1024, 1, 4),
-        "gemv",
-        weight=True,
-        max_outputs=1024,
-        max_rows=1,
-    ),
-    Row(
-        "one row of wide codes", Tile(1, 8, 512, 1, 2), "gemv", weight=True, max_rows=1, min_bits=8
-    ),
-    Row("one row", Tile(1, 8, 1024, 1, 2), "gemv", weight=True, max_rows=1),
-    Row("two rows", Tile(2, 8, 512, 1, 2), "gemv", weight=True, max_rows=2),
-    Row("up to 4 rows", Tile(4, 8, 256, 1, 2), "gemv", weight=True, max_rows=4),
+    _gemv("one row, gated", Tile(1, 8, 1024, 1, 4), max_rows=1, gated=True),
+    _gemv("one row, few columns", Tile(1, 8, 1024, 1, 4), max_rows=1, max_outputs=1024),
+    _gemv("one row of wide codes", Tile(1, 8, 512, 1, 2), max_rows=1, bits=(8,)),
+    _gemv("one row", Tile(1, 8, 1024, 1, 2), max_rows=1),
+    _gemv("two rows, gated", Tile(2, 8, 512, 1, 4), max_rows=2, gated=True),
+    _gemv("two rows", Tile(2, 8, 512, 1, 2), max_rows=2),
+    _gemv("up to 4 rows, gated", Tile(4, 8, 256, 1, 4), max_rows=4, gated=True),
+    _gemv("up to 4 rows", Tile(4, 8, 256, 1, 2), max_rows=4),
 )
 
 # Groups that run along N are up to 128 columns wide.
+_wide = partial(Row, half=True, gated=False)
 QUANTIZED_STEEL = (
     Row("up to 8 rows", Tile(8, 64, 32, 1, 2), weight=True, max_rows=8),
+    Row("up to 16 rows, gated", Tile(16, 32, 32, 1, 2), gated=True, max_rows=16),
     Row("up to 16 rows", Tile(16, 64, 32, 1, 2), weight=True, max_rows=16),
+    Row("up to 32 rows, gated", Tile(32, 32, 32, 2, 2), gated=True, max_rows=32),
     Row("up to 32 rows", Tile(32, 64, 32, 2, 2), weight=True, max_rows=32),
     Row("up to 8 rows, groups along N", Tile(8, 128, 16, 1, 4), weight=False, max_rows=8),
-    Row("up to 32 rows, groups along N", Tile(32, 128, 16, 1, 4), weight=False, max_rows=32),
-    Row(
-        "sorted experts", Tile(32, 128, 32, 1, 4), half=True, weight=True, gated=False, sorted=True
-    ),
-    Row("16-bit activations", Tile(64, 64, 32, 2, 2), half=True, gated=False),
-    Row("wide or gated activations", Tile(64, 32, 32, 2, 2)),
+    Row("up to 32 rows, groups along N", Tile(32, 128, 16, 2, 4), weight=False, max_rows=32),
+    _wide("sorted experts", Tile(32, 64, 32, 1, 2), weight=True, sorted=True, bits=_EVEN_BITS),
+    _wide("16-bit activations", Tile(64, 64, 32, 2, 2), sorted=False, splits=False),
+    Row("gated float32", Tile(32, 32, 32, 2, 2), half=False, gated=True),
+    Row("the default tile", Tile(64, 32, 32, 2, 2)),
 )
 
 # A gated product decodes two blocks, each half as deep.
