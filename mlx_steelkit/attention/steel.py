@@ -86,7 +86,9 @@ def _flash_tile(problem: Attention) -> Tile | None:
     }[problem.goal]
     sums = ceil_div(max(summed, problem.dim), 4)
     # dK and dV come with more weights and statistics, and float32 operands take twice the room.
-    budget = _MAX_SUMS if problem.half and problem.goal != "keys" else _MAX_SUMS // 2
+    budget = _MAX_SUMS // (2 if problem.goal == "keys" else 1)
+    if not problem.half:
+        budget = _MAX_SUMS // (2 if problem.goal == "result" else 4)
     wn = next((wn for wn in _WIDTHS if sums <= budget * wn), _WIDTHS[-1])
     most = _MAX_SIMDGROUPS // wn
     if problem.is_quantized and problem.queries > _STRIP * _SIMDGROUPS:

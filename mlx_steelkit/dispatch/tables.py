@@ -53,8 +53,6 @@ class Row:
 _SMALL: tuple[Size, ...] = ("phone", "base")
 _ULTRA: tuple[Size, ...] = ("ultra",)
 _LARGE = 2**20
-# No code of these widths straddles two words, so they take fewer registers.
-_EVEN_BITS = (1, 2, 4, 8)
 
 # A matrix-vector tile's bk is what a simdgroup takes of a line in one step.
 METAL_GEMV = (
@@ -71,7 +69,8 @@ METAL_GEMV = (
 # For weights, dense or quantized. A tile is one simdgroup's sums, and wn of them share out its K.
 # Where there are few columns, more of them do.
 _fragments = partial(Row, loop="fragments", gated=False)
-_tall = partial(_fragments, max_rows=32, half=True, bits=(0, *_EVEN_BITS))
+# Codes that straddle words take more registers than 32 rows leave.
+_tall = partial(_fragments, max_rows=32, half=True, bits=(0, 1, 2, 4, 8))
 STEEL_FRAGMENTS = (
     _fragments("up to 8 rows, gated", Tile(8, 8, 64, 1, 4), max_rows=8, gated=True),
     _fragments("up to 16 rows, gated", Tile(16, 8, 64, 1, 4), max_rows=16, gated=True),
@@ -92,7 +91,8 @@ NAX_THIN = (
 STEEL = (
     Row("up to 16 rows", Tile(16, 32, 32, 1, 2), max_rows=16),
     Row("up to 16 columns", Tile(32, 16, 32, 2, 1), max_cols=16),
-    Row("up to 32 rows, gated", Tile(32, 32, 16, 1, 2), gated=True, max_rows=32),
+    Row("up to 32 rows, gated", Tile(32, 32, 16, 2, 2), gated=True, max_rows=32),
+    Row("gated float32", Tile(32, 32, 16, 2, 2), gated=True, half=False),
     Row("two sums for each result", Tile(64, 32, 16, 2, 2), gated=True),
     Row("up to 32 rows", Tile(32, 64, 16, 1, 2), max_rows=32),
     Row("up to 32 columns", Tile(64, 32, 32, 2, 2), max_cols=32),
@@ -179,7 +179,7 @@ QUANTIZED_STEEL = (
     Row("up to 32 rows", Tile(32, 64, 32, 2, 2), weight=True, max_rows=32),
     Row("up to 8 rows, groups along N", Tile(8, 128, 16, 1, 4), weight=False, max_rows=8),
     Row("up to 32 rows, groups along N", Tile(32, 128, 16, 2, 4), weight=False, max_rows=32),
-    _wide("sorted experts", Tile(32, 64, 32, 1, 2), weight=True, sorted=True, bits=_EVEN_BITS),
+    _wide("sorted experts", Tile(32, 64, 32, 1, 2), weight=True, sorted=True, bits=(1, 2, 4)),
     _wide("16-bit activations", Tile(64, 64, 32, 2, 2), sorted=False, splits=False),
     Row("gated float32", Tile(32, 32, 32, 2, 2), half=False, gated=True),
     Row("the default tile", Tile(64, 32, 32, 2, 2)),
