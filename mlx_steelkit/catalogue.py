@@ -40,8 +40,8 @@ def dense_forms(schedule: Schedule, dtype: str) -> tuple[Gemm, Gemm, Gemm]:
         ragged = Gemm("addmm", bm + 3, bn + 3, bk + 3, dtype, (2,), addend="full", scaled=True)
         return whole, ragged, Gemm("matmul", bm + 3, bn + 3, 3 * bk + 3, dtype)
     tail = 3 if planner.suits(dataclasses.replace(whole, k=bk + 3), schedule) else 0
-    ragged = dataclasses.replace(whole, m=bm + 3, n=bn + 3, k=bk + tail, batch=(2,))
-    return whole, ragged, Gemm("linear", bm + 3, bn + 3, 3 * bk + tail, dtype, weight=True)
+    ragged = Gemm("linear", bm + 3, bn + 3, bk + tail, dtype, (2,), weight=True)
+    return whole, ragged, dataclasses.replace(ragged, k=3 * bk + tail, batch=())
 
 
 def every_quantized_row(chip: Chip) -> list[Plan]:

@@ -285,10 +285,15 @@ def test_gemm_step_is_one_batch(product, cpu, monkeypatch):
     target = toolchain.Target(cpu, "linux")
     code = build._batched(build.lower(*programs[0], False, target)[0], target)
     blocks = map("\n".join, accumulators.split_blocks(code.splitlines()).values())
-    (step,) = (block for block in blocks if "call i64 @__sim_multiply(" in block)
-    # A simdgroup has 4x4 sums, and a step has 2 x 4 fragments of each of A and B.
-    assert re.findall(r"call i64 @__sim_multiply\(.*, i32 (\d+)\)", step) == ["32"]
-    assert len(re.findall(r"store .*, ptr %sim\.slot", step)) == 16
+    steps = [
+        (products, len(re.findall(r"store .*, ptr %sim\.slot", block)))
+        for block in blocks
+        if (products := re.findall(r"call i64 @__sim_multiply\(.*, i32 (\d+)\)", block))
+    ]
+    # A simdgroup has 4x4 sums, and a step has 2 x 4 fragments of each of A and B. The kit's second
+    # copy of the loop, for other strides, has half the rows.
+    strided = [(["16"], 12)] if product is simulator.kit else []
+    assert sorted(steps) == [*strided, (["32"], 16)]
 
 
 def test_matrix_lane_layout():
