@@ -36,12 +36,11 @@ def dense_forms(schedule: Schedule, dtype: str) -> tuple[Gemm, Gemm, Gemm]:
     """Whole, ragged and deep problems that the schedule takes."""
     bm, bn, bk = schedule.tile[:3]
     whole = Gemm("linear", bm, bn, bk, dtype, weight=True, addend="column")
-    if not tile_rules.shares_out_k(schedule):
-        ragged = Gemm("addmm", bm + 3, bn + 3, bk + 3, dtype, (2,), addend="full", scaled=True)
-        return whole, ragged, Gemm("matmul", bm + 3, bn + 3, 3 * bk + 3, dtype)
+    weight = tile_rules.shares_out_k(schedule)
     tail = 3 if planner.suits(dataclasses.replace(whole, k=bk + 3), schedule) else 0
-    ragged = Gemm("linear", bm + 3, bn + 3, bk + tail, dtype, (2,), weight=True)
-    return whole, ragged, dataclasses.replace(ragged, k=3 * bk + tail, batch=())
+    m, n = bm + 3, bn + 3
+    ragged = Gemm("addmm", m, n, bk + tail, dtype, (2,), weight=weight, addend="full", scaled=True)
+    return whole, ragged, Gemm("matmul", m, n, 3 * bk + tail, dtype, weight=weight)
 
 
 def every_quantized_row(chip: Chip) -> list[Plan]:

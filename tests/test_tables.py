@@ -87,7 +87,7 @@ def sides_of_thresholds(chip, problem, axis, limit):
 SWEEPS = [
     ("m", (0, 70, 24), 80),
     ("n", (70, 0, 24), 80),
-    ("n", (1, 0, 24), 1100),
+    ("n", (5, 0, 32), 8200),
     ("k", (33, 33, 0), 2100),
     ("k", (1, 9, 0), 33000),
     ("m", (0, 20, 300), 310),
@@ -115,14 +115,19 @@ def test_both_sides_of_every_nax_threshold(target, axis, sizes, limit):
     assert_both_sides(target, axis, sizes, limit)
 
 
-def assert_both_sides(target, axis, sizes, limit):
-    problem = Gemm("linear", *sizes, "bfloat16", weight=True)
+@on("m3-max")
+def test_both_sides_of_a_short_rows_threshold(target):
+    assert_both_sides(target, "n", (1, 0, 24), 1100, weight=False)
+
+
+def assert_both_sides(target, axis, sizes, limit, weight=True):
+    problem = Gemm("linear" if weight else "matmul", *sizes, "bfloat16", weight=weight)
     sides = sides_of_thresholds(target.chip, problem, axis, limit)
     assert sides or target.chip.is_hopper
     for each in sides:
         x, w = normal((each.m, each.k), mx.bfloat16), normal((each.n, each.k), mx.bfloat16, 1)
         with target.kit() as plans:
-            assert_product(sk.linear(x, w), x, w.T)
+            assert_product(sk.linear(x, w) if weight else sk.matmul(x, w.T), x, w.T)
         assert plans == planner.plans(each, target.chip)[:1]
 
 
