@@ -91,14 +91,14 @@ def launch(
 
     Sizes arrive in a buffer, as they do in MLX, so the compiler cannot fold them.
     """
-    inputs, outputs, spelled, packed = [], [], [], b""
+    inputs, outputs, spelled, packed = list[mx.array](), list[Output](), [], b""
     for argument in arguments:
         if isinstance(argument, int | float):
             is_int = isinstance(argument, int)
             argument = Constant("int" if is_int else "float", "fi"[is_int], [argument], True)
         if isinstance(argument, mx.array):
             spelled.append(f"input{len(inputs)}")
-            inputs.append(argument)
+            inputs.append(in_device(argument) if argument.size < DEVICE_INPUT_SIZE else argument)
         elif isinstance(argument, Output):
             spelled.append(f"output{len(outputs)}")
             outputs.append(argument)
@@ -111,7 +111,7 @@ def launch(
     name, body = function.partition("<")[0], f"{function}({', '.join(spelled)});"
     return kernel(name, header, body, len(inputs), len(outputs)).launch(
         run,
-        inputs=[*inputs, Bytes(mx.array(memoryview(packed).cast("q")))],
+        inputs=[*inputs, Bytes(mx.array(memoryview(packed).cast("q").tolist(), mx.int64))],
         template=[("T", dtype)],
         output_shapes=[output.shape for output in outputs],
         output_dtypes=[output.dtype for output in outputs],
