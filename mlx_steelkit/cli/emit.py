@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
 
 def _emit_all(folder: Path, chip: Chip, terminal: Terminal) -> Report:
     folder.mkdir(parents=True, exist_ok=True)
-    files = []
+    files: list[Path] = []
     for plan in catalogue.every_kernel(chip):
         op = "_".join((plan.op, *problems.extras(plan.problem)))
         tile = str(plan.tile).replace("/", "-")
@@ -57,6 +57,8 @@ def _emit_all(folder: Path, chip: Chip, terminal: Terminal) -> Report:
             name += f"-{problem.dim}x{problem.value_dim}"
         format = problem.key_format if isinstance(problem, Attention) else problem.format
         name += f"-{format}" if format else ""
+        if any(file.stem == name for file in files):  # a wiring's example can match a table row
+            name = f"{len(files)}-{name}"
         files.append(folder / f"{name}.{'cu' if chip.is_hopper else 'metal'}")
         files[-1].write_text(f"// {plan}\n{plan.source}")
     terminal.say(f"wrote {len(files)} files to {folder}")
