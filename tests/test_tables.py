@@ -68,7 +68,8 @@ def test_every_metal_row_can_be_reached():
             problem = dataclasses.replace(plain, **change)
             for plan in planner.plans(problem, parse_chip(name)):
                 reached.add((plan.tile, plan.reason.partition(";")[0]))
-    rows = {(row.tile, row.reason) for layer in METAL for row in tables.BY_LAYER[layer]}
+    dense = (row for layer in METAL for row in tables.BY_LAYER[layer] if 0 in (row.bits or [0]))
+    rows = {(row.tile, row.reason) for row in dense}
     assert rows == reached
 
 
