@@ -98,6 +98,7 @@ def _flash_tile(problem: Attention) -> Tile | None:
 
     # The registers that the sums leave go to scores.
     longest = 32 if 2 * sums <= budget * wn else 16
+    longest = longest if problem.half or problem.goal == "result" else 8
     step = 32 if problem.goal == "result" else 16
     tiles = (Tile(_STRIP * strips, bn, step, strips, wn) for bn in (32, 16, 8) if bn <= longest)
     return next((tile for tile in tiles if _bytes(problem, tile) <= _MAX_BYTES), None)

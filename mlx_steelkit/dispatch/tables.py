@@ -29,6 +29,7 @@ class Row:
     max_cols: int | None = None
     max_outputs: int | None = None
     bits: tuple[int, ...] | None = None  # of a weight's codes, or 0 for a dense one
+    whole_cols: bool = False  # only where the tile divides N
     splits: bool = True  # or else it gives way to a smaller tile, where K would be split
     narrow: bool = False  # only for masks and gated products, which the other rows may not fit
 
@@ -43,6 +44,7 @@ class Row:
             and self.half in (None, problem.half)
             and self.weight in (None, problem.weight)
             and self.gated in (None, problem.gated)
+            and not (self.whole_cols and problem.n % self.tile.bn)
             and self.sorted in (None, bool(problem.sorting))
             and (self.bits is None or (problem.format.bits if problem.format else 0) in self.bits)
             and (problem.gated or isinstance(problem.wiring, Masking) or not self.narrow)
@@ -170,7 +172,7 @@ QUANTIZED_GEMV = (
 )
 
 # Groups that run along N are up to 128 columns wide.
-_wide = partial(Row, half=True, gated=False)
+_experts = partial(Row, half=True, weight=True, gated=False, sorted=True)
 QUANTIZED_STEEL = (
     Row("up to 8 rows", Tile(8, 64, 32, 1, 2), weight=True, max_rows=8),
     Row("up to 16 rows, gated", Tile(16, 32, 32, 1, 2), gated=True, max_rows=16),
@@ -179,8 +181,8 @@ QUANTIZED_STEEL = (
     Row("up to 32 rows", Tile(32, 64, 32, 2, 2), weight=True, max_rows=32),
     Row("up to 8 rows, groups along N", Tile(8, 128, 16, 1, 4), weight=False, max_rows=8),
     Row("up to 32 rows, groups along N", Tile(32, 128, 16, 2, 4), weight=False, max_rows=32),
-    _wide("sorted experts", Tile(32, 64, 32, 1, 2), weight=True, sorted=True, bits=(1, 2, 4)),
-    _wide("16-bit activations", Tile(64, 64, 32, 2, 2), sorted=False, splits=False),
+    _experts("sorted experts", Tile(32, 64, 32, 1, 2), bits=(2, 4), whole_cols=True),
+    Row("16-bit", Tile(64, 64, 32, 2, 2), half=True, gated=False, sorted=False, splits=False),
     Row("gated float32", Tile(32, 32, 32, 2, 2), half=False, gated=True),
     Row("the default tile", Tile(64, 32, 32, 2, 2)),
 )
