@@ -4,10 +4,16 @@ import importlib
 
 import mlx.core as mx
 import mlx.nn as nn
+import mlx_lm
+import pytest
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.cache import KVCache
 
 from harness import normal
+
+needs_known_release = pytest.mark.skipif(
+    not mlx_lm.__version__.startswith("0.32."), reason="the kit's own attention is for mlx-lm 0.32"
+)
 
 WINDOW = 8
 _SHARED = {

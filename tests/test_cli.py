@@ -221,8 +221,8 @@ def test_doctor_checks_every_family(steelkit):
     }
     products = [check for check in report["checks"] if "attention" not in check["op"]]
     quantized = [check for check in products if len(check["problem"].split("float")[1]) > 2]
-    assert {check["loop"] for check in quantized} == {"gemv", "staged"}
-    assert len({check["problem"].split()[-1] for check in quantized}) == 4
+    assert {check["loop"] for check in quantized} == {"gemv", "fragments", "staged"}
+    assert len({check["problem"].split()[-1] for check in quantized}) == 5
     assert ["lora"] in [check["extras"] for check in quantized]
 
 

@@ -6,7 +6,15 @@ import importlib
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from language_models import Logged, build, distance, in_steps, log_children, tokens
+from language_models import (
+    Logged,
+    build,
+    distance,
+    in_steps,
+    log_children,
+    needs_known_release,
+    tokens,
+)
 from mlx_lm.generate import generate_step
 from mlx_lm.models import base, llama
 from mlx_lm.models import cache as caches
@@ -128,6 +136,7 @@ def test_the_quantized_helper_still_scales_its_callers_queries():
     assert attended(simulation) and mx.array_equal(kept[0][0], kept[0][1] * layer.scale)
 
 
+@needs_known_release
 @pytest.mark.parametrize("has_cache", [True, False])
 @pytest.mark.parametrize("name", ["gemma2", "deepseek_v3", "glm4_moe_lite", "kimi_linear"])
 def test_new_code_uses_its_children_and_its_cache_in_the_originals_order(name, has_cache):
@@ -180,6 +189,7 @@ class Rounded(caches.KVCache):
         return super().update_and_fetch(*arrays)
 
 
+@needs_known_release
 @pytest.mark.parametrize("name", ["gpt_oss", "glm4_moe_lite", "kimi_linear"])
 def test_generating_with_a_4_bit_cache(name):
     def last_scores(model, kind):

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from language_models import build, tokens
+from language_models import build, needs_known_release, tokens
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_steelkit as sk
@@ -70,6 +70,7 @@ class Scan(nn.Module):
         return mx.stack(states)
 
 
+@needs_known_release
 def test_untouched_attention_and_recurrences_are_listed():
     model = nn.Sequential(ByHand(), Indirect(), Scan(), nn.LSTM(8, 8), nn.RMSNorm(8))
     reasons = list(sk.patch(model).skipped.values())
