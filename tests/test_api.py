@@ -124,7 +124,7 @@ def test_explain_lists_each_call_and_launches_nothing():
 def test_sizes_are_not_compiled_in():
     w = ones(512, 64)
     plans = [sk.explain(sk.linear, ones(m, 64), w, chip="m3-max")[0] for m in range(1, 700)]
-    assert len({plan.source for plan in plans}) <= 8
+    assert len({plan.source for plan in plans}) <= 11  # few rows have tiles of their own
 
 
 @on("m3-max")

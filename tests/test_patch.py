@@ -75,11 +75,11 @@ def test_a_patched_layer_runs_a_kit_kernel(target):
 @on("m3-max")
 @pytest.mark.parametrize(("mode", "name"), [("affine", "affine4g64"), ("mxfp4", "mxfp4")])
 def test_patched_quantized_layers_run_kit_kernels(target, mode, name):
-    model, x = nn.Sequential(nn.Linear(64, 24), nn.Embedding(24, 64)), normal((9, 64), mx.bfloat16)
+    model, x = nn.Sequential(nn.Linear(64, 24), nn.Embedding(24, 64)), normal((40, 64), mx.bfloat16)
     model.set_dtype(mx.bfloat16)
     nn.quantize(model, mode=mode)
     layer, embedding = model.layers
-    # A kernel decodes in float32, and rounds once.
+    # For this many rows, a kernel decodes each weight in float32 and rounds it once.
     wide = copy.deepcopy(model)
     wide.set_dtype(mx.float32)
     weight, table = (

@@ -132,12 +132,15 @@ def test_attributes_in_partial_threadgroups():
         "threads_per_simdgroup": 32,
     }
     assert expected.keys() == ATTRIBUTES.keys()
-    source = "if (any(thread_position_in_grid != uint3(20, 6, 1))) return;\n" + "".join(
-        f"((device packed_uint3*)out)[{row}] = uint3({name});" for row, name in enumerate(expected)
-    )
-    out = elementwise(source, mx.zeros((20, 3), mx.uint32), grid=(21, 7, 2), threadgroup=(16, 4, 3))
-    for got, (name, value) in zip(out.tolist(), expected.items(), strict=True):
-        assert got == np.broadcast_to(value, 3).tolist(), name
+    for left_out in ("thread_execution_width", "threads_per_simdgroup"):  # no kernel has both
+        names = [name for name in expected if name != left_out]
+        source = "if (any(thread_position_in_grid != uint3(20, 6, 1))) return;\n" + "".join(
+            f"((device packed_uint3*)out)[{row}] = uint3({name});" for row, name in enumerate(names)
+        )
+        zeros = mx.zeros((19, 3), mx.uint32)
+        out = elementwise(source, zeros, grid=(21, 7, 2), threadgroup=(16, 4, 3))
+        for got, name in zip(out.tolist(), names, strict=True):
+            assert got == np.broadcast_to(expected[name], 3).tolist(), name
 
 
 def test_a_gradient_is_refused_or_the_authors():
