@@ -25,8 +25,6 @@ _CALLS = 9
 _FLUSH_BYTES = 2**28
 # A bfloat16 result is within 2^-9. Weights, partial sums and probabilities may be rounded too.
 _TOLERANCE = 2**-5
-# Gradients subtract a sum over the rounded result from a number of nearly the same size.
-_GRADIENT_TOLERANCE = 2**-4
 
 
 def hardware() -> str:
@@ -97,7 +95,7 @@ class _Side:
             "name": self.side["name"],
             "microseconds": math.fsum(each["microseconds"] for each in launches),
             "error": error,
-            "right": error <= (_GRADIENT_TOLERANCE if self.side["untimed"] else _TOLERANCE),
+            "right": error <= _TOLERANCE,
             "launches": launches,
         }
 

@@ -94,7 +94,13 @@ def _attention(problem: Data, operands: Operands) -> list[torch.Tensor]:
     queries, keys = (torch.arange(x.shape[2], device="cuda") for x in (q, k))
     ahead = keys - queries[:, None] - (len(keys) - len(queries))
     hidden = (ahead > 0) & problem["causal"] | (ahead.abs() >= (problem["window"] or math.inf))
-    result = (scores.masked_fill(hidden, -math.inf).softmax(-1) @ v[:, :, None]).flatten(1, 2)
+    scores = scores.masked_fill(hidden, -math.inf)
+    result = (scores.softmax(-1) @ v[:, :, None]).flatten(1, 2)
     if problem["goal"] == "result":
         return [result.detach()]
-    return list(torch.autograd.grad(result, (q, k, v), operands["cotangent"].float()))
+    # A flash backward pass takes sum(cotangent * result) from the rounded result. The difference
+    # acts as a cotangent of the log-sum-exp.
+    cotangent, rounded = operands["cotangent"].float(), result.detach().to(operands["q"].dtype)
+    drift = (cotangent * (result.detach() - rounded.float())).sum(-1)
+    outputs = (result, scores.logsumexp(-1).flatten(1, 2))
+    return list(torch.autograd.grad(outputs, (q, k, v), (cotangent, drift)))
