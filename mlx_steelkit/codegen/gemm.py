@@ -104,6 +104,8 @@ def _product(variant: Variant) -> KernelSource:
         # Left alone, the compiler spends the registers that more warps could hide latency with.
         warps = 28 if tile.bn == 16 and tile.wn <= 4 and not form.gated else 16
         return draft.finish(threads, resident=max(1, warps // tile.wn))
+    if variant.is_cuda and variant.loop == "gemv" and tile.bn < tile.bm:
+        return draft.finish(threads, resident=2)  # left alone, it spills to fit more
     return draft.finish(threads)
 
 
