@@ -29,6 +29,7 @@ class Row:
     max_cols: int | None = None
     max_outputs: int | None = None
     bits: tuple[int, ...] | None = None  # of a weight's codes, or 0 for a dense one
+    min_group: int = 0  # of a quantized weight
     whole_cols: bool = False  # only where the tile divides N
     splits: bool = True  # or else it gives way to a smaller tile, where K would be split
     narrow: bool = False  # only for masks and gated products, which the other rows may not fit
@@ -45,6 +46,7 @@ class Row:
             and self.weight in (None, problem.weight)
             and self.gated in (None, problem.gated)
             and not (self.whole_cols and problem.n % self.tile.bn)
+            and (problem.format is None or problem.format.group >= self.min_group)
             and self.sorted in (None, bool(problem.sorting))
             and (self.bits is None or (problem.format.bits if problem.format else 0) in self.bits)
             and (problem.gated or isinstance(problem.wiring, Masking) or not self.narrow)
@@ -71,8 +73,8 @@ METAL_GEMV = (
 # For weights, dense or quantized. A tile is one simdgroup's sums, and wn of them share out its K.
 # Where there are few columns, more of them do.
 _fragments = partial(Row, loop="fragments", gated=False)
-# Codes that straddle words take more registers than 32 rows leave.
-_tall = partial(_fragments, max_rows=32, half=True, bits=(0, 1, 2, 4, 8))
+# Codes that straddle words, and nvfp4's scales, take more registers than 32 rows leave.
+_tall = partial(_fragments, max_rows=32, half=True, bits=(0, 1, 2, 4, 8), min_group=32)
 STEEL_FRAGMENTS = (
     _fragments("up to 8 rows, gated", Tile(8, 8, 64, 1, 4), max_rows=8, gated=True),
     _fragments("up to 16 rows, gated", Tile(16, 8, 64, 1, 4), max_rows=16, gated=True),
@@ -233,8 +235,9 @@ QUANTIZED_BY_LAYER: dict[Layer, tuple[Row, ...]] = {
     "hopper": QUANTIZED_HOPPER_GEMV + QUANTIZED_HOPPER,
 }
 
+_DENSE_FRAGMENTS = tuple(row for row in STEEL_FRAGMENTS if row.bits is None or 0 in row.bits)
 BY_LAYER: dict[Layer, tuple[Row, ...]] = {
-    "steel": METAL_GEMV + STEEL_FRAGMENTS + STEEL_SPLIT_K + STEEL,
+    "steel": METAL_GEMV + _DENSE_FRAGMENTS + STEEL_SPLIT_K + STEEL,
     "nax": NAX_THIN + NAX_SPLIT_K + NAX,
     "hopper": HOPPER_GEMV + HOPPER_EXPERTS + HOPPER,
 }
