@@ -127,8 +127,8 @@ def test_every_small_float_as_element_and_as_scale(loop, format, dtype):
     target, rows, transpose = LOOPS[loop]
     w = lone_weights(format, transpose)
     values = w.values.sum(int(transpose))
-    if loop == "fragments" and format == NVFP4:  # it takes 32 steps or more
-        codes, scales = np.pad(w.codes, ((0, 0), (0, 16))), np.pad(w.scales, ((0, 0), (0, 1)))
+    if loop == "fragments" and format == NVFP4:  # it takes 64 steps or more
+        codes, scales = np.pad(w.codes, ((0, 0), (0, 48))), np.pad(w.scales, ((0, 0), (0, 3)))
         w = w._replace(codes=codes, scales=scales)
     x = np.ones((rows, w.codes.shape[int(transpose)]))
     result, expected = wide(decoded(loop, x, w, dtype)), rounded(np.tile(values, (rows, 1)), dtype)
