@@ -12,7 +12,7 @@ from mlx_lm.models.cache import KVCache
 from harness import normal
 
 needs_known_release = pytest.mark.skipif(
-    not mlx_lm.__version__.startswith("0.32."), reason="the kit's own attention is for mlx-lm 0.32"
+    not mlx_lm.__version__.startswith("0.32."), reason="needs mlx-lm 0.32"
 )
 
 WINDOW = 8

@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from language_models import distance
+from language_models import distance, needs_known_release
 from mlx_lm.models import activations
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchLinear
 from mlx_lm.tuner.lora import LoRALinear
@@ -286,6 +286,7 @@ def test_no_model_gets_anothers_activation():
         assert not mx.grad(lambda x: one(x).sum())(X).any()
 
 
+@needs_known_release
 def test_all_values_of_a_float_attribute_share_a_kernel():
     model, experts = (
         mlp(lambda m, h: nn.gelu(h) * m.gain),

@@ -12,7 +12,7 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from language_models import MODELS, WINDOW, build, distance, in_steps, tokens
+from language_models import MODELS, WINDOW, build, distance, in_steps, needs_known_release, tokens
 from mlx.utils import tree_flatten
 from mlx_lm.models import base
 from mlx_lm.models import cache as caches
@@ -43,6 +43,7 @@ def pair(target, name):
 
 @on("m3-max")
 @every_model
+@needs_known_release
 def test_logits_through_prefill_and_decoding(target, name):
     (stock, model, tolerance), text = pair(target, name), tokens(1, sum(STEPS))
     report = sk.patch(model)
@@ -98,6 +99,7 @@ def lora_gradients(model, text):
 
 @on("m3-max")
 @every_model
+@needs_known_release
 def test_lora_gradients(target, name):
     (stock, model, tolerance), text = pair(target, name), tokens(1, 36)
     sk.patch(model)
@@ -115,6 +117,7 @@ def test_lora_gradients(target, name):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
+@needs_known_release
 def test_a_padded_batch_agrees_with_each_sequence_alone(name):
     stock, model, text, padding = build(name), build(name), tokens(2, sum(STEPS)), [0, 6]
     sk.patch(model)
@@ -140,6 +143,7 @@ class Rounded(caches.KVCache):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
+@needs_known_release
 def test_a_quantized_cache(name):
     """Stock refuses one in all of these but the first."""
     stock, model, text = build(name), build(name), tokens(1, sum(STEPS))
@@ -230,6 +234,7 @@ def test_the_real_smollm2(bits):
     assert mx.array_equal(found.argmax(-1)[:, -1], expected.argmax(-1)[:, -1])
 
 
+@needs_known_release
 def test_two_ranks():
     script = Path(__file__).with_name("sharded_model.py")
     launch = [Path(sys.executable).with_name("mlx.launch"), "-n", "2", "--backend", "ring"]

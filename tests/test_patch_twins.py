@@ -12,7 +12,17 @@ import types
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from language_models import WINDOW, Hooked, Logged, build, described, distance, in_steps, tokens
+from language_models import (
+    WINDOW,
+    Hooked,
+    Logged,
+    build,
+    described,
+    distance,
+    in_steps,
+    needs_known_release,
+    tokens,
+)
 from mlx_lm.models import activations, base, switch_layers
 from mlx_lm.models import cache as caches
 from mlx_lm.tuner.dora import DoRALinear
@@ -227,6 +237,7 @@ def on_the_cpu():
 
 
 @pytest.mark.parametrize("seed", range(14))
+@needs_known_release
 def test_a_history_of_changes(seed, monkeypatch):
     with pytest.MonkeyPatch.context() as lasting:
         # Under "auto", modules repeat their last decision. Half of the seeds decide for the kit.
