@@ -28,7 +28,7 @@ import mlx.core as mx
 import mlx_steelkit as sk
 from bench import attention, fusions, gemm, held_out, models, quantized, race
 from mlx_steelkit.families import family_of
-from mlx_steelkit.ops.product import forget_plans
+from mlx_steelkit.families.gemm.product import forget_plans
 from mlx_steelkit.runtime import routing
 
 OPS = (*gemm.CASES, *fusions.CASES, *quantized.CASES, *attention.CASES)

@@ -16,7 +16,6 @@ from bench import cuda_peer, race
 from bench.attention_variants import HEADS, KV_HEADS, LENGTH, Variant, normal, shapes
 from bench.limits import Aim
 from bench.race import Function
-from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.context import current_route
 
 DIM, CACHE = 128, 32768
@@ -139,7 +138,7 @@ def quantized_decode(bits: int, target: float | None) -> race.Case:
 
 def compiled(function: Function) -> Function:
     """Once for each policy, which a compiled graph would not notice changing."""
-    for_route = functools.cache(lambda _: warm.compiled(function))
+    for_route = functools.cache(lambda _: compiled(function))
     return lambda *arrays: for_route(current_route())(*arrays)
 
 

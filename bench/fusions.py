@@ -13,7 +13,7 @@ import mlx_steelkit as sk
 from bench import cuda_peer, race
 from bench.limits import Aim
 from bench.race import random
-from mlx_steelkit.runtime.compare import count_wrong
+from mlx_steelkit.families.gemm.compare import count_wrong
 
 
 def _count_wrong(plan: sk.Plan, result: mx.array, *arrays: mx.array) -> int:

@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx_steelkit as sk
 from bench import cuda_peer, race
 from bench.limits import Aim
-from mlx_steelkit.runtime.compare import count_wrong
+from mlx_steelkit.families.gemm.compare import count_wrong
 
 
 def dense(m: int, n: int, k: int, layout: str, target: float | None) -> race.Case:

@@ -15,7 +15,7 @@ import mlx.nn as nn
 
 import mlx_steelkit as sk
 from bench.simulator import processor
-from mlx_steelkit.dispatch.chips import MLX_VERSION, local_chip, parse_chip
+from mlx_steelkit.core.chips import MLX_VERSION, local_chip, parse_chip
 from mlx_steelkit.runtime.context import Route, Session, routed
 
 ROUNDS, CALLS = 100, 100

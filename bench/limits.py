@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from mlx_steelkit.attention.problem import Attention
-from mlx_steelkit.runtime import trials
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.gemm import trials
 from mlx_steelkit.runtime.timing import in_turns
 
 # Dense 16-bit FLOPs and bytes in a microsecond, from the data sheets of the SXM cards.

@@ -15,9 +15,8 @@ import mlx_steelkit as sk
 from bench import race
 from bench.limits import Aim
 from bench.race import random
-from mlx_steelkit.dispatch.problem import Format
-from mlx_steelkit.runtime.compare import count_wrong
-from mlx_steelkit.runtime.decoding import dequantized
+from mlx_steelkit.core.quantized import Format, dequantized
+from mlx_steelkit.families.gemm.compare import count_wrong
 
 N, K = 14336, 4096
 FEW_ROWS = 64

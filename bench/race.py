@@ -17,7 +17,7 @@ import mlx.core as mx
 import mlx_steelkit as sk
 from bench import cuda_peer, limits
 from bench.limits import Aim
-from mlx_steelkit.dispatch.chips import MLX_VERSION, local_chip
+from mlx_steelkit.core.chips import MLX_VERSION, local_chip
 from mlx_steelkit.runtime.timing import in_turns
 
 ROUNDS = 24

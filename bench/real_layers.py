@@ -15,7 +15,7 @@ import mlx.nn as nn
 import numpy as np
 
 import mlx_steelkit as sk
-from mlx_steelkit.dispatch.chips import local_chip
+from mlx_steelkit.core.chips import local_chip
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = (0, 11, 29)

@@ -18,10 +18,10 @@ from pathlib import Path
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import Schedule
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.schedule import Schedule
+from mlx_steelkit.families.gemm.baselines import dense
 from mlx_steelkit.runtime.context import Route, Session, routed
-from mlx_steelkit.stock_kernels import dense
 
 ROUNDS = 15
 TILE = sk.Tile(64, 64, 16, 2, 2)

@@ -9,19 +9,25 @@ except ImportError as _error:
     ) from _error
 
 from mlx_steelkit import sim
-from mlx_steelkit.attention.flex.block_mask import BlockMask, and_masks, create_block_mask, or_masks
-from mlx_steelkit.custom import kernel
-from mlx_steelkit.dispatch.plan import Plan, Tile
-from mlx_steelkit.errors import FallbackWarning, UnsupportedError
+from mlx_steelkit.core.errors import FallbackWarning, UnsupportedError
+from mlx_steelkit.core.quantized import Quantized
+from mlx_steelkit.core.schedule import Tile
+from mlx_steelkit.families.attention.flex.block_mask import (
+    BlockMask,
+    and_masks,
+    create_block_mask,
+    or_masks,
+)
+from mlx_steelkit.families.attention.ops import flex_attention, scaled_dot_product_attention
+from mlx_steelkit.families.gemm.ops.dense import addmm, matmul
+from mlx_steelkit.families.gemm.ops.layers import gated_linear, linear
+from mlx_steelkit.families.gemm.ops.moe import moe
+from mlx_steelkit.families.gemm.ops.quantized import gather_qmm, quantized_matmul
+from mlx_steelkit.families.gemm.ops.sparse import block_masked_mm, gather_mm, segmented_mm
 from mlx_steelkit.integrations.patching import PatchReport, patch, unpatch
-from mlx_steelkit.ops.attention import flex_attention, scaled_dot_product_attention
-from mlx_steelkit.ops.dense import addmm, matmul
-from mlx_steelkit.ops.layers import gated_linear, linear
-from mlx_steelkit.ops.moe import moe
-from mlx_steelkit.ops.quantized import gather_qmm, quantized_matmul
-from mlx_steelkit.ops.sparse import block_masked_mm, gather_mm, segmented_mm
-from mlx_steelkit.ops.weights import Quantized
 from mlx_steelkit.runtime.context import explain, policy, profile, simulate
+from mlx_steelkit.runtime.custom import kernel
+from mlx_steelkit.runtime.plan import Plan
 
 __version__ = "0.1.0"
 

@@ -16,10 +16,10 @@ from attention_reference import Reference
 import mlx_steelkit as sk
 from formats import exact_weight, wide
 from harness import GPU, M5, Target, needs_gpu, normal, on
-from mlx_steelkit.attention import gradients, route
-from mlx_steelkit.attention.problem import Attention
-from mlx_steelkit.attention.unfused import Unfused
-from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.attention import gradients, route
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.attention.unfused import Unfused
 from mlx_steelkit.runtime.context import Route, Session, routed
 from strategies import Operand
 

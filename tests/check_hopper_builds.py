@@ -7,12 +7,10 @@ import sys
 
 import pytest
 
-from mlx_steelkit import catalogue
-from mlx_steelkit.attention import examples as attention
-from mlx_steelkit.dispatch import planner
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.problem import Format
-from mlx_steelkit.ops import examples
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.attention import catalogue as attention
+from mlx_steelkit.families.gemm import catalogue, examples, planner
 from nvrtc import compile_for_hopper
 
 pytestmark = pytest.mark.skipif(

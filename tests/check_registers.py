@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from bench.metal import defaults, judging, report, rows, sides
-from mlx_steelkit.dispatch import schedules
+from mlx_steelkit.families.gemm import schedules
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs ptxas")
 

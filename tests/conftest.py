@@ -6,9 +6,8 @@ import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlx_steelkit.dispatch import tuning
-from mlx_steelkit.ops.product import forget_plans
-from mlx_steelkit.runtime import routing, verdicts
+from mlx_steelkit.families.gemm.product import forget_plans
+from mlx_steelkit.runtime import routing, tuning, verdicts
 
 # Seeded and quick by default. HYPOTHESIS_PROFILE=long explores.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

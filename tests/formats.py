@@ -8,7 +8,7 @@ import numpy as np
 
 import mlx_steelkit as sk
 from harness import UNIT_ROUNDOFF, Target
-from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.core.quantized import Format
 
 AFFINE = [
     Format("affine", bits, group) for bits in (1, 2, 3, 4, 5, 6, 8) for group in (32, 64, 128)

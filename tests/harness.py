@@ -11,8 +11,8 @@ import pytest
 from hypothesis import seed, settings
 
 import mlx_steelkit as sk
-from mlx_steelkit.dispatch import chips
-from mlx_steelkit.dispatch.chips import local_chip, parse_chip
+from mlx_steelkit.core import chips
+from mlx_steelkit.core.chips import local_chip, parse_chip
 from mlx_steelkit.runtime.context import Route, Session, current_route, routed
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)

@@ -6,15 +6,16 @@ from unittest import mock
 import mlx.core as mx
 
 from mlx_steelkit import sim
-from mlx_steelkit.codegen import gemm, includes
-from mlx_steelkit.dispatch import chips
-from mlx_steelkit.ops.product import forget_plans
+from mlx_steelkit.codegen import includes
+from mlx_steelkit.core import chips
+from mlx_steelkit.families.gemm.product import forget_plans
+from mlx_steelkit.families.gemm.source import kernels
 from mlx_steelkit.runtime import launchers, routing, verdicts
 
 
 def forget_everything():
     """What a new process would not know. Files stay."""
-    for cached in (chips.local_chip, gemm.kernels, gemm._product, launchers._build):
+    for cached in (chips.local_chip, kernels.kernels, kernels._product, launchers._build):
         cached.cache_clear()
     forget_plans()
     verdicts.forget_all()

@@ -9,7 +9,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_steelkit import sim
-from mlx_steelkit.dispatch import chips
+from mlx_steelkit.core import chips
 from mlx_steelkit.sim.buffers import View
 from mlx_steelkit.sim.kernel import Kernel
 

@@ -11,7 +11,7 @@ import pytest
 
 import mlx_steelkit as sk
 from harness import assert_product, normal, on
-from mlx_steelkit.dispatch.chips import chip_from_device, local_chip, parse_chip
+from mlx_steelkit.core.chips import chip_from_device, local_chip, parse_chip
 
 
 def ones(*shape, dtype=mx.float32):

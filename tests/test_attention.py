@@ -34,7 +34,7 @@ from hypothesis import strategies as st
 import mlx_steelkit as sk
 from formats import MXFP4, MXFP8, NVFP4, wide
 from harness import UNIT_ROUNDOFF, assert_within, normal, on, seeded, tf32_variable
-from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.core.quantized import Format
 from strategies import operands
 
 MIXED_CACHE = form("float16", 128, key_format=Q8, value_format=Q4, mask="bool", sinks=True)

@@ -29,7 +29,7 @@ from attention_cases import (
 import mlx_steelkit as sk
 from formats import wide
 from harness import normal, on
-from mlx_steelkit.attention import gradients
+from mlx_steelkit.families.attention import gradients
 
 FORMS = {
     "plain": PLAIN,

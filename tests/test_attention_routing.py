@@ -29,8 +29,9 @@ from formats import MXFP4, wide
 from harness import GPU, needs_gpu, normal
 from machines import a_mac
 from mlx_steelkit import families, sim
-from mlx_steelkit.attention import check, planner, route, samples, stock
-from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.attention import check, planner, route, samples, stock
+from mlx_steelkit.families.gemm.check import Failure
 from mlx_steelkit.runtime import routing, timing
 
 attend = sk.scaled_dot_product_attention
@@ -194,7 +195,7 @@ def test_the_first_use_check_passes_a_kernel_and_fails_a_wrong_one(target, probl
 
 def test_auto_steps_down_from_a_kernel_that_fails(monkeypatch):
     def fails_on_nax(plan, run):
-        return check.Failure("result", "made up") if plan.layer == "nax" else None
+        return Failure("result", "made up") if plan.layer == "nax" else None
 
     monkeypatch.setattr(families.Attentions, "check", staticmethod(fails_on_nax))
     given = arguments(sized(PLAIN, 1, 2, 1, 65, 70))

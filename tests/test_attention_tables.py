@@ -22,11 +22,12 @@ from attention_reference import Reference
 import mlx_steelkit as sk
 from harness import GPU, M5, Target, needs_gpu, normal, tf32_variable
 from mlx_steelkit import sim
-from mlx_steelkit.attention import hopper, nax, planner, steel
-from mlx_steelkit.attention.execute import executor
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.attention import planner
+from mlx_steelkit.families.attention.launches import executor
+from mlx_steelkit.families.attention.tables import hopper, nax, steel
+from mlx_steelkit.runtime.plan import Plan
 
 
 def rows(layer, chip, *targets, marks=()):

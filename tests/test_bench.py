@@ -12,7 +12,7 @@ from bench import attention_variants as variants
 from bench import held_out, host, limits, models, quantized, race
 from harness import normal
 from machines import a_mac, kit_wins
-from mlx_steelkit.dispatch.chips import local_chip
+from mlx_steelkit.core.chips import local_chip
 from mlx_steelkit.runtime import launchers
 
 

@@ -11,7 +11,7 @@ import pytest
 from bench.metal import judging, ptxas, report, rows
 from bench.metal.command import main
 from bench.metal.rows import LLAMA, Row, attention, linear
-from mlx_steelkit.dispatch.chips import parse_chip
+from mlx_steelkit.core.chips import parse_chip
 
 needs_ptxas = pytest.mark.skipif(sys.platform != "linux", reason="needs ptxas")
 ONE_ROW = ["linear", "1x4096x4096", "--bits", "4"]

@@ -10,14 +10,13 @@ import pytest
 import mlx_steelkit as sk
 from harness import assert_product, needs_gpu, normal
 from machines import a_mac, clock, edited_header, kit_wins, no_gpu
-from mlx_steelkit import catalogue
 from mlx_steelkit.cli import main
-from mlx_steelkit.dispatch import planner, schedules, tables, tuning
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import QUANTIZED_LOOPS
-from mlx_steelkit.ops import examples
-from mlx_steelkit.ops.product import forget_plans
-from mlx_steelkit.ops.weights import FORMATS
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.quantized import FORMATS
+from mlx_steelkit.families.gemm import catalogue, examples, planner, schedules, tables
+from mlx_steelkit.families.gemm.product import forget_plans
+from mlx_steelkit.families.gemm.tables import QUANTIZED_LOOPS
+from mlx_steelkit.runtime import tuning
 
 COMMANDS = ("demo", "doctor", "explain", "emit", "profile", "bench", "tune")
 WRONG_SUMS = ("gemm/mma.h", "Fragment::of(0.0f, 0.0f)", "Fragment::of(0.0f, 1.0f)")

@@ -9,7 +9,7 @@ from sim.harness import printed
 
 import mlx_steelkit as sk
 from mlx_steelkit.cli import main
-from mlx_steelkit.dispatch import tuning
+from mlx_steelkit.runtime import tuning
 from mlx_steelkit.sim.profiler.rates import RATES
 
 ROOT = Path(__file__).parents[1]

@@ -10,10 +10,10 @@ import pytest
 import mlx_steelkit as sk
 import reference
 from harness import GPU, Target, f64, needs_gpu, on
-from mlx_steelkit.codegen.gemm import kernels
-from mlx_steelkit.codegen.source import METAL_BUFFERS
-from mlx_steelkit.codegen.variant import variant_of
-from mlx_steelkit.runtime.check import Storage, stored_as
+from mlx_steelkit.core.layers import METAL_BUFFERS
+from mlx_steelkit.families.gemm.check import Storage, stored_as
+from mlx_steelkit.families.gemm.source.kernels import kernels
+from mlx_steelkit.families.gemm.source.variant import variant_of
 from mlx_steelkit.tracer.lowering import MAX_ARRAYS
 
 STORAGES = [Storage("rows"), Storage("columns", 1), Storage("strided", 1)]

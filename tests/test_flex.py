@@ -29,8 +29,8 @@ from hypothesis import strategies as st
 import mlx_steelkit as sk
 from formats import wide
 from harness import GPU, Target, needs_gpu, normal, on, seeded
-from mlx_steelkit.attention import gradients
-from mlx_steelkit.attention.flex import block_mask
+from mlx_steelkit.families.attention import gradients
+from mlx_steelkit.families.attention.flex import block_mask
 
 EXAMPLES = runpy.run_path(str(Path(__file__).parents[1] / "examples/attention_variants.py"))
 causal = EXAMPLES["causal"]

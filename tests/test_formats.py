@@ -24,9 +24,7 @@ from formats import (
     wide,
 )
 from harness import GPU, Target, needs_gpu, on
-from mlx_steelkit.dispatch.problem import Format
-from mlx_steelkit.ops.weights import FORMATS
-from mlx_steelkit.runtime.decoding import dequantized
+from mlx_steelkit.core.quantized import FORMATS, Format, dequantized
 
 # The target, its rows and whether the weight is transposed.
 LOOPS = {

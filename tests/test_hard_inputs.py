@@ -20,7 +20,7 @@ from harness import (
     sparse_ones,
     tf32_variable,
 )
-from mlx_steelkit.codegen.variant import variant_of
+from mlx_steelkit.families.gemm.source.variant import variant_of
 from mlx_steelkit.runtime.context import current_route
 
 EVERY_CHIP = [f"m{n}{size}" for n in range(1, 6) for size in ("", "-pro", "-max", "-ultra")]
@@ -59,7 +59,7 @@ def test_row_offset_past_2_to_the_31(target, columns, monkeypatch):
         a = mx.contiguous(mx.ones((rows, depth), dtype))
     else:
         a = sparse_ones((rows, depth), last_rows=8)
-    monkeypatch.setattr("mlx_steelkit.dispatch.planner._parts", lambda *_: 1)
+    monkeypatch.setattr("mlx_steelkit.families.gemm.planner._parts", lambda *_: 1)
     with target.kit(threadgroups=last(1)):
         result = sk.matmul(a, mx.ones((depth, columns), dtype))
     assert (f64(result if target is GPU else result[-8:]) == depth).all()

@@ -8,13 +8,12 @@ import pytest
 
 import mlx_steelkit as sk
 from harness import M5, assert_product, f64, normal, on, sparse_ones, tf32_variable
-from mlx_steelkit import catalogue
 from mlx_steelkit.codegen.includes import flatten
-from mlx_steelkit.dispatch import planner, schedules
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import Schedule
-from mlx_steelkit.dispatch.problem import Gemm
-from mlx_steelkit.runtime.execute import executor
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.schedule import Schedule
+from mlx_steelkit.families.gemm import catalogue, planner, schedules
+from mlx_steelkit.families.gemm.launches import executor
+from mlx_steelkit.families.gemm.problem import Gemm
 
 TILE = sk.Tile(32, 64, 64, 2, 2)
 both_loops = pytest.mark.parametrize(

@@ -22,12 +22,12 @@ from formats import (
 )
 from harness import tf32_variable
 from machines import a_mac, edited_header, kit_wins
-from mlx_steelkit import catalogue
-from mlx_steelkit.dispatch import planner
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import Schedule
-from mlx_steelkit.dispatch.problem import Format, Gemm
-from mlx_steelkit.runtime.check import Storage, check, stored_as
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.core.schedule import Schedule
+from mlx_steelkit.families.gemm import catalogue, planner
+from mlx_steelkit.families.gemm.check import Storage, check, stored_as
+from mlx_steelkit.families.gemm.problem import Gemm
 
 LAYOUTS = ("m5", "m1-m4")
 Q3 = Format("affine", 3, 128)

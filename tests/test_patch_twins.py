@@ -30,7 +30,7 @@ from mlx_lm.tuner.lora import LoRALinear
 
 import mlx_steelkit as sk
 from harness import normal
-from mlx_steelkit.integrations import hedging
+from mlx_steelkit.integrations import cost_rule
 from mlx_steelkit.runtime import routing
 
 NAMES = ("llama", "gemma2", "qwen3_moe", "deepseek_v3", "gpt2", "gpt_oss", "phi3")
@@ -241,7 +241,7 @@ def on_the_cpu():
 def test_a_history_of_changes(seed, monkeypatch):
     with pytest.MonkeyPatch.context() as lasting:
         # Under "auto", modules repeat their last decision. Half of the seeds decide for the kit.
-        lasting.setattr(hedging, "_gain_us", lambda _: 1 - 2 * (seed % 2))
+        lasting.setattr(cost_rule, "_gain_us", lambda _: 1 - 2 * (seed % 2))
         plans = follow(seed, 14, [explained, automatic], monkeypatch)
     assert {"linear", ATTENTION} <= {plan.op for plan in plans}
 

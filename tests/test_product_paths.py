@@ -11,11 +11,13 @@ import mlx_steelkit as sk
 from formats import assert_equal, exact_weight, integers, stored
 from harness import Target, on, sparse
 from machines import edited_header
-from mlx_steelkit.codegen.variant import variant_of
-from mlx_steelkit.dispatch import planner, schedules, tile_rules
-from mlx_steelkit.dispatch.plan import Plan, Schedule, Tile
-from mlx_steelkit.dispatch.problem import Format, Gemm
-from mlx_steelkit.runtime.check import check
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.core.schedule import Schedule, Tile
+from mlx_steelkit.families.gemm import planner, schedules, tile_rules
+from mlx_steelkit.families.gemm.check import check
+from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.families.gemm.source.variant import variant_of
+from mlx_steelkit.runtime.plan import Plan
 
 M5 = Target("m5-max")
 BF16 = mx.bfloat16

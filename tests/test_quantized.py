@@ -29,9 +29,10 @@ from formats import (
     wide,
 )
 from harness import FLOATS, GPU, assert_within, needs_gpu, on, seeded
-from mlx_steelkit.dispatch import planner
-from mlx_steelkit.dispatch.problem import Format, Gemm
-from mlx_steelkit.runtime.check import Storage, stored_as
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.gemm import planner
+from mlx_steelkit.families.gemm.check import Storage, stored_as
+from mlx_steelkit.families.gemm.problem import Gemm
 from strategies import broadcastable, operands, sizes
 
 BF16 = mx.bfloat16

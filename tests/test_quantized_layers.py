@@ -24,8 +24,8 @@ from formats import (
     wide,
 )
 from harness import Target, assert_within, on
-from mlx_steelkit.dispatch.problem import Format
-from mlx_steelkit.runtime.check import Storage, stored_as
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.gemm.check import Storage, stored_as
 
 BF16, F32 = mx.bfloat16, mx.float32
 Q2 = Format("affine", 2, 32)

@@ -18,7 +18,7 @@ from formats import (
     wide,
 )
 from harness import FLOATS, Target
-from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.core.quantized import Format
 
 # The target and its rows.
 LOOPS = {

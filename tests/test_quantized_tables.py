@@ -19,13 +19,14 @@ from formats import (
     stored,
 )
 from harness import GPU, Target, needs_gpu
-from mlx_steelkit.dispatch import planner, tables, tile_rules
-from mlx_steelkit.dispatch.chips import local_chip, parse_chip
-from mlx_steelkit.dispatch.plan import Plan, Schedule
-from mlx_steelkit.dispatch.problem import Format, Gathering, Gemm
-from mlx_steelkit.runtime import compare, samples
-from mlx_steelkit.runtime.check import check
-from mlx_steelkit.runtime.execute import executor
+from mlx_steelkit.core.chips import local_chip, parse_chip
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.core.schedule import Schedule
+from mlx_steelkit.families.gemm import compare, planner, samples, tables, tile_rules
+from mlx_steelkit.families.gemm.check import check
+from mlx_steelkit.families.gemm.launches import executor
+from mlx_steelkit.families.gemm.problem import Gathering, Gemm
+from mlx_steelkit.runtime.plan import Plan
 
 LATEST = "27.0"  # has every loop
 

@@ -16,9 +16,11 @@ import mlx_steelkit as sk
 from harness import assert_product, needs_gpu, normal
 from machines import a_mac, clock, edited_header, forget_everything, kit_wins, refused_launches
 from mlx_steelkit.codegen import source
-from mlx_steelkit.dispatch.chips import local_chip
-from mlx_steelkit.dispatch.problem import Gemm
-from mlx_steelkit.runtime import cache, check, timing, trials, verdicts
+from mlx_steelkit.core import cache
+from mlx_steelkit.core.chips import local_chip
+from mlx_steelkit.families.gemm import check, trials
+from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.runtime import timing, verdicts
 
 X, W = normal((70, 40), mx.bfloat16), normal((90, 40), mx.bfloat16, 1)
 

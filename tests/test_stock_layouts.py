@@ -17,8 +17,8 @@ from transforms import whole_numbers
 
 import mlx_steelkit as sk
 from harness import f64, needs_gpu, normal
-from mlx_steelkit.attention import stock
-from mlx_steelkit.runtime.cuda_faults import on_cuda
+from mlx_steelkit.core.quirks.cuda import on_cuda
+from mlx_steelkit.families.attention import stock
 from mlx_steelkit.sim.buffers import View
 from strategies import Operand
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import mlx_steelkit as sk
 from mlx_steelkit.families import kernels_of
-from mlx_steelkit.runtime import stock
+from mlx_steelkit.families.gemm import stock
 
 
 def test_each_thread_keeps_its_own_policy_chip_and_stream():

@@ -8,12 +8,13 @@ import pytest
 
 import mlx_steelkit as sk
 from harness import GPU, Target, assert_product, needs_gpu, normal, on
-from mlx_steelkit.catalogue import dense_forms
-from mlx_steelkit.dispatch import planner, tables, tile_rules
-from mlx_steelkit.dispatch.chips import local_chip, parse_chip
-from mlx_steelkit.dispatch.plan import Plan, Schedule
-from mlx_steelkit.dispatch.problem import Gathering, Gemm, Masking
-from mlx_steelkit.runtime.check import check
+from mlx_steelkit.core.chips import local_chip, parse_chip
+from mlx_steelkit.core.schedule import Schedule
+from mlx_steelkit.families.gemm import planner, tables, tile_rules
+from mlx_steelkit.families.gemm.catalogue import dense_forms
+from mlx_steelkit.families.gemm.check import check
+from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking
+from mlx_steelkit.runtime.plan import Plan
 
 METAL, HOPPER = ("steel", "nax"), ("hopper",)
 CHIPS = ["a17", "m1", "m2-pro", "m3-max", "m2-ultra", "m5", "unknown"]

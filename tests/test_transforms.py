@@ -30,8 +30,8 @@ import mlx_steelkit as sk
 import reference
 from formats import MXFP4, NVFP4, exact_weight
 from harness import GPU, Target, f64, needs_gpu, on
-from mlx_steelkit.dispatch.problem import Format
-from mlx_steelkit.ops import gradients
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.gemm import gradients
 
 
 @on("m3-max")

@@ -10,11 +10,12 @@ import pytest
 import mlx_steelkit as sk
 from formats import MXFP4, Q4
 from harness import assert_product, normal
-from mlx_steelkit.dispatch import planner, tuning
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import LOOPS, Schedule, Tile
-from mlx_steelkit.ops.examples import problem
-from mlx_steelkit.runtime import check, routing
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.schedule import Schedule, Tile
+from mlx_steelkit.families.gemm import check, planner
+from mlx_steelkit.families.gemm.examples import problem
+from mlx_steelkit.families.gemm.tables import LOOPS
+from mlx_steelkit.runtime import routing, tuning
 
 # A file as format 1 stores it, name included. Never edit it: add the next format beside it.
 NAME = "m3-max-bfloat16-weight-1x128x128x64.json"

@@ -11,8 +11,9 @@ import pytest
 
 import mlx_steelkit as sk
 from harness import f64, needs_gpu, normal
-from mlx_steelkit.dispatch.chips import local_chip, parse_chip
-from mlx_steelkit.ops.product import forget_plans
+from mlx_steelkit.core.chips import local_chip, parse_chip
+from mlx_steelkit.core.quirks.replay import compiled
+from mlx_steelkit.families.gemm.product import forget_plans
 from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.context import Route, Session, routed
 
@@ -63,7 +64,7 @@ import mlx.core as mx
 from mlx_steelkit.runtime import warm
 
 def step(x):
-    rule, ruled = warm.compiled(mx.negative), mx.custom_function(mx.negative)
+    rule, ruled = compiled(mx.negative), mx.custom_function(mx.negative)
     ruled.vjp(lambda _, cotangent, __: rule(cotangent))
     return ruled(x) + rule(x)
 
@@ -83,9 +84,9 @@ def test_a_dropped_replay_is_freed_by_the_next():
         return -x
 
     watch = weakref.ref(function)
-    warm.compiled(function)(mx.ones(1))
+    compiled(function)(mx.ones(1))
     del function
-    warm.compiled(mx.negative)
+    compiled(mx.negative)
     assert watch() is None
 
 
@@ -219,7 +220,7 @@ def test_a_replay_holds_the_metal_kernels_of_a_direct_call(name, monkeypatch):
         return [(each["arguments"], [x[1:] for x in each["inputs"]]) for each in nodes]
 
     replayed = kernels()
-    monkeypatch.setattr(warm, "compiled", lambda function: function)
+    monkeypatch.setattr("mlx_steelkit.runtime.launchers.compiled", lambda function: function)
     assert replayed and replayed == kernels()
 
 

@@ -23,13 +23,12 @@ from harness import (
     on,
     seeded,
 )
-from mlx_steelkit import catalogue
-from mlx_steelkit.dispatch import planner
-from mlx_steelkit.dispatch.chips import local_chip, parse_chip
-from mlx_steelkit.dispatch.plan import Schedule, Tile
-from mlx_steelkit.dispatch.problem import Gemm, Masking
-from mlx_steelkit.ops import examples
-from mlx_steelkit.runtime.check import Storage, check, stored_as
+from mlx_steelkit.core.chips import local_chip, parse_chip
+from mlx_steelkit.core.schedule import Schedule, Tile
+from mlx_steelkit.families.gemm import catalogue, examples, planner
+from mlx_steelkit.families.gemm.check import Storage, check, stored_as
+from mlx_steelkit.families.gemm.problem import Gemm, Masking
+from mlx_steelkit.runtime.plan import scheduled
 from reference import as_numpy
 
 everywhere = on("m3-max", "m5-max")
@@ -254,7 +253,7 @@ def wiring_plans(chip, dtype):
     plans += planner.plans(examples.problem("gather_mm", (8, 2048, 4096, 131), dtype), chip)
     other = {"fragments": "whole_tile", "whole_tile": "fragments"}
     return plans + [
-        planner.scheduled(plan.problem, chip, plan.schedule._replace(loop=other[plan.loop]), "")
+        scheduled(plan.problem, chip, plan.schedule._replace(loop=other[plan.loop]), "")
         for plan in plans
         if plan.layer == "nax"
     ]

@@ -11,7 +11,7 @@ import pytest
 import mlx_steelkit as sk
 import reference
 from formats import MXFP4, NVFP4, exact_weight, multiply
-from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.core.quantized import Format
 
 
 class Case(NamedTuple):

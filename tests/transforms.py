@@ -11,8 +11,7 @@ from transform_cases import (
 
 import mlx_steelkit as sk
 from harness import Target, f64
-from mlx_steelkit.ops import product
-from mlx_steelkit.runtime import stock
+from mlx_steelkit.families.gemm import product, stock
 
 
 class Stock:

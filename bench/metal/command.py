@@ -50,9 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _from_rows(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> report.Table | None:
     from bench.metal import export, judging, rows
     from mlx_steelkit.cli import problems
-    from mlx_steelkit.dispatch.chips import parse_chip
+    from mlx_steelkit.core.chips import parse_chip
+    from mlx_steelkit.runtime.profiling import require_room
     from mlx_steelkit.sim.profiler import rates
-    from mlx_steelkit.stock_kernels.comparing import require_room
 
     parser.add_argument("-h", "--help", action="help")
     parser.add_argument("--only", default="", metavar="TEXT", help="the rows that hold this text")

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from bench.metal import sides
 from bench.metal.rows import LLAMA, Q4, Row, attention
-from mlx_steelkit.catalogue import formats_in_turn
-from mlx_steelkit.dispatch.chips import Chip, parse_chip
-from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Gemm, Masking
-from mlx_steelkit.ops import examples
+from mlx_steelkit.core.chips import Chip, parse_chip
+from mlx_steelkit.core.operands import ITEM_BYTES
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.gemm import examples
+from mlx_steelkit.families.gemm.catalogue import formats_in_turn
+from mlx_steelkit.families.gemm.problem import Gemm, Masking
 
 # One of each class that the tables tell apart, which they do from 33 rows on.
 CHIPS = [parse_chip(name, "15") for name in ("m3-max", "m2", "m2-ultra")]

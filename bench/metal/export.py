@@ -8,16 +8,16 @@ import mlx.core as mx
 from bench.metal import sides
 from bench.metal.ptx import compile_for_nvidia
 from bench.metal.rows import Row
-from mlx_steelkit.attention.problem import Attention
-from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.problem import Gemm, Masking
-from mlx_steelkit.dtypes import dtype_name
-from mlx_steelkit.runtime import cache
+from mlx_steelkit.core import cache
+from mlx_steelkit.core.chips import Chip
+from mlx_steelkit.core.dtypes import dtype_name
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.gemm.baselines.choices import Baseline
+from mlx_steelkit.families.gemm.problem import Gemm, Masking
 from mlx_steelkit.runtime.context import diverted
+from mlx_steelkit.runtime.profiling import STRUCTURE, stand_ins
 from mlx_steelkit.sim.buffers import View
 from mlx_steelkit.sim.launcher import Dispatch
-from mlx_steelkit.stock_kernels.baselines import Baseline
-from mlx_steelkit.stock_kernels.comparing import STRUCTURE, stand_ins
 
 Data = dict[str, Any]
 

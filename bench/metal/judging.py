@@ -5,8 +5,8 @@ from typing import Any
 
 from bench.metal import export, ptxas, sides
 from bench.metal.rows import Row
-from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.stock_kernels.comparing import best_of, profiled
+from mlx_steelkit.core.chips import Chip
+from mlx_steelkit.runtime.profiling import best_of, profiled
 
 Data = dict[str, Any]
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bench.metal.report import BACKWARD_LIMIT
-from mlx_steelkit.attention.problem import Attention
-from mlx_steelkit.dispatch.problem import Format, Gathering, Gemm
-from mlx_steelkit.ops.examples import problem
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.gemm.examples import problem
+from mlx_steelkit.families.gemm.problem import Gathering, Gemm
 
 Q4, MXFP4 = Format("affine", 4, 64), Format("mxfp4", 4, 32)
 _OTHER_FORMATS = (

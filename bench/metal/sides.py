@@ -7,15 +7,15 @@ import mlx.core as mx
 
 from bench.metal.rows import Row
 from mlx_steelkit import sim
-from mlx_steelkit.attention import execute
-from mlx_steelkit.attention import planner as attention_planner
-from mlx_steelkit.attention.problem import Attention
-from mlx_steelkit.dispatch import planner
-from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.dispatch.problem import Gemm
-from mlx_steelkit.stock_kernels.baselines import Baseline, Operands, baselines
-from mlx_steelkit.stock_kernels.comparing import as_baseline
+from mlx_steelkit.core.chips import Chip
+from mlx_steelkit.families.attention import launches
+from mlx_steelkit.families.attention import planner as attention_planner
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.gemm import planner
+from mlx_steelkit.families.gemm.baselines.choices import Baseline, Operands, baselines
+from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.profiling import as_baseline
 
 
 def plan_for(problem: Gemm | Attention, chip: Chip) -> Plan:
@@ -47,12 +47,12 @@ def _backward(problem: Attention, chip: Chip) -> Baseline:
 
     def launch(run: sim.Run, arrays: Operands) -> list[mx.array]:
         q, k, v, cotangent, unused = arrays.values()
-        result, statistics = execute.launched(forward, run)(q, k, v)
-        record = execute.recorder(for_queries, run)(result, statistics, cotangent, unused[..., 0])
+        result, statistics = launches.launched(forward, run)(q, k, v)
+        record = launches.recorder(for_queries, run)(result, statistics, cotangent, unused[..., 0])
         return [
             gradient
             for plan in (for_queries, for_keys)
-            for gradient in execute.launched(plan, run)(q, k, v, cotangent, *record)
+            for gradient in launches.launched(plan, run)(q, k, v, cotangent, *record)
         ]
 
     return Baseline(f"{for_queries.schedule} and {for_keys.tile}", problem, launch)

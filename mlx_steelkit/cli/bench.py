@@ -10,15 +10,16 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_steelkit.attention import route
-from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
-from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.dispatch.problem import Gemm
-from mlx_steelkit.ops.product import as_function
-from mlx_steelkit.runtime import compare, routing, timing, trials
+from mlx_steelkit.core.chips import Chip
+from mlx_steelkit.families.attention import route
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.gemm import compare, trials
+from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.families.gemm.product import as_function
+from mlx_steelkit.runtime import routing, timing
+from mlx_steelkit.runtime.plan import Plan
 
 # Decoding, batched decoding and prefill of an 8B model's layers, and a long thin product.
 _DEFAULT_SHAPES = (
@@ -103,7 +104,10 @@ def _product(plan: Plan[Gemm]) -> tuple[timing.Arguments, int]:
 
 def _attention(plan: Plan[Attention]) -> tuple[timing.Arguments, int]:
     """Likewise. Only the last queries are verified, which bounds the reference's memory."""
-    from mlx_steelkit.attention import check, samples  # they need NumPy
+    from mlx_steelkit.families.attention import (
+        check,  # they need NumPy
+        samples,  # they need NumPy
+    )
 
     problem = plan.problem
     trials.require_bytes(2 * samples.footprint(problem), problem)

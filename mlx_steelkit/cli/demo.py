@@ -13,15 +13,15 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.cli import problems
-from mlx_steelkit.cli.speakers import ChatModel, Reciter, Speaker
+from mlx_steelkit.cli.demo_models import ChatModel, Reciter, Speaker
 from mlx_steelkit.cli.terminal import Report, Terminal
-from mlx_steelkit.dispatch.chips import local_chip
-from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.core.chips import local_chip
+from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.integrations import models
 from mlx_steelkit.integrations.patching import patch, unpatch
 from mlx_steelkit.runtime.context import Route, Session, current_route, routed, simulate
+from mlx_steelkit.runtime.plan import Plan
 
 # Relative to stock's logits, in the 2-norm. Rounding to bfloat16 alone gives about 2%.
 _MAX_LOGIT_ERROR = 0.1

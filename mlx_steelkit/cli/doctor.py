@@ -12,15 +12,18 @@ import platform
 import mlx.core as mx
 
 import mlx_steelkit
-from mlx_steelkit import catalogue, sim
-from mlx_steelkit.attention.problem import Attention
+from mlx_steelkit import sim
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
-from mlx_steelkit.dispatch import planner, tuning
-from mlx_steelkit.dispatch.chips import MLX_VERSION, Chip, local_chip, parse_chip
-from mlx_steelkit.dispatch.plan import LOOPS, Plan
-from mlx_steelkit.runtime import cache, compare, routing, samples
-from mlx_steelkit.runtime.execute import executor
+from mlx_steelkit.core import cache
+from mlx_steelkit.core.chips import MLX_VERSION, Chip, local_chip, parse_chip
+from mlx_steelkit.core.layers import why_no_layer
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.gemm import catalogue, compare, samples
+from mlx_steelkit.families.gemm.launches import executor
+from mlx_steelkit.families.gemm.tables import LOOPS
+from mlx_steelkit.runtime import routing, tuning
+from mlx_steelkit.runtime.plan import Plan
 
 _SIMULATED_CHIP = "m5-max"
 _VARIABLES = ("STEELKIT_POLICY", "STEELKIT_CACHE_DIR", "MLX_ENABLE_TF32", "MLX_METAL_GPU_ARCH")
@@ -42,7 +45,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
         simulation = sim.Run(chip=chip.name, macos="{}.{}".format(*chip.macos))
 
     machine = _machine(local)
-    layers = {layer: planner.why_no_layer(layer, local) or "available" for layer in LOOPS}
+    layers = {layer: why_no_layer(layer, local) or "available" for layer in LOOPS}
     for key, value in (machine | {f"{name} layer": text for name, text in layers.items()}).items():
         terminal.say(f"{key:19} {value}")
     report: Report = {"machine": machine, "layers": layers}

@@ -7,11 +7,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from mlx_steelkit import catalogue
-from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
-from mlx_steelkit.dispatch.chips import Chip
+from mlx_steelkit.core.chips import Chip
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.gemm import catalogue
 from mlx_steelkit.runtime import routing
 
 

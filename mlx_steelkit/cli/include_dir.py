@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.codegen import includes
-from mlx_steelkit.runtime import cache
+from mlx_steelkit.core import cache
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -7,15 +7,16 @@ import re
 
 import mlx.core as mx
 
-from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.cli.terminal import Report
-from mlx_steelkit.dispatch.chips import MLX_VERSION, Chip, local_chip, parse_chip
-from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, Gemm
-from mlx_steelkit.dtypes import canonical_dtype_name
+from mlx_steelkit.core.chips import MLX_VERSION, Chip, local_chip, parse_chip
+from mlx_steelkit.core.dtypes import canonical_dtype_name
+from mlx_steelkit.core.operands import ITEM_BYTES
+from mlx_steelkit.core.quantized import FORMATS, Format, format_of
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.gemm.examples import OPS, problem
+from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.integrations import models
-from mlx_steelkit.ops.examples import OPS, problem
-from mlx_steelkit.ops.weights import FORMATS, format_of
+from mlx_steelkit.runtime.plan import Plan
 
 _SHAPE_HELP = (
     "MxNxK for (M, K) @ (K, N), or BxMxNxK for a batch of B, or B experts or segments. "

@@ -7,16 +7,16 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from mlx_steelkit.attention.problem import Attention
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Bar, Report, Terminal
-from mlx_steelkit.dispatch.chips import Chip, local_chip, parse_chip
-from mlx_steelkit.dispatch.problem import Gemm
+from mlx_steelkit.core.chips import Chip, local_chip, parse_chip
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.sim.profiler import rates
 
 if TYPE_CHECKING:
-    from mlx_steelkit.stock_kernels.comparing import Side
+    from mlx_steelkit.runtime.profiling import Side
 
 _DEFAULT_CHIP = "m3-max"
 _DISCLAIMER = "These figures are a model of the chip, not a Mac's timings."
@@ -34,18 +34,19 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     cores, hertz, bytes_per_second = rates.hardware(chip.name)
     plan = routing.foresee(problems.one_problem(arguments), chip, "kit")
 
-    from mlx_steelkit.stock_kernels import baselines, comparing  # they need NumPy
+    from mlx_steelkit.families.gemm.baselines import choices  # they need NumPy
+    from mlx_steelkit.runtime import profiling  # they need NumPy
 
-    ways = [comparing.as_baseline(plan), *baselines.baselines(plan.problem, chip)]
+    ways = [profiling.as_baseline(plan), *choices.baselines(plan.problem, chip)]
     for way in ways:
-        comparing.require_room(way.problem)
+        profiling.require_room(way.problem)
     profiled = []
     with terminal.progress("profiling", len(ways)) as step:
         for way in ways:
             step(way.name)
-            profiled.append(comparing.profiled(way, chip))
+            profiled.append(profiling.profiled(way, chip))
     kit, *rivals = profiled
-    best = comparing.fastest(rivals)
+    best = profiling.fastest(rivals)
     sides, notes = [kit, best] if best else [kit], _notes(plan.problem, len(rivals))
 
     terminal.say(problems.label(plan.problem))

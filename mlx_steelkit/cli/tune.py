@@ -10,10 +10,10 @@ import mlx.core as mx
 
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
-from mlx_steelkit.dispatch import planner, tuning
-from mlx_steelkit.dispatch.problem import Gemm
-from mlx_steelkit.ops.product import as_function, forget_plans
-from mlx_steelkit.runtime import tuner
+from mlx_steelkit.families.gemm import planner
+from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.families.gemm.product import as_function, forget_plans
+from mlx_steelkit.runtime import tuner, tuning
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import re
 
 from mlx_steelkit.codegen.includes import flatten
 from mlx_steelkit.codegen.source import KernelSource, type_name
-from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.families import kernels_of
+from mlx_steelkit.runtime.plan import Plan
 
 # Stands in for the preamble of mx.fast.cuda_kernel.
 _CUDA_PREAMBLE = """\

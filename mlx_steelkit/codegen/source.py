@@ -5,9 +5,9 @@ import textwrap
 from dataclasses import dataclass, field
 
 from mlx_steelkit.codegen.includes import flatten
-from mlx_steelkit.codegen.variant import Variant
-from mlx_steelkit.dispatch.planner import METAL_BUFFERS
-from mlx_steelkit.dispatch.problem import Format
+from mlx_steelkit.core.layers import METAL_BUFFERS
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.gemm.source.variant import Variant
 
 _FLOATS = {"float32": "float", "float16": "half", "bfloat16": "bfloat"}
 _CUDA_FLOATS = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}

@@ -12,14 +12,14 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_steelkit.core.quantized import Quantized
+from mlx_steelkit.families.attention.ops import Cache, scaled_dot_product_attention
 from mlx_steelkit.integrations import masks
 from mlx_steelkit.integrations.bytecode import summary
 from mlx_steelkit.integrations.classes import Change, Method, Patched, original_class
+from mlx_steelkit.integrations.cost_rule import decline, has_declined, is_allowed, pays
 from mlx_steelkit.integrations.guards import Guard, Guarded, Unfamiliar
-from mlx_steelkit.integrations.hedging import decline, has_declined, is_allowed, pays
 from mlx_steelkit.integrations.library import is_own, is_unmodified, require_unmodified
-from mlx_steelkit.ops.attention import Cache, scaled_dot_product_attention
-from mlx_steelkit.ops.weights import Quantized
 
 ATTEND, _MASK = "scaled_dot_product_attention", "create_attention_mask"
 # Python reads these from a function's globals without asking the view.

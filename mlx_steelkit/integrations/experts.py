@@ -5,16 +5,16 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_steelkit.families.gemm.ops.moe import MIN_ROWS_TO_SORT, moe
 from mlx_steelkit.integrations import lookups
 from mlx_steelkit.integrations.activations import activation_of
 from mlx_steelkit.integrations.classes import Change, original_class
+from mlx_steelkit.integrations.cost_rule import Replacement, pays, replacing
 from mlx_steelkit.integrations.guards import Guard, Held, Unfamiliar
-from mlx_steelkit.integrations.hedging import Replacement, pays, replacing
 from mlx_steelkit.integrations.layers import product_of, projection_of
 from mlx_steelkit.integrations.library import stock_class
 from mlx_steelkit.integrations.mlps import is_learning, likely_inputs, require_alike
 from mlx_steelkit.integrations.recording import no_layers, record
-from mlx_steelkit.ops.moe import MIN_ROWS_TO_SORT, moe
 
 _LAYERS = ("gate_proj", "up_proj", "down_proj")
 

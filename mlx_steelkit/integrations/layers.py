@@ -8,15 +8,15 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.nn.layers import distributed
 
+from mlx_steelkit.core.quantized import Quantized, format_of
+from mlx_steelkit.families.gemm.epilogue import Epilogue, run
+from mlx_steelkit.families.gemm.ops.layers import LoRA, Weight, gated_call, linear, linear_call
 from mlx_steelkit.integrations import lookups
 from mlx_steelkit.integrations.bytecode import summary
 from mlx_steelkit.integrations.classes import Change, original_class
+from mlx_steelkit.integrations.cost_rule import Replacement, pays, replacing
 from mlx_steelkit.integrations.guards import Guard, Held, Read, Unfamiliar
-from mlx_steelkit.integrations.hedging import Replacement, pays, replacing
 from mlx_steelkit.integrations.library import stock_class
-from mlx_steelkit.ops.fused import Epilogue, run
-from mlx_steelkit.ops.layers import LoRA, Weight, gated_call, linear, linear_call
-from mlx_steelkit.ops.weights import Quantized, format_of
 
 _SWITCH = "mlx_lm.models.switch_layers"
 # For each of a call's roles: which of its layers has the array, and under what name.

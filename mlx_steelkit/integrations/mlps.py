@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_steelkit.core.quantized import Quantized
+from mlx_steelkit.core.quirks.tracers import is_followed
+from mlx_steelkit.families.gemm.ops.layers import gated_linear, linear
 from mlx_steelkit.integrations.activations import Activation, activation_of
 from mlx_steelkit.integrations.classes import Change, original_class
+from mlx_steelkit.integrations.cost_rule import Replacement, pays, replacing
 from mlx_steelkit.integrations.guards import Guard, Held, Read, Unfamiliar
-from mlx_steelkit.integrations.hedging import Replacement, pays, replacing
 from mlx_steelkit.integrations.layers import Projection, kind_of, product_of, projection_of
 from mlx_steelkit.integrations.recording import is_layer, record
 from mlx_steelkit.integrations.tape import Node, Step
-from mlx_steelkit.ops.layers import gated_linear, linear
-from mlx_steelkit.ops.weights import Quantized
-from mlx_steelkit.tracer.tracers import is_followed
 
 _FIRST = ("linear", "scattering", "lora")
 

@@ -8,9 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_steelkit.dispatch.problem import Format
-from mlx_steelkit.dtypes import dtype_name, is_floating
-from mlx_steelkit.ops.weights import format_of
+from mlx_steelkit.core.dtypes import dtype_name, is_floating
+from mlx_steelkit.core.quantized import Format, format_of
 
 _FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 

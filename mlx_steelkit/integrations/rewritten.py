@@ -15,8 +15,8 @@ import mlx.nn as nn
 from mlx_steelkit.integrations import lookups, masks
 from mlx_steelkit.integrations.attention import over_cache
 from mlx_steelkit.integrations.classes import Change, Method, Patched
+from mlx_steelkit.integrations.cost_rule import is_allowed
 from mlx_steelkit.integrations.guards import Guard, Guarded, Unfamiliar
-from mlx_steelkit.integrations.hedging import is_allowed
 from mlx_steelkit.integrations.library import stock_class
 
 # The release whose code these were checked against.

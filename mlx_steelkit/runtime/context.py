@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mlx_steelkit import sim
-from mlx_steelkit.dispatch.chips import DEFAULT_MACOS, Chip, local_chip, parse_chip
-from mlx_steelkit.dispatch.plan import Plan, Schedule
+from mlx_steelkit.core.chips import DEFAULT_MACOS, Chip, local_chip, parse_chip
+from mlx_steelkit.core.schedule import Schedule
+from mlx_steelkit.runtime.plan import Plan
 from mlx_steelkit.sim.profiler import rates
 from mlx_steelkit.sim.run import Diverted
 

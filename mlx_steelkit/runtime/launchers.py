@@ -10,11 +10,12 @@ import mlx.core as mx
 
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.source import KernelSource
-from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import Plan
-from mlx_steelkit.dispatch.problem import Shape
-from mlx_steelkit.dtypes import dtype_named
-from mlx_steelkit.runtime import cache, warm
+from mlx_steelkit.core import cache
+from mlx_steelkit.core.chips import Chip
+from mlx_steelkit.core.dtypes import dtype_named
+from mlx_steelkit.core.operands import Shape
+from mlx_steelkit.core.quirks.replay import compiled
+from mlx_steelkit.runtime.plan import Plan
 
 # Takes the keywords of a `mx.fast.metal_kernel` call.
 Launcher = Callable[..., list[mx.array]]
@@ -58,7 +59,7 @@ def configured(
 def replayed(launches: Callable[..., Result], run: sim.Run | None) -> Callable[..., Result]:
     """MLX writes a kernel's source out on every call, but not when it replays a graph."""
     is_simulated = run is not None or mx.fast.metal_kernel is sim.metal_kernel
-    return launches if is_simulated else warm.compiled(launches)
+    return launches if is_simulated else compiled(launches)
 
 
 def in_device_space(x: mx.array) -> mx.array:

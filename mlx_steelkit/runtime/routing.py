@@ -12,14 +12,13 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from mlx_steelkit import sim
-from mlx_steelkit.dispatch import tuning
-from mlx_steelkit.dispatch.chips import Chip, local_chip
-from mlx_steelkit.dispatch.plan import Plan, Problem
-from mlx_steelkit.errors import FallbackWarning, UnsupportedError
+from mlx_steelkit.core.chips import Chip, local_chip
+from mlx_steelkit.core.errors import FallbackWarning, UnsupportedError
+from mlx_steelkit.core.quirks.tracers import is_traced
 from mlx_steelkit.families import family_of
-from mlx_steelkit.runtime import timing, verdicts
+from mlx_steelkit.runtime import timing, tuning, verdicts
 from mlx_steelkit.runtime.context import Route, Session
-from mlx_steelkit.tracer.tracers import is_traced
+from mlx_steelkit.runtime.plan import Plan, Problem
 
 # The function that a call would run under a plan, host work included.
 Builder = Callable[[Plan], Callable[..., mx.array]]

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mlx_steelkit.dispatch import planner, schedules
-from mlx_steelkit.dispatch.chips import Chip
-from mlx_steelkit.dispatch.plan import Plan, Schedule
-from mlx_steelkit.dispatch.problem import Gemm
-from mlx_steelkit.runtime import routing, timing, trials
+from mlx_steelkit.core.chips import Chip
+from mlx_steelkit.core.schedule import Schedule
+from mlx_steelkit.families.gemm import planner, schedules, trials
+from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.runtime import routing, timing
+from mlx_steelkit.runtime.plan import Plan, scheduled
 
 # A smaller gain than this is within the noise of a wall clock.
 _MIN_GAIN = 1.02
@@ -36,7 +37,7 @@ def search(
             continue
         tried.add(schedule)
         step(str(schedule))
-        plan = planner.scheduled(defaults[0].problem, chip, schedule, "tuned on this chip")
+        plan = scheduled(defaults[0].problem, chip, schedule, "tuned on this chip")
         # The compiler has the last word on which tiles are legal.
         if (verdict := routing.check_and_record(plan, None))["failure"]:
             failure = failure or verdict["message"]

@@ -14,10 +14,10 @@ from typing import Any
 
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.source import KernelSource
-from mlx_steelkit.dispatch.chips import MLX_VERSION, Chip
-from mlx_steelkit.dispatch.plan import Plan
+from mlx_steelkit.core import cache
+from mlx_steelkit.core.chips import MLX_VERSION, Chip
 from mlx_steelkit.families import kernels_of
-from mlx_steelkit.runtime import cache
+from mlx_steelkit.runtime.plan import Plan
 
 FORMAT = 2  # format 1 also held failures that were not the kernel's fault
 

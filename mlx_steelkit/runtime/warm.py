@@ -7,24 +7,14 @@ from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
 
-from mlx_steelkit.lifetimes import freed_later
 from mlx_steelkit.runtime import routing
 
 Known = TypeVar("Known")
-Result = TypeVar("Result")
 
 # MLX searches a compiled function's entries one by one.
 _MAX_ENTRIES = 64
 
 _serials = itertools.count()
-
-
-def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Replays the graph that `function` built, unless an argument is being traced."""
-    # MLX knows a compiled function by its address, and forgets a freed one in only one thread.
-    # Without a constant of its own, the next one at that address would replay the old graph.
-    replay = mx.compile(lambda _, *arrays: function(*arrays))
-    return freed_later(functools.partial(replay, next(_serials)))
 
 
 class Table(Generic[Known]):

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..runtime import cache
+from ..core import cache
 from . import abi, buffers, faults, workers
 from .buffers import View, allocate_outputs, bind_inputs
 from .compiler import build

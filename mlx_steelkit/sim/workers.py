@@ -8,7 +8,7 @@ import time
 from ctypes import c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from ..runtime import cache
+from ..core import cache
 from . import abi
 from .compiler import build
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
-from mlx_steelkit.dtypes import dtype_name
+from mlx_steelkit.core.dtypes import dtype_name
 from mlx_steelkit.tracer.graph import (
     COPIES,
     LOOKUPS,

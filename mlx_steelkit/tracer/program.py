@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_steelkit.dtypes import dtype_named, is_floating
+from mlx_steelkit.core.dtypes import dtype_named, is_floating
 
 
 class Operation(NamedTuple):

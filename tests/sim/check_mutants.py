@@ -14,20 +14,23 @@ import pytest
 
 from harness import sparse
 from mlx_steelkit import sim
-from mlx_steelkit.attention import examples, planner, samples
-from mlx_steelkit.attention.check import count_wrong
-from mlx_steelkit.attention.execute import launched
-from mlx_steelkit.attention.problem import Attention
-from mlx_steelkit.catalogue import every_row, every_wiring
 from mlx_steelkit.codegen import includes
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import Plan, Schedule, Tile
-from mlx_steelkit.dispatch.problem import Format, Gemm
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.core.schedule import Schedule, Tile
 from mlx_steelkit.families import family_of, kernels_of
-from mlx_steelkit.ops import examples as products
-from mlx_steelkit.runtime import execute, launchers
-from mlx_steelkit.runtime.check import Failure
-from mlx_steelkit.runtime.samples import random_operands
+from mlx_steelkit.families.attention import catalogue, planner, samples
+from mlx_steelkit.families.attention.check import count_wrong
+from mlx_steelkit.families.attention.launches import launched
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.gemm import examples as products
+from mlx_steelkit.families.gemm import launches
+from mlx_steelkit.families.gemm.catalogue import every_row, every_wiring
+from mlx_steelkit.families.gemm.check import Failure
+from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.families.gemm.samples import random_operands
+from mlx_steelkit.runtime import launchers
+from mlx_steelkit.runtime.plan import Plan
 
 HARMLESS = {
     "core/tile.h: lesser(Band, rows)": "with fewer rows than a band, every index lies in the "
@@ -216,7 +219,7 @@ def attention_witnesses():
         return dataclasses.replace(found, schedule=found.schedule._replace(parts=parts))
 
     steel, nax = (functools.partial(plan, chip) for chip in ("m3-max", "m5-max"))
-    flex = next(each for each in examples.every_tile(parse_chip("m3-max")) if each.problem.blocks)
+    flex = next(each for each in catalogue.every_tile(parse_chip("m3-max")) if each.problem.blocks)
     return {
         steel(
             2, mask="bfloat16"
@@ -297,20 +300,20 @@ def run_on_rare_strides(plan, run):
     plan = dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, k=8))
     a, b, c = (mx.ones(x.shape, mx.bfloat16) for x in plan.problem.operands().values())
     for strided in (a[::-1], mx.ones((3, 65536), a.dtype)[:, :8]):
-        execute.executor(plan, run=run)(strided, b, c)
+        launches.executor(plan, run=run)(strided, b, c)
 
 
 def run_on_short_lines_at_the_end_of_a_buffer(plan, run):
     plan = dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, k=32))
     a, b, c = random_operands(plan.problem)
-    execute.executor(plan, run=run)(mx.contiguous(a.T).T, b, c)
+    launches.executor(plan, run=run)(mx.contiguous(a.T).T, b, c)
 
 
 def keeps_infinity(plan, run):
     """Every weight is past float16's range. Reversed lines take the general path."""
     problem = dataclasses.replace(plan.problem, n=32, format=Format("mxfp4", 4, 32))
     a, words, scales = (mx.ones_like(x) for x in random_operands(problem))
-    product = execute.executor(dataclasses.replace(plan, problem=problem), run=run)
+    product = launches.executor(dataclasses.replace(plan, problem=problem), run=run)
     return mx.isinf(product(a, (0x22222222 * words)[::-1], 200 * scales)).all()
 
 
@@ -336,7 +339,7 @@ def agrees_when_one_rule_is_missed(plan, run):
         mx.round(4 * x) if mx.issubdtype(x.dtype, mx.floating) else x
         for x in random_operands(plan.problem)
     ]
-    product = execute.executor(plan, run=run)
+    product = launches.executor(plan, run=run)
     return all(
         mx.array_equal(product(*changed), product(*map(packed, changed)))
         for change in (with_gaps, shifted, repeated, upside_down)
@@ -349,7 +352,7 @@ def run_on_lines_past_2_to_the_31(plan, run):
     problem = dataclasses.replace(plan.problem, m=1029, n=3, k=32)
     a, *weights = random_operands(problem)
     far = sparse((problem.m, 2**21 - 1), a)[:, : problem.k]
-    execute.executor(dataclasses.replace(plan, problem=problem), run=run)(far, *weights)
+    launches.executor(dataclasses.replace(plan, problem=problem), run=run)(far, *weights)
 
 
 def run_on_more_experts_than_threads(plan, run):
@@ -358,7 +361,7 @@ def run_on_more_experts_than_threads(plan, run):
         problem = dataclasses.replace(plan.problem, n=8, k=8, batch=(rows,), wiring=wiring)
         plan = dataclasses.replace(plan, problem=problem)
         a, b, indices = (mx.ones(x.shape, mx.bfloat16) for x in problem.operands().values())
-        execute.executor(plan, run=run)(a, b, indices.astype(mx.uint32))
+        launches.executor(plan, run=run)(a, b, indices.astype(mx.uint32))
 
 
 def uses(plan, header):

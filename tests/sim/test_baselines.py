@@ -13,11 +13,12 @@ from bench.metal.rows import MXFP4, Q4, Model, experts, linear
 from formats import NVFP4, Coded, integers
 from harness import UNIT_ROUNDOFF, assert_within, f64
 from mlx_steelkit import sim
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.problem import Format, Gathering, Masking, Segmenting
-from mlx_steelkit.ops.examples import problem
-from mlx_steelkit.runtime.samples import random_operands
-from mlx_steelkit.stock_kernels.baselines import baselines
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.gemm.baselines.choices import baselines
+from mlx_steelkit.families.gemm.examples import problem
+from mlx_steelkit.families.gemm.problem import Gathering, Masking, Segmenting
+from mlx_steelkit.families.gemm.samples import random_operands
 
 MOE = Model(width=512, hidden=64, heads=0, kv_heads=0, head_dim=0, experts=3, chosen=2)
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import mlx_steelkit as sk
 from harness import assert_product, normal
 from mlx_steelkit import sim
+from mlx_steelkit.families.gemm.baselines import dense
 from mlx_steelkit.sim.signature import ATTRIBUTES, Definition, Operand, Signature
-from mlx_steelkit.stock_kernels import dense
 
 TILE = (64, 64, 16, 2, 2)
 

@@ -6,8 +6,8 @@ from attention_reference import Reference
 
 from harness import UNIT_ROUNDOFF
 from mlx_steelkit import sim
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.stock_kernels import attention
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.families.attention import baselines
 
 CASES = [
     ("steel", "m3-max", sized(form("float32", 64), 2, 2, 1, 43, 75)),
@@ -25,8 +25,8 @@ CASES = [
 
 
 def assert_right(run, chip, problem):
-    given, choice = arguments(problem), attention.choose(parse_chip(chip), problem)
-    result = attention.attention(run, problem, given["q"], given["k"], given["v"], choice)
+    given, choice = arguments(problem), baselines.choose(parse_chip(chip), problem)
+    result = baselines.attention(run, problem, given["q"], given["k"], given["v"], choice)
     reference = Reference(**given)
     # The first of two passes rounds its sums.
     partial = UNIT_ROUNDOFF[result.dtype] * reference.p.exact @ reference.v.size

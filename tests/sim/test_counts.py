@@ -11,12 +11,13 @@ from bench.metal.rows import LLAMA, MXFP4, Q4, QWEN_MOE, attention, experts, lin
 from bench.metal.sides import plan_for
 from formats import exact_weight
 from machines import edited_header
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dispatch.plan import Plan, Schedule, Tile
-from mlx_steelkit.dispatch.problem import Gathering
-from mlx_steelkit.ops.examples import problem
-from mlx_steelkit.stock_kernels.baselines import baselines
-from mlx_steelkit.stock_kernels.comparing import as_baseline, profiled
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.schedule import Schedule, Tile
+from mlx_steelkit.families.gemm.baselines.choices import baselines
+from mlx_steelkit.families.gemm.examples import problem
+from mlx_steelkit.families.gemm.problem import Gathering
+from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.profiling import as_baseline, profiled
 
 LIMIT = 1.05
 TWO_HEADS = LLAMA._replace(heads=2, kv_heads=1)

@@ -20,11 +20,10 @@ import pytest
 from sim import test_calibration, test_faults, test_language, test_simdgroups, test_survival
 
 from mlx_steelkit import sim
-from mlx_steelkit.sim import abi, launcher, workers
+from mlx_steelkit.sim import abi, launcher, stock_kernels, workers
 from mlx_steelkit.sim.compiler import build, toolchain
 from mlx_steelkit.sim.run import MacOS
 from mlx_steelkit.sim.signature import Definition, Signature
-from mlx_steelkit.stock_kernels import loading
 
 ARM64 = toolchain.Target("aarch64", "linux")
 SYSROOT = Path("/usr/aarch64-linux-gnu")
@@ -89,7 +88,7 @@ def on_arm64(driver, monkeypatch):
             return super().launch(*arguments)
 
     monkeypatch.setattr(launcher, "Variant", Emulated)
-    monkeypatch.setattr(loading, "kernel", inspect.unwrap(loading.kernel))
+    monkeypatch.setattr(stock_kernels, "kernel", inspect.unwrap(stock_kernels.kernel))
     yield
     assert launches
 

@@ -6,11 +6,12 @@ import itertools
 import mlx.core as mx
 import pytest
 
-from mlx_steelkit import catalogue, sim
-from mlx_steelkit.catalogue import every_row
-from mlx_steelkit.dispatch.chips import parse_chip
-from mlx_steelkit.dtypes import dtype_named
-from mlx_steelkit.runtime.execute import executor
+from mlx_steelkit import sim
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.dtypes import dtype_named
+from mlx_steelkit.families.gemm import catalogue
+from mlx_steelkit.families.gemm.catalogue import every_row
+from mlx_steelkit.families.gemm.launches import executor
 
 MACOS = {"3.1": "14.0", "3.2": "15.0", "4.0": "26.2", "4.1": "27.0"}
 

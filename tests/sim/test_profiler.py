@@ -9,10 +9,10 @@ import mlx_steelkit as sk
 from bench.metal.rows import LLAMA, Q4, attention, linear
 from bench.metal.sides import plan_for
 from mlx_steelkit import sim
-from mlx_steelkit.dispatch.chips import parse_chip
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.families.gemm.baselines.choices import baselines
+from mlx_steelkit.runtime.profiling import as_baseline, profiled
 from mlx_steelkit.sim.profiler import sampling
-from mlx_steelkit.stock_kernels.baselines import baselines
-from mlx_steelkit.stock_kernels.comparing import as_baseline, profiled
 
 M3_MAX = parse_chip("m3-max")
 # `n` is short, so it is a constant whose value the compiler does not know.

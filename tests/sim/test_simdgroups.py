@@ -11,9 +11,9 @@ from sim.harness import launch
 
 from bench import simulator
 from mlx_steelkit import sim
+from mlx_steelkit.families.gemm.baselines import dense
 from mlx_steelkit.sim import kernel, launcher
 from mlx_steelkit.sim.compiler import accumulators, build, toolchain
-from mlx_steelkit.stock_kernels import dense
 
 LANES = np.arange(32)
 QUADS = LANES // 4 * 4

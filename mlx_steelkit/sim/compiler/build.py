@@ -15,7 +15,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ...runtime import cache
+from ...core import cache
 from ..places import Place
 from ..run import MacOS
 from . import (

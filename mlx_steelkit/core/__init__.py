@@ -1,0 +1,1 @@
+"""What every kernel family is described in: chips, dtypes, operands and schedules."""

@@ -1,0 +1,48 @@
+"""Custom functions, and MLX's own derivatives in the form that their rules take them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_steelkit.core.dtypes import is_floating
+from mlx_steelkit.core.quirks.lifetimes import freed_later
+
+Function = Callable[..., Any]
+
+
+def with_rules(function: Function, vjp: Function, jvp: Function, vmap: Function) -> Function:
+    """An `mx.custom_function` that a compiled graph can safely be the last owner of."""
+    ruled = mx.custom_function(freed_later(function))
+    ruled.vjp(freed_later(vjp))
+    ruled.jvp(freed_later(jvp))
+    ruled.vmap(freed_later(vmap))
+    return ruled
+
+
+def gradients_of(
+    function: Function, primals: Sequence[mx.array], cotangents: Sequence[mx.array]
+) -> list[mx.array]:
+    """mx.vjp, with zeros for arrays that are not floating-point."""
+    wanted = [i for i, x in enumerate(primals) if is_floating(x)]
+    along = _in_terms_of(function, primals, wanted)
+    found = mx.vjp(along, [primals[i] for i in wanted], list(cotangents))[1]
+    by_place = dict(zip(wanted, found, strict=True))
+    return [by_place[i] if i in by_place else mx.zeros_like(x) for i, x in enumerate(primals)]
+
+
+def tangents_of(
+    function: Function, primals: Sequence[mx.array], tangents: Sequence[mx.array | None]
+) -> list[mx.array]:
+    """mx.jvp, where some arrays stand still."""
+    moved = {i: t for i, t in enumerate(tangents) if t is not None and is_floating(primals[i])}
+    along = _in_terms_of(function, primals, list(moved))
+    return mx.jvp(along, [primals[i] for i in moved], list(moved.values()))[1]
+
+
+def _in_terms_of(function: Function, arrays: Sequence[mx.array], places: Sequence[int]) -> Function:
+    def partial(*chosen: mx.array) -> Any:
+        by_place = dict(zip(places, chosen, strict=True))
+        return function(*(by_place.get(i, x) for i, x in enumerate(arrays)))
+
+    return partial

@@ -1,1 +1,0 @@
-"""From a chip and a problem to a Plan. Nothing here touches an array."""

@@ -1,0 +1,56 @@
+"""Typical attention problems. The commands plan, check and time these."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlx_steelkit.core.chips import Chip
+from mlx_steelkit.core.layers import why_no_layer
+from mlx_steelkit.families.attention.flex import functions
+from mlx_steelkit.families.attention.flex.functions import MaskTrace, ScoreTrace
+from mlx_steelkit.families.attention.planner import LAYERS
+from mlx_steelkit.families.attention.problem import Attention, Blocks
+from mlx_steelkit.runtime.plan import Plan
+
+
+def every_tile(chip: Chip) -> list[Plan]:
+    """Each kind of tile on each of the chip's layers, and then traced functions in each pass."""
+    plans = []
+    for name, layer in LAYERS.items():
+        if why_no_layer(name, chip) is None:
+            found = [*layer.examples(chip), *((x, layer.choose(x, chip)[0]) for x in _flex())]
+            plans += [Plan(problem, chip, schedule, "an example") for problem, schedule in found]
+    return plans
+
+
+def every_family(chip: Chip) -> list[Plan]:
+    """One for each layer and kernel, for a quantized cache, and for traced functions."""
+    families: dict[tuple[object, ...], Plan] = {}
+    for plan in every_tile(chip):
+        problem = plan.problem
+        kind = "traced" if problem.score else "quantized" if problem.is_quantized else plan.kernel
+        families.setdefault((plan.layer, kind), plan)
+    return list(families.values())
+
+
+def _flex() -> list[Attention]:
+    """ALiBi on packed documents."""
+    offset = mx.array([0])
+    score = functions.bind("example", ScoreTrace, _alibi, [mx.ones(2)], offset)
+    test = functions.bind("example", MaskTrace, _documents, [mx.arange(200)], offset)
+    forward = Attention("flex_attention", 1, 2, 1, 200, 200, 128, 128, "bfloat16", 0.125)
+    forward = replace(forward, score=score.function, test=test.function, blocks=Blocks(1, 1, 128))
+    sloped = replace(score, traced=score.traced.with_slope).function
+    return [forward, *(replace(forward, goal=x, score=sloped) for x in ("queries", "keys"))]
+
+
+def _alibi(
+    score: mx.array, b: mx.array, h: mx.array, q_idx: mx.array, kv_idx: mx.array, slopes: mx.array
+) -> mx.array:
+    return score + slopes[h] * (kv_idx - q_idx)
+
+
+def _documents(
+    b: mx.array, h: mx.array, q_idx: mx.array, kv_idx: mx.array, ids: mx.array
+) -> mx.array:
+    return (q_idx >= kv_idx) & (ids[q_idx] == ids[kv_idx])

@@ -1,0 +1,135 @@
+"""The first-use check of an attention variant. The reference is computed on the CPU, in float32."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_steelkit import sim
+from mlx_steelkit.core.dtypes import is_floating
+from mlx_steelkit.core.operands import ceil_div
+from mlx_steelkit.families.attention import gradients, samples
+from mlx_steelkit.families.attention.launches import launched, recorder
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.attention.source import variant_of
+from mlx_steelkit.families.attention.unfused import Unfused
+from mlx_steelkit.families.gemm.check import (
+    FAILURES,
+    Failure,
+    Storage,
+    failure_of,
+    small_chip,
+    stored_as,
+)
+from mlx_steelkit.runtime.plan import Plan
+
+# How the arrays lie, whether the mask is causal, and its window.
+_CASES = (
+    (Storage("rows"), True, 0),
+    (Storage("rows"), False, 0),
+    (Storage("rows", 1), True, 50),
+    (Storage("columns"), False, 50),
+)
+# Weights are rounded to 16 bits. Logits are spread so that losing a key shows in some row.
+_TOLERANCE = 2.0**-6
+_LSE_TOLERANCE = 2.0**-9
+_LOGIT_SPREAD = 1.5
+
+
+def check(plan: Plan[Attention], run: sim.Run | None = None) -> Failure | None:
+    """Runs the plan's variant on small problems. `run` says how to simulate, if that is needed."""
+    if run is not None:
+        run = replace(run, threadgroups=None, launches=[])
+    for storage, causal, window in _CASES:
+        small = _miniature(plan, causal, window)
+        with mx.stream(mx.cpu):
+            small, arrays, forward = _posed(small)
+            mx.eval(arrays, forward)
+        flat = {"recorded", *small.problem.flex_operands()}
+        try:
+            stored = [x if role in flat else _stored(x, storage) for role, x in arrays.items()]
+            if forward and small.problem.goal == "queries":
+                given = (_stored(x, storage) for x in forward[:3])
+                at = list(arrays).index("recorded")
+                (stored[at],) = recorder(small, run, poison=True)(*given, forward[3])
+            results = launched(small, run, poison=True)(*stored)
+            mx.eval(results)
+        except FAILURES as error:
+            return failure_of(error)
+        with mx.stream(mx.cpu):
+            wrong = count_wrong(small.problem, results, arrays)
+        if wrong:
+            total = sum(x.size for x in results)
+            return Failure("result", f"{wrong} of {total} results were wrong (by {storage.order})")
+    return None
+
+
+def _stored(x: mx.array, storage: Storage) -> mx.array:
+    with mx.stream(mx.cpu):
+        wide = x.astype(mx.float32) if is_floating(x) else x
+        mx.eval(wide)
+    return stored_as(np.array(wide), storage, x.dtype)
+
+
+def _miniature(plan: Plan[Attention], causal: bool, window: int) -> Plan[Attention]:
+    """The same variant on two tiles for each of several matrices, and a few ragged blocks."""
+    assert plan.schedule is not None and plan.chip is not None
+    problem, (bm, bn, *_), parts = plan.problem, plan.schedule.tile, min(plan.parts, 2)
+    group = min(problem.group, 3)
+    rows, lines = bm + 3, (2 * parts + 1) * bn + 5
+    rows = ceil_div(rows, group) if plan.loop == "decode" else rows
+    lines = max(lines, rows + 5)
+    queries, keys = (lines, rows) if problem.goal == "keys" else (rows, lines)
+    problem = samples.resized(
+        problem, batch=2, heads=2 * group, kv_heads=2, queries=queries, keys=keys
+    )
+    if not problem.flex_operands():
+        problem = replace(problem, causal=causal, window=window, softcap=3 * bool(problem.softcap))
+    chip = small_chip(plan.chip, 3 * parts, variant_of(plan).one_tile)
+    small = Plan(problem, chip, plan.schedule._replace(parts=parts), "the first-use check")
+    assert variant_of(small) == variant_of(plan)
+    return small
+
+
+def _posed(plan: Plan[Attention]) -> tuple[Plan[Attention], dict[str, mx.array], list[mx.array]]:
+    """Operands, a scale that suits them, and what a backward pass's record was made from."""
+    problem, given = plan.problem, []
+    arrays = samples.operands(problem, (problem.batch, problem.heads))
+    k = Unfused(problem, arrays).densified(mx.float32).arrays["k"]
+    scale = _LOGIT_SPREAD / float(mx.sqrt(mx.square(k).sum(3).mean()))
+    problem = replace(problem, scale=scale * problem.form.scale)
+    if problem.goal != "result":
+        forward = replace(problem, sinks=False)
+        result, statistics = Unfused(forward, arrays).densified(mx.float32).results()
+        cotangent = arrays["cotangent"]
+        of_lse = cotangent[..., 0].astype(mx.float32)
+        given = [result.astype(cotangent.dtype), statistics, cotangent, of_lse]
+        arrays["recorded"] = gradients.recorded(*given)
+    return replace(plan, problem=problem), arrays, given
+
+
+def count_wrong(
+    problem: Attention, results: Sequence[mx.array], arrays: Mapping[str, mx.array]
+) -> int:
+    """How many results are further from float32's than rounding explains."""
+    whole = Unfused(problem, arrays).densified(mx.float32)
+    if problem.goal != "result":
+        roles = ["q"] if problem.goal == "queries" else ["k", "v"]
+        return sum(map(_count_apart, results, gradients.in_chunks(whole, roles).values()))
+    result, statistics = whole.results()
+    wrong = _count_apart(results[0], result)
+    if problem.statistics:
+        lse, exact = results[1].sum(3), statistics.sum(3)
+        wrong += int(
+            (~mx.isclose(lse, exact, _LSE_TOLERANCE, _LSE_TOLERANCE, equal_nan=True)).sum()
+        )
+    return wrong
+
+
+def _count_apart(result: mx.array, reference: mx.array) -> int:
+    """An error follows the size of its own element, of its row, and of rows at large."""
+    known = mx.where(mx.isfinite(reference), mx.abs(reference), 0)
+    rows = mx.sqrt(mx.square(known).mean(3, keepdims=True))
+    is_near = mx.abs(result - reference) <= _TOLERANCE * (known + rows + rows.mean())
+    return int((~(is_near | (mx.isnan(result) & mx.isnan(reference)))).sum())

@@ -1,0 +1,91 @@
+"""The parts of attention's backward pass that are MLX's own operations, in bounded memory.
+
+With P the probabilities and delta = dO . O, less the log-sum-exp's cotangent:
+
+    d logits = P (dO V^T - delta)      dV = P^T dO      d sink = -P_sink delta
+"""
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mlx_steelkit.families.attention import stock
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.attention.unfused import Unfused
+
+# A chunk of queries has about this many scores, or else the fewest rows.
+_CHUNK_SCORES = 2**24
+_MIN_CHUNK_ROWS = 64
+
+
+def recorded(
+    result: mx.array, statistics: mx.array, cotangent: mx.array, of_lse: mx.array
+) -> mx.array:
+    """As `Statistics` in kernels/attention_backward.h."""
+    peak, log_total = mx.split(statistics, 2, 3)
+    delta = (result.astype(mx.float32) * cotangent).sum(3, keepdims=True) - of_lse[..., None]
+    log2_total = mx.where(log_total == -math.inf, math.inf, log_total * math.log2(math.e))
+    return mx.contiguous(mx.concatenate([peak, log2_total, delta, mx.zeros_like(delta)], 3))
+
+
+def _probabilities(logits: mx.array, record: mx.array) -> mx.array:
+    return mx.exp(logits - record[..., :1] - record[..., 1:2] * math.log(2))
+
+
+def of_sinks(sinks: mx.array, record: mx.array) -> mx.array:
+    return -(_probabilities(sinks[:, None, None], record) * record[..., 2:3]).sum((0, 2, 3))
+
+
+def takes_chunks(problem: Attention) -> bool:
+    """Whether `of_stock` does."""
+    is_altered = problem.mask or problem.window or problem.sinks
+    return bool(is_altered or stock.stores_scores(problem, training=True))
+
+
+def of_stock(whole: Unfused) -> list[mx.array]:
+    """dQ, dK and dV without the kit's kernels. `whole` is as for `in_chunks`."""
+    problem, factors = whole.problem, [whole.arrays[role] for role in "qkv"]
+    if takes_chunks(problem):
+        return list(in_chunks(whole, ["q", "k", "v"]).values())
+
+    def forward(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        return stock.results(whole.having(q=q, k=k, v=v))[0]
+
+    return mx.vjp(forward, factors, [whole.arrays["cotangent"]])[1]
+
+
+def in_chunks(whole: Unfused, roles: Sequence[str]) -> dict[str, mx.array]:
+    """The gradients of these arrays. `whole` also has "cotangent" and "recorded".
+
+    Each chunk of queries waits for the last, and reuses its memory.
+    """
+    batch, heads, queries, keys = whole.shape
+    step = max(_MIN_CHUNK_ROWS, _CHUNK_SCORES // (batch * heads * keys))
+    wide, by_query = whole.densified(mx.float32), whole.by_query
+    totals = {role: mx.zeros_like(whole.arrays[role]) for role in roles}
+    for first in range(0, queries, step):
+        chunk = wide.rows(first, step)
+        q, cotangent = mx.depends(
+            [chunk.arrays["q"], chunk.arrays["cotangent"]], list(totals.values())
+        )
+        parts = _of_chunk(chunk.having(q=q, cotangent=cotangent), roles)
+        for role, part in zip(roles, parts, strict=True):
+            if role in by_query:
+                totals[role][:, :, first : first + step] = part
+            else:
+                totals[role] = totals[role] + part
+    return {role: total.astype(whole.arrays[role].dtype) for role, total in totals.items()}
+
+
+def _of_chunk(chunk: Unfused, roles: Sequence[str]) -> list[mx.array]:
+    """In float32. With the record held fixed, they are those of sum(P (dO V^T - delta))."""
+    record, cotangent = chunk.arrays["recorded"], chunk.arrays["cotangent"].astype(mx.float32)
+
+    def total(*primals: mx.array) -> mx.array:
+        moved = chunk.having(**dict(zip(roles, primals, strict=True)))
+        of_weights = moved.times(cotangent, "v", True) - record[..., 2:3]
+        return (_probabilities(moved.logits(), record) * of_weights).sum()
+
+    primals = [chunk.arrays[role].astype(mx.float32) for role in roles]
+    return mx.vjp(total, primals, [mx.array(1.0)])[1]

@@ -1,0 +1,235 @@
+"""Joins an attention wiring, a score function, a mask and a layer's loop into custom kernels."""
+
+import functools
+
+from mlx_steelkit.codegen.source import Draft, KernelSource, format_name, type_name
+from mlx_steelkit.core.operands import ceil_div
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.attention.flex import source as flex
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.attention.tables import hopper
+from mlx_steelkit.families.gemm.source.variant import Variant, has_one_tile
+from mlx_steelkit.runtime.plan import Plan
+
+RECORDED_ROWS = 32  # by a threadgroup, as in kernels/attention_record.h
+
+# Each loop's header and type, which takes the wiring's type.
+_FORWARD = {
+    ("steel", "flash"): ("attn/mainloop.h", "attn::SteelLoop"),
+    ("steel", "decode"): ("attn/decode.h", "attn::DecodeLoop"),
+    ("nax", "flash"): ("nax/attn/mainloop.h", "nax::AttentionLoop"),
+    ("hopper", "flash"): ("hopper/attn/mainloop.h", "hopper::AttentionLoop"),
+    ("hopper", "decode"): ("hopper/attn/mainloop.h", "hopper::AttentionLoop"),
+}
+_BACKWARD = {
+    "steel": ("attn/backward.h", "attn::SteelBackwardLoop"),
+    "nax": ("nax/attn/backward.h", "nax::BackwardLoop"),
+    "hopper": ("hopper/attn/backward.h", "hopper::BackwardLoop"),
+}
+
+
+def variant_of(plan: Plan) -> Variant:
+    assert plan.schedule is not None
+    layer, loop, tile, parts = plan.schedule
+    form = plan.problem.form
+    # No launch has more threadgroups than there are rows.
+    problem = plan.problem
+    rows = (
+        problem.batch * problem.heads * max(problem.queries, problem.keys * (form.goal == "keys"))
+    )
+    tiles = rows if parts > 1 else problem.tiles(min(tile.bm, RECORDED_ROWS), loop == "decode")
+    one_tile = has_one_tile(plan, tiles, tiles)
+    return Variant(layer, loop, tile, form, 2, 4, (False, False, False), int(parts > 1), one_tile)
+
+
+@functools.lru_cache(maxsize=512)
+def kernels(variant: Variant) -> tuple[KernelSource, ...]:
+    """In launch order."""
+    if variant.form.goal == "queries":
+        return (_recorder(variant), _backward(variant))
+    if variant.form.goal == "keys":
+        return (_backward(variant),)
+    return (_forward(variant), _combiner(variant)) if variant.ways else (_forward(variant),)
+
+
+def _draft(variant: Variant, name: str) -> Draft:
+    results = {role: dtype for role, (_, dtype) in variant.form.results().items()}
+    draft = Draft(variant, name, results)
+    draft.alias(T=type_name(variant.form.dtype))
+    return draft
+
+
+def _forward(variant: Variant) -> KernelSource:
+    form = variant.form
+    draft = _draft(
+        variant, "attention_{}_{}x{}_{}".format(variant.loop, *variant.tile[:2], form.dim)
+    )
+    draft.includes.append("kernels/attention.h")
+    _declare_scores(draft)
+    parts = "int(threadgroups_per_grid.y)" if variant.ways else "1"
+    if variant.ways:
+        draft.outputs = {"partials": "float32"}
+        draft.alias(Destination=f"attn::Partial<{form.value_dim}>")
+        destination = f"{{partials, {parts}}}"
+    else:
+        destination = _final(draft)
+    grouped = str(variant.loop == "decode").lower()
+    draft.alias(Wiring=f"attn::Attention<Operands, Shape, Score, Mask, Destination, {grouped}>")
+    draft.body.append(
+        f"const config::Wiring wiring = {{in, score, visible, {destination}, {parts}}};"
+    )
+    return _finish(draft, *_FORWARD[variant.layer, variant.loop])
+
+
+def _backward(variant: Variant) -> KernelSource:
+    form = variant.form
+    draft = _draft(
+        variant, "attention_of_{}_{}x{}_{}".format(form.goal, *variant.tile[:2], form.dim)
+    )
+    draft.includes.append("kernels/attention_backward.h")
+    _declare_scores(draft)
+    draft.take("recorded")
+    for_keys = str(form.goal == "keys").lower()
+    draft.alias(Wiring=f"attn::Backward<Operands, Shape, Score, Mask, {for_keys}>")
+    draft.body += [
+        "const config::Wiring wiring = {",
+        f"    in, {_heads(draft, 'cotangent', 'queries', form.value_dim)},",
+        f"    recorded, score, visible, {{{', '.join(draft.outputs)}}}}};",
+    ]
+    return _finish(draft, *_BACKWARD[variant.layer])
+
+
+def _recorder(variant: Variant) -> KernelSource:
+    dtype, dim = variant.form.dtype, variant.form.value_dim
+    draft = _draft(variant, f"attention_record_{dim}")
+    widths = {"result": dim, "cotangent": dim, "statistics": 2, "of_lse": 1}
+    draft.inputs = dict(zip(widths, (dtype, dtype, "float32", "float32"), strict=True))
+    draft.outputs = {"recorded": "float32"}
+    draft.includes.append("kernels/attention_record.h")
+    draft.alias(Loop=f"attn::Recorder<T, {dim}>")
+    arrays = (
+        f"steelkit::attn::heads_of({role}, &{role}_strides[0], sizes.queries, {width})"
+        for role, width in widths.items()
+    )
+    draft.body += [
+        "const auto sizes = steelkit::attn::Sizes::of(&result_shape[0], &result_shape[0]);",
+        "const config::Loop recorder = {\n    " + ",\n    ".join(["sizes", *arrays]) + "};",
+        "recorder.run(recorded, worker);",
+    ]
+    return draft.finish(8 * RECORDED_ROWS)
+
+
+def _combiner(variant: Variant) -> KernelSource:
+    draft = _draft(variant, f"attention_combine_{variant.form.value_dim}")
+    draft.inputs["partials"] = "float32"
+    draft.includes.append("kernels/attention_combine.h")
+    draft.alias(Loop=f"attn::Combiner<{variant.form.value_dim}>")
+    draft.body += [
+        f"const config::Destination out = {_final(draft)};",
+        "config::Loop::run(partials, &partials_shape[0], out, worker);",
+    ]
+    return draft.finish(32 * ceil_div(variant.form.value_dim, 32))
+
+
+def _finish(draft: Draft, header: str, loop: str) -> KernelSource:
+    draft.includes.append(header)
+    threads = 32 * draft.variant.tile.wm * draft.variant.tile.wn
+    if not draft.variant.is_cuda:
+        draft.alias(Loop=f"{loop}<Wiring>")
+        draft.body.append("config::Loop::run(wiring, storage, worker);")
+        return draft.finish(threads)
+    team_warps = hopper.team_warps(draft.variant.form, draft.variant.tile)
+    draft.alias(Loop=f"{loop}<Wiring, {team_warps}>")
+    draft.reserve_maps(5)
+    draft.body.append("config::Loop::run(wiring, storage, worker, maps);")
+    return draft.finish(threads + 64 * team_warps, is_persistent=True)
+
+
+def _heads(draft: Draft, role: str, length: str, dim: int | str) -> str:
+    draft.take(role)
+    return f"steelkit::attn::heads_of({role}, &{role}_strides[0], sizes.{length}, {dim})"
+
+
+def _stored(draft: Draft, role: str, dim: int, format: Format | None) -> tuple[str, str]:
+    """K's or V's type, and its value."""
+    if format is None:
+        return "attn::Heads<T>", _heads(draft, role, "keys", dim)
+    draft.includes.append("quant/tensor.h")
+    _, bits, group = format
+    parts = [_heads(draft, role, "keys", dim * bits // 32)]
+    for part in ("scales", "biases" if format.is_affine else "scales"):
+        parts.append(_heads(draft, f"{role}_{part}", "keys", dim // group))
+    return f"QuantizedTensor<{format_name(format)}, 2, true>", "{" + ",\n     ".join(parts) + "}"
+
+
+def _declare_scores(draft: Draft) -> None:
+    """Declares `in`, `score` and `visible`."""
+    form = draft.variant.form
+    values = ["sizes", _heads(draft, "q", "queries", form.dim)]
+    keys, k = _stored(draft, "k", form.dim, form.key_format)
+    stored_values, v = _stored(draft, "v", form.value_dim, form.value_format)
+    values += [k, v]
+    if form.extra_dim:
+        values.append(_heads(draft, "q_extra", "queries", form.extra_dim))
+        values.append(_heads(draft, "k_extra", "keys", form.extra_dim))
+    (score_kind, score), (mask_kind, mask) = _score(draft, form), _mask(draft, form)
+    dims = f"{form.dim}, {form.value_dim}, {form.extra_dim}"
+    draft.alias(
+        Shape="TileShape<{}, {}, {}, {}, {}>".format(*draft.variant.tile),
+        Operands=f"attn::Operands<T, {dims}, {keys}, {stored_values}>",
+        Score=score_kind,
+        Mask=mask_kind,
+    )
+    # The bits of the scale and of the softcap, then the band's reach behind and ahead.
+    draft.inputs["settings"] = "int32"
+    draft.body += [
+        "const auto sizes = steelkit::attn::Sizes::of(&q_shape[0], &k_shape[0]);",
+        "const config::Operands in = {\n    " + ",\n    ".join(values) + "};",
+        "const float scale = steelkit::attn::float_of(settings[0]);",
+        f"const config::Score score = {score};",
+        f"const config::Mask visible = {mask};",
+    ]
+
+
+def _score(draft: Draft, form: Attention) -> tuple[str, str]:
+    if form.score:
+        kinds, members = flex.declare(draft, "score", form.score)
+        return f"attn::ScoreTraced<{kinds}>", f"{{\n    {members}, scale}}"
+    kind, value = "attn::ScoreScaled" if form.scale > 0 else "attn::ScoreMultiplied", "{scale}"
+    if form.softcap:
+        kind = "attn::ScoreCapped"
+        value = f"steelkit::{kind}::of(scale, steelkit::attn::float_of(settings[1]))"
+    if form.mask not in (None, "bool"):
+        bias = _heads(draft, "mask", "queries", "sizes.keys")
+        return f"attn::ScoreBiased<{kind}, T>", f"{{{value}, {bias}}}"
+    return kind, value
+
+
+def _mask(draft: Draft, form: Attention) -> tuple[str, str]:
+    band = "steelkit::attn::Band::of(sizes, settings[2], settings[3])"
+    if form.test:
+        kinds, members = flex.declare(draft, "test", form.test)
+        test = f"attn::TestTraced<{kinds}>"
+        if not form.blocks:
+            return f"attn::Tested<{test}>", f"{{\n    {band},\n    {{{members}}}}}"
+        draft.includes.append("attn/lists.h")
+        draft.inputs["blocks"] = "int32"  # by then, their lists
+        height, width = (max(size, form.blocks.size) for size in draft.variant.tile[:2])
+        value = f"config::Mask::of(\n    {{{members}}},\n    blocks, &blocks_shape[0])"
+        return f"attn::Listed<{test}, {height}, {width}>", value
+    if form.mask != "bool":
+        return "attn::Band", band
+    marks = _heads(draft, "mask", "queries", "sizes.keys")
+    return "attn::Tested<attn::Marked>", f"{{\n    {band},\n    {{{marks}}}}}"
+
+
+def _final(draft: Draft) -> str:
+    """Names the type `Destination`, and returns what initialises one."""
+    form = draft.variant.form
+    kind, sinks = "attn::NoSinks", "{}"
+    if form.sinks:
+        draft.includes.append("core/operands.h")
+        kind, sinks = f"PerColumn<{draft.take('sinks')}>", "{sinks, sinks_strides[0]}"
+    records = str(form.statistics).lower()
+    draft.alias(Destination=f"attn::Final<T, {form.value_dim}, {kind}, {records}>")
+    return f"{{result, {sinks}{', statistics' * form.statistics}}}"

@@ -1,0 +1,1 @@
+"""Each layer's choice of a tile for an attention problem."""

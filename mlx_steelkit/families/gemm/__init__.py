@@ -1,0 +1,1 @@
+"""Matrix products: dense, quantized, gated, masked, gathered and segmented."""

@@ -1,0 +1,1 @@
+"""MLX's own product kernels, launched in the simulator to compare the kit's with."""

@@ -1,0 +1,49 @@
+"""A kit result against stock MLX's, element by element."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mlx_steelkit.core.dtypes import dtype_named, is_floating
+from mlx_steelkit.families.gemm import stock
+from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.families.gemm.stock import densified
+
+
+def count_wrong(problem: Gemm, result: mx.array, operands: Sequence[mx.array]) -> int:
+    """How many results are further from stock's, in float32, than rounding explains."""
+    arrays = dict(zip(problem.operands(), operands, strict=True))
+    if problem.format is None:
+        return _count_wrong(problem, result, arrays)
+    # A kernel rounds all of its decoded weights to the activations' dtype, or none.
+    dense, weights = densified(problem, arrays, dtype_named(problem.dtype))
+    if wrong := _count_wrong(dense, result, weights):
+        return min(wrong, _count_wrong(dense, result, densified(problem, arrays)[1]))
+    return 0
+
+
+def _count_wrong(problem: Gemm, result: mx.array, arrays: dict[str, mx.array]) -> int:
+    sizes = {role: mx.abs(x) if is_floating(x) else x for role, x in arrays.items()}
+    sums = stock.sums(problem, arrays, mx.float32)
+    # Float32 sums of mixed signs, in any order.
+    errors = [2.0**-18 * size for size in stock.sums(problem, sizes, mx.float32)]
+    reference, slack = sums[0], errors[0]
+    if problem.program is not None:
+        inputs = [arrays[f"x{i}"] for i in range(len(problem.inputs))]
+        reference = problem.program.evaluate(sums, inputs)
+        slack = 1e-5 * (1 + mx.abs(reference))
+        for side, error in enumerate(errors):
+            for shift in (-error, error):
+                moved = [y + shift if i == side else y for i, y in enumerate(sums)]
+                slack += mx.abs(problem.program.evaluate(moved, inputs) - reference)
+    return int(apart(result, reference, slack).sum())
+
+
+def apart(result: mx.array, reference: mx.array, slack: mx.array) -> mx.array:
+    """Allows `slack` and one rounding to the result's dtype. NaNs and infinities must match."""
+    rounding = mx.finfo(result.dtype).eps / 2 * mx.abs(reference) + 2.0**-24
+    near = mx.isfinite(reference) & (mx.abs(result - reference) <= rounding + slack)
+    same = mx.equal(result, reference.astype(result.dtype)) | (
+        mx.isnan(result) & mx.isnan(reference)
+    )
+    return ~(near | same)

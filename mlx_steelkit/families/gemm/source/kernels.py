@@ -1,0 +1,139 @@
+"""Joins a wiring, a main loop and an epilogue into the header and body of a custom kernel."""
+
+import functools
+
+from mlx_steelkit.codegen.source import Draft, KernelSource
+from mlx_steelkit.core.schedule import Layer, Loop
+from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.families.gemm.source.epilogues import declare_epilogue
+from mlx_steelkit.families.gemm.source.variant import Variant
+from mlx_steelkit.families.gemm.source.wirings import declare_product, declare_wiring
+
+_FRAGMENTS = "gemm/fragment_loop.h", "FragmentLoop<T, Shape, Whole>"
+_GEMV = "gemm/gemv.h", "GemvLoop<T, Shape, Expected>"
+_ARGUMENTS = "T, Shape, Expected, Whole"
+# Each main loop's header and type.
+_LOOPS: dict[tuple[Layer, Loop], tuple[str, str]] = {
+    ("steel", "gemv"): _GEMV,
+    ("steel", "fragments"): _FRAGMENTS,
+    ("steel", "staged"): ("gemm/mainloop.h", f"SteelLoop<{_ARGUMENTS}>"),
+    ("nax", "fragments"): ("nax/fragment_loop.h", f"nax::FragmentLoop<{_ARGUMENTS}>"),
+    ("nax", "thin"): ("nax/thin_loop.h", f"nax::ThinLoop<{_ARGUMENTS}>"),
+    ("nax", "whole_tile"): ("nax/tile_loop.h", f"nax::TileLoop<{_ARGUMENTS}>"),
+    ("hopper", "gemv"): _GEMV,
+    ("hopper", "tma"): ("hopper/mainloop.h", "hopper::PipelinedLoop<T, Shape, Expected, true>"),
+    ("hopper", "cp_async"): (
+        "hopper/mainloop.h",
+        "hopper::PipelinedLoop<T, Shape, Expected, false>",
+    ),
+}
+_QUANTIZED_LOOPS: dict[tuple[Layer, Loop], tuple[str, str]] = {
+    ("steel", "gemv"): ("quant/gemv.h", "QuantizedGemvLoop<T, Shape, Format>"),
+    ("steel", "fragments"): _FRAGMENTS,
+    ("steel", "staged"): ("quant/mainloop.h", f"QuantizedSteelLoop<{_ARGUMENTS}, Format>"),
+    ("nax", "decoded"): ("nax/decoding_loop.h", f"nax::DecodingLoop<{_ARGUMENTS}, Format>"),
+    ("nax", "block_scaled"): (
+        "nax/block_scaled_loop.h",
+        f"nax::BlockScaledLoop<{_ARGUMENTS}, Format>",
+    ),
+    ("hopper", "gemv"): ("hopper/quant/gemv.h", "hopper::QuantizedGemvLoop<T, Shape, Format>"),
+    ("hopper", "tma"): (
+        "hopper/quant/mainloop.h",
+        "hopper::DecodingLoop<T, Shape, Expected, true, Format>",
+    ),
+    ("hopper", "cp_async"): (
+        "hopper/quant/mainloop.h",
+        "hopper::DecodingLoop<T, Shape, Expected, false, Format>",
+    ),
+}
+_PRODUCER_THREADS = 128
+
+REDUCER_THREADS = _TABLE_THREADS = 256
+
+
+@functools.lru_cache(maxsize=512)
+def kernels(variant: Variant) -> tuple[KernelSource, ...]:
+    """In launch order: the product, after sorted gather's table or before split-K's reducer."""
+    form = variant.form
+    if form.sorting:
+        return _tile_table(variant), _product(variant)
+    if not variant.ways:
+        return (_product(variant),)
+    # The reducer applies all that follows the product.
+    bare = Gemm(
+        "", 0, 0, 0, form.dtype, weight=form.weight, out_dtype="float32", format=form.format
+    )
+    return _product(variant._replace(form=bare, rank=0, ways=1)), _reducer(variant)
+
+
+@functools.lru_cache(maxsize=512)
+def _product(variant: Variant) -> KernelSource:
+    form, tile = variant.form, variant.tile
+    kind = form.wiring_name or ("split_k" if variant.ways else "fused")
+    name = "{}{}_{}_{}x{}x{}".format("gated_" * form.gated, kind, variant.loop, *tile[:3])
+    name += f"_{form.format}" if form.format else ""
+    draft = Draft(variant, name, {"result": form.result_dtype})
+    if variant.loop == "tma":
+        draft.reserve_maps(2 + form.gated)
+
+    header, loop = (_QUANTIZED_LOOPS if form.format else _LOOPS)[variant.layer, variant.loop]
+    layouts = ("RowMajor", "RowMajor") if form.format else ("Any", "Any")
+    layouts = ("RowMajor", "ColumnMajor") if form.weight else layouts
+    declare_product(draft)
+    draft.includes.append(header)
+    draft.alias(
+        Shape="TileShape<{}, {}, {}, {}, {}, {}>".format(*tile, 1 + form.gated),
+        Expected="Layouts<Layout::{}, Layout::{}>".format(*layouts),
+        Whole="Aligned<{}, {}, {}>".format(*variant.whole).lower().capitalize(),
+        Loop=loop,
+    )
+    # The wiring comes before the epilogue is declared, so that its buffers are counted.
+    wiring = declare_wiring(draft, form.result_dtype)
+    draft.body.append(f"config::Wiring wiring = {wiring};")
+    by_row = declare_epilogue(draft, "product.batch", "product.M()", "product.N()")
+    if form.wiring is None:
+        stack = " && ".join(f"{operand}.stacks(product.batch)" for operand in by_row)
+        draft.body.append(f"wiring.product.stack_rows({stack or 'true'});")
+    maps = ", maps" if "maps" in draft.outputs else ""
+    draft.body.append(f"config::Loop::run(wiring, epilogue, storage, worker{maps});")
+
+    threads = 32 * tile.wm * tile.wn
+    if variant.is_persistent:
+        return draft.finish(threads + _PRODUCER_THREADS, is_persistent=True)
+    if form.format and variant.is_cuda:
+        # Left alone, the compiler spends the registers that more warps could hide latency with.
+        warps = 28 if tile.bn == 16 and tile.wn <= 4 and not form.gated else 16
+        return draft.finish(threads, resident=max(1, warps // tile.wn))
+    if variant.is_cuda and variant.loop == "gemv" and tile.bn < tile.bm:
+        return draft.finish(threads, resident=2)  # left alone, it spills to fit more
+    return draft.finish(threads)
+
+
+def _reducer(variant: Variant) -> KernelSource:
+    draft = Draft(variant, "reduce", {"result": variant.form.result_dtype}, {"partials": "float32"})
+    draft.includes.append("kernels/reduce.h")
+    draft.alias(Loop=f"Reducer<{REDUCER_THREADS}, {variant.ways}>")
+    draft.body.append("const steelkit::Extents shape = {&partials_shape[0], partials_ndim};")
+    batch = f"steelkit::Batch<{variant.axes}>::of(shape)"
+    declare_epilogue(draft, batch, "shape.from_last(1, 1)", "shape.from_last(0, 1)")
+    draft.body.append(
+        f"config::Loop::run<{variant.axes}>(partials, shape, result, epilogue, storage, worker);"
+    )
+    return draft.finish(REDUCER_THREADS)
+
+
+def _tile_table(variant: Variant) -> KernelSource:
+    """It takes B only for its shape."""
+    draft = Draft(variant, "tile_table", {"table": "int32"})
+    draft.includes.append("kernels/tile_table.h")
+    draft.alias(
+        Indices=f"PerColumn<{draft.take('rhs')}>",
+        Loop=f"TileTable<{_TABLE_THREADS}, {variant.tile.bm}>",
+    )
+    draft.take("b")
+    draft.body += [
+        f"const int experts = steelkit::Batch<{variant.axes}>::of({{&b_shape[0], b_ndim}}).count;",
+        "const config::Indices indices = {rhs, rhs_strides[0]};",
+        "config::Loop::run(indices, rhs_shape[0], experts, table, storage, worker);",
+    ]
+    return draft.finish(_TABLE_THREADS)

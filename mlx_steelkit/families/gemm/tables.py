@@ -1,0 +1,255 @@
+"""The tile tables: chip class and shape to BM/BN/BK/WM/WN. The first row that matches wins,
+unless its tile is too large for a mask's blocks or for a second set of sums.
+
+No row has been timed on a Mac. The `steel` rows come from the profiler and from `bench.metal`, and
+their tiles are as large as fit 128 registers, which float32 and gating make smaller.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from mlx_steelkit.core.chips import Chip, Size
+from mlx_steelkit.core.schedule import Layer, Loop, Tile
+from mlx_steelkit.families.gemm.problem import Gemm, Masking
+
+DENSE_LOOPS: dict[Layer, tuple[Loop, ...]] = {
+    "steel": ("staged", "fragments", "gemv"),
+    "nax": ("fragments", "thin", "whole_tile"),
+    "hopper": ("tma", "cp_async", "gemv"),
+}
+QUANTIZED_LOOPS: dict[Layer, tuple[Loop, ...]] = {
+    "steel": ("staged", "fragments", "gemv"),
+    "nax": ("block_scaled", "decoded"),
+    "hopper": ("tma", "cp_async", "gemv"),
+}
+LOOPS = {layer: {*loops, *QUANTIZED_LOOPS[layer]} for layer, loops in DENSE_LOOPS.items()}
+
+
+@dataclass(frozen=True)
+class Row:
+    """A tile, and the conditions for it. Conditions left at None always hold."""
+
+    reason: str
+    tile: Tile
+    loop: Loop = "staged"
+    sizes: tuple[Size, ...] | None = None
+    half: bool | None = None
+    weight: bool | None = None
+    gated: bool | None = None
+    sorted: bool | None = None
+    max_rows: int | None = None
+    max_cols: int | None = None
+    max_outputs: int | None = None
+    bits: tuple[int, ...] | None = None  # of a weight's codes, or 0 for a dense one
+    min_group: int = 0  # of a quantized weight
+    whole_cols: bool = False  # only where the tile divides N
+    splits: bool = True  # or else it gives way to a smaller tile, where K would be split
+    narrow: bool = False  # only for masks and gated products, which the other rows may not fit
+
+    def matches(self, problem: Gemm, chip: Chip) -> bool:
+        limits = (
+            (problem.rows, self.max_rows),
+            (problem.n, self.max_cols),
+            (problem.outputs, self.max_outputs),
+        )
+        return (
+            (self.sizes is None or chip.size in self.sizes)
+            and self.half in (None, problem.half)
+            and self.weight in (None, problem.weight)
+            and self.gated in (None, problem.gated)
+            and not (self.whole_cols and problem.n % self.tile.bn)
+            and (problem.format is None or problem.format.group >= self.min_group)
+            and self.sorted in (None, bool(problem.sorting))
+            and (self.bits is None or (problem.format.bits if problem.format else 0) in self.bits)
+            and (problem.gated or isinstance(problem.wiring, Masking) or not self.narrow)
+            and all(limit is None or value <= limit for value, limit in limits)
+        )
+
+
+_SMALL: tuple[Size, ...] = ("phone", "base")
+_ULTRA: tuple[Size, ...] = ("ultra",)
+_LARGE = 2**20
+
+# A matrix-vector tile's bk is what a simdgroup takes of a line in one step.
+METAL_GEMV = (
+    Row("one row of a weight", Tile(1, 8, 512, 1, 4), "gemv", weight=True, max_rows=1),
+    Row("one row, short", Tile(1, 16, 256, 1, 4), "gemv", max_rows=1, max_cols=1024),
+    Row("one row", Tile(1, 32, 256, 1, 8), "gemv", max_rows=1),
+    Row("one column", Tile(32, 1, 256, 8, 1), "gemv", max_cols=1),
+    Row("two rows of a weight", Tile(2, 8, 512, 1, 4), "gemv", weight=True, max_rows=2),
+    Row("up to 4 rows of a weight", Tile(4, 8, 256, 1, 4), "gemv", weight=True, max_rows=4),
+    Row("up to 4 rows", Tile(4, 32, 256, 1, 8), "gemv", max_rows=4),
+    Row("up to 4 columns", Tile(32, 4, 256, 8, 1), "gemv", max_cols=4),
+)
+
+# For weights, dense or quantized. A tile is one simdgroup's sums, and wn of them share out its K.
+# Where there are few columns, more of them do.
+_fragments = partial(Row, loop="fragments", gated=False)
+# Codes that straddle words, and nvfp4's scales, take more registers than 32 rows leave.
+_tall = partial(_fragments, max_rows=32, half=True, bits=(0, 1, 2, 4, 8), min_group=32)
+STEEL_FRAGMENTS = (
+    _fragments("up to 8 rows, gated", Tile(8, 8, 64, 1, 4), max_rows=8, gated=True),
+    _fragments("up to 16 rows, gated", Tile(16, 8, 64, 1, 4), max_rows=16, gated=True),
+    _fragments("up to 8 rows, few columns", Tile(8, 16, 64, 1, 8), max_rows=8, max_cols=8192),
+    _fragments("up to 8 rows of codes", Tile(8, 16, 128, 1, 4), max_rows=8, half=True, bits=(2, 4)),
+    _fragments("up to 8 rows", Tile(8, 16, 64, 1, 4), max_rows=8),
+    _fragments("up to 16 rows, few columns", Tile(16, 16, 64, 1, 8), max_rows=16, max_cols=8192),
+    _fragments("up to 16 rows", Tile(16, 16, 64, 1, 4), max_rows=16),
+    _tall("up to 32 rows, few columns", Tile(32, 16, 32, 1, 8), max_cols=8192),
+    _tall("up to 32 rows", Tile(32, 16, 32, 1, 4)),
+)
+
+NAX_THIN = (
+    Row("up to 16 rows of a weight", Tile(16, 32, 64, 1, 4), "thin", max_rows=16),
+    Row("up to 32 rows of a weight", Tile(32, 32, 64, 1, 4), "thin", max_rows=32, gated=False),
+)
+
+STEEL = (
+    Row("up to 16 rows", Tile(16, 32, 32, 1, 2), max_rows=16),
+    Row("up to 16 columns", Tile(32, 16, 32, 2, 1), max_cols=16),
+    Row("up to 32 rows, gated", Tile(32, 32, 16, 2, 2), gated=True, max_rows=32),
+    Row("gated float32", Tile(32, 32, 16, 2, 2), gated=True, half=False),
+    Row("two sums for each result", Tile(64, 32, 16, 2, 2), gated=True),
+    Row("up to 32 rows", Tile(32, 64, 16, 1, 2), max_rows=32),
+    Row("up to 32 columns", Tile(64, 32, 32, 2, 2), max_cols=32),
+    Row("a weight on a small chip", Tile(64, 32, 32, 2, 2), sizes=_SMALL, weight=True),
+    Row("small for an Ultra", Tile(64, 32, 32, 2, 2), sizes=_ULTRA, max_outputs=_LARGE - 1),
+    Row("the default tile", Tile(64, 64, 16, 2, 2)),
+    Row("a mask's small block", Tile(32, 32, 16, 2, 2), narrow=True),
+)
+
+STEEL_SPLIT_K = (
+    Row("up to 16 rows", Tile(16, 32, 32, 1, 2), max_rows=16),
+    Row("up to 16 columns", Tile(32, 16, 32, 2, 1), max_cols=16),
+    Row("a small result", Tile(32, 32, 16, 2, 2)),
+)
+
+# A simdgroup has at most 32 x 32 sums. Here bk is how far simdgroups run between two barriers.
+# MLX's tile for small chips has 512 threads, so the tuner is left to find it.
+NAX = (
+    Row("up to 16 rows", Tile(16, 128, 128, 1, 4), "fragments", max_rows=16),
+    Row("up to 32 rows", Tile(32, 128, 128, 1, 4), "fragments", max_rows=32),
+    Row("up to 32 columns", Tile(128, 32, 128, 4, 1), "fragments", max_cols=32),
+    Row("a small result", Tile(64, 64, 128, 2, 2), "whole_tile", max_outputs=_LARGE // 4),
+    Row("the default tile", Tile(64, 128, 256, 2, 4), "fragments"),
+    Row("a mask's block", Tile(64, 64, 64, 2, 2), "fragments", narrow=True),
+    Row("two sums for each result", Tile(64, 64, 64, 4, 2), "fragments", narrow=True),
+    Row("a mask's small block", Tile(32, 32, 32, 2, 1), "fragments", narrow=True),
+)
+
+NAX_SPLIT_K = (
+    Row("up to 16 rows", Tile(16, 64, 128, 1, 2), "fragments", max_rows=16),
+    Row("a small result", Tile(64, 64, 256, 2, 2), "fragments"),
+)
+
+HOPPER_GEMV = (
+    Row("one row", Tile(1, 8, 256, 1, 8), "gemv", weight=True, max_rows=1),
+    Row("one row, in any layout", Tile(1, 16, 256, 1, 8), "gemv", max_rows=1),
+    Row("one column", Tile(16, 1, 256, 8, 1), "gemv", max_cols=1),
+)
+
+# With few rows for each expert, memory sets the time, and it serves 256-byte runs faster than 128.
+HOPPER_EXPERTS = (
+    Row("experts that are read once", Tile(64, 128, 128, 4, 1), "tma", gated=False, max_rows=160),
+    Row("gated experts that are read once", Tile(64, 64, 128, 4, 1), "tma", max_rows=160),
+)
+
+# Every row that matches is a candidate here: the one that finishes its last wave first wins,
+# and a tie goes to the earlier row.
+HOPPER = (
+    Row("the widest tile", Tile(128, 256, 64, 8, 1), "tma"),
+    Row("a square tile", Tile(128, 128, 64, 8, 1), "tma"),
+    Row("a short tile", Tile(64, 128, 64, 4, 1), "tma"),
+    Row("a small tile", Tile(64, 64, 128, 4, 1), "cp_async"),
+    Row("a narrow tile", Tile(64, 32, 128, 4, 1), "cp_async"),
+    Row("up to 16 rows, wide", Tile(16, 128, 128, 4, 1), "cp_async", max_rows=16),
+    Row("up to 16 rows, deep", Tile(16, 32, 512, 4, 1), "cp_async", max_rows=16),
+    Row("up to 16 rows", Tile(16, 32, 256, 4, 1), "cp_async", max_rows=16),
+    Row("a mask on the rows", Tile(64, 256, 64, 4, 1), "tma", narrow=True),
+    Row("a narrow pair of blocks", Tile(128, 64, 64, 8, 1), "tma", narrow=True),
+    Row("a mask's block", Tile(64, 64, 64, 4, 1), "tma", narrow=True),
+    Row("a mask's small block on the rows", Tile(32, 128, 64, 4, 1), "cp_async", narrow=True),
+    Row("a mask's small block", Tile(32, 32, 64, 4, 1), "cp_async", narrow=True),
+)
+
+# Quantized weights. Up to 32 rows are one tile high, so that each weight is read once.
+_gemv = partial(Row, loop="gemv", weight=True)
+QUANTIZED_GEMV = (
+    _gemv("one row, gated", Tile(1, 8, 1024, 1, 4), max_rows=1, gated=True),
+    _gemv("one row, few columns", Tile(1, 8, 1024, 1, 4), max_rows=1, max_outputs=1024),
+    _gemv("one row of wide codes", Tile(1, 8, 512, 1, 2), max_rows=1, bits=(8,)),
+    _gemv("one row", Tile(1, 8, 1024, 1, 2), max_rows=1),
+    _gemv("two rows, gated", Tile(2, 8, 512, 1, 4), max_rows=2, gated=True),
+    _gemv("two rows", Tile(2, 8, 512, 1, 2), max_rows=2),
+    _gemv("up to 4 rows, gated", Tile(4, 8, 256, 1, 4), max_rows=4, gated=True),
+    _gemv("up to 4 rows", Tile(4, 8, 256, 1, 2), max_rows=4),
+)
+
+# Groups that run along N are up to 128 columns wide.
+_experts = partial(Row, half=True, weight=True, gated=False, sorted=True)
+QUANTIZED_STEEL = (
+    Row("up to 8 rows", Tile(8, 64, 32, 1, 2), weight=True, max_rows=8),
+    Row("up to 16 rows, gated", Tile(16, 32, 32, 1, 2), gated=True, max_rows=16),
+    Row("up to 16 rows", Tile(16, 64, 32, 1, 2), weight=True, max_rows=16),
+    Row("up to 32 rows, gated", Tile(32, 32, 32, 2, 2), gated=True, max_rows=32),
+    Row("up to 32 rows", Tile(32, 64, 32, 2, 2), weight=True, max_rows=32),
+    Row("up to 8 rows, groups along N", Tile(8, 128, 16, 1, 4), weight=False, max_rows=8),
+    Row("up to 32 rows, groups along N", Tile(32, 128, 16, 2, 4), weight=False, max_rows=32),
+    _experts("sorted experts", Tile(32, 64, 32, 1, 2), bits=(2, 4), whole_cols=True),
+    Row("16-bit", Tile(64, 64, 32, 2, 2), half=True, gated=False, sorted=False, splits=False),
+    Row("gated float32", Tile(32, 32, 32, 2, 2), half=False, gated=True),
+    Row("the default tile", Tile(64, 32, 32, 2, 2)),
+)
+
+# A gated product decodes two blocks, each half as deep.
+_DECODED = (
+    Row("up to 32 rows, gated", Tile(32, 64, 32, 2, 2), "decoded", gated=True, max_rows=32),
+    Row("two sums for each result", Tile(64, 64, 32, 4, 2), "decoded", gated=True),
+    Row("up to 16 rows", Tile(16, 64, 64, 1, 2), "decoded", weight=True, max_rows=16),
+    Row("up to 32 rows", Tile(32, 64, 64, 2, 2), "decoded", weight=True, max_rows=32),
+    Row("few rows, groups along N", Tile(32, 128, 32, 1, 4), "decoded", weight=False, max_rows=32),
+    Row("the default tile", Tile(64, 64, 64, 2, 2), "decoded", gated=False),
+)
+# A block-scaled kernel may have to decode after all, so it has the same tiles.
+_BLOCK_SCALED = tuple(
+    replace(row, reason=f"{row.reason}, with a scale plane", loop="block_scaled", weight=True)
+    for row in _DECODED
+    if row.weight is not False
+)
+QUANTIZED_NAX = _BLOCK_SCALED + _DECODED
+
+# Here warps take turns along K, and bk is how much of it each has in flight.
+QUANTIZED_HOPPER_GEMV = (
+    Row(
+        "up to 8 rows, short",
+        Tile(8, 16, 256, 1, 8),
+        "gemv",
+        weight=True,
+        max_rows=8,
+        max_cols=4096,
+    ),
+    Row("up to 8 rows", Tile(8, 16, 256, 1, 4), "gemv", weight=True, max_rows=8),
+)
+
+# Here warps lie along N, and the cheapest matching row wins.
+QUANTIZED_HOPPER = (
+    Row("up to 16 rows", Tile(16, 128, 256, 1, 8), "cp_async", max_rows=16),
+    Row("up to 32 rows", Tile(32, 128, 256, 1, 8), "cp_async", max_rows=32),
+    Row("the tallest tile", Tile(256, 128, 128, 1, 8), "tma"),
+    Row("the tallest gated tile", Tile(256, 64, 128, 1, 8), "tma", gated=True),
+    Row("a square tile", Tile(128, 128, 128, 1, 8), "tma"),
+    Row("a short tile", Tile(64, 128, 256, 1, 8), "tma"),
+)
+
+QUANTIZED_BY_LAYER: dict[Layer, tuple[Row, ...]] = {
+    "steel": QUANTIZED_GEMV + STEEL_FRAGMENTS + QUANTIZED_STEEL,
+    "nax": QUANTIZED_NAX,
+    "hopper": QUANTIZED_HOPPER_GEMV + QUANTIZED_HOPPER,
+}
+
+_DENSE_FRAGMENTS = tuple(row for row in STEEL_FRAGMENTS if row.bits is None or 0 in row.bits)
+BY_LAYER: dict[Layer, tuple[Row, ...]] = {
+    "steel": METAL_GEMV + _DENSE_FRAGMENTS + STEEL_SPLIT_K + STEEL,
+    "nax": NAX_THIN + NAX_SPLIT_K + NAX,
+    "hopper": HOPPER_GEMV + HOPPER_EXPERTS + HOPPER,
+}

@@ -1,0 +1,129 @@
+"""Whether a patched module is to call the kit at all.
+
+Decoding is often bound by the host, where even an op that goes on to run stock costs a few
+microseconds. So under "auto" a call of a few rows runs the module's own code, unless first use
+found that the kit saves more than that.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_steelkit.integrations.classes import DECLINED, LAST, Method, Patched
+from mlx_steelkit.integrations.guards import Guarded
+from mlx_steelkit.runtime import routing
+from mlx_steelkit.runtime.context import Route, current_route, explain
+from mlx_steelkit.runtime.plan import Plan
+
+FEW_ROWS = 32
+# What an op must save. Among ops this short the host sets the pace, and time on the GPU is free.
+_SHORT_US = 100.0
+_PRICE_US, _SHORT_PRICE_US = 8.0, 80.0
+_MAX_KNOWN = 4096
+_AUTO = Route("auto")
+_ABSENT = object()
+
+_known: dict[Hashable, bool] = {}
+_declined: set[Hashable] = set()
+routing.forgetters += [_known.clear, _declined.clear]
+
+
+def is_allowed() -> bool:
+    """Under "stock" a module runs its own code, unless a session is to record its plans."""
+    policy, session = current_route()
+    return policy != "stock" or session is not None
+
+
+def pays(x: mx.array, key: Hashable, call: Callable[[], mx.array], rows: int | None = None) -> bool:
+    """`key` is whatever sets `call`'s speed besides `x`. `call` must have no side effect."""
+    policy, session = current_route()
+    if session or policy != "auto":
+        return is_allowed()
+    key = (x.shape, x.dtype, key)
+    known = _known.get(key)
+    if known is None:
+        if (rows or _rows(x)) > FEW_ROWS:
+            return True
+        call()  # checks and times its kernels
+        plans = explain(call)
+        if len(_known) > _MAX_KNOWN:
+            _known.clear()
+        known = _known[key] = sum(map(_gain_us, plans)) > 0
+    return known
+
+
+def _gain_us(plan: Plan) -> float:
+    times = routing.timings(plan)
+    if not times:
+        return -_PRICE_US
+    price = _PRICE_US if times["kit_us"] >= _SHORT_US else _SHORT_PRICE_US
+    return times["stock_us"] - times["kit_us"] - price
+
+
+def has_declined(key: tuple[object, ...]) -> bool:
+    """Quicker than `pays`, for a key that `decline` was given."""
+    return key in _declined and current_route() == _AUTO
+
+
+def decline(key: tuple[object, ...]) -> None:
+    if current_route() == _AUTO:
+        if len(_declined) > _MAX_KNOWN:
+            _declined.clear()
+        _declined.add(key)
+
+
+class Replacement(NamedTuple):
+    """Both take what a guard holds, and then a call's arguments."""
+
+    run: Callable[..., mx.array | None]  # it may still decline, with None
+    pays: Callable[..., bool] = lambda *_, **__: True
+
+
+def replacing(original: type, name: str, decide: Callable[..., Replacement]) -> Method:
+    """A method that runs what `decide(guard, *args, **kwargs)` gave, while that guard holds.
+
+    Otherwise it runs the method that the module would have had. Even asking takes microseconds, so
+    a module remembers the size that it last declined, and the case that last paid.
+    """
+    cases, own = Guarded(decide), getattr(original, name)
+
+    def attempt(self: Any, x: mx.array, args: Any, kwargs: dict[str, Any]) -> mx.array | None:
+        route = current_route()
+        key: Hashable = x.shape, x.dtype
+        if kwargs or len(args) > 1:
+            key = (*kwargs, *map(_described, (*args, *kwargs.values())))
+        last, case = self._steelkit_last
+        if route == _AUTO and key == last and (held := case.holds(self)):
+            return case.result.run(held, *args, **kwargs)
+        if not is_allowed() or not mx.issubdtype(x.dtype, mx.floating):
+            return None
+        case, held = cases.find(self, key, *args, **kwargs)
+        if case.result and case.result.pays(held, *args, **kwargs):
+            if route == _AUTO:
+                vars(self)[LAST] = key, case
+            return case.result.run(held, *args, **kwargs)
+        if route == _AUTO and _rows(x) <= FEW_ROWS:
+            vars(self)[DECLINED] = x.size
+        return None
+
+    def method(self: Any, x: Any = _ABSENT, /, *args: Any, **kwargs: Any) -> Any:
+        if type(x) is mx.array and x.size == self._steelkit_declined and current_route() == _AUTO:
+            if getattr(original, name) is own:  # super() and *args would take as long as the rest
+                return own(self, x, *args, **kwargs) if args or kwargs else own(self, x)
+            return getattr(super(Patched, self), name)(x, *args, **kwargs)
+        args = args if x is _ABSENT else (x, *args)
+        x = args[0] if args else next(iter(kwargs.values()), None)
+        if type(x) is mx.array and (result := attempt(self, x, args, kwargs)) is not None:
+            return result
+        return getattr(super(Patched, self), name)(*args, **kwargs)
+
+    return method
+
+
+def _described(x: Any) -> object:
+    return (x.shape, x.dtype) if type(x) is mx.array else type(x)
+
+
+def _rows(x: mx.array) -> int:
+    return x.size // max((1, *x.shape[-1:]))

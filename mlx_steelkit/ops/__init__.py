@@ -1,1 +1,0 @@
-"""The public functions: their arguments, gradients and stock compositions."""
