@@ -5,33 +5,18 @@ median of rounds in which kit and stock take turns.
 """
 
 import argparse
-import math
-from dataclasses import replace
 
 import mlx.core as mx
 
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.core.chips import Chip
-from mlx_steelkit.families.attention import route
-from mlx_steelkit.families.attention.problem import Attention
-from mlx_steelkit.families.gemm import compare, trials
-from mlx_steelkit.families.gemm.problem import Gemm
-from mlx_steelkit.families.gemm.product import as_function
 from mlx_steelkit.runtime import routing, timing
-from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.binder import executor
+from mlx_steelkit.runtime.check import first_failure
+from mlx_steelkit.runtime.plan import Problem
+from mlx_steelkit.runtime.registry import family_of
 
-# Decoding, batched decoding and prefill of an 8B model's layers, and a long thin product.
-_DEFAULT_SHAPES = (
-    (1, 4096, 4096),
-    (16, 4096, 4096),
-    (512, 4096, 4096),
-    (2048, 14336, 4096),
-    (4096, 4096, 4096),
-    (64, 64, 262144),
-)
-_ATTENTION_SHAPES = ((1, 32768, 128), (512, 4096, 128), (4096, 4096, 128))
-_VERIFIED_QUERIES = 64
 _BAR_WIDTH = 48
 
 configure = problems.add_many_problems
@@ -40,12 +25,12 @@ configure = problems.add_many_problems
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     chip = problems.measurable_chip()
     if not arguments.shapes and arguments.model is None:
-        arguments.shapes = _ATTENTION_SHAPES if arguments.op == "attention" else _DEFAULT_SHAPES
+        arguments.shapes = problems.named_family(arguments).bench_shapes
     wanted = problems.many_problems(arguments)
     rows = []
     with terminal.progress("timing", len(wanted)) as step:
         for problem in wanted:
-            step(problems.label(problem))
+            step(problem.label)
             rows.append(_measure(problem, chip))
             mx.clear_cache()
 
@@ -71,53 +56,23 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     return {"ok": len(timed) == len(rows), "hardware": problems.hardware(chip), "rows": rows}
 
 
-def _measure(problem: Gemm | Attention, chip: Chip) -> Report:
+def _measure(problem: Problem, chip: Chip) -> Report:
     try:
         plan = routing.foresee(problem, chip, "kit")
-        is_product = isinstance(problem, Gemm)
-        build, verified = (as_function, _product) if is_product else (route.as_function, _attention)
-        arguments, flops = verified(plan)
-        functions = {"kit": build(plan), "stock": build(plan.as_stock("the baseline"))}
-        seconds = timing.in_turns(functions, arguments, rounds=15)
+        cases = family_of(problem).random_cases(plan)
+        if failure := first_failure(cases):
+            raise RuntimeError(failure.message)
+        kit = cases[0].plan
+        functions = {"kit": executor(kit), "stock": executor(kit.as_stock("the baseline"))}
+        seconds = timing.in_turns(functions, [case.operands for case in cases], rounds=15)
     except (RuntimeError, ValueError) as error:
         return {"op": problem.op, "problem": str(problem), "error": str(error)}
     return problems.plan_report(plan) | {
         "kit_us": 1e6 * seconds["kit"],
         "stock_us": 1e6 * seconds["stock"],
-        "kit_tflops": 1e-12 * flops / seconds["kit"],
+        "kit_tflops": 1e-12 * cases[0].live * problem.flops / seconds["kit"],
         "speedup": seconds["stock"] / seconds["kit"],
     }
-
-
-def _product(plan: Plan[Gemm]) -> tuple[timing.Arguments, int]:
-    """Operands on which the plan is right, and its FLOPs."""
-    problem = plan.problem
-    trials.require_room(problem)
-    arguments = trials.fresh_arguments(plan)
-    for arrays in arguments[:2]:
-        if wrong := compare.count_wrong(problem, as_function(plan)(*arrays), arrays):
-            raise RuntimeError(f"{wrong} of {problem.outputs} results differ from stock")
-    named = zip(problem.operands(), arguments[0], strict=True)
-    live = math.prod(float(x.astype(mx.bool_).mean()) for role, x in named if "mask" in role)
-    return arguments, round(live * problem.flops)
-
-
-def _attention(plan: Plan[Attention]) -> tuple[timing.Arguments, int]:
-    """Likewise. Only the last queries are verified, which bounds the reference's memory."""
-    from mlx_steelkit.families.attention import (
-        check,  # they need NumPy
-        samples,  # they need NumPy
-    )
-
-    problem = plan.problem
-    trials.require_bytes(2 * samples.footprint(problem), problem)
-    arrays, count = samples.operands(problem), min(problem.queries, _VERIFIED_QUERIES)
-    mx.eval(arrays)
-    result = route.as_function(plan)(*arrays.values())[:, :, -count:]
-    last = arrays | {"q": arrays["q"][:, :, -count:]}
-    if wrong := check.count_wrong(replace(problem, queries=count), [result], last):
-        raise RuntimeError(f"{wrong} of {result.size} results differ from stock")
-    return [list(arrays.values())], problem.flops
 
 
 def _chart(rows: list[Report]) -> str:

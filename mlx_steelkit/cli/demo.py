@@ -9,7 +9,6 @@ import collections
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 import mlx.core as mx
 
@@ -17,7 +16,6 @@ from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.demo_models import ChatModel, Reciter, Speaker
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.core.chips import local_chip
-from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.integrations import models
 from mlx_steelkit.integrations.patching import patch, unpatch
 from mlx_steelkit.runtime.context import Route, Session, current_route, routed, simulate
@@ -105,14 +103,13 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
 
 
 def _rows(plans: list[Plan]) -> Iterator[tuple[str, str, int]]:
-    """Attention over a growing cache shares a row, under its last problem."""
+    """Problems of one size class share a row, under the largest of them."""
     groups = collections.defaultdict(list)
     for plan in plans:
-        problem = plan.problem
-        key = replace(problem, keys=0) if isinstance(problem, Attention) else problem
-        groups[str(key), str(plan.schedule)].append(problem)
-    for (_, schedule), group in groups.items():
-        yield "up to " * (str(group[0]) != str(group[-1])) + str(group[-1]), schedule, len(group)
+        groups[plan.problem.size_class, plan.choice].append(plan.problem)
+    for (_, choice), group in groups.items():
+        largest = max(group, key=lambda problem: problem.flops)
+        yield "up to " * (len(set(map(str, group))) > 1) + str(largest), choice, len(group)
 
 
 def _speaker(arguments: argparse.Namespace, terminal: Terminal) -> Speaker:

@@ -18,12 +18,12 @@ from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.core import cache
 from mlx_steelkit.core.chips import MLX_VERSION, Chip, local_chip, parse_chip
 from mlx_steelkit.core.layers import why_no_layer
-from mlx_steelkit.families.attention.problem import Attention
-from mlx_steelkit.families.gemm import catalogue, compare, samples
-from mlx_steelkit.families.gemm.launches import executor
-from mlx_steelkit.families.gemm.tables import LOOPS
+from mlx_steelkit.core.schedule import KIT_LAYERS
+from mlx_steelkit.families import FAMILIES
 from mlx_steelkit.runtime import routing, tuning
+from mlx_steelkit.runtime.check import first_failure
 from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.registry import family_of
 
 _SIMULATED_CHIP = "m5-max"
 _VARIABLES = ("STEELKIT_POLICY", "STEELKIT_CACHE_DIR", "MLX_ENABLE_TF32", "MLX_METAL_GPU_ARCH")
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
         simulation = sim.Run(chip=chip.name, macos="{}.{}".format(*chip.macos))
 
     machine = _machine(local)
-    layers = {layer: why_no_layer(layer, local) or "available" for layer in LOOPS}
+    layers = {layer: why_no_layer(layer, local) or "available" for layer in KIT_LAYERS}
     for key, value in (machine | {f"{name} layer": text for name, text in layers.items()}).items():
         terminal.say(f"{key:19} {value}")
     report: Report = {"machine": machine, "layers": layers}
@@ -53,11 +53,11 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
         terminal.say("\nNo kernel was checked: the simulator needs mlx_steelkit's [sim] extra.")
         return report | {"ok": False, "checks": []}
 
-    plans = catalogue.every_family(chip)
+    plans = [plan for family in FAMILIES for plan in family.checklist(chip)]
     checks = []
     with terminal.progress("checking", len(plans)) as step:
         for plan in plans:
-            step(f"{plan.layer} {plan.kernel} {plan.loop}: {problems.label(plan.problem)}")
+            step(f"{plan.layer} {plan.kernel} {plan.loop}: {plan.problem.label}")
             failure = _failure(plan, simulation)
             checks.append(problems.plan_report(plan) | {"failure": failure})
 
@@ -67,14 +67,14 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     terminal.table(
         ("layer", "kernel", "loop", "tile", "problem", "result"),
         (
-            (p.layer, p.kernel, p.loop, p.tile, problems.label(p.problem), result)
+            (p.layer, p.kernel, p.loop, p.tile, p.problem.label, result)
             for p, result in zip(plans, results, strict=True)
         ),
     )
     failed = [check for check in checks if check["failure"]]
     for plan, check in zip(plans, checks, strict=True):
         if check["failure"]:
-            what = f"{plan.layer} {plan.kernel}, {plan.loop} loop, {problems.label(plan.problem)}"
+            what = f"{plan.layer} {plan.kernel}, {plan.loop} loop, {plan.problem.label}"
             terminal.say(f"\n{what}:\n{check['failure']}")
     terminal.say(f"\n{len(checks) - len(failed)} of {len(checks)} checks passed")
     return report | {"ok": not failed, "simulated": simulation is not None, "checks": checks}
@@ -97,16 +97,9 @@ def _machine(chip: Chip | None) -> dict[str, str]:
 
 
 def _failure(plan: Plan, simulation: sim.Run | None) -> str | None:
-    """The first-use check. A product's is on whole numbers, so random values follow it."""
+    """The first-use check, and then random values at the plan's own size."""
     verdict = routing.check_and_record(plan, simulation)
     if verdict["failure"]:
         return f"{verdict['failure']}: {verdict['message']}"
-    if isinstance(plan.problem, Attention):
-        return None
-    arrays = samples.random_operands(plan.problem)
-    try:
-        result = executor(plan, run=simulation, poison=True)(*arrays)
-        wrong = compare.count_wrong(plan.problem, result, arrays)
-    except (RuntimeError, ValueError) as error:
-        return f"launch: {error}"
-    return f"result: {wrong} of {result.size} results differ from stock" if wrong else None
+    failure = first_failure(family_of(plan.problem).random_cases(plan), simulation)
+    return f"{failure.kind}: {failure.message}" if failure else None

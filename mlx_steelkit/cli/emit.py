@@ -10,8 +10,7 @@ from pathlib import Path
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.core.chips import Chip
-from mlx_steelkit.families.attention.problem import Attention
-from mlx_steelkit.families.gemm import catalogue
+from mlx_steelkit.families import FAMILIES
 from mlx_steelkit.runtime import routing
 
 
@@ -48,15 +47,9 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
 def _emit_all(folder: Path, chip: Chip, terminal: Terminal) -> Report:
     folder.mkdir(parents=True, exist_ok=True)
     files: list[Path] = []
-    for plan in catalogue.every_kernel(chip):
-        op = "_".join((plan.op, *problems.extras(plan.problem)))
+    for plan in (plan for family in FAMILIES for plan in family.catalogue(chip)):
         tile = str(plan.tile).replace("/", "-")
-        name = "-".join((plan.layer, plan.kernel, str(plan.loop), tile, op, plan.problem.dtype))
-        problem = plan.problem
-        if isinstance(problem, Attention):
-            name += f"-{problem.dim}x{problem.value_dim}"
-        format = problem.key_format if isinstance(problem, Attention) else problem.format
-        name += f"-{format}" if format else ""
+        name = "-".join((plan.layer, plan.kernel, str(plan.loop), tile, plan.problem.slug))
         if any(file.stem == name for file in files):  # a wiring's example can match a table row
             name = f"{len(files)}-{name}"
         files.append(folder / f"{name}.{'cu' if chip.is_hopper else 'metal'}")

@@ -10,21 +10,16 @@ import mlx.core as mx
 from mlx_steelkit.cli.terminal import Report
 from mlx_steelkit.core.chips import MLX_VERSION, Chip, local_chip, parse_chip
 from mlx_steelkit.core.dtypes import canonical_dtype_name
-from mlx_steelkit.core.operands import ITEM_BYTES
+from mlx_steelkit.core.operands import ITEM_BYTES, Shape
 from mlx_steelkit.core.quantized import FORMATS, Format, format_of
-from mlx_steelkit.families.attention.problem import Attention
-from mlx_steelkit.families.gemm.examples import OPS, problem
-from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.families import FAMILIES
 from mlx_steelkit.integrations import models
-from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.family import Family, Option
+from mlx_steelkit.runtime.plan import Plan, Problem
 
-_SHAPE_HELP = (
-    "MxNxK for (M, K) @ (K, N), or BxMxNxK for a batch of B, or B experts or segments. "
-    "Attention has M queries, N keys and a head dim of K"
-)
+_OPS = {op: family for family in FAMILIES for op in family.ops}
+_SHAPE_HELP = ". ".join(["MxNxK or BxMxNxK", *(family.shape_help for family in FAMILIES)])
 _CHIP_HELP = "such as m3-max, 'M3 Max' or h100 (default: this machine's)"
-_OPS = (*OPS, "attention")
-_ATTENTION_FLAGS = ("heads", "kv_heads", "causal", "window", "softcap")
 
 
 def count(text: str) -> int:
@@ -86,24 +81,24 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         default="bfloat16",
         help="or bf16, fp16 or fp32 (default: %(default)s)",
     )
-    parser.add_argument("--bias", action="store_true", help="give linear or gated_linear a bias")
-    parser.add_argument(
-        "--lora", type=count, default=0, metavar="RANK", help="give them a low-rank update"
-    )
-    add_format(parser).add_argument(
-        "--untransposed",
-        action="store_true",
-        help="transpose=False, for quantized_matmul and gather_qmm",
-    )
-    group = parser.add_argument_group("attention", "A format is that of its keys and values.")
-    group.add_argument("--heads", type=count, help="(default: 32)")
-    group.add_argument("--kv-heads", type=count, help="(default: a quarter as many)")
-    group.add_argument("--causal", action="store_true")
-    group.add_argument("--window", type=count, metavar="SIZE")
-    group.add_argument("--softcap", type=positive_number, metavar="CAP")
+    add_format(parser)
+    for family in FAMILIES:
+        group = parser.add_argument_group(family.name)
+        for option in family.options:
+            if option.type is bool:
+                group.add_argument(_flag(option), action="store_true", help=option.help)
+            else:
+                kind = count if option.type is int else positive_number
+                group.add_argument(
+                    _flag(option), type=kind, metavar=option.metavar, help=option.help
+                )
 
 
-def add_format(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def _flag(option: Option) -> str:
+    return "--" + option.name.replace("_", "-")
+
+
+def add_format(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("quantized weights", "As in mx.quantize, with its defaults.")
     for flag, values in (
         ("--bits", [each.bits for each in FORMATS]),
@@ -111,7 +106,6 @@ def add_format(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     ):
         group.add_argument(flag, type=int, choices=sorted(set(values)))
     group.add_argument("--mode", choices=sorted({each.mode for each in FORMATS}))
-    return group
 
 
 def named_format(arguments: argparse.Namespace) -> Format | None:
@@ -120,46 +114,23 @@ def named_format(arguments: argparse.Namespace) -> Format | None:
     return format_of("quantize", arguments.mode or "affine", arguments.bits, arguments.group_size)
 
 
-def one_problem(
-    arguments: argparse.Namespace, sizes: tuple[int, ...] | None = None
-) -> Gemm | Attention:
-    if arguments.op == "attention":
-        return _attention(arguments, sizes or arguments.shape)
-    for flag in _ATTENTION_FLAGS:
-        if getattr(arguments, flag):
-            raise ValueError(f"--{flag.replace('_', '-')} goes with attention, not {arguments.op}")
-    return problem(
-        arguments.op,
-        sizes or arguments.shape,
-        arguments.dtype,
-        arguments.bias,
-        format=named_format(arguments),
-        transposed=not arguments.untransposed,
-        rank=arguments.lora,
-    )
+def named_family(arguments: argparse.Namespace) -> Family:
+    return _OPS[arguments.op]
 
 
-def _attention(arguments: argparse.Namespace, sizes: tuple[int, ...]) -> Attention:
-    for flag in ("bias", "lora", "untransposed"):
-        if getattr(arguments, flag):
-            raise ValueError(f"--{flag} does not go with attention")
-    batch, queries, keys, dim = (1, *sizes)[-4:]
-    heads, format = arguments.heads or 32, named_format(arguments)
-    kv_heads = arguments.kv_heads or heads // math.gcd(heads, 4)
-    if heads % kv_heads:
-        raise ValueError(f"{heads} heads are not a multiple of --kv-heads {kv_heads}")
-    if format and dim % format.group:
-        raise ValueError(f"in {format}, the dim must be a multiple of {format.group}, not {dim}")
-    return Attention(
-        *("scaled_dot_product_attention", batch, heads, kv_heads, queries, keys, dim, dim),
-        *(arguments.dtype, dim**-0.5, 0, format, format),
-        causal=arguments.causal,
-        window=arguments.window or 0,
-        softcap=float(arguments.softcap or 0),
-    )
+def one_problem(arguments: argparse.Namespace, sizes: Shape | None = None) -> Problem:
+    op, chosen, given = arguments.op, named_family(arguments), {}
+    for family in FAMILIES:
+        for option in family.options:
+            if value := getattr(arguments, option.name):
+                if family is not chosen:
+                    raise ValueError(f"{_flag(option)} goes with {family.name}, not {op}")
+                given[option.name] = value
+    format = named_format(arguments)
+    return chosen.example(op, sizes or arguments.shape, arguments.dtype, format, **given)
 
 
-def many_problems(arguments: argparse.Namespace) -> list[Gemm | Attention]:
+def many_problems(arguments: argparse.Namespace) -> list[Problem]:
     found = [one_problem(arguments, sizes) for sizes in arguments.shapes]
     if arguments.model is not None:
         wanted = named_format(arguments)
@@ -170,7 +141,9 @@ def many_problems(arguments: argparse.Namespace) -> list[Gemm | Attention]:
         if not layers:
             raise ValueError(f"{arguments.model} has no linear layers")
         found += [
-            problem("linear", (rows, n, k), dtype, bias, format=format, rank=arguments.lora)
+            _OPS["linear"].example(
+                "linear", (rows, n, k), dtype, format, bias=bias, lora=arguments.lora or 0
+            )
             for n, k, dtype, bias, format in layers
             for rows in arguments.rows
         ]
@@ -200,31 +173,11 @@ def hardware(chip: Chip) -> str:
     return f"{mx.device_info().get('device_name', chip.name)}, MLX {MLX_VERSION}"
 
 
-def extras(problem: Gemm | Attention) -> list[str]:
-    """What sets a kernel apart, and its op, sizes and format do not show."""
-    has: dict[str, object]
-    if isinstance(problem, Attention):
-        has = {name: getattr(problem, name) for name in ("causal", "window", "softcap", "mask")}
-        has["traced"] = problem.score or problem.test
-    else:
-        has = {
-            "untransposed": problem.format and not problem.weight,
-            "lora": any(problem.low_ranks),
-            "traced": problem.program and not problem.gated,
-        }
-    return [name for name, present in has.items() if present]
-
-
-def label(problem: Gemm | Attention) -> str:
-    op = "attention" if isinstance(problem, Attention) else problem.op
-    return ", ".join([f"{op} {problem}", *extras(problem)])
-
-
 def plan_report(plan: Plan) -> Report:
     return {
         "op": plan.op,
         "problem": str(plan.problem),
-        "extras": extras(plan.problem),
+        "extras": plan.problem.extras,
         "chip": plan.chip.name if plan.chip else None,
         "layer": plan.layer,
         "kernel": plan.kernel,

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Bar, Report, Terminal
 from mlx_steelkit.core.chips import Chip, local_chip, parse_chip
-from mlx_steelkit.families.attention.problem import Attention
-from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.runtime import routing
+from mlx_steelkit.runtime.family import Baseline
+from mlx_steelkit.runtime.registry import family_of
 from mlx_steelkit.sim.profiler import rates
 
 if TYPE_CHECKING:
@@ -34,10 +34,9 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     cores, hertz, bytes_per_second = rates.hardware(chip.name)
     plan = routing.foresee(problems.one_problem(arguments), chip, "kit")
 
-    from mlx_steelkit.families.gemm.baselines import choices  # they need NumPy
-    from mlx_steelkit.runtime import profiling  # they need NumPy
+    from mlx_steelkit.runtime import profiling  # it needs NumPy
 
-    ways = [profiling.as_baseline(plan), *choices.baselines(plan.problem, chip)]
+    ways = [profiling.as_baseline(plan), *family_of(plan.problem).baselines(plan.problem, chip)]
     for way in ways:
         profiling.require_room(way.problem)
     profiled = []
@@ -47,9 +46,9 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
             profiled.append(profiling.profiled(way, chip))
     kit, *rivals = profiled
     best = profiling.fastest(rivals)
-    sides, notes = [kit, best] if best else [kit], _notes(plan.problem, len(rivals))
+    sides, notes = [kit, best] if best else [kit], _notes(ways[1:])
 
-    terminal.say(problems.label(plan.problem))
+    terminal.say(plan.problem.label)
     speeds = f"{cores} cores at {hertz / 1e9:.2f} GHz, {bytes_per_second / 1e9:.0f} GB/s"
     terminal.say(f"on {chip.name}: {speeds}\n{_DISCLAIMER}\n")
     for title, side in zip(_TITLES, sides, strict=False):
@@ -79,16 +78,11 @@ def _chip(arguments: argparse.Namespace) -> Chip:
     return chip
 
 
-def _notes(problem: Gemm | Attention, rivals: int) -> list[str]:
+def _notes(rivals: Sequence[Baseline]) -> list[str]:
     if not rivals:
         return ["The profiler has no kernel of MLX's for this problem, so the kit's stands alone."]
-    notes = [f"MLX's is the best of {rivals} that could serve."] * (rivals > 1)
-    if isinstance(problem, Attention):
-        if problem.is_quantized:
-            notes.append(f"MLX has no kernel for a quantized cache, so it reads {problem.dtype}.")
-    elif problem.addend or problem.program or any(problem.low_ranks):
-        notes.append("MLX's side is the products alone, without a bias, activation or LoRA.")
-    return notes
+    notes = [f"MLX's is the best of {len(rivals)} that could serve."] * (len(rivals) > 1)
+    return notes + [rivals[0].note] * bool(rivals[0].note)
 
 
 def _totals(sides: Sequence["Side"], terminal: Terminal) -> None:

@@ -10,10 +10,8 @@ import mlx.core as mx
 
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
-from mlx_steelkit.families.gemm import planner
-from mlx_steelkit.families.gemm.problem import Gemm
-from mlx_steelkit.families.gemm.product import as_function, forget_plans
 from mlx_steelkit.runtime import tuner, tuning
+from mlx_steelkit.runtime.warm import forget_plans
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,19 +27,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     if not arguments.shapes and arguments.model is None:
         raise ValueError("give shapes, as in `tune 512x4096x4096`, or --model")
-    if arguments.op == "attention":
-        raise ValueError("attention's tiles follow from its head dims, so there is nothing to tune")
+    if not (family := problems.named_family(arguments)).tunable_loops:
+        raise ValueError(f"{family.name} has one tile for each size, so there is nothing to tune")
     chip = problems.measurable_chip()
-    classes = {x.size_class: x for x in problems.many_problems(arguments) if isinstance(x, Gemm)}
+    classes = {x.size_class: x for x in problems.many_problems(arguments)}
     for problem in classes.values():
-        if obstacle := planner.why_unsupported(problem, chip):
+        if obstacle := family.why_unsupported(problem, chip):
             raise ValueError(obstacle)
     tuning.require_writable()
 
     rows, results = [], []
     for problem in classes.values():
         with terminal.progress(str(problem), arguments.budget) as step:
-            found = tuner.search(problem, chip, as_function, arguments.budget, step)
+            found = tuner.search(problem, chip, arguments.budget, step)
         assert found.plan.schedule is not None
         path = tuning.store(problem, chip, found.plan.schedule, found.microseconds)
         forget_plans()

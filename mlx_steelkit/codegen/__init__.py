@@ -1,1 +1,1 @@
-"""From a Plan to kernel source."""
+"""Kernel source: headers and their includes, drafts, expressions and listings."""

@@ -1,11 +1,10 @@
 """A plan's kernels as one translation unit, under the signatures that MLX gives them."""
 
 import re
+from collections.abc import Sequence
 
 from mlx_steelkit.codegen.includes import flatten
 from mlx_steelkit.codegen.source import KernelSource, type_name
-from mlx_steelkit.families import kernels_of
-from mlx_steelkit.runtime.plan import Plan
 
 # Stands in for the preamble of mx.fast.cuda_kernel.
 _CUDA_PREAMBLE = """\
@@ -35,8 +34,8 @@ _METAL_ATTRIBUTES = {
 }
 
 
-def listing(plan: Plan) -> str:
-    sources, is_cuda = kernels_of(plan), plan.layer == "hopper"
+def listing(sources: Sequence[KernelSource]) -> str:
+    is_cuda = sources[0].is_cuda
     headers = flatten(name for source in sources for name in source.includes)
     parts = [_CUDA_PREAMBLE if is_cuda else "", headers]
     for source in sources:
@@ -64,7 +63,7 @@ def _cuda_signature(source: KernelSource) -> str:
 def _metal_signature(source: KernelSource) -> str:
     buffers = []
     for name, dtype in source.inputs.items():
-        space = "constant" if name in ("scales", "settings") else "device"
+        space = "constant" if name in source.constants else "device"
         buffers.append(f"const {space} {type_name(dtype, cuda=False)}* {name}")
         for part in source.injected(name):
             buffers.append(f"const constant {_METAL_INJECTED[part]} {name}_{part}")

@@ -1,13 +1,14 @@
-"""A custom kernel's source, and the draft that wirings and epilogues add their parts to."""
+"""A custom kernel's source, and the draft that a family adds its parts to."""
 
 import re
 import textwrap
 from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
 
 from mlx_steelkit.codegen.includes import flatten
 from mlx_steelkit.core.layers import METAL_BUFFERS
 from mlx_steelkit.core.quantized import Format
-from mlx_steelkit.families.gemm.source.variant import Variant
+from mlx_steelkit.core.schedule import Layer
 
 _FLOATS = {"float32": "float", "float16": "half", "bfloat16": "bfloat"}
 _CUDA_FLOATS = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}
@@ -49,7 +50,9 @@ class KernelSource:
     body: str
     threads: int
     shared_bytes: int
+    is_cuda: bool
     packed: frozenset[str]  # inputs that must be contiguous
+    constants: frozenset[str]  # inputs that are small enough for Metal's constant address space
     maps: int  # tensor maps that each threadgroup writes to the output "maps"
 
     @property
@@ -63,9 +66,26 @@ class KernelSource:
         return _injected(array, self.body)
 
 
+class Variant(Protocol):
+    """All that a plan's source depends on. Sizes are not part of it."""
+
+    @property
+    def layer(self) -> Layer: ...
+    @property
+    def form(self) -> Any:
+        """The problem, without its sizes."""
+
+    @property
+    def one_tile(self) -> bool:
+        """The grid has a threadgroup for every tile, whatever the strides."""
+
+
+AnyVariant = TypeVar("AnyVariant", bound=Variant)
+
+
 @dataclass
-class Draft:
-    variant: Variant
+class Draft(Generic[AnyVariant]):
+    variant: AnyVariant
     name: str
     outputs: dict[str, str]
     inputs: dict[str, str] = field(default_factory=dict)
@@ -73,7 +93,12 @@ class Draft:
     config: list[str] = field(default_factory=list)
     body: list[str] = field(default_factory=list)
     packed: set[str] = field(default_factory=set)
+    constants: set[str] = field(default_factory=set)
     maps: int = 0
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.variant.layer == "hopper"
 
     def alias(self, **types: str) -> None:
         self.config += [f"using {name} = {text};" for name, text in types.items()]
@@ -83,12 +108,12 @@ class Draft:
         self.inputs[role] = self.variant.form.operands()[role].dtype
         return type_name(self.inputs[role])
 
+    def take_constant(self, name: str, dtype: str) -> None:
+        self.inputs[name] = dtype
+        self.constants.add(name)
+
     def reserve_maps(self, count: int) -> None:
         self.outputs["maps"], self.maps = "uint8", count
-
-    def strides(self, role: str) -> str:
-        """Of an input with the result's rank. A constant rank saves a buffer."""
-        return f"{{&{role}_strides[0], {self.variant.rank}}}"
 
     @property
     def buffers(self) -> int:
@@ -110,7 +135,7 @@ class Draft:
             "} }",
         ]
         includes, storage = self.includes, "threadgroup config::Loop::Storage storage;"
-        if self.variant.is_cuda:
+        if self.is_cuda:
             includes = ["hopper/msl.h", *includes]
             storage = "auto& storage = steelkit::shared_storage<config::Loop::Storage>();"
             # MLX writes the signature. This is the only way to give it launch bounds.
@@ -123,14 +148,16 @@ class Draft:
         worker = _WORKER.format(".for_one_tile()" * self.variant.one_tile)
         lines = [f"namespace config = steelkit::{self.name};", storage, worker, *self.body]
         return KernelSource(
-            f"steelkit_{self.name}",
-            self.inputs,
-            self.outputs,
-            tuple(includes),
-            "\n".join(config) + "\n",
-            textwrap.indent("\n".join(lines), "  ") + "\n",
-            threads,
-            _HOPPER_SHARED_BYTES if is_persistent else 0,
-            frozenset(self.packed),
-            self.maps,
+            name=f"steelkit_{self.name}",
+            inputs=self.inputs,
+            outputs=self.outputs,
+            includes=tuple(includes),
+            config="\n".join(config) + "\n",
+            body=textwrap.indent("\n".join(lines), "  ") + "\n",
+            threads=threads,
+            shared_bytes=_HOPPER_SHARED_BYTES if is_persistent else 0,
+            is_cuda=self.is_cuda,
+            packed=frozenset(self.packed),
+            constants=frozenset(self.constants),
+            maps=self.maps,
         )

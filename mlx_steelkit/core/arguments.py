@@ -8,14 +8,16 @@ import mlx.core as mx
 from mlx_steelkit.core.operands import Shape
 
 Signature = tuple[tuple[Shape, mx.Dtype], ...]
+Stream = mx.Stream | mx.Device | mx.DeviceType | None
 Operands = Sequence[mx.array | float]
 
 _FLOAT32_MAX = mx.finfo(mx.float32).max
 
 
-class Named(Protocol):
-    """A call, which can say what its caller knows each array as."""
+class Call(Protocol):
+    """What an op asks for, apart from its arrays. `name` is what its caller knows a role as."""
 
+    def __hash__(self) -> int: ...
     @property
     def op(self) -> str: ...
     @property
@@ -23,7 +25,7 @@ class Named(Protocol):
     def name(self, role: str) -> str: ...
 
 
-def signature_of(call: Named, arrays: Sequence[mx.array]) -> Signature:
+def signature_of(call: Call, arrays: Sequence[mx.array]) -> Signature:
     signature: Signature = ()
     for x in arrays:
         if not isinstance(x, mx.array):

@@ -1,12 +1,14 @@
 """Custom functions, and MLX's own derivatives in the form that their rules take them."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import mlx.core as mx
 
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.core.quirks.lifetimes import freed_later
+from mlx_steelkit.core.quirks.tracers import any_traced
 
 Function = Callable[..., Any]
 
@@ -46,3 +48,22 @@ def _in_terms_of(function: Function, arrays: Sequence[mx.array], places: Sequenc
         return function(*(by_place.get(i, x) for i, x in enumerate(arrays)))
 
     return partial
+
+
+def fixed(codes: mx.array) -> mx.array:
+    """A quantized array's integers, in which a derivative then raises, as it does in MLX."""
+    return _fixed()(codes) if any_traced(codes) else codes
+
+
+@functools.cache
+def _fixed() -> Function:
+    def refuse(*_: object) -> NoReturn:
+        raise ValueError(
+            "a quantized weight's packed codes and uint8 scales have no derivative: freeze them, "
+            "or pass them through mx.stop_gradient"
+        )
+
+    identity = mx.custom_function(lambda x: x)
+    identity.vjp(refuse)
+    identity.jvp(refuse)
+    return cast(Function, identity)

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 Layer = Literal["steel", "nax", "hopper", "stock"]
+KIT_LAYERS: tuple[Layer, ...] = ("steel", "nax", "hopper")
 Loop = str  # each family names its own
 
 
@@ -25,9 +26,11 @@ class Schedule(NamedTuple):
     layer: Layer
     loop: Loop
     tile: Tile
-    parts: int = 1  # of a product's K, or of attention's keys
+    parts: int = 1  # that the summed axis is split into
 
-    def __str__(self) -> str:
-        axis = "keys" if self.loop in ("flash", "decode") else "K"
+    def describe(self, axis: str = "K") -> str:
         parts = f", {axis} in {self.parts} parts" if self.parts > 1 else ""
         return f"{self.layer} {self.loop} {self.tile}{parts}"
+
+    def __str__(self) -> str:
+        return self.describe()

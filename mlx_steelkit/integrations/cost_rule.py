@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlx_steelkit.integrations.classes import DECLINED, LAST, Method, Patched
 from mlx_steelkit.integrations.guards import Guarded
-from mlx_steelkit.runtime import routing
+from mlx_steelkit.runtime import routing, warm
 from mlx_steelkit.runtime.context import Route, current_route, explain
 from mlx_steelkit.runtime.plan import Plan
 
@@ -26,7 +26,7 @@ _ABSENT = object()
 
 _known: dict[Hashable, bool] = {}
 _declined: set[Hashable] = set()
-routing.forgetters += [_known.clear, _declined.clear]
+warm.forgetters += [_known.clear, _declined.clear]
 
 
 def is_allowed() -> bool:

@@ -9,8 +9,9 @@ import mlx.nn as nn
 from mlx.nn.layers import distributed
 
 from mlx_steelkit.core.quantized import Quantized, format_of
-from mlx_steelkit.families.gemm.epilogue import Epilogue, run
+from mlx_steelkit.families.gemm.epilogue import run
 from mlx_steelkit.families.gemm.ops.layers import LoRA, Weight, gated_call, linear, linear_call
+from mlx_steelkit.families.gemm.product import Epilogue
 from mlx_steelkit.integrations import lookups
 from mlx_steelkit.integrations.bytecode import summary
 from mlx_steelkit.integrations.classes import Change, original_class

@@ -1,1 +1,1 @@
-"""Launchers, the first-use check and the disk cache."""
+"""The one path of a call, for any family: planning, first use, binding and launching."""

@@ -34,6 +34,12 @@ def threadgroups(
     return min(tiles, max(1, most // parts)), parts
 
 
+def has_one_tile(plan: Plan, most: int, launched: int) -> bool:
+    """Whether a grid for `launched` tiles has a threadgroup for each of up to `most`."""
+    assert plan.chip is not None
+    return plan.layer != "hopper" and most <= launched <= plan.chip.max_threadgroups // plan.parts
+
+
 def configured(
     source: KernelSource,
     plan: Plan,
@@ -45,7 +51,7 @@ def configured(
     """A launcher that lacks only `inputs=`. `shapes` are the outputs', by name."""
     shapes = {**shapes, "maps": (math.prod(groups) * source.maps * _TENSOR_MAP_BYTES,)}
     # The simulator poisons outputs itself, and would take this as a write to all of them.
-    fills = poison and run is None and "table" not in source.outputs
+    fills = poison and run is None and any("float" in x for x in source.outputs.values())
     return functools.partial(
         launcher(source, plan, run),
         output_shapes=[shapes[name] for name in source.outputs],
@@ -70,7 +76,7 @@ def in_device_space(x: mx.array) -> mx.array:
 def launcher(source: KernelSource, plan: Plan, run: sim.Run | None) -> Launcher:
     if run is not None:
         return functools.partial(_build(sim.metal_kernel, source).launch, run, plan)
-    if plan.layer == "hopper":
+    if source.is_cuda:
         return _build_cuda(source)
     return _build(mx.fast.metal_kernel, source)
 

@@ -1,24 +1,57 @@
-"""The Plan that answers a problem."""
+"""A problem, and the Plan that answers it."""
 
 from dataclasses import dataclass, field, replace
-from typing import Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
+from mlx_steelkit.codegen.listing import listing
+from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.core.chips import Chip
+from mlx_steelkit.core.operands import Operand
 from mlx_steelkit.core.schedule import Layer, Loop, Schedule, Tile
+from mlx_steelkit.runtime.registry import family_of
 
 
 class Problem(Protocol):
-    """A product, or attention."""
+    """What a call computes: sizes, dtypes and options, with no arrays. It is hashable."""
+
+    split_axis: ClassVar[str]  # what a schedule's parts divide
 
     @property
     def op(self) -> str: ...
+    @property
+    def dtype(self) -> str: ...
     @property
     def half(self) -> bool: ...
     @property
     def is_empty(self) -> bool: ...
     @property
-    def size_class(self) -> str: ...
-    def kernel_name(self, loop: str, parts: int) -> str: ...
+    def flops(self) -> int: ...
+    @property
+    def size_class(self) -> str:
+        """Problems of one class share their timings and tuning results."""
+
+    @property
+    def extras(self) -> list[str]:
+        """What sets its kernel apart, and its op, sizes and format do not show."""
+
+    @property
+    def label(self) -> str:
+        """For people."""
+
+    @property
+    def slug(self) -> str:
+        """For a file's name."""
+
+    def operands(self) -> dict[str, Operand]:
+        """The arrays that its kernels take, by role and in order."""
+
+    def results(self) -> dict[str, Operand]: ...
+    def kernel_name(self, loop: Loop, parts: int) -> str: ...
+
+
+def footprint(problem: Problem) -> int:
+    """The bytes of its operands and results."""
+    return sum(each.nbytes for each in (problem.operands() | problem.results()).values())
 
 
 Posed = TypeVar("Posed", bound=Problem)
@@ -63,15 +96,22 @@ class Plan(Generic[Posed]):
     @property
     def source(self) -> str | None:
         """The plan's kernels as one translation unit; None for stock."""
-        from mlx_steelkit.codegen.listing import listing
+        return listing(self.kernels) if self.schedule else None
 
-        return listing(self) if self.schedule else None
+    @property
+    def kernels(self) -> tuple[KernelSource, ...]:
+        """In launch order."""
+        return family_of(self.problem).kernels(self)
+
+    @property
+    def choice(self) -> str:
+        return self.schedule.describe(self.problem.split_axis) if self.schedule else "stock"
 
     def as_stock(self, reason: str) -> "Plan[Posed]":
         return replace(self, schedule=None, reason=reason)
 
     def __str__(self) -> str:
-        return f"{self.op} {self.problem}: {self.schedule or 'stock'} ({self.reason})"
+        return f"{self.op} {self.problem}: {self.choice} ({self.reason})"
 
 
 def scheduled(problem: Problem, chip: Chip, schedule: Schedule, reason: str) -> Plan:

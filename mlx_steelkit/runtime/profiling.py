@@ -1,32 +1,24 @@
 """Profiles a plan of the kit's beside MLX's best kernel for the same problem."""
 
+import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_steelkit import sim
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.dtypes import dtype_named
-from mlx_steelkit.families.attention.launches import launched
-from mlx_steelkit.families.attention.problem import Attention
-from mlx_steelkit.families.gemm import samples
-from mlx_steelkit.families.gemm.baselines.choices import Baseline, Operands
-from mlx_steelkit.families.gemm.launches import executor
-from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.runtime.binder import executor
 from mlx_steelkit.runtime.context import diverted
-from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.family import Baseline
+from mlx_steelkit.runtime.plan import Plan, Problem
+from mlx_steelkit.runtime.registry import family_of
 from mlx_steelkit.sim.buffers import View
 from mlx_steelkit.sim.launcher import Dispatch
 from mlx_steelkit.sim.profiler.sampling import measure
-
-# The operands whose values decide which work is done.
-STRUCTURE = ("lhs", "rhs", "segments", "mask_out", "mask_lhs", "mask_rhs")
-# A weight's or a cache's arrays, without their scales and biases.
-_STREAMED = ("b", "up", "k", "v")
 
 
 class Side(NamedTuple):
@@ -76,26 +68,20 @@ class Side(NamedTuple):
         return {name: getattr(self, name) for name in totals} | {"launches": launches}
 
 
-def require_room(problem: Gemm | Attention) -> None:
+def require_room(problem: Problem) -> None:
     """Few threadgroups run, but the arrays are whole, and some are copied or split in parts."""
-    if isinstance(problem, Attention):
-        results = sum(each.nbytes for each in problem.results().values())
-    else:
-        results = 4 * problem.outputs
+    results = sum(4 * math.prod(shape) for shape, _ in problem.results().values())
     needed = 2 * (results + sum(each.nbytes for each in problem.operands().values()))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > memory:
         raise ValueError(f"{problem} is too large to profile in {memory / 2**30:.0f} GiB of memory")
 
 
-def stand_ins(problem: Gemm | Attention) -> dict[str, mx.array]:
+def stand_ins(problem: Problem) -> dict[str, mx.array]:
     """Typical masks and indices, and zeros for the rest, whose values cost nothing."""
-    random, found = np.random.default_rng(0), {}
-    for role, (shape, dtype) in problem.operands().items():
-        found[role] = mx.zeros(shape, dtype_named(dtype))
-        if isinstance(problem, Gemm) and role in STRUCTURE:
-            values = np.asarray(samples.structure(problem, role, random))
-            found[role] = mx.array(values).astype(dtype_named(dtype))
+    operands = problem.operands().items()
+    found = {role: mx.zeros(shape, dtype_named(dtype)) for role, (shape, dtype) in operands}
+    found |= family_of(problem).structure(problem)
     mx.eval(found)
     return found
 
@@ -103,17 +89,17 @@ def stand_ins(problem: Gemm | Attention) -> dict[str, mx.array]:
 def as_baseline(plan: Plan) -> Baseline:
     """A plan of the kit's, in the same form."""
 
-    def launch(run: sim.Run, arrays: Operands) -> list[mx.array]:
-        if isinstance(plan.problem, Attention):
-            return launched(plan, run)(*arrays.values())
-        return [executor(plan, run=run)(*arrays.values())]
+    def launch(run: sim.Run, arrays: Mapping[str, mx.array]) -> list[mx.array]:
+        results = executor(plan, run)(*arrays.values())
+        return results if isinstance(results, list) else [results]
 
-    return Baseline(str(plan.schedule), plan.problem, launch)
+    return Baseline(plan.choice, plan.problem, launch)
 
 
 def profiled(way: Baseline, chip: Chip) -> Side:
     arrays, macos = stand_ins(way.problem), "{}.{}".format(*chip.macos)
-    streamed = {View.of(arrays[role]).address for role in _STREAMED if role in arrays}
+    roles = arrays.keys() & family_of(way.problem).streamed
+    streamed = {View.of(arrays[role]).address for role in roles}
     profiles: list[sim.Profile] = []
     reads: list[int] = []
 

@@ -7,7 +7,6 @@ steps down to the next layer, and at last to stock. Metal and Hopper share all o
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable
 
 import mlx.core as mx
 
@@ -15,23 +14,19 @@ from mlx_steelkit import sim
 from mlx_steelkit.core.chips import Chip, local_chip
 from mlx_steelkit.core.errors import FallbackWarning, UnsupportedError
 from mlx_steelkit.core.quirks.tracers import is_traced
-from mlx_steelkit.families import family_of
 from mlx_steelkit.runtime import timing, tuning, verdicts
+from mlx_steelkit.runtime.binder import executor
+from mlx_steelkit.runtime.check import check
 from mlx_steelkit.runtime.context import Route, Session
-from mlx_steelkit.runtime.plan import Plan, Problem
-
-# The function that a call would run under a plan, host work included.
-Builder = Callable[[Plan], Callable[..., mx.array]]
-
-# Each empties a cache of plans.
-forgetters: list[Callable[[], None]] = []
+from mlx_steelkit.runtime.plan import Plan, Problem, scheduled
+from mlx_steelkit.runtime.registry import family_of
 
 _warned: set[tuple[tuple[str, str], ...]] = set()
 
 
 def foresee(problem: Problem, chip: Chip, policy: str) -> Plan:
     """The plan that a call would get, as far as is known without running a kernel."""
-    return choose(problem, Route(policy, Session(chip)), True, None)
+    return choose(problem, Route(policy, Session(chip, dry=True)))
 
 
 def without_kernel(problem: Problem, route: Route, obstacle: str) -> Plan:
@@ -41,10 +36,8 @@ def without_kernel(problem: Problem, route: Route, obstacle: str) -> Plan:
     return Plan(problem, (route.session and route.session.chip) or local_chip(), None, obstacle)
 
 
-def choose(
-    problem: Problem, route: Route, on_gpu: bool, build: Builder | None, timed: bool = True
-) -> Plan:
-    """Without `build`, nothing is checked or timed: only recorded verdicts count.
+def choose(problem: Problem, route: Route, timed: bool = True) -> Plan:
+    """In a dry run nothing is checked or timed, and only recorded verdicts count.
 
     Unless `timed`, any kernel that works is chosen.
     """
@@ -53,27 +46,26 @@ def choose(
     if route.policy == "stock":
         return Plan(problem, chip, None, 'the policy is "stock"')
 
+    on_gpu = mx.default_device().type is mx.gpu
     if obstacle := _obstacle(problem, chip, on_gpu or session.chip is not None):
         return without_kernel(problem, route, obstacle)
     assert chip is not None
     if problem.is_empty:
-        return Plan(problem, chip, None, "an empty product needs no kernel")
+        return Plan(problem, chip, None, "an empty problem needs no kernel")
 
-    candidates = _candidates(problem, chip, session, build)
-    return candidates[0] if route.policy == "kit" else _auto(candidates, session, build, timed)
+    candidates = _candidates(problem, chip, session)
+    return candidates[0] if route.policy == "kit" else _auto(candidates, session, timed)
 
 
-def _candidates(
-    problem: Problem, chip: Chip, session: Session, build: Builder | None
-) -> list[Plan]:
+def _candidates(problem: Problem, chip: Chip, session: Session) -> list[Plan]:
     """Best first. Anyone may have written a stored schedule, so every policy checks it."""
-    family = family_of(problem)
-    usual = family.plans(problem, chip, session.schedule)
-    tuned = None if session.schedule else family.tuned(problem, chip)
-    if tuned is None:
+    usual = family_of(problem).plans(problem, chip)
+    if session.schedule:
+        return [scheduled(usual[0].problem, chip, session.schedule, "chosen by the caller")]
+    if (tuned := tuning.plan_for(problem, chip)) is None:
         return usual
-    if failure := _failure(tuned, session, build):
-        tuning.warn_ignored(tuning.path_for(tuned.problem, chip), _summary(failure))
+    if failure := _failure(tuned, session):
+        tuning.warn_ignored(tuning.path_for(problem, chip), _summary(failure))
         return usual
     return [tuned, *(plan for plan in usual if plan.schedule != tuned.schedule)]
 
@@ -86,15 +78,15 @@ def _obstacle(problem: Problem, chip: Chip | None, on_gpu: bool) -> str | None:
     return family_of(problem).why_unsupported(problem, chip)
 
 
-def _auto(candidates: list[Plan], session: Session, build: Builder | None, timed: bool) -> Plan:
+def _auto(candidates: list[Plan], session: Session, timed: bool) -> Plan:
     failures: list[tuple[Plan, verdicts.Verdict]] = []
     chosen = candidates[0].as_stock("no kit kernel works here")
     for index, plan in enumerate(candidates):
-        if verdict := _failure(plan, session, build):
+        if verdict := _failure(plan, session):
             failures.append((plan, verdict))
             continue
         # The simulator's speed says nothing about a GPU's.
-        chosen = _faster(plan, build) if timed and not session.run else plan
+        chosen = _faster(plan, session) if timed and not session.run else plan
         # A layer's next loop may yet beat stock. A lower layer will not.
         if chosen.schedule or not any(each.layer == plan.layer for each in candidates[index + 1 :]):
             break
@@ -105,7 +97,7 @@ def _auto(candidates: list[Plan], session: Session, build: Builder | None, timed
         f"{plan.layer} {plan.kernel}: {_summary(failure)}" for plan, failure in failures
     )
     kinds = tuple((plan.layer, failure["failure"]) for plan, failure in failures)
-    if kinds not in _warned and build:
+    if kinds not in _warned and not session.dry:
         _warned.add(kinds)
         warnings.warn(
             f"mlx_steelkit runs {chosen.op} on {chosen.layer}, because a kernel failed its check "
@@ -125,15 +117,15 @@ def _callers_level() -> int:
 
 
 def check_and_record(plan: Plan, run: sim.Run | None) -> verdicts.Verdict:
-    kind, message, is_lasting = family_of(plan.problem).check(plan, run) or (None, "", True)
+    kind, message, is_lasting = check(plan, run) or (None, "", True)
     key = verdicts.key_for(plan, run, "check")
     return verdicts.record(key, {"failure": kind, "message": message}, lasting=is_lasting)
 
 
-def _failure(plan: Plan, session: Session, build: Builder | None) -> verdicts.Verdict | None:
-    """None if the plan's kernel passed its check, or without `build` has not had it yet."""
+def _failure(plan: Plan, session: Session) -> verdicts.Verdict | None:
+    """None if the plan's kernel passed its check, or in a dry run has not had it yet."""
     verdict = verdicts.recall(verdicts.key_for(plan, session.run, "check"))
-    if verdict is None and build:
+    if verdict is None and not session.dry:
         verdict = check_and_record(plan, session.run)
     return verdict if verdict and verdict["failure"] else None
 
@@ -156,15 +148,15 @@ def timings(plan: Plan) -> verdicts.Verdict | None:
     return verdicts.recall(_timing_key(plan)) if plan.schedule else None
 
 
-def _faster(plan: Plan, build: Builder | None) -> Plan:
+def _faster(plan: Plan, session: Session) -> Plan:
     """`plan`, or stock if stock is faster for problems of this size."""
     key = _timing_key(plan)
     times = verdicts.recall(key)
     if times is None:
-        if build is None:
+        if session.dry:
             return plan
         try:
-            times = verdicts.record(key, _race(plan, build))
+            times = verdicts.record(key, _race(plan))
         except RuntimeError as error:
             return plan.as_stock(f"timing failed: {error}")
     measured = "kit {kit_us:.0f} us, stock {stock_us:.0f} us".format(**times)
@@ -173,14 +165,16 @@ def _faster(plan: Plan, build: Builder | None) -> Plan:
     return plan.as_stock(f"stock is faster here: {measured}")
 
 
-def _race(plan: Plan, build: Builder) -> verdicts.Verdict:
+def _race(plan: Plan) -> verdicts.Verdict:
     """A lazy array hides its layout, so the times are those of the layout least kind to the kit."""
-    family = family_of(plan.problem)
-    kit, arguments = family.trial(plan)
-    contestants = {"kit_us": build(kit), "stock_us": build(kit.as_stock("the baseline"))}
+    plans, arguments, scratch = family_of(plan.problem).trial(plan)
+    kernels = [executor(each) for each in plans]
+    contestants = {
+        "kit_us": kernels[0] if len(plans) == 1 else lambda *xs: [each(*xs) for each in kernels],
+        "stock_us": executor(plans[-1].as_stock("the baseline")),
+    }
     # In a gradient rule MLX keeps every call's intermediates, so calls are evaluated one by one.
     room = 0 if is_traced(mx.zeros(1)) else timing.MEMORY_BUDGET
-    scratch = family.scratch(kit.problem)
     races = (timing.in_turns(contestants, [each], room=room, scratch=scratch) for each in arguments)
     seconds = max(races, key=lambda times: times["kit_us"] / times["stock_us"])
     return {name: round(1e6 * value, 1) for name, value in seconds.items()}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import mlx.core as mx
+from mlx.utils import tree_reduce
 
 Name = TypeVar("Name")
 Arguments = Sequence[Sequence[mx.array]]
@@ -18,7 +19,7 @@ _MAX_CALLS = 32
 
 
 def in_turns(
-    functions: Mapping[Name, Callable[..., mx.array]],
+    functions: Mapping[Name, Callable[..., Any]],
     arguments: Arguments,
     rounds: int = 7,
     around: Callable[[Name], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
@@ -41,7 +42,8 @@ def in_turns(
 
     names = list(functions)
     with around(names[0]):
-        result_bytes = functions[names[0]](*arguments[0]).nbytes
+        results = functions[names[0]](*arguments[0])
+    result_bytes = tree_reduce(lambda total, x: total + x.nbytes, results, 0)
     calls = max(len(arguments[:2]), min(_MAX_CALLS, room // max(1, result_bytes + scratch)))
     samples: dict[Name, list[float]] = {name: [] for name in names}
     # Clocks fall as a chip heats, so no function may always follow the same one.

@@ -10,8 +10,8 @@ from typing import Any
 from mlx_steelkit.core import cache
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.schedule import Schedule, Tile
-from mlx_steelkit.families.gemm.problem import Gemm
-from mlx_steelkit.families.gemm.tables import LOOPS
+from mlx_steelkit.runtime.plan import Plan, Problem, scheduled
+from mlx_steelkit.runtime.registry import family_of
 
 FORMAT = 1
 
@@ -25,14 +25,26 @@ def folder() -> Path:
     return platformdirs.user_data_path("mlx_steelkit") / "tuning"
 
 
-def path_for(problem: Gemm, chip: Chip) -> Path:
+def path_for(problem: Problem, chip: Chip) -> Path:
     return folder() / f"{chip.name}-{problem.size_class}.json"
 
 
-def stored(problem: Gemm, chip: Chip) -> Schedule | None:
+def plan_for(problem: Problem, chip: Chip) -> Plan | None:
+    """The plan of a stored schedule, if there is one and the problem can run on it."""
+    family = family_of(problem)
+    if not family.tunable_loops or (schedule := stored(problem, chip)) is None:
+        return None
+    if family.takes(problem, chip, schedule):
+        return scheduled(problem, chip, schedule, "tuned on this chip")
+    reason = f"{problem.op} cannot run on {schedule} on this chip and system"
+    warn_ignored(path_for(problem, chip), reason)
+    return None
+
+
+def stored(problem: Problem, chip: Chip) -> Schedule | None:
     path = path_for(problem, chip)
     try:
-        return _parse(json.loads(path.read_bytes()))
+        return _parse(json.loads(path.read_bytes()), problem)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:
@@ -56,13 +68,13 @@ def require_writable() -> None:
         ) from error
 
 
-def store(problem: Gemm, chip: Chip, schedule: Schedule, measured: dict[str, Any]) -> Path:
+def store(problem: Problem, chip: Chip, schedule: Schedule, measured: dict[str, Any]) -> Path:
     """A file that this release cannot read is kept, as `.unread`, and not overwritten."""
     path = path_for(problem, chip)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         old = path.read_bytes()
-        _parse(json.loads(old))
+        _parse(json.loads(old), problem)
     except FileNotFoundError:
         pass
     except (ValueError, RecursionError):
@@ -78,16 +90,15 @@ def store(problem: Gemm, chip: Chip, schedule: Schedule, measured: dict[str, Any
     return path
 
 
-def _parse(entry: Any) -> Schedule:
+def _parse(entry: Any, problem: Problem) -> Schedule:
     if not isinstance(entry, dict) or entry.get("format") != FORMAT:
         raise ValueError(f"it is not in format {FORMAT}")
     try:
         schedule = Schedule(entry["layer"], entry["loop"], Tile(**entry["tile"]), entry["parts"])
     except (KeyError, TypeError) as error:
         raise ValueError("it needs layer, loop, parts and a tile of bm, bn, bk, wm, wn") from error
-    if not any(
-        schedule.layer == layer and schedule.loop in loops for layer, loops in LOOPS.items()
-    ):
+    loops = family_of(problem).tunable_loops
+    if not any(schedule[:2] == (layer, loop) for layer in loops for loop in loops[layer]):
         raise ValueError(f"unknown layer or loop: {schedule.layer!r}, {schedule.loop!r}")
     if not all(type(n) is int and 0 < n <= 1024 for n in (*schedule.tile, schedule.parts)):
         raise ValueError("tile sizes and parts must be whole numbers from 1 to 1024")

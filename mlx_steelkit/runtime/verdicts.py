@@ -16,7 +16,6 @@ from mlx_steelkit import sim
 from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.core import cache
 from mlx_steelkit.core.chips import MLX_VERSION, Chip
-from mlx_steelkit.families import kernels_of
 from mlx_steelkit.runtime.plan import Plan
 
 FORMAT = 2  # format 1 also held failures that were not the kernel's fault
@@ -32,7 +31,7 @@ def folder() -> Path:
 
 def key_for(plan: Plan, run: sim.Run | None, *question: str) -> str:
     machine = None if run is None else repr(dataclasses.replace(run, threadgroups=None))
-    return _key(plan.chip, machine, kernels_of(plan), question)
+    return _key(plan.chip, machine, plan.kernels, question)
 
 
 @functools.lru_cache(maxsize=2048)

@@ -1,4 +1,4 @@
-"""What keeps a warm call short. Both parts have `mx.compile` do in C++ what is slow in Python."""
+"""The warm table. It has `mx.compile` compare shapes and dtypes in C++, as Python is slow at it."""
 
 import functools
 import itertools
@@ -6,8 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
-
-from mlx_steelkit.runtime import routing
 
 Known = TypeVar("Known")
 
@@ -29,7 +27,7 @@ class Table(Generic[Known]):
 
     def _clear(self) -> None:
         self._number = mx.compile(lambda *_: next(_serials))
-        self._known: dict[int, Known | None] = {}
+        self._known: dict[int, Known] = {}
 
     def get(self, arrays: Sequence[object]) -> Known | None:
         for x in arrays:
@@ -37,16 +35,12 @@ class Table(Generic[Known]):
                 return None
         return self._known.get(self._number(*arrays))
 
-    def add(self, arrays: Sequence[mx.array], make: Callable[[], Known | None]) -> Known | None:
-        """None, with no call of `make`, if the arrays are being traced."""
+    def add(self, arrays: Sequence[mx.array], known: Known) -> None:
+        """Does nothing if the arrays are being traced."""
         if len(self._known) >= _MAX_ENTRIES:
             self._clear()
-        number = self._number(*arrays)
-        if number != self._number(*arrays):
-            return None
-        self._known[number] = None  # it counts, even if `make` raises
-        self._known[number] = known = make()
-        return known
+        if (number := self._number(*arrays)) == self._number(*arrays):
+            self._known[number] = known
 
 
 @functools.lru_cache(maxsize=256)
@@ -55,4 +49,11 @@ def table_for(thread: int, *key: Hashable) -> Table[Any]:
     return Table()
 
 
-routing.forgetters.append(table_for.cache_clear)
+# Each empties a cache of plans.
+forgetters: list[Callable[[], None]] = [table_for.cache_clear]
+
+
+def forget_plans() -> None:
+    """The next call of each shape plans afresh."""
+    for forget in forgetters:
+        forget()

@@ -10,10 +10,10 @@ from mlx_steelkit.core.derivatives import gradients_of
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.families.attention import gradients
 from mlx_steelkit.families.attention.flex.functions import Bound
-from mlx_steelkit.families.attention.launches import Executor
 from mlx_steelkit.families.attention.route import prepare_backward
 from mlx_steelkit.families.attention.unfused import Arrays, Unfused
 from mlx_steelkit.runtime import routing
+from mlx_steelkit.runtime.binder import Function
 from mlx_steelkit.runtime.context import Route
 
 # From a call that also has "cotangent" and "recorded", to gradients by role.
@@ -23,7 +23,7 @@ Part = tuple[Sequence[str], Finder]
 
 def parts(
     whole: Unfused, route: Route, by_score: Sequence[str]
-) -> tuple[Executor | None, Iterator[Part]]:
+) -> tuple[Function | None, Iterator[Part]]:
     """The kernel that makes the record, if any, and the gradients that are found together.
 
     `by_score` names a mask, or a score function's arrays.
@@ -33,7 +33,7 @@ def parts(
 
 
 def _parts(
-    whole: Unfused, posed: Unfused, launches: Sequence[Executor], by_score: Sequence[str]
+    whole: Unfused, posed: Unfused, launches: Sequence[Function], by_score: Sequence[str]
 ) -> Iterator[Part]:
     finders: dict[str, Callable[[Unfused], list[mx.array]]] = {"qkv": gradients.of_stock}
     if launches:
@@ -52,7 +52,7 @@ def _parts(
         yield by_score, lambda given: gradients.in_chunks(given, by_score)
 
 
-def _planned(whole: Unfused, route: Route) -> tuple[Unfused, list[Executor]]:
+def _planned(whole: Unfused, route: Route) -> tuple[Unfused, list[Function]]:
     """The call as the kernels see it, and the kernels. There are none if it takes stock."""
     posed, obstacle = whole.joined(), None
     problem = posed.problem.toward("queries", posed.problem.statistics)
@@ -61,7 +61,7 @@ def _planned(whole: Unfused, route: Route) -> tuple[Unfused, list[Executor]]:
         posed, obstacle = replace(posed, traces={**whole.traces, "score": sloped}), sloped.obstacle
         if not obstacle:
             problem = replace(problem, score=Bound.among(whole.arrays, "score", sloped).function)
-    launches: list[Executor] = []
+    launches: list[Function] = []
     if obstacle:
         plans = [routing.without_kernel(problem, route, f"the derivative of {obstacle}")]
     else:
@@ -72,7 +72,7 @@ def _planned(whole: Unfused, route: Route) -> tuple[Unfused, list[Executor]]:
     return Unfused(problem, {}, posed.traces), launches
 
 
-def _launch(posed: Unfused, launch: Executor, given: Unfused) -> list[mx.array]:
+def _launch(posed: Unfused, launch: Function, given: Unfused) -> list[mx.array]:
     return launch(*posed.having(**given.arrays).operands())
 
 

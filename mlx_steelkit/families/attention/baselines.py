@@ -3,7 +3,8 @@
 The NAX kernels take the M5's fragment layout for granted.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -13,6 +14,7 @@ from mlx_steelkit import sim
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.operands import ceil_div
 from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.runtime.family import Baseline
 from mlx_steelkit.sim.stock_kernels import (
     GRID,
     IDS,
@@ -162,3 +164,21 @@ def _result_shape(p: Attention) -> tuple[int, ...]:
 def _strides(shape: Sequence[int]) -> tuple[int, int, int]:
     _, heads, length, dim = shape
     return heads * length * dim, length * dim, dim
+
+
+def baselines(problem: Attention, chip: Chip) -> list[Baseline]:
+    """MLX has no kernel for a quantized cache, so the baseline there is a dense cache's."""
+    note = (
+        f"MLX has no kernel for a quantized cache, so it reads {problem.dtype}."
+        * problem.is_quantized
+    )
+    problem = replace(problem, key_format=None, value_format=None)
+    if problem.softcap or problem.goal != "result" or set(problem.roles) != set("qkv"):
+        return []
+
+    def solve(choice: Choice, run: sim.Run, arrays: Mapping[str, mx.array]) -> list[mx.array]:
+        return [attention(run, problem, arrays["q"], arrays["k"], arrays["v"], choice)]
+
+    return [
+        Baseline(str(x), problem, functools.partial(solve, x), note) for x in choices(chip, problem)
+    ]

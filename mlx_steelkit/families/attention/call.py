@@ -1,7 +1,6 @@
 """What an attention op asks for, and the problem that this poses for arrays of given shapes."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 import mlx.core as mx
@@ -10,8 +9,7 @@ from mlx_steelkit.core.arguments import Signature, broadcast
 from mlx_steelkit.core.dtypes import dtype_name, dtype_named
 from mlx_steelkit.core.quantized import Format, mismatch
 from mlx_steelkit.families.attention.problem import Attention, Blocks, Function
-
-Step = Callable[[mx.array], mx.array]
+from mlx_steelkit.runtime.binder import Step
 
 _NAMES = {"q_extra": "qk_extra[0]", "k_extra": "qk_extra[1]"}
 FACTORS = ("q", "k", "k_scales", "k_biases", "v", "v_scales", "v_biases", "q_extra", "k_extra")
@@ -34,6 +32,7 @@ class Call(NamedTuple):
     score: Function | None = None
     test: Function | None = None
     blocks: Blocks | None = None
+    obstacle: str | None = None  # why one of its functions has no program
 
     def name(self, role: str) -> str:
         """What the op's caller knows an array as."""
@@ -112,6 +111,7 @@ def describe(call: Call, signature: Signature) -> Attention:
     )
 
 
+@functools.lru_cache(maxsize=256)
 def steps(call: Call, signature: Signature, problem: Attention) -> list[tuple[int, Step]]:
     """What turns the caller's arrays into the problem's operands, by position.
 
@@ -135,3 +135,8 @@ def _enlarged(shape: tuple[int, ...], x: mx.array) -> mx.array:
     if x.shape[3] != shape[3]:
         x = mx.pad(x, [(0, 0)] * 3 + [(0, shape[3] - x.shape[3])])
     return mx.broadcast_to(x, shape)
+
+
+def unpadded(results: list[mx.array], value_dim: int) -> list[mx.array]:
+    result, *rest = results
+    return results if result.shape[3] == value_dim else [result[..., :value_dim], *rest]

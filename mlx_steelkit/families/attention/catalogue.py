@@ -1,11 +1,14 @@
 """Typical attention problems. The commands plan, check and time these."""
 
+import math
 from dataclasses import replace
 
 import mlx.core as mx
 
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.layers import why_no_layer
+from mlx_steelkit.core.operands import Shape
+from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.attention.flex import functions
 from mlx_steelkit.families.attention.flex.functions import MaskTrace, ScoreTrace
 from mlx_steelkit.families.attention.planner import LAYERS
@@ -23,7 +26,7 @@ def every_tile(chip: Chip) -> list[Plan]:
     return plans
 
 
-def every_family(chip: Chip) -> list[Plan]:
+def checklist(chip: Chip) -> list[Plan]:
     """One for each layer and kernel, for a quantized cache, and for traced functions."""
     families: dict[tuple[object, ...], Plan] = {}
     for plan in every_tile(chip):
@@ -54,3 +57,30 @@ def _documents(
     b: mx.array, h: mx.array, q_idx: mx.array, kv_idx: mx.array, ids: mx.array
 ) -> mx.array:
     return (q_idx >= kv_idx) & (ids[q_idx] == ids[kv_idx])
+
+
+def example(
+    sizes: Shape,
+    dtype: str,
+    format: Format | None,
+    heads: int = 32,
+    kv_heads: int | None = None,
+    causal: bool = False,
+    window: int = 0,
+    softcap: float = 0.0,
+) -> Attention:
+    batch, queries, keys, dim = (1, *sizes)[-4:]
+    kv_heads = kv_heads or heads // math.gcd(heads, 4)
+    if heads % kv_heads:
+        raise ValueError(f"{heads} heads are not a multiple of --kv-heads {kv_heads}")
+    if format and dim % format.group:
+        raise ValueError(f"in {format}, the dim must be a multiple of {format.group}, not {dim}")
+    return Attention(
+        *("scaled_dot_product_attention", batch, heads, kv_heads, queries, keys, dim, dim, dtype),
+        scale=dim**-0.5,
+        key_format=format,
+        value_format=format,
+        causal=causal,
+        window=window,
+        softcap=softcap,
+    )

@@ -1,6 +1,7 @@
-"""The first-use check of an attention variant. The reference is computed on the CPU, in float32."""
+"""The cases of attention's first-use check. The reference is computed on the CPU, in float32."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import mlx.core as mx
@@ -10,19 +11,13 @@ from mlx_steelkit import sim
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.core.operands import ceil_div
 from mlx_steelkit.families.attention import gradients, samples
-from mlx_steelkit.families.attention.launches import launched, recorder
+from mlx_steelkit.families.attention.launches import recorder
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.source import variant_of
 from mlx_steelkit.families.attention.unfused import Unfused
-from mlx_steelkit.families.gemm.check import (
-    FAILURES,
-    Failure,
-    Storage,
-    failure_of,
-    small_chip,
-    stored_as,
-)
+from mlx_steelkit.runtime.family import Case
 from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.samples import Storage, on_cpu, require_bytes, small_chip, stored_as
 
 # How the arrays lie, whether the mask is causal, and its window.
 _CASES = (
@@ -35,34 +30,41 @@ _CASES = (
 _TOLERANCE = 2.0**-6
 _LSE_TOLERANCE = 2.0**-9
 _LOGIT_SPREAD = 1.5
+_VERIFIED_QUERIES = 64
 
 
-def check(plan: Plan[Attention], run: sim.Run | None = None) -> Failure | None:
-    """Runs the plan's variant on small problems. `run` says how to simulate, if that is needed."""
-    if run is not None:
-        run = replace(run, threadgroups=None, launches=[])
+def cases(plan: Plan[Attention], run: sim.Run | None) -> Iterator[Case]:
     for storage, causal, window in _CASES:
-        small = _miniature(plan, causal, window)
         with mx.stream(mx.cpu):
-            small, arrays, forward = _posed(small)
+            small, arrays, forward = _posed(_miniature(plan, causal, window))
             mx.eval(arrays, forward)
         flat = {"recorded", *small.problem.flex_operands()}
-        try:
-            stored = [x if role in flat else _stored(x, storage) for role, x in arrays.items()]
-            if forward and small.problem.goal == "queries":
-                given = (_stored(x, storage) for x in forward[:3])
-                at = list(arrays).index("recorded")
-                (stored[at],) = recorder(small, run, poison=True)(*given, forward[3])
-            results = launched(small, run, poison=True)(*stored)
-            mx.eval(results)
-        except FAILURES as error:
-            return failure_of(error)
-        with mx.stream(mx.cpu):
-            wrong = count_wrong(small.problem, results, arrays)
-        if wrong:
-            total = sum(x.size for x in results)
-            return Failure("result", f"{wrong} of {total} results were wrong (by {storage.order})")
-    return None
+        stored = {role: x if role in flat else _stored(x, storage) for role, x in arrays.items()}
+        if small.problem.goal == "queries":
+            given = (_stored(x, storage) for x in forward[:3])
+            (stored["recorded"],) = recorder(small, run, poison=True)(*given, forward[3])
+        judge = on_cpu(count_wrong, small.problem, arrays)
+        yield Case(f"by {storage.order}", small, list(stored.values()), judge)
+
+
+def random_cases(plan: Plan[Attention]) -> list[Case]:
+    """Where it can, it verifies only the last queries, which bounds the reference's memory."""
+    require_bytes(2 * samples.footprint(plan.problem), plan.problem)
+    plan, arrays, _ = _posed(plan)
+    mx.eval(arrays)
+    problem, judge = plan.problem, functools.partial(count_wrong, plan.problem, arrays)
+    count = min(problem.queries, _VERIFIED_QUERIES)
+
+    def of_last(results: Sequence[mx.array]) -> int:
+        last = arrays | {"q": arrays["q"][:, :, -count:]}
+        return count_wrong(
+            replace(problem, queries=count), last, [x[:, :, -count:] for x in results]
+        )
+
+    by_position = (
+        problem.mask or problem.extra_dim or problem.flex_operands() or problem.goal != "result"
+    )
+    return [Case("random values", plan, list(arrays.values()), judge if by_position else of_last)]
 
 
 def _stored(x: mx.array, storage: Storage) -> mx.array:
@@ -110,7 +112,7 @@ def _posed(plan: Plan[Attention]) -> tuple[Plan[Attention], dict[str, mx.array],
 
 
 def count_wrong(
-    problem: Attention, results: Sequence[mx.array], arrays: Mapping[str, mx.array]
+    problem: Attention, arrays: Mapping[str, mx.array], results: Sequence[mx.array]
 ) -> int:
     """How many results are further from float32's than rounding explains."""
     whole = Unfused(problem, arrays).densified(mx.float32)

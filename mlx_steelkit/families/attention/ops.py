@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_steelkit.core.arguments import Operands, checked_operands, number, signature_of
+from mlx_steelkit.core.arguments import Operands, Stream, checked_operands, number, signature_of
 from mlx_steelkit.core.quantized import Format, Quantized, format_of
 from mlx_steelkit.families.attention.attend import attend
 from mlx_steelkit.families.attention.call import Call, describe
@@ -14,7 +14,6 @@ from mlx_steelkit.families.attention.flex import functions
 from mlx_steelkit.families.attention.flex.block_mask import BlockMask
 from mlx_steelkit.families.attention.flex.functions import Bound, MaskTrace, Mod, ScoreTrace
 from mlx_steelkit.families.attention.problem import Attention
-from mlx_steelkit.families.gemm.call import Stream
 from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.context import current_route
 
@@ -125,6 +124,7 @@ def flex_attention(
         score=found["score"].function if "score" in found else None,
         test=test.function if test else None,
         blocks=blocks,
+        obstacle=next(filter(None, (each.traced.obstacle for each in found.values())), None),
     )
     return _returned(call, attend(call, current_route(), arrays, found, kinds))
 
@@ -135,7 +135,7 @@ def _flex_sizes(roles: tuple[str, ...], formats: Formats, arrays: list[mx.array]
     if (sizes := table.get(arrays)) is None:
         call = Call(_FLEX, roles, 1.0, False, *formats)
         sizes = describe(call, signature_of(call, arrays))
-        table.add(arrays, lambda: sizes)
+        table.add(arrays, sizes)
     return sizes
 
 

@@ -5,7 +5,7 @@ from types import ModuleType
 
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.layers import MAX_EXTENT, METAL_BUFFERS, layers_by_precision, why_not_dtype
-from mlx_steelkit.core.schedule import Layer, Schedule
+from mlx_steelkit.core.schedule import Layer
 from mlx_steelkit.families.attention.problem import MAX_LENGTH, Attention
 from mlx_steelkit.families.attention.tables import hopper, nax, steel
 from mlx_steelkit.runtime.plan import Plan, scheduled
@@ -26,7 +26,7 @@ def why_unsupported(problem: Attention, chip: Chip) -> str | None:
         return f"{problem} has too many queries or keys to count in 32 bits"
     if not chip.is_hopper and (buffers := _buffers(problem)) > METAL_BUFFERS:
         return f"its arrays need {buffers} buffers, and Metal binds {METAL_BUFFERS}"
-    if not problem.is_empty and not plans(problem, chip, None):
+    if not problem.is_empty and not plans(problem, chip):
         kernel = "kernel" if problem.goal == "result" else "backward kernel"
         return f"no kit {kernel} takes the head dims of {problem}"
     return None
@@ -40,11 +40,9 @@ def _buffers(problem: Attention) -> int:
 
 
 @functools.lru_cache(maxsize=1)  # a call asks whether there are any, and then for them
-def plans(problem: Attention, chip: Chip, chosen: Schedule | None = None) -> list[Plan]:
+def plans(problem: Attention, chip: Chip) -> list[Plan]:
     """The plans to try, best first. Their problem's dims are padded."""
     problem = problem.padded()
-    if chosen:
-        return [scheduled(problem, chip, chosen, "chosen by the caller")]
     dim, value_dim = _MAX_DIMS[problem.goal]
     if problem.dim + problem.extra_dim > dim or problem.value_dim > value_dim:
         return []

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from mlx_steelkit.core.operands import ITEM_BYTES, Operand, Shape, ceil_div, power_of_two_from
 from mlx_steelkit.core.quantized import Format
@@ -46,6 +46,8 @@ class Blocks(NamedTuple):
 @dataclass(frozen=True)
 class Attention:
     """softmax(mask(softcap(scale * (Q K^T + Q' K'^T)))) V."""
+
+    split_axis: ClassVar[str] = "keys"
 
     op: str
     batch: int
@@ -119,7 +121,7 @@ class Attention:
 
     @property
     def size_class(self) -> str:
-        """Problems of one class and kernel share timings: each size within a factor of two."""
+        """Each size to within a factor of two."""
         sizes = (self.batch * self.kv_heads, self.group, self.queries, self.keys, self.visible_keys)
         powers = "x".join(str(power_of_two_from(size)) for size in sizes)
         return powers + "-causal" * self.causal + "-window" * bool(self.window)
@@ -145,7 +147,6 @@ class Attention:
         return self.batch * self.heads // packed * ceil_div(self.queries * packed, bm)
 
     def operands(self) -> dict[str, Operand]:
-        """The arrays that a plan's kernels take, by role and in order."""
         by_query = (self.batch, self.heads, self.queries)
         by_key = (self.batch, self.kv_heads, self.keys)
         found = {"q": Operand((*by_query, self.dim), self.dtype)}
@@ -231,6 +232,21 @@ class Attention:
             test=self.test and self.test.without_sizes(),
             blocks=self.blocks and Blocks(0, 0, self.blocks.size),
         )
+
+    @property
+    def extras(self) -> list[str]:
+        has = {name: getattr(self, name) for name in ("causal", "window", "softcap", "mask")}
+        return [name for name, x in (has | {"traced": self.score or self.test}).items() if x]
+
+    @property
+    def label(self) -> str:
+        return ", ".join([f"attention {self}", *self.extras])
+
+    @property
+    def slug(self) -> str:
+        dims = f"{self.dim}x{self.value_dim}"
+        parts = "_".join([self.op, *self.extras]), self.dtype, dims, str(self.key_format or "")
+        return "-".join(filter(None, parts))
 
     def __str__(self) -> str:
         dims = f"{self.dim}{f'+{self.extra_dim}' if self.extra_dim else ''}"

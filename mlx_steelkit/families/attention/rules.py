@@ -13,17 +13,16 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_steelkit.core.derivatives import gradients_of, tangents_of, with_rules
+from mlx_steelkit.core.derivatives import fixed, gradients_of, tangents_of, with_rules
 from mlx_steelkit.core.dtypes import dtype_named, is_floating
 from mlx_steelkit.core.errors import UnsupportedError
 from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.attention import backward, gradients
 from mlx_steelkit.families.attention.call import FACTORS
 from mlx_steelkit.families.attention.flex.functions import ScoreTrace
-from mlx_steelkit.families.attention.launches import Executor
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Arrays, Unfused
-from mlx_steelkit.families.gemm.rules import fixed
+from mlx_steelkit.runtime.binder import Function
 from mlx_steelkit.runtime.context import Route
 
 
@@ -32,7 +31,7 @@ class Differentiable:
     """One call. Its arrays are named as `Unfused` has them."""
 
     problem: Attention
-    launch: Executor
+    launch: Function
     route: Route
     traces: Mapping[str, ScoreTrace]
     has_lse: bool  # the caller sees it
@@ -64,11 +63,11 @@ class Differentiable:
 
     def _ruled(
         self,
-        kernel: Executor,
-        unfused: Executor,
+        kernel: Function,
+        unfused: Function,
         vjp: Callable[..., list[mx.array]] | None = None,
         folded: Callable[..., list[mx.array] | None] | None = None,
-    ) -> Executor:
+    ) -> Function:
         """`unfused` computes what `kernel` does. By default, vmap makes one call for each index."""
 
         def of_unfused(primals: Any, cotangents: Any, _: Any) -> list[mx.array]:
@@ -155,7 +154,7 @@ class Differentiable:
         pairs = zip(self._roles, primals, strict=True)
         return [found[role] if role in found else mx.zeros_like(x) for role, x in pairs]
 
-    def _part(self, whole: Unfused, roles: Sequence[str], find: backward.Finder) -> Executor:
+    def _part(self, whole: Unfused, roles: Sequence[str], find: backward.Finder) -> Function:
         """Some gradients, from the primals, their two cotangents and the record."""
 
         def kernel(*inputs: mx.array) -> list[mx.array]:

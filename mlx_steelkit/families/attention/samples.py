@@ -10,9 +10,11 @@ from mlx_steelkit.families.attention import gradients, stock
 from mlx_steelkit.families.attention.flex.block_mask import sort_blocks
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Unfused
-from mlx_steelkit.families.gemm.samples import quantized_part
-from mlx_steelkit.runtime import timing
+from mlx_steelkit.runtime import routing, timing
+from mlx_steelkit.runtime.context import Route, Session
+from mlx_steelkit.runtime.family import Trial
 from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.samples import quantized_part
 
 _PATTERN = 1021  # a table repeats after so many entries
 _STOCK_BYTES_PER_SCORE = 12
@@ -51,11 +53,17 @@ def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dic
     return found
 
 
-def trial(plan: Plan[Attention]) -> tuple[Plan, timing.Arguments]:
+def trial(plan: Plan[Attention]) -> Trial:
+    """The kernel for dK and dV is timed with the one for dQ, as stock finds all three at once."""
     problem = bounded(plan.problem)
+    plans = [replace(plan, problem=problem)]
+    if problem.goal == "keys":
+        route = Route("auto", Session(plan.chip))
+        first = routing.choose(replace(plan.problem, goal="queries"), route, timed=False)
+        plans.insert(0, replace(first, problem=replace(problem, goal="queries")))
     arguments = [list(operands(problem).values())]
     mx.eval(arguments)
-    return replace(plan, problem=problem), arguments
+    return Trial(plans, arguments, scratch(problem))
 
 
 def bounded(problem: Attention) -> Attention:

@@ -1,14 +1,16 @@
 """Joins an attention wiring, a score function, a mask and a layer's loop into custom kernels."""
 
 import functools
+from typing import NamedTuple
 
 from mlx_steelkit.codegen.source import Draft, KernelSource, format_name, type_name
 from mlx_steelkit.core.operands import ceil_div
 from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.core.schedule import Layer, Loop, Tile
 from mlx_steelkit.families.attention.flex import source as flex
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.tables import hopper
-from mlx_steelkit.families.gemm.source.variant import Variant, has_one_tile
+from mlx_steelkit.runtime.launchers import has_one_tile
 from mlx_steelkit.runtime.plan import Plan
 
 RECORDED_ROWS = 32  # by a threadgroup, as in kernels/attention_record.h
@@ -28,6 +30,15 @@ _BACKWARD = {
 }
 
 
+class Variant(NamedTuple):
+    layer: Layer
+    loop: Loop
+    tile: Tile
+    form: Attention
+    splits_keys: bool
+    one_tile: bool
+
+
 def variant_of(plan: Plan) -> Variant:
     assert plan.schedule is not None
     layer, loop, tile, parts = plan.schedule
@@ -39,7 +50,7 @@ def variant_of(plan: Plan) -> Variant:
     )
     tiles = rows if parts > 1 else problem.tiles(min(tile.bm, RECORDED_ROWS), loop == "decode")
     one_tile = has_one_tile(plan, tiles, tiles)
-    return Variant(layer, loop, tile, form, 2, 4, (False, False, False), int(parts > 1), one_tile)
+    return Variant(layer, loop, tile, form, parts > 1, one_tile)
 
 
 @functools.lru_cache(maxsize=512)
@@ -49,10 +60,10 @@ def kernels(variant: Variant) -> tuple[KernelSource, ...]:
         return (_recorder(variant), _backward(variant))
     if variant.form.goal == "keys":
         return (_backward(variant),)
-    return (_forward(variant), _combiner(variant)) if variant.ways else (_forward(variant),)
+    return (_forward(variant), _combiner(variant)) if variant.splits_keys else (_forward(variant),)
 
 
-def _draft(variant: Variant, name: str) -> Draft:
+def _draft(variant: Variant, name: str) -> Draft[Variant]:
     results = {role: dtype for role, (_, dtype) in variant.form.results().items()}
     draft = Draft(variant, name, results)
     draft.alias(T=type_name(variant.form.dtype))
@@ -66,8 +77,8 @@ def _forward(variant: Variant) -> KernelSource:
     )
     draft.includes.append("kernels/attention.h")
     _declare_scores(draft)
-    parts = "int(threadgroups_per_grid.y)" if variant.ways else "1"
-    if variant.ways:
+    parts = "int(threadgroups_per_grid.y)" if variant.splits_keys else "1"
+    if variant.splits_keys:
         draft.outputs = {"partials": "float32"}
         draft.alias(Destination=f"attn::Partial<{form.value_dim}>")
         destination = f"{{partials, {parts}}}"
@@ -131,10 +142,10 @@ def _combiner(variant: Variant) -> KernelSource:
     return draft.finish(32 * ceil_div(variant.form.value_dim, 32))
 
 
-def _finish(draft: Draft, header: str, loop: str) -> KernelSource:
+def _finish(draft: Draft[Variant], header: str, loop: str) -> KernelSource:
     draft.includes.append(header)
     threads = 32 * draft.variant.tile.wm * draft.variant.tile.wn
-    if not draft.variant.is_cuda:
+    if not draft.is_cuda:
         draft.alias(Loop=f"{loop}<Wiring>")
         draft.body.append("config::Loop::run(wiring, storage, worker);")
         return draft.finish(threads)
@@ -145,12 +156,12 @@ def _finish(draft: Draft, header: str, loop: str) -> KernelSource:
     return draft.finish(threads + 64 * team_warps, is_persistent=True)
 
 
-def _heads(draft: Draft, role: str, length: str, dim: int | str) -> str:
+def _heads(draft: Draft[Variant], role: str, length: str, dim: int | str) -> str:
     draft.take(role)
     return f"steelkit::attn::heads_of({role}, &{role}_strides[0], sizes.{length}, {dim})"
 
 
-def _stored(draft: Draft, role: str, dim: int, format: Format | None) -> tuple[str, str]:
+def _stored(draft: Draft[Variant], role: str, dim: int, format: Format | None) -> tuple[str, str]:
     """K's or V's type, and its value."""
     if format is None:
         return "attn::Heads<T>", _heads(draft, role, "keys", dim)
@@ -162,7 +173,7 @@ def _stored(draft: Draft, role: str, dim: int, format: Format | None) -> tuple[s
     return f"QuantizedTensor<{format_name(format)}, 2, true>", "{" + ",\n     ".join(parts) + "}"
 
 
-def _declare_scores(draft: Draft) -> None:
+def _declare_scores(draft: Draft[Variant]) -> None:
     """Declares `in`, `score` and `visible`."""
     form = draft.variant.form
     values = ["sizes", _heads(draft, "q", "queries", form.dim)]
@@ -181,7 +192,7 @@ def _declare_scores(draft: Draft) -> None:
         Mask=mask_kind,
     )
     # The bits of the scale and of the softcap, then the band's reach behind and ahead.
-    draft.inputs["settings"] = "int32"
+    draft.take_constant("settings", "int32")
     draft.body += [
         "const auto sizes = steelkit::attn::Sizes::of(&q_shape[0], &k_shape[0]);",
         "const config::Operands in = {\n    " + ",\n    ".join(values) + "};",
@@ -191,7 +202,7 @@ def _declare_scores(draft: Draft) -> None:
     ]
 
 
-def _score(draft: Draft, form: Attention) -> tuple[str, str]:
+def _score(draft: Draft[Variant], form: Attention) -> tuple[str, str]:
     if form.score:
         kinds, members = flex.declare(draft, "score", form.score)
         return f"attn::ScoreTraced<{kinds}>", f"{{\n    {members}, scale}}"
@@ -205,7 +216,7 @@ def _score(draft: Draft, form: Attention) -> tuple[str, str]:
     return kind, value
 
 
-def _mask(draft: Draft, form: Attention) -> tuple[str, str]:
+def _mask(draft: Draft[Variant], form: Attention) -> tuple[str, str]:
     band = "steelkit::attn::Band::of(sizes, settings[2], settings[3])"
     if form.test:
         kinds, members = flex.declare(draft, "test", form.test)
@@ -223,7 +234,7 @@ def _mask(draft: Draft, form: Attention) -> tuple[str, str]:
     return "attn::Tested<attn::Marked>", f"{{\n    {band},\n    {{{marks}}}}}"
 
 
-def _final(draft: Draft) -> str:
+def _final(draft: Draft[Variant]) -> str:
     """Names the type `Destination`, and returns what initialises one."""
     form = draft.variant.form
     kind, sinks = "attn::NoSinks", "{}"

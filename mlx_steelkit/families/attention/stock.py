@@ -14,6 +14,7 @@ from mlx_steelkit.core.quirks.cuda import on_cuda
 from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Unfused
+from mlx_steelkit.runtime.binder import Function
 
 # Past this many queries, a pass over K and V costs less than the scores would.
 _FEW_QUERIES = 8
@@ -60,8 +61,15 @@ def stores_scores(problem: Attention, training: bool = False) -> bool:
     return "Softmax" in drawing.getvalue()
 
 
-def shortcut(problem: Attention, force_fused: bool) -> Callable[..., list[mx.array]] | None:
-    """`results` as a function of the operands, where one call of MLX's is all of it."""
+def function(problem: Attention, traced: bool, force_fused: bool = False) -> Function:
+    """`results`, of the problem's operands."""
+    if not traced and (shortcut := _shortcut(problem, force_fused)):
+        return shortcut
+    return lambda *arrays: results(Unfused.of(problem, arrays), force_fused)
+
+
+def _shortcut(problem: Attention, force_fused: bool) -> Callable[..., list[mx.array]] | None:
+    """Where one call of MLX's is all of it."""
     is_altered = problem.is_quantized or problem.extra_dim or problem.mask or problem.blind
     is_padded = _fused_dims(problem) not in (None, (problem.dim, problem.value_dim))
     if is_altered or is_padded or not is_expressible(problem):

@@ -4,7 +4,7 @@ It serves where neither the kit nor MLX has a kernel, and is the reference for t
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
@@ -58,6 +58,10 @@ class Unfused:
             arrays[role] = mx.concatenate([arrays[role], arrays.pop(f"{role}_extra")], 3)
         problem = replace(whole.problem, dim=problem.dim + problem.extra_dim, extra_dim=0)
         return replace(whole, problem=problem, arrays=arrays)
+
+    @staticmethod
+    def of(problem: Attention, operands: Sequence[mx.array]) -> "Unfused":
+        return Unfused(problem, dict(zip(problem.roles, operands, strict=True)))
 
     @property
     def by_query(self) -> list[str]:

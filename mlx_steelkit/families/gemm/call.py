@@ -1,14 +1,13 @@
 """What an op asks for, apart from its arrays."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.tracer.program import Program
-
-Stream = mx.Stream | mx.Device | mx.DeviceType | None
 
 
 def _side_names(side: str, weight: str, prefix: str, lora: str) -> dict[str, str]:
@@ -44,6 +43,8 @@ class Call(NamedTuple):
     wide: bool = False  # the result's cotangent may hold values that float16 cannot
     program: Program | None = None
     format: Format | None = None
+    function: Callable[..., mx.array] | None = None  # one known to be pure, in a program's place
+    obstacle: str | None = None  # why its function has no program
 
     def outranges(self, dtype: str) -> bool:
         """Whether a cotangent may be too large or too small for a product in `dtype`."""
@@ -66,3 +67,8 @@ def given(**arrays: mx.array | None) -> tuple[tuple[str, ...], list[mx.array]]:
     """The roles and the arrays of those that are not None."""
     found = {role: x for role, x in arrays.items() if x is not None}
     return tuple(found), list(found.values())
+
+
+@functools.lru_cache(maxsize=256)
+def with_function(call: Call, function: Callable[..., mx.array]) -> Call:
+    return call._replace(function=function)

@@ -1,4 +1,4 @@
-"""Enumerations of a chip's kernels: to emit them and to check them."""
+"""Enumerations of a chip's product kernels: to emit them and to check them."""
 
 import dataclasses
 import itertools
@@ -8,7 +8,6 @@ from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.operands import ITEM_BYTES
 from mlx_steelkit.core.quantized import FORMATS, Format
 from mlx_steelkit.core.schedule import Layer, Schedule
-from mlx_steelkit.families.attention import catalogue as attention
 from mlx_steelkit.families.gemm import examples, planner, tables, tile_rules
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.schedules import table_rows, table_schedules
@@ -40,7 +39,7 @@ def dense_forms(schedule: Schedule, dtype: str) -> tuple[Gemm, Gemm, Gemm]:
     weight = tile_rules.shares_out_k(schedule)
     tail = 3 if planner.suits(dataclasses.replace(whole, k=bk + 3), schedule) else 0
     m, n = bm + 3, bn + 3
-    ragged = Gemm("addmm", m, n, bk + tail, dtype, (2,), weight=weight, addend="full", scaled=True)
+    ragged = Gemm("addmm", m, n, bk + tail, dtype, (2,), weight=weight, addend="full", alpha=2)
     return whole, ragged, Gemm("matmul", m, n, 3 * bk + tail, dtype, weight=weight)
 
 
@@ -93,18 +92,18 @@ def every_quantized_wiring(chip: Chip, dtype: str = "bfloat16") -> list[Plan]:
 
 def every_kernel(chip: Chip) -> list[Plan]:
     groups = (every_row, every_wiring, every_quantized_row, every_quantized_wiring)
-    return [plan for group in (*groups, attention.every_tile) for plan in group(chip)]
+    return [plan for group in groups for plan in group(chip)]
 
 
-def every_family(chip: Chip) -> list[Plan]:
+def checklist(chip: Chip) -> list[Plan]:
     """One plan, with edges, for each layer and wiring; for dense ones, in each loop and dtype."""
     families: dict[tuple[object, ...], Plan] = {}
     for plan in every_row(chip):
         if plan.problem.batch or plan.parts > 1:
-            problem = dataclasses.replace(plan.problem, scaled=False)
+            problem = dataclasses.replace(plan.problem, alpha=1)
             key = (plan.layer, plan.loop, plan.kernel, problem.dtype)
             families[key] = dataclasses.replace(plan, problem=problem)
-    others = (every_wiring, _quantized_families, attention.every_family)
+    others = (every_wiring, _quantized_families)
     return [*families.values(), *(plan for group in others for plan in group(chip))]
 
 

@@ -1,4 +1,4 @@
-"""The first-use check: does this kernel variant compile, launch and give right results here?
+"""The cases of a product's first-use check.
 
 Inputs are small whole numbers, so every sum is exact and one wrong element shows. The reference is
 computed on the CPU.
@@ -6,29 +6,21 @@ computed on the CPU.
 
 import itertools
 import math
-import re
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_steelkit import sim
-from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.dtypes import dtype_named
-from mlx_steelkit.core.operands import Shape, ceil_div
+from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.families.gemm import compare, samples, stock, tile_rules
-from mlx_steelkit.families.gemm.launches import executor
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking
 from mlx_steelkit.families.gemm.source.variant import variant_of
 from mlx_steelkit.families.gemm.stock import densified
+from mlx_steelkit.runtime.family import Case
 from mlx_steelkit.runtime.plan import Plan
-
-
-class Storage(NamedTuple):
-    order: Literal["rows", "columns", "strided"]
-    offset: int = 0  # elements from an aligned address
-
+from mlx_steelkit.runtime.samples import PITCH, Storage, on_cpu, small_chip, stored_as
 
 # A's and B's, covering each stride branch of every loader.
 _STORAGES = (
@@ -41,73 +33,26 @@ _STORAGES = (
     (Storage("strided"), Storage("columns", 1)),
 )
 _WEIGHTS = ("b", "b_scales", "up", "up_biases")  # the rest lie as A does
-_PITCH = 16  # stored lines start at multiples of this many elements
 # A traced function's operations differ from MLX's in their last places.
 _FUNCTION_TOLERANCE = 1e-3
 # A floor or a comparison can make a whole step of that, so a result may match any of these.
 _NUDGES = (0, -4e-6, 4e-6)
 
-# What building or launching a kernel may raise.
-FAILURES = (RuntimeError, ValueError, OSError, MemoryError)
-# An error at a line of the source, from Apple's compiler or from NVRTC.
-_DIAGNOSTIC = re.compile(r"(?::\d+:\d+|\(\d+\)): error\b")
-# Both stop with these when they cannot read or write a file, whatever errors came before.
-_STOPPED = re.compile(r"(?:fatal|catastrophic) error")
-# Metal's limits on one pipeline.
-_TOO_LARGE = re.compile(r"Thread ?group (?:memory )?size \(\d+\) (?:is greater than|exceeds)")
 
-
-class Failure(NamedTuple):
-    kind: Literal["compile", "launch", "result"]
-    message: str
-    is_lasting: bool = True  # it is known to be the kernel's fault, and not the moment's
-
-
-def check(plan: Plan, run: sim.Run | None = None) -> Failure | None:
-    """Runs the plan's variant on small problems. `run` says how to simulate, if that is needed."""
-    if run is not None:
-        run = replace(run, threadgroups=None, launches=[])
+def cases(plan: Plan[Gemm]) -> Iterator[Case]:
     random = np.random.default_rng(0)
     for index, (of_a, of_b) in enumerate(_STORAGES):
         small = _miniature(plan, shared_b=index % 2 == 0)
         if variant_of(small) != variant_of(plan):
-            return Failure("launch", f"no small problem suits the tile {plan.tile}")
+            raise ValueError(f"no small problem suits the tile {plan.tile}")
         problem = small.problem
-        scales = (0.5, 2.0) if problem.scaled else (1.0, 1.0)
         values = {role: _values(problem, role, random) for role in problem.operands()}
-        try:
-            arrays = [
-                stored_as(values[role], of_b if role in _WEIGHTS else of_a, dtype_named(dtype))
-                for role, (_, dtype) in problem.operands().items()
-            ]
-            result = executor(small, *scales, run=run, poison=True)(*arrays)
-            mx.eval(result)
-        except FAILURES as error:
-            return failure_of(error)
-        with mx.stream(mx.cpu):
-            wrong = _count_wrong(problem, result, values, *scales)
-        if wrong:
-            layouts = f"A by {of_a.order}, B by {of_b.order}"
-            return Failure("result", f"{wrong} of {result.size} results were wrong ({layouts})")
-    return None
-
-
-def stored_as(values: np.ndarray, storage: Storage, dtype: mx.Dtype) -> mx.array:
-    """`values` as a view into a buffer that holds NaN, or a stray integer, everywhere else."""
-    if values.ndim == 0:
-        return mx.array(values).astype(dtype)
-    if storage.order == "columns" and values.ndim > 1:
-        by_rows = storage._replace(order="rows")
-        return stored_as(values.swapaxes(-1, -2), by_rows, dtype).swapaxes(-1, -2)
-    step = 2 if storage.order == "strided" else 1
-    end = storage.offset + values.shape[-1] * step
-    window = (..., slice(storage.offset, end, step))
-    filler = np.float32("nan") if mx.issubdtype(dtype, mx.floating) else np.int64(99)
-    buffer = np.full((*values.shape[:-1], ceil_div(end, _PITCH) * _PITCH), filler)
-    buffer[window] = values
-    with mx.stream(mx.cpu):
-        stored = mx.array(buffer).astype(dtype)
-    return stored[window]
+        arrays = [
+            stored_as(values[role], of_b if role in _WEIGHTS else of_a, dtype_named(dtype))
+            for role, (_, dtype) in problem.operands().items()
+        ]
+        judge = on_cpu(_count_wrong, problem, values)
+        yield Case(f"A by {of_a.order}, B by {of_b.order}", small, arrays, judge)
 
 
 def _values(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarray:
@@ -120,13 +65,10 @@ def _values(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarray
         if role in ("lhs", "rhs") and values.size > 2:
             values.flat[-1 if role == "rhs" else 0] = 100  # names no matrix
         return values
-    is_input = role.startswith("x")
-    return random.integers(1 if is_input else -2, 3, shape)
+    return random.integers(1 if role in problem.input_roles else -2, 3, shape)
 
 
-def _count_wrong(
-    problem: Gemm, result: mx.array, values: dict[str, np.ndarray], alpha: float, beta: float
-) -> int:
+def _count_wrong(problem: Gemm, values: dict[str, np.ndarray], result: mx.array) -> int:
     lost = np.zeros(problem.batch, bool)
     for role in values.keys() & {"lhs", "rhs"}:
         lost |= values[role] == 100
@@ -135,7 +77,7 @@ def _count_wrong(
         role: mx.array(values[role]).astype(dtype_named(dtype))
         for role, (_, dtype) in problem.operands().items()
     }
-    sums = stock.sums(*densified(problem, arrays), mx.float32, alpha, beta)
+    sums = stock.sums(*densified(problem, arrays), mx.float32)
     is_lost = mx.array(lost)[..., None, None]
     if problem.program is None:
         exact = mx.where(is_lost, math.nan, sums[0]).astype(result.dtype)
@@ -146,7 +88,7 @@ def _count_wrong(
         node.dtype in ("float16", "bfloat16") and node.args for node in problem.program.nodes
     )
     tolerance = 2.0**-6 if narrow else _FUNCTION_TOLERANCE
-    inputs = [x for role, x in arrays.items() if role.startswith("x")]
+    inputs = [arrays[role] for role in problem.input_roles]
     wrong = mx.array(True)
     for nudge in _NUDGES:
         reference = mx.where(is_lost, math.nan, problem.program.evaluate(sums, inputs, nudge))
@@ -177,7 +119,7 @@ def _miniature(plan: Plan, shared_b: bool) -> Plan:
     if plan.loop == "block_scaled":
         # Lines of scales with gaps between them would be decoded, and leave matmul2d's way untried.
         assert problem.format is not None
-        k += -k % math.lcm(_PITCH * problem.format.group, plan.schedule.tile.bk)
+        k += -k % math.lcm(PITCH * problem.format.group, plan.schedule.tile.bk)
     batch = _shrunk(problem.batch, 3 if wiring else 2)
     if isinstance(wiring, Gathering):
         wiring = replace(
@@ -189,7 +131,15 @@ def _miniature(plan: Plan, shared_b: bool) -> Plan:
     inputs = tuple((spread, max(1024, min(length, 16384))) for spread, length in problem.inputs)
     shared_b = shared_b or math.prod(batch) == 1
     problem = replace(
-        problem, m=m, n=n, k=k, batch=batch, shared_b=shared_b, wiring=wiring, inputs=inputs
+        variant.form,
+        op=problem.op,
+        m=m,
+        n=n,
+        k=k,
+        batch=batch,
+        shared_b=shared_b,
+        wiring=wiring,
+        inputs=inputs,
     )
     chip = small_chip(plan.chip, parts, variant.one_tile)
     return Plan(problem, chip, plan.schedule._replace(parts=parts), "the first-use check")
@@ -199,23 +149,3 @@ def _shrunk(batch: Shape, count: int) -> Shape:
     """The outermost axis that is longer than 1 stays so."""
     outermost = next((axis for axis, size in enumerate(batch) if size > 1), None)
     return tuple(count if axis == outermost else 1 for axis in range(len(batch)))
-
-
-def small_chip(chip: Chip, threadgroups: int, one_tile: bool) -> Chip:
-    """Where a kernel loops over tiles, each of so few threadgroups takes several."""
-    most = chip.max_threadgroups if one_tile else min(threadgroups, chip.max_threadgroups)
-    return replace(chip, cores=threadgroups, max_threadgroups=most)
-
-
-def failure_of(error: Exception) -> Failure:
-    """An error that is not recognised may pass: a full disk, short memory, another's GPU fault."""
-    text = str(error).strip()
-    if isinstance(error, sim.KernelFault):
-        return Failure("result", text, is_lasting=error.kind != "timeout")
-    if isinstance(error, sim.CompileError):
-        return Failure("compile", text)
-    if _DIAGNOSTIC.search(text) or re.search("compile|build metal library", text):
-        return Failure(
-            "compile", text, bool(_DIAGNOSTIC.search(text) and not _STOPPED.search(text))
-        )
-    return Failure("launch", text, bool(_TOO_LARGE.search(text)))

@@ -29,7 +29,7 @@ def _count_wrong(problem: Gemm, result: mx.array, arrays: dict[str, mx.array]) -
     errors = [2.0**-18 * size for size in stock.sums(problem, sizes, mx.float32)]
     reference, slack = sums[0], errors[0]
     if problem.program is not None:
-        inputs = [arrays[f"x{i}"] for i in range(len(problem.inputs))]
+        inputs = [arrays[role] for role in problem.input_roles]
         reference = problem.program.evaluate(sums, inputs)
         slack = 1e-5 * (1 + mx.abs(reference))
         for side, error in enumerate(errors):

@@ -6,14 +6,13 @@ product computed again in float32.
 
 import functools
 from collections.abc import Callable, Sequence
-from threading import get_ident
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_steelkit.core.arguments import (
     Operands,
-    Signature,
+    Stream,
     broadcast,
     checked_operands,
     signature_of,
@@ -21,19 +20,18 @@ from mlx_steelkit.core.arguments import (
 from mlx_steelkit.core.derivatives import gradients_of, tangents_of, with_rules
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import Shape
-from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.gemm import stock
-from mlx_steelkit.families.gemm.call import Call, Stream, given
+from mlx_steelkit.families.gemm.call import Call, given, with_function
+from mlx_steelkit.families.gemm.forms import normalizing
 from mlx_steelkit.families.gemm.problem import PARTS, SIDES
-from mlx_steelkit.families.gemm.product import Prepared, form_of, prepare_on, product
+from mlx_steelkit.families.gemm.product import Epilogue, product, traced_function
 from mlx_steelkit.families.gemm.rules import with_fixed_codes
-from mlx_steelkit.runtime import routing, warm
+from mlx_steelkit.families.gemm.shapes import describe
+from mlx_steelkit.runtime.calls import Prepared, current_stream, prepared
 from mlx_steelkit.runtime.context import Route, current_route
 from mlx_steelkit.tracer.captures import is_known_pure
 from mlx_steelkit.tracer.graph import checked_result
-from mlx_steelkit.tracer.trace import Trace, trace, widened
-
-Epilogue = Callable[..., mx.array]
+from mlx_steelkit.tracer.trace import Trace, widened
 
 _STOCK = Route("stock")
 
@@ -46,111 +44,61 @@ def run(
     out_dtype: mx.Dtype | None,
     stream: Stream = None,
 ) -> mx.array:
-    """What every op ends in."""
+    """What every product ends in."""
+    if stream is not None:
+        with mx.stream(stream):
+            return run(call, arrays, function, operands, out_dtype)
     if out_dtype is not None:
         if not isinstance(out_dtype, mx.Dtype):
             raise TypeError(f"[{call.op}] out_dtype must be an mx.Dtype, not {out_dtype!r}")
         call = call._replace(out_dtype=out_dtype, wide=out_dtype != mx.float16)
     has_none = type(operands) is tuple and not operands
     checked = () if has_none else checked_operands(call.op, operands)
-    route = current_route()
-    if stream is None and not checked and (function is None or is_known_pure(function)):
-        table = warm.table_for(get_ident(), call, route, function)
-        if prepared := table.get(arrays) or _first(table, call, route, function, arrays):
-            result = prepared.untraced(*arrays)
-            if route.session:
-                route.session.record(prepared.plan)
-            return result
+    route, found = current_route(), None
+    if not checked and (function is None or is_known_pure(function)):
+        found = prepared(call if function is None else with_function(call, function), route, arrays)
+        if found.function:
+            return found.function(*arrays)
     if function is None:
-        if checked:
-            raise ValueError(
-                f"[{call.op}] operands are arguments for an epilogue, and there is none"
-            )
-        return product(call, route, stream, *arrays)
-    if stream is not None:
-        with mx.stream(stream):
-            return _fused(call, route, stream, arrays, function, checked)
-    return _fused(call, route, None, arrays, function, checked)
+        raise ValueError(f"[{call.op}] operands are arguments for an epilogue, and there is none")
+    return _with_epilogue(call, route, arrays, function, checked, found)
 
 
-def _first(
-    table: warm.Table[Prepared],
+def _with_epilogue(
     call: Call,
     route: Route,
-    function: Epilogue | None,
-    arrays: Sequence[mx.array],
-) -> Prepared | None:
-    """Enters the call in the table, unless it is traced."""
-    signature = signature_of(call, arrays)
-
-    def prepared() -> Prepared | None:
-        if function is None:
-            return prepare_on(call, route, signature, None)
-        traced, _ = _traced(call, signature, function, ())
-        if traced.program is None:
-            return None
-        inputs = traced.inputs(())  # constants, as the function captures nothing
-        whole = signature + tuple([(x.shape, x.dtype) for x in inputs])
-        found = prepare_on(call._replace(program=traced.program), route, whole, None)
-        launch = found.untraced
-        return found._replace(untraced=lambda *xs: launch(*xs, *inputs)) if inputs else found
-
-    return table.add(arrays, prepared)
-
-
-def _traced(
-    call: Call, signature: Signature, function: Epilogue, operands: Sequence[mx.array]
-) -> tuple[Trace, list[mx.array]]:
-    problem, shape, _ = form_of(call, signature)
-    what = f"[{call.op}] {'activation' if problem.gated else 'epilogue'}"
-    if not callable(function):
-        raise TypeError(f"{what} must be a function, not {type(function).__name__}")
-    if "complex" in problem.dtype:
-        raise ValueError(f"{what} takes float32, and the product is {problem.dtype}")
-    return trace(what, function, 1 + problem.gated, shape, operands)
-
-
-def _fused(
-    call: Call,
-    route: Route,
-    stream: Stream,
     arrays: Sequence[mx.array],
     function: Epilogue,
     operands: Sequence[mx.array],
+    found: Prepared | None,
 ) -> mx.array:
     signature = signature_of(call, arrays)
-    problem, shape, _ = form_of(call, signature)
+    problem, shape, _ = describe(call, signature)
     _require_broadcastable(call, operands, shape)
-    traced, arguments = _traced(call, signature, function, operands)
-
+    traced, arguments = traced_function(call, signature, function, operands)
     dtype = dtype_named(problem.result_dtype)
 
-    def unfused(sums: Sequence[mx.array]) -> mx.array:
+    def unfused(route: Route, working: mx.Dtype) -> mx.array:
+        sums = _sums(call, route, current_stream(), working, *arrays)
         result = function(*(y.astype(mx.float32) for y in sums), *map(widened, operands))
         return checked_result(result, shape, traced.what).astype(dtype)
 
     if not traced.is_vetted and route.policy == "kit":
         # As when mx.checkpoint runs the call again. Its gradient needs these sums anyway.
-        return unfused(_sums(call, route, stream, mx.float32, *arrays))
-    if traced.program is None:
-        plan = routing.without_kernel(problem, route, str(traced.obstacle))
-    else:
-        inputs = traced.inputs(arguments)
-        signature += tuple([(x.shape, x.dtype) for x in inputs])
-        whole = call._replace(program=traced.program)
-        plan, launch, untraced = prepare_on(whole, route, signature, stream)
-    if route.session:
-        route.session.record(plan)
+        return unfused(route, mx.float32)
+    whole = call._replace(program=traced.program, obstacle=traced.obstacle)
+    given = (*arrays, *traced.inputs(arguments))
+    found = found or prepared(whole, route, given, arguments)
+    if found.function:
+        return found.function(*given)
+    if found.plan.schedule is None:
+        return unfused(_STOCK, dtype_named(stock.working_dtype(problem)))
 
-    if traced.program and not is_followed(*arrays, *arguments):
-        return untraced(*arrays, *inputs)
-    if plan.schedule is None:
-        working = dtype_named(stock.working_dtype(problem))
-        return unfused(_sums(call, _STOCK, stream, working, *arrays))
     if any(each and {each.left, each.right} != {problem.dtype} for each in problem.low_ranks):
         call = call._replace(wide=True)  # unfused, the sums would take the factors' dtype
     working = mx.float32 if call.outranges(problem.dtype) else dtype_named(problem.dtype)
-    fused = _differentiable(launch, call, route, stream, traced, working, dtype)
+    launch = normalizing(found.kernel, describe(whole, signature_of(whole, given)))
+    fused = _differentiable(launch, call, route, current_stream(), traced, working, dtype)
     return fused(*with_fixed_codes(call, arrays), *arguments)
 
 
@@ -164,7 +112,7 @@ def _require_broadcastable(call: Call, operands: Sequence[mx.array], shape: Shap
 
 
 def _sums(
-    call: Call, route: Route, stream: Stream, dtype: mx.Dtype, *arrays: mx.array
+    call: Call, route: Route, stream: mx.Stream, dtype: mx.Dtype, *arrays: mx.array
 ) -> list[mx.array]:
     """The product without the function; two of them if it is gated."""
     call = call._replace(out_dtype=dtype)
@@ -172,7 +120,7 @@ def _sums(
         return [product(call, route, stream, *arrays)]
     named = dict(zip(call.roles, arrays, strict=True))
     # Each side must promote as the two do together.
-    x = named["a"].astype(dtype_named(form_of(call, signature_of(call, arrays)).problem.dtype))
+    x = named["a"].astype(dtype_named(describe(call, signature_of(call, arrays)).problem.dtype))
     found = []
     for b, c in SIDES:
         parts = {f"b_{part}": named.get(f"{b}_{part}") for part in PARTS}
@@ -185,7 +133,7 @@ def _differentiable(
     launch: Callable[..., mx.array],
     call: Call,
     route: Route,
-    stream: Stream,
+    stream: mx.Stream,
     traced: Trace,
     working: mx.Dtype,
     dtype: mx.Dtype,

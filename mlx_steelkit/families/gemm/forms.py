@@ -1,6 +1,6 @@
 """The one form that kernels take, and the steps that bring a caller's arrays to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -33,9 +33,17 @@ def steps_to(
     return steps
 
 
-def normalize(arrays: Sequence[mx.array], form: Form) -> list[mx.array]:
-    found = list(arrays)
-    for i, steps in enumerate(form.steps):
-        for name, argument in steps:
-            found[i] = getattr(mx, name)(found[i], argument)
-    return found
+def normalizing(kernel: Callable[..., mx.array], form: Form) -> Callable[..., mx.array]:
+    """From a function of the problem's operands to one of the caller's arrays."""
+    if not any(form.steps) and form.result == form.problem.results()["result"].shape:
+        return kernel
+
+    def function(*given: mx.array) -> mx.array:
+        arrays = list(given)
+        for i, steps in enumerate(form.steps):
+            for name, argument in steps:
+                arrays[i] = getattr(mx, name)(arrays[i], argument)
+        result = kernel(*arrays)
+        return result if result.shape == form.result else result.reshape(form.result)
+
+    return function

@@ -58,21 +58,17 @@ def why_unsupported(problem: Gemm, chip: Chip) -> str | None:
 def _least_buffers(problem: Gemm) -> int:
     """A and B bring a shape, strides and a rank. A program's inputs can do without strides."""
     roles = problem.operands()
-    strided = [role for role in roles if not role.startswith("x") and not role.endswith("_left")]
+    strided = [
+        role for role in roles if role not in problem.input_roles and not role.endswith("_left")
+    ]
     shapes = 4 + len(roles.keys() & {"lhs", "segments"})
     # Sorted indices arrive as a table, with no strides.
     return len(roles) + len(strided) + shapes + problem.scaled - bool(problem.sorting) + 1
 
 
-def plans(problem: Gemm, chip: Chip, tuned: Schedule | None = None) -> list[Plan]:
-    """The plans to try, best first: a tuned schedule, then the tables' choice for each layer."""
-    from_tables = _from_tables(problem, chip)
-    if tuned is None or tuned.layer not in layers(problem, chip) or not suits(problem, tuned):
-        return from_tables
-    if not has_loop(chip, tuned.loop):
-        return from_tables
-    others = [plan for plan in from_tables if plan.schedule != tuned]
-    return [scheduled(problem, chip, tuned, "tuned on this chip"), *others]
+def takes(problem: Gemm, chip: Chip, schedule: Schedule) -> bool:
+    has_layer = schedule.layer in layers(problem, chip)
+    return has_layer and has_loop(chip, schedule.loop) and suits(problem, schedule)
 
 
 def has_loop(chip: Chip, loop: Loop) -> bool:
@@ -148,7 +144,8 @@ def _rows(table: tuple[Row, ...], layer: Layer, problem: Gemm, chip: Chip) -> li
     return found
 
 
-def _from_tables(problem: Gemm, chip: Chip) -> list[Plan]:
+def plans(problem: Gemm, chip: Chip) -> list[Plan]:
+    """The tables' choice for each layer, best first."""
     if chip.is_hopper:
         return [_hopper(problem, chip)]
     gemv = tables.QUANTIZED_GEMV if problem.format else tables.METAL_GEMV

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from mlx_steelkit.core.operands import ITEM_BYTES, Operand, Shape, ceil_div, power_of_two_from
 from mlx_steelkit.core.quantized import Format
@@ -62,6 +62,8 @@ class Segmenting:
 class Gemm:
     """program(alpha * A B + beta * C, inputs), for a result of (*batch, m, n)."""
 
+    split_axis: ClassVar[str] = "K"
+
     op: str
     m: int
     n: int
@@ -71,7 +73,8 @@ class Gemm:
     shared_b: bool = True  # a dense product's B has no batch axes
     weight: bool = False  # B is stored (n, k), and both operands are expected row-major
     addend: Spread | None = None
-    scaled: bool = False  # alpha or beta is not 1
+    alpha: float = 1.0  # these two go with an addend
+    beta: float = 1.0
     wiring: Masking | Gathering | Segmenting | None = None
     gated: bool = False  # the program also takes A B' + C'
     up_addend: Spread | None = None
@@ -85,6 +88,14 @@ class Gemm:
     @property
     def sides(self) -> tuple[tuple[str, str], ...]:
         return SIDES[: 1 + self.gated]
+
+    @property
+    def scaled(self) -> bool:
+        return (self.alpha, self.beta) != (1.0, 1.0)
+
+    @property
+    def input_roles(self) -> list[str]:
+        return [f"x{i}" for i in range(len(self.inputs))]
 
     @property
     def is_plain(self) -> bool:
@@ -172,7 +183,7 @@ class Gemm:
 
     @property
     def size_class(self) -> str:
-        """Problems of one class share timings and tuning: each size within a factor of two."""
+        """Each size to within a factor of two."""
         sizes = map(power_of_two_from, (self.products, self.rows, self.n, self.k))
         # Rows that are not multiples of 128 bytes straddle cache lines, and below 16 and again
         # below 4 they take other loaders.
@@ -198,7 +209,6 @@ class Gemm:
         return self.row_tiles(tile[0]) * ceil_div(self.n, tile[1])
 
     def operands(self) -> dict[str, Operand]:
-        """The arrays that a plan's kernels take, by role and in order."""
         b = (self.n, self.k) if self.weight else (self.k, self.n)
         a_batch, b_batch = self.batch, () if self.stacks else self.batch
         wired: dict[str, Operand] = {}
@@ -231,6 +241,9 @@ class Gemm:
             found[f"x{i}"] = Operand(self.shape_of(spread, length), self.program.inputs[i].dtype)
         return found
 
+    def results(self) -> dict[str, Operand]:
+        return {"result": Operand((*self.batch, self.m, self.n), self.result_dtype)}
+
     def _parts_of_side(self, side: int, b: Shape) -> dict[str, Operand]:
         """`b` is the shape that B stands for."""
         found = {}
@@ -261,9 +274,28 @@ class Gemm:
         if isinstance(wiring, Gathering):
             wiring = replace(wiring, a_batch=(), b_batch=())
         inputs = tuple((spread, 0) for spread, _ in self.inputs)
+        form = replace(self, alpha=0.5, beta=2.0) if self.scaled else self
         return replace(
-            self, op="", m=0, n=0, k=0, batch=(), shared_b=True, wiring=wiring, inputs=inputs
+            form, op="", m=0, n=0, k=0, batch=(), shared_b=True, wiring=wiring, inputs=inputs
         )
+
+    @property
+    def extras(self) -> list[str]:
+        has = {
+            "untransposed": self.format and not self.weight,
+            "lora": any(self.low_ranks),
+            "traced": self.program and not self.gated,
+        }
+        return [name for name, present in has.items() if present]
+
+    @property
+    def label(self) -> str:
+        return ", ".join([f"{self.op} {self}", *self.extras])
+
+    @property
+    def slug(self) -> str:
+        parts = "_".join([self.op, *self.extras]), self.dtype, str(self.format or "")
+        return "-".join(filter(None, parts))
 
     def __str__(self) -> str:
         batch = f"{self.matrices} x " if self.matrices != 1 else ""

@@ -3,15 +3,12 @@
 Arrays arrive as the problem's operands. MLX differentiates the casts and broadcasts that led there.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import NoReturn, cast
 
 import mlx.core as mx
 
-from mlx_steelkit.core.derivatives import with_rules
+from mlx_steelkit.core.derivatives import fixed, with_rules
 from mlx_steelkit.core.dtypes import is_floating
-from mlx_steelkit.core.quirks.tracers import any_traced
 from mlx_steelkit.families.gemm import stock
 from mlx_steelkit.families.gemm.call import Call, given
 from mlx_steelkit.families.gemm.gradients import (
@@ -50,14 +47,7 @@ def differentiable(launch: Function, call: Call, problem: Gemm, reenter: Reenter
         lambda primals, tangents: _jvp(call, problem, reenter, named(primals), named(tangents)),
         lambda inputs, axes: (_vmap(call, problem, reenter, inputs, axes), 0),
     )
-
-    def function(*arrays: mx.array) -> mx.array:
-        # The rules double the host's time for a call, so they are attached only under a transform.
-        if any_traced(*arrays):
-            return cast(mx.array, ruled(*with_fixed_codes(call, arrays)))
-        return launch(*arrays)
-
-    return function
+    return lambda *arrays: ruled(*with_fixed_codes(call, arrays))
 
 
 def with_fixed_codes(call: Call, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
@@ -69,24 +59,6 @@ def with_fixed_codes(call: Call, arrays: Sequence[mx.array]) -> Sequence[mx.arra
         return arrays
     roles = ("b", "up") if call.format.is_affine else ("b", "up", "b_scales", "up_scales")
     return [fixed(x) if role in roles else x for role, x in zip(call.roles, arrays, strict=True)]
-
-
-def fixed(codes: mx.array) -> mx.array:
-    return _fixed()(codes) if any_traced(codes) else codes
-
-
-@functools.cache
-def _fixed() -> Function:
-    def refuse(*_: object) -> NoReturn:
-        raise ValueError(
-            "a quantized weight's packed codes and uint8 scales have no derivative: freeze them, "
-            "or pass them through mx.stop_gradient"
-        )
-
-    identity = mx.custom_function(lambda x: x)
-    identity.vjp(refuse)
-    identity.jvp(refuse)
-    return cast(Function, identity)
 
 
 def _jvp(

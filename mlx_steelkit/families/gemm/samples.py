@@ -6,9 +6,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_steelkit.core.dtypes import dtype_named
-from mlx_steelkit.core.operands import Shape
-from mlx_steelkit.core.quantized import NVFP4_RANGE, Format
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm
+from mlx_steelkit.runtime.samples import quantized_part
 
 
 def structure(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarray | None:
@@ -30,27 +29,6 @@ def structure(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarr
     return None
 
 
-def quantized_part(
-    format: Format, part: str, shape: Shape, random: np.random.Generator
-) -> np.ndarray:
-    """Weights come out exact in every dtype, and so do their sums with small integers."""
-    if part == "global":
-        return NVFP4_RANGE * random.choice([0.5, 1, 2], shape)
-    if part == "biases":
-        return -random.integers(0, 2 ** (format.bits - 1) + 1, shape) / 2
-    if part == "scales":
-        choices: dict[str, list[float]] = {
-            "affine": [0.5, 0.25, -0.25],
-            "nvfp4": [0x30, 0x38, 0x3C],
-        }
-        if format.is_affine and format.bits > 5:
-            return random.choice([0.5, 0.5, 0.5, 0], shape)
-        return random.choice(choices.get(format.mode, [126, 127, 128]), shape)
-    words = random.integers(0, 2**32, shape, np.uint32)
-    # Four of E4M3's exponents, which leaves out NaN.
-    return words & 0x9F9F9F9F | 0x40404040 if format.mode == "mxfp8" else words
-
-
 def random_operands(problem: Gemm) -> list[mx.array]:
     """Every value is a bfloat16, so that TF32 products of them are exact."""
     operands, random = problem.operands(), np.random.default_rng(0)
@@ -65,3 +43,13 @@ def random_operands(problem: Gemm) -> list[mx.array]:
             array = mx.ones(shape)
         arrays.append(array.astype(dtype_named(dtype)))
     return arrays
+
+
+def deciding_operands(problem: Gemm) -> dict[str, mx.array]:
+    """Those whose values decide which work is done."""
+    random = np.random.default_rng(0)
+    return {
+        role: mx.array(np.asarray(structure(problem, role, random))).astype(dtype_named(dtype))
+        for role, (_, dtype) in problem.operands().items()
+        if role in ("lhs", "rhs", "segments", "mask_out", "mask_lhs", "mask_rhs")
+    }

@@ -1,5 +1,6 @@
 """Checks a product's arguments, and works out the problem that they pose."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ from mlx_steelkit.families.gemm.problem import (
 _MIN_ROWS_TO_SORT = 2
 
 
+@functools.lru_cache(maxsize=2048)
 def describe(call: Call, signature: Signature) -> Form:
     return _Arguments(call, signature).form()
 
@@ -73,7 +75,8 @@ class _Arguments:
             shared_b=math.prod(shapes["b"][:-2]) == 1,
             weight=call.weight,
             addend=addend,
-            scaled=addend is not None and (call.alpha, call.beta) != (1.0, 1.0),
+            alpha=call.alpha if addend else 1.0,
+            beta=call.beta if addend else 1.0,
             wiring=wiring,
             gated="up" in shapes,
             up_addend=up_addend,

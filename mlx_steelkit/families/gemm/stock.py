@@ -16,9 +16,9 @@ from mlx_steelkit.core.quirks.replay import compiled
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking, Segmenting
 
 
-def dense(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callable[..., mx.array]:
+def dense(problem: Gemm) -> Callable[..., mx.array]:
     """Takes A, B and perhaps C in any shapes that MLX does."""
-    weight, is_empty = problem.weight, problem.is_empty
+    weight, is_empty, alpha, beta = problem.weight, problem.is_empty, problem.alpha, problem.beta
     # For an empty result, MLX's CPU product frees its copy of a strided operand while writing it.
     multiply: Callable[..., mx.array] = (
         (lambda a, b: mx.zeros_like(a @ b)) if is_empty else operator.matmul
@@ -38,8 +38,10 @@ def dense(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callable[...,
     return function
 
 
-def composition(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callable[..., mx.array]:
+def composition(problem: Gemm) -> Callable[..., mx.array]:
     """Takes the problem's operands."""
+    if problem.is_plain:
+        return dense(problem)
     roles, dtype = list(problem.operands()), dtype_named(problem.result_dtype)
     working = dtype_named(working_dtype(problem))
     if problem.format and replace(problem, format=None).is_plain and _has_kernel(problem):
@@ -47,7 +49,7 @@ def composition(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callabl
     form = problem.without_sizes()
 
     def function(*arrays: mx.array) -> mx.array:
-        found = sums(problem, dict(zip(roles, arrays, strict=True)), working, alpha, beta)
+        found = sums(problem, dict(zip(roles, arrays, strict=True)), working)
         if problem.program is None:
             return found[0].astype(dtype)
         tail = _tail(form, mx.default_device() == mx.gpu)
@@ -58,8 +60,7 @@ def composition(problem: Gemm, alpha: float = 1.0, beta: float = 1.0) -> Callabl
 
 def _has_kernel(problem: Gemm) -> bool:
     """Whether one call of MLX's is the quantized product."""
-    is_empty = problem.outputs == 0 or problem.k == 0
-    return not (is_empty or any(problem.global_scales) or _lacks_one_bit(problem))
+    return not (problem.is_empty or any(problem.global_scales) or _lacks_one_bit(problem))
 
 
 def _lacks_one_bit(problem: Gemm) -> bool:
@@ -97,22 +98,18 @@ def sums(
     problem: Gemm,
     arrays: Mapping[str, mx.array],
     dtype: mx.Dtype,
-    alpha: float = 1.0,
-    beta: float = 1.0,
 ) -> list[mx.array]:
     """The product with its addend, computed in `dtype`; two of them if it is gated."""
     if problem.wiring and mx.default_device() == mx.cpu and dtype.size == 2:
         # Some of these kernels exist there in float32 alone.
         return [each.astype(dtype) for each in sums(problem, arrays, mx.float32)]
-    return [_side(problem, arrays, dtype, alpha, beta, *roles) for roles in problem.sides]
+    return [_side(problem, arrays, dtype, *roles) for roles in problem.sides]
 
 
 def _side(
     problem: Gemm,
     arrays: Mapping[str, mx.array],
     dtype: mx.Dtype,
-    alpha: float,
-    beta: float,
     side: str,
     addend: str,
 ) -> mx.array:
@@ -128,7 +125,7 @@ def _side(
     elif c is None:  # MLX's product takes one addend for nothing
         y, update = dense(problem)(a, b.astype(dtype), update), None
     else:
-        y, c = dense(problem, alpha, beta)(a, b.astype(dtype), c), None
+        y, c = dense(problem)(a, b.astype(dtype), c), None
     if update is not None:
         y += update
     if c is None:
@@ -159,7 +156,7 @@ def _gathered(
 
 def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.array]) -> mx.array:
     assert problem.format is not None
-    if problem.outputs == 0 or problem.k == 0:
+    if problem.is_empty:
         return mx.zeros((*problem.batch, problem.m, problem.n), a.dtype)
     mode, bits, group = problem.format
     w, scales, biases = arrays[side], arrays[f"{side}_scales"], arrays.get(f"{side}_biases")
@@ -188,7 +185,7 @@ def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.ar
 
 def _wired(problem: Gemm, a: mx.array, b: mx.array, arrays: Mapping[str, mx.array]) -> mx.array:
     """`b` is as it is stored."""
-    if problem.outputs == 0 or problem.k == 0:
+    if problem.is_empty:
         return mx.zeros((*problem.batch, problem.m, problem.n), a.dtype)
     if isinstance(problem.wiring, Gathering):
         a, b = packed(a), packed(b)

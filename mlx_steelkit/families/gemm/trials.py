@@ -1,13 +1,18 @@
 """Products at sizes that are safe to time, and operands for them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_steelkit.core.operands import Operand, Shape
+from mlx_steelkit.core.operands import Shape
+from mlx_steelkit.families.gemm.compare import count_wrong
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm
-from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.families.gemm.samples import random_operands
+from mlx_steelkit.runtime.family import Case, Trial
+from mlx_steelkit.runtime.plan import Plan, footprint
+from mlx_steelkit.runtime.samples import require_bytes
 from mlx_steelkit.runtime.timing import MEMORY_BUDGET, Arguments
 
 
@@ -36,30 +41,29 @@ def _halved(batch: Shape) -> Shape:
     return (max(2, count // 2), *(1,) * (len(batch) - 1)) if count > 2 else batch
 
 
-def footprint(problem: Gemm) -> int:
-    result = Operand((problem.outputs,), problem.result_dtype)
-    return sum(each.nbytes for each in (*problem.operands().values(), result))
+def trial(plan: Plan[Gemm]) -> Trial:
+    plan = replace(plan, problem=bounded(plan.problem))
+    return Trial([plan], _arguments(plan.problem))
 
 
-def require_room(problem: Gemm) -> None:
+def random_cases(plan: Plan[Gemm]) -> list[Case]:
     """Verifying a result takes float32 copies of everything, several times over."""
+    problem = plan.problem
     require_bytes(12 * footprint(replace(problem, format=None)), problem)
 
+    def case(arrays: Sequence[mx.array]) -> Case:
+        named = zip(problem.operands(), arrays, strict=True)
+        live = math.prod(float(x.astype(mx.bool_).mean()) for role, x in named if "mask" in role)
+        return Case("random values", plan, arrays, lambda y: count_wrong(problem, y, arrays), live)
 
-def require_bytes(count: int, problem: object) -> None:
-    device = mx.device_info()
-    memory = int(device.get("memory_size", device.get("total_memory", 0)))
-    if memory and count > memory:
-        raise ValueError(f"{problem} is too large to verify in {memory / 2**30:.0f} GiB of memory")
+    return [case(arrays) for arrays in _arguments(problem)]
 
 
-def fresh_arguments(plan: Plan) -> Arguments:
+def _arguments(problem: Gemm) -> Arguments:
     """Random operands from their own key. Where the op implies no layout, B comes in both."""
-    from mlx_steelkit.families.gemm.samples import random_operands  # it needs NumPy
-
-    a, b, *c = random_operands(plan.problem)
+    a, b, *c = random_operands(problem)
     arguments = [(a, b, *c)]
-    if not (plan.problem.weight or plan.problem.format):
+    if not (problem.weight or problem.format):
         by_columns = b.reshape(*b.shape[:-2], b.shape[-1], b.shape[-2]).swapaxes(-1, -2)
         arguments.append((a, by_columns, *c))
     mx.eval(arguments)

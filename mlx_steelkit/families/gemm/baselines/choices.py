@@ -1,10 +1,8 @@
-"""For a problem of the kit's, the kernels of MLX's that could solve it, on the same operands."""
+"""For a product of the kit's, the kernels of MLX's that could solve it, on the same operands."""
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -13,51 +11,27 @@ from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.quantized import Quantized
 from mlx_steelkit.core.schedule import Tile
-from mlx_steelkit.families.attention import baselines as attention
-from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.gemm.baselines import dense, quantized, wirings
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking, Segmenting
+from mlx_steelkit.runtime.family import Baseline
 
 Operands = Mapping[str, mx.array]
 # One product, of A by the B that has this role.
 _Product = Callable[[sim.Run, Operands, str], mx.array]
 
 
-class Baseline(NamedTuple):
-    """`launch` takes the operands of `problem`, and returns a result for each side of a product.
-
-    What MLX would do in further launches is left out, such as a bias or an activation.
-    """
-
-    name: str
-    problem: Gemm | Attention
-    launch: Callable[[sim.Run, Operands], list[mx.array]]
-
-
-def baselines(problem: Gemm | Attention, chip: Chip) -> list[Baseline]:
-    """MLX's own choice comes first. There are none where its kernel is not in the wheel's headers.
-
-    MLX has no kernel for a quantized cache, so the baseline there is a dense cache's.
-    """
-    if isinstance(problem, Attention):
-        return _attention(replace(problem, key_format=None, value_format=None), chip)
+def baselines(problem: Gemm, chip: Chip) -> list[Baseline]:
+    """Each gives a result for each side. There are none where the wheel has no header for one."""
+    has_more = problem.addend or problem.program or any(problem.low_ranks)
+    note = "MLX's side is the products alone, without a bias, activation or LoRA." * bool(has_more)
 
     def each_side(product: _Product, run: sim.Run, arrays: Operands) -> list[mx.array]:
         return [product(run, arrays, side) for side, _ in problem.sides]
 
     products = _quantized(problem, chip) if problem.format else _dense(problem, chip)
-    return [Baseline(name, problem, partial(each_side, each)) for name, each in products.items()]
-
-
-def _attention(problem: Attention, chip: Chip) -> list[Baseline]:
-    if problem.softcap or problem.goal != "result" or set(problem.roles) != set("qkv"):
-        return []
-
-    def launch(choice: attention.Choice, run: sim.Run, arrays: Operands) -> list[mx.array]:
-        return [attention.attention(run, problem, arrays["q"], arrays["k"], arrays["v"], choice)]
-
-    choices = attention.choices(chip, problem)
-    return [Baseline(str(choice), problem, partial(launch, choice)) for choice in choices]
+    return [
+        Baseline(name, problem, partial(each_side, each), note) for name, each in products.items()
+    ]
 
 
 def _quantized(problem: Gemm, chip: Chip) -> dict[str, _Product]:

@@ -7,9 +7,10 @@ result's dtype, which is otherwise the product's own.
 
 import mlx.core as mx
 
-from mlx_steelkit.core.arguments import Operands, number
-from mlx_steelkit.families.gemm.call import Call, Stream
-from mlx_steelkit.families.gemm.epilogue import Epilogue, run
+from mlx_steelkit.core.arguments import Operands, Stream, number
+from mlx_steelkit.families.gemm.call import Call
+from mlx_steelkit.families.gemm.epilogue import run
+from mlx_steelkit.families.gemm.product import Epilogue
 
 _MATMUL = Call("matmul")
 

@@ -5,9 +5,10 @@ import mlx.core as mx
 from mlx_steelkit.core.arguments import Operands
 from mlx_steelkit.core.quantized import Format, Quantized, format_of
 from mlx_steelkit.families.gemm.call import Call, given, weighted
-from mlx_steelkit.families.gemm.epilogue import Epilogue, run
+from mlx_steelkit.families.gemm.epilogue import run
 from mlx_steelkit.families.gemm.ops.quantized import quantized_call
 from mlx_steelkit.families.gemm.problem import PARTS, SIDES
+from mlx_steelkit.families.gemm.product import Epilogue
 from mlx_steelkit.tracer.captures import known_pure
 
 Weight = mx.array | Quantized

@@ -7,8 +7,8 @@ import mlx.core as mx
 from mlx_steelkit.core.dtypes import dtype_name
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quantized import Quantized, format_of
-from mlx_steelkit.families.gemm.epilogue import Epilogue
 from mlx_steelkit.families.gemm.ops.layers import Weight, gated_linear, linear, not_a_weight
+from mlx_steelkit.families.gemm.product import Epilogue
 
 # With fewer routed rows than this, sorting them takes more launches than it saves.
 MIN_ROWS_TO_SORT = 64

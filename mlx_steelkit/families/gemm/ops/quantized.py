@@ -4,10 +4,11 @@ import math
 
 import mlx.core as mx
 
-from mlx_steelkit.core.arguments import Operands
+from mlx_steelkit.core.arguments import Operands, Stream
 from mlx_steelkit.core.quantized import format_of
-from mlx_steelkit.families.gemm.call import Call, Stream, given, weighted
-from mlx_steelkit.families.gemm.epilogue import Epilogue, run
+from mlx_steelkit.families.gemm.call import Call, given, weighted
+from mlx_steelkit.families.gemm.epilogue import run
+from mlx_steelkit.families.gemm.product import Epilogue
 
 _ROLES = ("a", "b", "b_scales", "b_biases")
 

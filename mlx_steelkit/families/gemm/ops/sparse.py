@@ -4,9 +4,10 @@ import numbers
 
 import mlx.core as mx
 
-from mlx_steelkit.core.arguments import Operands
-from mlx_steelkit.families.gemm.call import Call, Stream, given
-from mlx_steelkit.families.gemm.epilogue import Epilogue, run
+from mlx_steelkit.core.arguments import Operands, Stream
+from mlx_steelkit.families.gemm.call import Call, given
+from mlx_steelkit.families.gemm.epilogue import run
+from mlx_steelkit.families.gemm.product import Epilogue
 
 _SEGMENTED = Call("segmented_mm", ("a", "b", "segments"))
 

@@ -4,13 +4,14 @@ from mlx_steelkit.codegen.expressions import expression, held_as
 from mlx_steelkit.codegen.source import Draft
 from mlx_steelkit.core.layers import METAL_BUFFERS
 from mlx_steelkit.families.gemm.problem import Gathering, Spread
+from mlx_steelkit.families.gemm.source.variant import Variant
 from mlx_steelkit.tracer.program import Node, Program
 
 # A main loop calls its epilogue from up to 128 places. Past this cost it is not inlined.
 _MAX_INLINED_COST = 100
 
 
-def declare_epilogue(draft: Draft, batch: str, rows: str, cols: str) -> list[str]:
+def declare_epilogue(draft: Draft[Variant], batch: str, rows: str, cols: str) -> list[str]:
     """Given the result's extents as expressions. Returns the operands that vary by row."""
     form = draft.variant.form
     by_row: list[str] = []
@@ -32,7 +33,7 @@ def declare_epilogue(draft: Draft, batch: str, rows: str, cols: str) -> list[str
             by_row.append(name)
             draft.alias(**{f"{kind}Tensor": tensor})
             extents = f"{batch}, {rows}, {cols if spread == 'full' else 1}"
-            made = f"packed({role}" if packed else f"of({role}, {draft.strides(role)}"
+            made = f"packed({role}" if packed else f"of({role}, {draft.variant.strides(role)}"
             text, value = tensor, f"config::{kind}Tensor::{made}, {extents})"
             if spread == "row":
                 text, value = f"PerRow<{element}, {draft.variant.axes}>", f"{{{value}}}"
@@ -48,7 +49,7 @@ def declare_epilogue(draft: Draft, batch: str, rows: str, cols: str) -> list[str
         name, kind = operand(role, spread), role.title().replace("_", "")
         if not form.scaled:
             return f"TransformAdd<{kind}>", f"{{{name}}}"
-        draft.inputs["scales"] = "float32"
+        draft.take_constant("scales", "float32")
         return f"TransformAxpby<{kind}>", f"{{{name}, scales[0], scales[1]}}"
 
     def low_rank(side: str, rank: int) -> tuple[str, str]:

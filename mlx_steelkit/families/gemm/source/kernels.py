@@ -100,11 +100,11 @@ def _product(variant: Variant) -> KernelSource:
     threads = 32 * tile.wm * tile.wn
     if variant.is_persistent:
         return draft.finish(threads + _PRODUCER_THREADS, is_persistent=True)
-    if form.format and variant.is_cuda:
+    if form.format and draft.is_cuda:
         # Left alone, the compiler spends the registers that more warps could hide latency with.
         warps = 28 if tile.bn == 16 and tile.wn <= 4 and not form.gated else 16
         return draft.finish(threads, resident=max(1, warps // tile.wn))
-    if variant.is_cuda and variant.loop == "gemv" and tile.bn < tile.bm:
+    if draft.is_cuda and variant.loop == "gemv" and tile.bn < tile.bm:
         return draft.finish(threads, resident=2)  # left alone, it spills to fit more
     return draft.finish(threads)
 

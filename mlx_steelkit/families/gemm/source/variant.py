@@ -2,10 +2,11 @@
 
 import itertools
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mlx_steelkit.core.schedule import Layer, Loop, Tile
 from mlx_steelkit.families.gemm.problem import Gemm, Masking, Segmenting
+from mlx_steelkit.runtime.launchers import has_one_tile
 from mlx_steelkit.runtime.plan import Plan
 
 # The loops that leave out the edge code of an axis whose tiles are all whole.
@@ -16,16 +17,16 @@ class Variant(NamedTuple):
     layer: Layer
     loop: Loop
     tile: Tile
-    form: Any  # the problem, without its sizes
+    form: Gemm  # the problem, without its sizes
     axes: int  # batch axes that the kernel walks
     rank: int  # of the result, where an input besides A and B has the batch's axes
     whole: tuple[bool, bool, bool]
     ways: int  # threads that share one split-K sum; 0 without split-K
     one_tile: bool  # the grid has a threadgroup for every tile, whatever the strides
 
-    @property
-    def is_cuda(self) -> bool:
-        return self.layer == "hopper"
+    def strides(self, role: str) -> str:
+        """Of an input with the result's rank. A constant rank saves a buffer."""
+        return f"{{&{role}_strides[0], {self.rank}}}"
 
     @property
     def is_persistent(self) -> bool:
@@ -49,11 +50,6 @@ def variant_of(plan: Plan) -> Variant:
         ways=0 if parts == 1 else 8 if parts >= 16 else 1,
         one_tile=has_one_tile(plan, most_tiles(problem, tile), launched_tiles(plan)),
     )
-
-
-def has_one_tile(plan: Plan, most: int, launched: int) -> bool:
-    assert plan.chip is not None
-    return plan.layer != "hopper" and most <= launched <= plan.chip.max_threadgroups // plan.parts
 
 
 def launched_tiles(plan: Plan) -> int:

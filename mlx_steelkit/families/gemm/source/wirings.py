@@ -2,9 +2,10 @@
 
 from mlx_steelkit.codegen.source import Draft, format_name, type_name
 from mlx_steelkit.families.gemm.problem import Gathering, Masking, Segmenting
+from mlx_steelkit.families.gemm.source.variant import Variant
 
 
-def declare_product(draft: Draft) -> None:
+def declare_product(draft: Draft[Variant]) -> None:
     form, axes = draft.variant.form, draft.variant.axes
     sides = [side for side, _ in form.sides]
     for role in ("a", *sides):
@@ -33,7 +34,7 @@ def declare_product(draft: Draft) -> None:
     ]
 
 
-def _right(draft: Draft, side: str) -> str:
+def _right(draft: Draft[Variant], side: str) -> str:
     form = draft.variant.form
     stored = f"{side}, b_extents, {{&{side}_strides[0], b_ndim}}"
     if form.format is None:
@@ -45,10 +46,10 @@ def _right(draft: Draft, side: str) -> str:
     return f"config::Weights::of({stored})"
 
 
-def declare_wiring(draft: Draft, result: str) -> str:
+def declare_wiring(draft: Draft[Variant], result: str) -> str:
     """Names the type `Wiring`, and returns what initialises one. `result` is a dtype."""
     variant = draft.variant
-    band = 16 if variant.is_cuda else 4
+    band = 16 if draft.is_cuda else 4
     common = f"Operands, {type_name(result)}, Shape, {band}"
     parts: list[str] = []
 
@@ -56,7 +57,7 @@ def declare_wiring(draft: Draft, result: str) -> str:
         kind = f"Tensor<{draft.take(role)}, {variant.axes}>"
         name = role.title().replace("_", "")
         draft.alias(**{name: kind})
-        return f"config::{name}::of({role}, {draft.strides(role)}, product.batch, 0, 0)"
+        return f"config::{name}::of({role}, {draft.variant.strides(role)}, product.batch, 0, 0)"
 
     def batch_of(operand: str) -> str:
         return f"steelkit::Batch<{variant.axes}>::of({operand}_extents)"

@@ -1,0 +1,62 @@
+"""What every op ends in: from a call and its arrays to a plan and a function.
+
+All but the launch happens once for each combination of shapes.
+"""
+
+import functools
+from collections.abc import Sequence
+from threading import get_ident
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_steelkit.core.arguments import Call, Signature, signature_of
+from mlx_steelkit.core.quirks.tracers import is_followed
+from mlx_steelkit.runtime import warm
+from mlx_steelkit.runtime.binder import Function, executor
+from mlx_steelkit.runtime.context import Route, Session
+from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.registry import family_of
+
+
+class Prepared(NamedTuple):
+    plan: Plan
+    kernel: Function  # of the problem's operands
+    function: Function | None  # of the caller's arrays, as `Family.wrap` gives it
+
+
+def prepared(
+    call: Call, route: Route, arrays: Sequence[mx.array], others: Sequence[mx.array] = ()
+) -> Prepared:
+    """`others` are any further arrays that a transform might be following."""
+    followed = (*arrays, *others) if others else arrays
+    table = warm.table_for(get_ident(), call, route)
+    found = table.get(followed)
+    if found is None:
+        signature, traced = signature_of(call, arrays), is_followed(*followed)
+        found = _prepare(call, route, signature, traced, str(current_stream()))
+        if not traced:
+            table.add(followed, found)
+    if route.session:
+        route.session.record(found.plan)
+    return found
+
+
+def current_stream() -> mx.Stream:
+    return mx.default_stream(mx.default_device())
+
+
+@functools.lru_cache(maxsize=2048)
+def _prepare(call: Call, route: Route, signature: Signature, traced: bool, stream: str) -> Prepared:
+    """`stream` names the current one, since MLX hashes streams by identity."""
+    family, session = family_of(call), route.session or Session()
+    plan = family.plan(call, signature, route, traced)
+    if plan.schedule and not session.dry:
+        kernel = executor(plan, session.run, session.poison)
+    else:  # in a dry run stock stands in for the kernel, behind the same gradient rules
+        kernel = family.stock(plan.problem, traced)
+    return Prepared(plan, kernel, family.wrap(call, signature, route, traced, plan, kernel))
+
+
+forget_traced_plans = _prepare.cache_clear
+warm.forgetters.append(_prepare.cache_clear)
