@@ -23,16 +23,16 @@ lint: .venv/with-dev
 # After `make test`, most of its kernels are compiled already. The stock route needs a real GPU.
 check-mac: .venv/with-dev
 	$(BIN)/python -m pytest -n auto -m gpu --pretend-mac m3-max \
-		--ignore tests/test_stock_layouts.py $(ARGS)
+		--ignore tests/families/test_stock_layouts.py $(ARGS)
 
 check-mutants: .venv/with-dev
 	$(BIN)/python -m pytest -n auto tests/sim/check_mutants.py
 
 check-hopper: .venv/with-dev
-	$(BIN)/python -m pytest -n auto tests/check_hopper_builds.py
+	$(BIN)/python -m pytest -n auto tests/hopper/check_builds.py
 
 check-registers: .venv/with-dev
-	$(BIN)/python -m pytest -n auto tests/check_registers.py -k sampled $(ARGS)
+	$(BIN)/python -m pytest -n auto tests/metal/check_registers.py -k sampled $(ARGS)
 
 check-install: .venv/with-dev
 	$(BIN)/python -m pytest tests/installed/check_*.py

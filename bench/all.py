@@ -26,7 +26,8 @@ from unittest import mock
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from bench import attention, fusions, gemm, held_out, models, quantized, race
+from bench import attention, fusions, gemm, held_out, models, quantized
+from bench.support import race
 from mlx_steelkit.families import family_of
 from mlx_steelkit.families.gemm.product import forget_plans
 from mlx_steelkit.runtime import routing

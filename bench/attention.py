@@ -11,11 +11,11 @@ from typing import Any
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from bench import attention_variants as variants
-from bench import cuda_peer, race
-from bench.attention_variants import HEADS, KV_HEADS, LENGTH, Variant, normal, shapes
-from bench.limits import Aim
-from bench.race import Function
+from bench.support import attention_variants as variants
+from bench.support import cuda_peer, race
+from bench.support.attention_variants import HEADS, KV_HEADS, LENGTH, Variant, normal, shapes
+from bench.support.limits import Aim
+from bench.support.race import Function
 from mlx_steelkit.runtime.context import current_route
 
 DIM, CACHE = 128, 32768

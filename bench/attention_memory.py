@@ -10,10 +10,10 @@ from collections.abc import Callable
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from bench import attention_variants as variants
 from bench.attention import CAUSAL, DIM, kit
-from bench.attention_variants import normal, shapes
-from bench.race import extra_bytes
+from bench.support import attention_variants as variants
+from bench.support.attention_variants import normal, shapes
+from bench.support.race import extra_bytes
 
 SHORT, LONG = 4096, 40960
 ROUNDING = 2**20  # what an allocator may add

@@ -10,9 +10,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 import mlx_steelkit as sk
-from bench import cuda_peer, race
-from bench.limits import Aim
-from bench.race import random
+from bench.support import cuda_peer, race
+from bench.support.limits import Aim
+from bench.support.race import random
 from mlx_steelkit.families.gemm.compare import count_wrong
 
 

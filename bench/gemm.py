@@ -9,8 +9,8 @@ import sys
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from bench import cuda_peer, race
-from bench.limits import Aim
+from bench.support import cuda_peer, race
+from bench.support.limits import Aim
 from mlx_steelkit.families.gemm.compare import count_wrong
 
 

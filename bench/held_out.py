@@ -6,7 +6,8 @@ python -m bench.held_out [--only TEXT] [--json FILE]
 import sys
 from dataclasses import replace
 
-from bench import fusions, gemm, quantized, race
+from bench import fusions, gemm, quantized
+from bench.support import race
 
 # Each model's hidden and intermediate sizes.
 MODELS = {"Qwen2.5-7B": (3584, 18944), "Phi-3-mini": (3072, 8192), "GPT-2 XL": (1600, 6400)}

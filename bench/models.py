@@ -21,7 +21,7 @@ import mlx.optimizers as optimizers
 from mlx.utils import tree_flatten
 
 import mlx_steelkit as sk
-from bench import race
+from bench.support import race
 from mlx_steelkit.runtime.timing import in_turns
 
 LAYERS, ROUNDS, TOKENS = 4, 12, 16

@@ -12,9 +12,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 import mlx_steelkit as sk
-from bench import race
-from bench.limits import Aim
-from bench.race import random
+from bench.support import race
+from bench.support.limits import Aim
+from bench.support.race import random
 from mlx_steelkit.core.quantized import Format, dequantized
 from mlx_steelkit.families.gemm.compare import count_wrong
 

@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Before any test module is imported, since those ask for this machine's chip."""
     if chip := config.getoption("--pretend-mac"):
-        import pretended_mac
+        from tests.support import pretended_mac
 
         patch = pytest.MonkeyPatch()
         config.add_cleanup(patch.undo)

@@ -5,12 +5,12 @@ import shlex
 from pathlib import Path
 
 import pytest
-from sim.harness import printed
 
 import mlx_steelkit as sk
 from mlx_steelkit.cli import main
 from mlx_steelkit.runtime import tuning
 from mlx_steelkit.sim.profiler.rates import RATES
+from tests.support.processes import printed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,7 +46,7 @@ def anchors(page):
 def test_examples_print_what_the_page_says(page, tmp_path):
     # The developer's tuning results and verdicts stay out, but the simulator's builds are reused.
     setup = (
-        "import pathlib, mlx_steelkit.dispatch.tuning as t, mlx_steelkit.runtime.verdicts as v\n"
+        "import pathlib, mlx_steelkit.runtime.tuning as t, mlx_steelkit.runtime.verdicts as v\n"
         f"t.folder = v.folder = lambda: pathlib.Path({str(tmp_path)!r})\n"
     )
     output = printed(setup + "".join(blocks(page, "python")), STEELKIT_POLICY="auto")

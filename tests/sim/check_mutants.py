@@ -12,7 +12,6 @@ from typing import NamedTuple
 import mlx.core as mx
 import pytest
 
-from harness import sparse
 from mlx_steelkit import sim
 from mlx_steelkit.codegen import includes
 from mlx_steelkit.core.chips import parse_chip
@@ -31,6 +30,7 @@ from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.samples import random_operands
 from mlx_steelkit.runtime import launchers
 from mlx_steelkit.runtime.plan import Plan
+from tests.support.harness import sparse
 
 HARMLESS = {
     "core/tile.h: lesser(Band, rows)": "with fewer rows than a band, every index lies in the "

@@ -5,13 +5,9 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
-from attention_cases import arguments, form, sized
-from attention_reference import Reference
 
 import mlx_steelkit as sk
 from bench.metal.rows import MXFP4, Q4, Model, experts, linear
-from formats import NVFP4, Coded, integers
-from harness import UNIT_ROUNDOFF, assert_within, f64
 from mlx_steelkit import sim
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import Format
@@ -19,6 +15,10 @@ from mlx_steelkit.families.gemm.baselines.choices import baselines
 from mlx_steelkit.families.gemm.examples import problem
 from mlx_steelkit.families.gemm.problem import Gathering, Masking, Segmenting
 from mlx_steelkit.families.gemm.samples import random_operands
+from tests.support.attention_cases import arguments, form, sized
+from tests.support.attention_reference import Reference
+from tests.support.formats import NVFP4, Coded, integers
+from tests.support.harness import UNIT_ROUNDOFF, assert_within, f64
 
 MOE = Model(width=512, hidden=64, heads=0, kv_heads=0, head_dim=0, experts=3, chosen=2)
 

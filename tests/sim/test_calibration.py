@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
-from harness import assert_product, normal
 from mlx_steelkit import sim
 from mlx_steelkit.families.gemm.baselines import dense
 from mlx_steelkit.sim.signature import ATTRIBUTES, Definition, Operand, Signature
+from tests.support.harness import assert_product, normal
 
 TILE = (64, 64, 16, 2, 2)
 
@@ -156,3 +156,8 @@ def test_signature_is_mlxs(inputs, outputs, values, extras, attributes, header, 
     definition = Definition("probe", *names, source, header, atomic)
     ours = Signature(definition, [Operand.of(array) for array in arrays], outputs, template)
     assert [ours.name, ours.text] == exported[:2]
+
+
+@pytest.mark.parametrize("checked", [True, False], ids=["checked", "unchecked"])
+def test_arm64_computes(on_arm64, checked):
+    test_steel_gemm(mx.bfloat16, "nt", checked)

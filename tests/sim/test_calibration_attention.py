@@ -1,13 +1,13 @@
 """MLX's own attention kernels, known to work on Macs, give right results in the simulator."""
 
 import pytest
-from attention_cases import arguments, form, sized
-from attention_reference import Reference
 
-from harness import UNIT_ROUNDOFF
 from mlx_steelkit import sim
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.families.attention import baselines
+from tests.support.attention_cases import arguments, form, sized
+from tests.support.attention_reference import Reference
+from tests.support.harness import UNIT_ROUNDOFF
 
 CASES = [
     ("steel", "m3-max", sized(form("float32", 64), 2, 2, 1, 43, 75)),

@@ -9,8 +9,6 @@ import pytest
 import mlx_steelkit as sk
 from bench.metal.rows import LLAMA, MXFP4, Q4, QWEN_MOE, attention, experts, linear
 from bench.metal.sides import plan_for
-from formats import exact_weight
-from machines import edited_header
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.schedule import Schedule, Tile
 from mlx_steelkit.families.gemm.baselines.choices import baselines
@@ -18,6 +16,8 @@ from mlx_steelkit.families.gemm.examples import problem
 from mlx_steelkit.families.gemm.problem import Gathering
 from mlx_steelkit.runtime.plan import Plan
 from mlx_steelkit.runtime.profiling import as_baseline, profiled
+from tests.support.formats import exact_weight
+from tests.support.machines import edited_header
 
 LIMIT = 1.05
 TWO_HEADS = LLAMA._replace(heads=2, kv_heads=1)

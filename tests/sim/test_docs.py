@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 import pytest
-from sim.harness import python
+
+from tests.support.processes import python
 
 DOCS = Path(__file__).parents[2] / "docs"
 

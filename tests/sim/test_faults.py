@@ -4,9 +4,9 @@ import pickle
 
 import mlx.core as mx
 import pytest
-from sim.harness import launch, marked_line
 
 from mlx_steelkit import sim
+from tests.support.probes import launch, marked_line
 
 TILE = "threadgroup float t[64];\n"
 SYNC = "threadgroup_barrier(mem_flags::mem_threadgroup);\n"
@@ -198,3 +198,12 @@ def test_unwritten_elements():
 
 def test_uninitialised_local_is_nan():
     assert mx.isnan(launch("float forgotten; out[0] = forgotten;")).item()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["read past the end", "local index", "local pointer", "misaligned vector", "write after read",
+     "one output twice", "different barriers", "division by zero", "wild read"],
+)  # fmt: skip
+def test_arm64_finds_faults(on_arm64, name):
+    test_fault(*FAULTS[name])

@@ -4,9 +4,9 @@ import os
 
 import mlx.core as mx
 import pytest
-from sim.harness import printed, python
 
 from mlx_steelkit import sim
+from tests.support.processes import printed, python
 
 needs_no_gpu = pytest.mark.skipif(mx.is_available(mx.gpu), reason="a real GPU is left as it is")
 

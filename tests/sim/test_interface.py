@@ -3,10 +3,10 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from sim.harness import launch
 
 from mlx_steelkit import sim
 from mlx_steelkit.sim.signature import ATTRIBUTES
+from tests.support.probes import launch
 
 both_modes = pytest.mark.parametrize("checked", [True, False], ids=["checked", "unchecked"])
 

@@ -3,9 +3,9 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from sim.harness import launch
 
 from mlx_steelkit import sim
+from tests.support.probes import launch
 
 both_modes = pytest.mark.parametrize("checked", [True, False], ids=["checked", "unchecked"])
 
@@ -350,3 +350,10 @@ def test_fast_tanh_overflows_and_the_others_do_not(dtype):
     fast, *others = np.array(launch(source, threads=4, size=12, x=x)).reshape(3, 4)
     np.testing.assert_allclose(fast, [np.tanh(0.5), 1, np.nan, -1], rtol=mx.finfo(dtype).eps * 2)
     np.testing.assert_allclose(others, [[np.tanh(0.5), 1, 1, -1]] * 2, rtol=mx.finfo(dtype).eps)
+
+
+@both_modes
+def test_arm64_computes(on_arm64, checked):
+    test_scalars(checked)
+    test_vectors(checked)
+    test_atomics_across_threadgroups(checked)

@@ -2,9 +2,9 @@
 
 import mlx.core as mx
 import pytest
-from sim.harness import launch, marked_line
 
 from mlx_steelkit import sim
+from tests.support.probes import launch, marked_line
 
 # name: (the offending line of a header, a phrase of the error)
 HEADERS = {

@@ -3,12 +3,11 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from sim.harness import launch
-from sim.test_tensor_rules import PRELUDE, compile_all, every_error  # noqa: F401
-from sim.test_tensors import runs
 
-from formats import E2M1, E4M3, E8M0, pack
 from mlx_steelkit import sim
+from tests.support.formats import E2M1, E4M3, E8M0, pack
+from tests.support.probes import launch
+from tests.support.tensors import PRELUDE, compile_all, every_error, runs  # noqa: F401
 
 
 def plane(element="device metal_fp8_ue8m0_format", sizes="32, 1", tag="tensor_plane_scales"):

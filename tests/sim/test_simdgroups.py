@@ -7,13 +7,13 @@ from collections import Counter
 import mlx.core as mx
 import numpy as np
 import pytest
-from sim.harness import launch
 
 from bench import simulator
 from mlx_steelkit import sim
 from mlx_steelkit.families.gemm.baselines import dense
 from mlx_steelkit.sim import kernel, launcher
 from mlx_steelkit.sim.compiler import accumulators, build, toolchain
+from tests.support.probes import launch
 
 LANES = np.arange(32)
 QUADS = LANES // 4 * 4
@@ -318,3 +318,10 @@ def test_gather_hook_runs_a_collective_once(run, scope, width):
     totals = np.arange(64).reshape(-1, width).sum(1).repeat(width)
     assert launch(source, threads=64, run=run).tolist() == totals.tolist()
     assert not run.checked or run.launches[0].counters.mma_flops == 64
+
+
+@pytest.mark.parametrize("checked", [True, False], ids=["checked", "unchecked"])
+def test_arm64_computes(on_arm64, checked):
+    test_all_lanes(sim.Run(checked=checked))
+    test_lanes_meet_again_after_diverging(sim.Run(checked=checked))
+    test_products_share_operands_and_results(sim.Run(checked=checked))

@@ -4,10 +4,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sim.harness import launch, printed
 
 from mlx_steelkit import sim
 from mlx_steelkit.sim.compiler import toolchain
+from tests.support.probes import launch
+from tests.support.processes import printed
 
 RECURSION = "int deep(int n) { volatile int a[8]; a[0] = n; return deep(n + 1) + a[0]; }\n"
 DISASTERS = {
@@ -104,3 +105,8 @@ def test_any_legal_path_can_hold_the_cache(name, tmp_path, monkeypatch):
     script = "from sim.harness import launch; print(launch('out[0] = 3;').item())"
     assert printed(script, STEELKIT_CACHE_DIR=name) == "3.0"
     assert len(list((tmp_path / name / "simulator").glob("*.so"))) == 2
+
+
+@pytest.mark.parametrize("name", ["endless loop", "recursion", "huge local", "trap"])
+def test_arm64_turns_signals_into_faults(on_arm64, name):
+    test_disaster_is_an_exception(*DISASTERS[name], checked=True)

@@ -4,22 +4,15 @@ import itertools
 
 import mlx.core as mx
 import pytest
-from sim.harness import launch
-from sim.test_tensors import HEADER
 
 from mlx_steelkit import sim
-
-PRELUDE = f"""{HEADER}
-#define OP(...) matmul2d<matmul2d_descriptor(__VA_ARGS__), execution_simdgroup>()
-#define WIDE(...) matmul2d<matmul2d_descriptor(__VA_ARGS__), execution_simdgroups<2>>()
-#define LONE(...) matmul2d<matmul2d_descriptor(__VA_ARGS__), execution_thread>()
-#define LEFT get_left_input_cooperative_tensor<half, half, float>
-#define RIGHT get_right_input_cooperative_tensor<half, half, float>
-#define SUMS get_destination_cooperative_tensor<H, H, float>
-#define ROWS get_row_reduction_destination_cooperative_tensor<H, H, float>
-using H = Matrix<device half>;
-using F = Matrix<device float>;
-"""
+from tests.support.probes import launch
+from tests.support.tensors import (
+    HEADER,
+    PRELUDE,
+    compile_all,
+    every_error,  # noqa: F401
+)
 
 # Bodies of a function with the tensors `H h` and `F f`, and a phrase of each one's error.
 REFUSED = {
@@ -67,27 +60,6 @@ AGGREGATED = [
     "decltype(OP(16, 16).SUMS()) grid[2][2];",
     "array<H, 2> pair;",
 ]
-
-
-def compile_all(bodies, macos="26.4"):
-    """Each body is one line of the header, from line 1. Returns the errors by line."""
-    lines = [f"void case{n}(H h, F f) {{ {body} }}" for n, body in enumerate(bodies)]
-    header = PRELUDE + '#line 1 "cases"\n' + "\n".join(lines) + "\n"
-    errors = {}
-    try:
-        launch("out[0] = 1;", header, run=sim.Run(macos=macos))
-    except sim.CompileError as error:
-        for line in str(error).splitlines():
-            if line.startswith("cases:"):
-                _, number, message = line.split(":", 2)
-                errors[int(number) - 1] = errors.get(int(number) - 1, "") + message
-        assert errors, error
-    return errors
-
-
-@pytest.fixture(autouse=True)
-def every_error(monkeypatch):
-    monkeypatch.setattr("mlx_steelkit.sim.compiler.diagnostics._SHOWN", 10_000)
 
 
 def test_refusals_name_the_rule_and_the_line():

@@ -1,32 +1,17 @@
 """Metal 4 tensors and matmul2d compute what Apple specifies, under both fragment layouts."""
 
-import itertools
-
 import mlx.core as mx
 import numpy as np
 import pytest
-from sim.harness import launch
 
-from harness import f64
 from mlx_steelkit import sim
-
-HEADER = """
-#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
-using namespace mpp::tensor_ops;
-using Sizes = dextents<int, 2>;
-template <typename T> using Matrix = tensor<T, Sizes, tensor_inline>;
-constant constexpr auto kAdd = matmul2d_descriptor::mode::multiply_accumulate;
-"""
-LAYOUTS = ("m5", "m1-m4")
+from tests.support.harness import f64
+from tests.support.probes import launch
+from tests.support.tensors import HEADER, runs
 
 
 def whole_numbers(shape, dtype=mx.float32, low=-3):
     return mx.random.randint(low, 4, shape).astype(dtype)
-
-
-def runs(**settings):
-    for layout, checked in itertools.product(LAYOUTS, (True, False)):
-        yield sim.Run(fragment_layout=layout, checked=checked, **settings)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""What the benchmarks share: the race, its floors, its peer, and the variants of attention."""

@@ -1,0 +1,21 @@
+"""MLX knows a compiled function by its address, which the next one may be given."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+
+import mlx_steelkit as sk
+from mlx_steelkit.families.gemm import stock
+
+
+def test_a_freed_stock_epilogue_is_never_replayed_in_another_thread():
+    mx.eval(y := mx.full((4, 4), 3.0))
+
+    def through(function):
+        (plan,) = sk.explain(sk.matmul, y, y, epilogue=function)
+        return stock._tail(plan.problem.without_sizes(), True)([y], [])[0, 0].item()
+
+    with ThreadPoolExecutor(1) as other:
+        for function, expected in [(mx.negative, -3), (mx.square, 9)] * 4:
+            assert other.submit(through, function).result() == through(function) == expected
+            stock._tail.cache_clear()

@@ -1,0 +1,151 @@
+"""Every row of the tile tables runs, and so do both sides of every threshold."""
+
+import dataclasses
+import itertools
+
+import mlx.core as mx
+import pytest
+
+import mlx_steelkit as sk
+from mlx_steelkit.core.chips import local_chip, parse_chip
+from mlx_steelkit.core.schedule import Schedule
+from mlx_steelkit.families.gemm import planner, tables, tile_rules
+from mlx_steelkit.families.gemm.catalogue import dense_forms
+from mlx_steelkit.families.gemm.check import check
+from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking
+from mlx_steelkit.runtime.plan import Plan
+from tests.support.harness import GPU, Target, assert_product, needs_gpu, normal, on
+
+METAL, HOPPER = ("steel", "nax"), ("hopper",)
+CHIPS = ["a17", "m1", "m2-pro", "m3-max", "m2-ultra", "m5", "unknown"]
+
+
+def schedules(layers):
+    split = tables.STEEL_SPLIT_K + tables.NAX_SPLIT_K
+    found = {
+        Schedule(layer, row.loop, row.tile, 3 if any(row is each for each in split) else 1)
+        for layer in layers
+        for row in tables.BY_LAYER[layer]
+    }
+    return sorted(found)
+
+
+def rows_on_every_target():
+    def case(target, schedule, marks=()):
+        name = f"{target}-{schedule.loop}-{schedule.tile}-{schedule.parts}"
+        return pytest.param(target, schedule, id=name, marks=marks)
+
+    chip = local_chip()
+    local = schedules(HOPPER if chip is None or chip.is_hopper else METAL)
+    return [case(Target("m5-max"), each) for each in schedules(METAL)] + [
+        case(GPU, each, needs_gpu) for each in local if each.layer != "nax" or not chip.why_no_nax
+    ]
+
+
+@pytest.mark.parametrize(("target", "schedule"), rows_on_every_target())
+@pytest.mark.parametrize("whole", [False, True])
+def test_every_row_is_exact_in_every_layout(target, schedule, whole):
+    """Ragged and batched in one dtype, whole tiles in another."""
+    dtype = "float16" if whole else "bfloat16" if target.chip.is_hopper else "float32"
+    problem = dense_forms(schedule, dtype)[0 if whole else 1]
+    assert planner.suits(problem, schedule) and tile_rules.compiles(schedule, problem)
+    # A row's two forms take the two fragment layouts between them.
+    layout = "m5" if whole else "m1-m4"
+    run = None if target is GPU else sk.sim.Run(chip=target.name, fragment_layout=layout)
+    assert check(Plan(problem, target.chip, schedule, "a table row"), run) is None
+
+
+def test_every_metal_row_can_be_reached():
+    sizes = (1, 2, 4, 8, 16, 32, 100, 600, 2000, 8192, 16384)
+    reached = set()
+    for name, m, n, k, dtype, weight in itertools.product(
+        CHIPS, sizes, sizes, (64, 4096, 32769), ("float32", "float16"), (False, True)
+    ):
+        plain = Gemm("matmul", m, n, k, dtype, weight=weight)
+        masks = (Masking(64, "bool"), Masking(64, dtype), Masking(32, "bool"))
+        experts = Gathering(None, "uint32", (8 * m,), (8,), sorted=True)
+        changes = [{"gated": True}, {"m": 1, "batch": (8 * m,), "wiring": experts}]
+        for change in [{}, *(changes if weight else ({"wiring": mask} for mask in masks))]:
+            problem = dataclasses.replace(plain, **change)
+            for plan in planner.plans(problem, parse_chip(name)):
+                reached.add((plan.tile, plan.reason.partition(";")[0]))
+    dense = (row for layer in METAL for row in tables.BY_LAYER[layer] if 0 in (row.bits or [0]))
+    rows = {(row.tile, row.reason) for row in dense}
+    assert rows == reached
+
+
+def sides_of_thresholds(chip, problem, axis, limit):
+    """The problems just before and after each change of kernel, as one size grows."""
+
+    def kernel(each):
+        plan = planner.plans(each, chip)[0]
+        return plan.kernel, plan.loop, plan.tile, plan.parts >= 16
+
+    line = [dataclasses.replace(problem, **{axis: size}) for size in range(1, limit)]
+    pairs = [pair for pair in itertools.pairwise(line) if kernel(pair[0]) != kernel(pair[1])]
+    return [each for pair in pairs for each in pair]
+
+
+SWEEPS = [
+    ("m", (0, 70, 24), 80),
+    ("n", (70, 0, 24), 80),
+    ("n", (5, 0, 32), 8200),
+    ("k", (33, 33, 0), 2100),
+    ("k", (1, 9, 0), 33000),
+    ("m", (0, 20, 300), 310),
+    ("m", (0, 20, 128), 40),
+]
+
+
+@on("m3-max")
+@pytest.mark.parametrize(("axis", "sizes", "limit"), SWEEPS)
+def test_both_sides_of_every_threshold(target, axis, sizes, limit):
+    assert_both_sides(target, axis, sizes, limit)
+
+
+@on("m5-max", gpu=False)
+@pytest.mark.parametrize(
+    ("axis", "sizes", "limit"),
+    [
+        ("m", (0, 512, 24), 520),
+        ("n", (70, 0, 24), 40),
+        ("m", (0, 9, 1030), 20),
+        ("k", (9, 9, 0), 8200),
+    ],
+)
+def test_both_sides_of_every_nax_threshold(target, axis, sizes, limit):
+    assert_both_sides(target, axis, sizes, limit)
+
+
+@on("m3-max")
+def test_both_sides_of_a_short_rows_threshold(target):
+    assert_both_sides(target, "n", (1, 0, 24), 1100, weight=False)
+
+
+def assert_both_sides(target, axis, sizes, limit, weight=True):
+    problem = Gemm("linear" if weight else "matmul", *sizes, "bfloat16", weight=weight)
+    sides = sides_of_thresholds(target.chip, problem, axis, limit)
+    assert sides or target.chip.is_hopper
+    for each in sides:
+        x, w = normal((each.m, each.k), mx.bfloat16), normal((each.n, each.k), mx.bfloat16, 1)
+        with target.kit() as plans:
+            assert_product(sk.linear(x, w) if weight else sk.matmul(x, w.T), x, w.T)
+        assert plans == planner.plans(each, target.chip)[:1]
+
+
+@on("m2-ultra", gpu=False)
+def test_both_sides_of_an_ultras_large_result(target):
+    tiles = set()
+    for m in (1023, 1024):
+        a, b = normal((m, 8), mx.float16), normal((8, 1024), mx.float16)
+        with target.kit() as plans:
+            assert_product(sk.matmul(a, b), a, b)
+        tiles.add(plans[0].tile)
+    assert len(tiles) == 2
+
+
+@pytest.mark.parametrize("schedule", schedules(METAL), ids=str)
+def test_default_tiles_are_modest(schedule):
+    """No counter sees a register spill, so defaults stay within what MLX's own kernels use."""
+    assert 32 * schedule.tile.wm * schedule.tile.wn <= 256
+    assert tile_rules.sums_per_thread(schedule, Gemm("matmul", 1, 1, 1, "float16")) <= 64

@@ -1,0 +1,114 @@
+"""The stock route against float64, with operands and cotangents in every layout.
+
+MLX picks kernels by strides, and some of them are wrong for some, so this matters most on a GPU.
+"""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_steelkit as sk
+from mlx_steelkit.core.quirks.cuda import on_cuda
+from tests.support.attention_cases import LAYOUTS, PLAIN, WITH_LSE, arguments, on_stock, sized
+from tests.support.attention_reference import Reference
+from tests.support.harness import f64, needs_gpu, normal
+from tests.support.layouts import stored
+from tests.support.transform_cases import EVERY
+from tests.support.transforms import whole_numbers
+
+everywhere = pytest.mark.parametrize(
+    "device", [pytest.param(mx.cpu, id="cpu"), pytest.param(mx.gpu, id="gpu", marks=needs_gpu)]
+)
+
+# On CUDA, MLX has a backward kernel only for a multiple of 128 queries.
+TRAINING = sized(PLAIN, 2, 4, 2, 128, 128, causal=True)
+PROBLEMS = {
+    "causal": TRAINING,
+    "ragged": replace(TRAINING, queries=37, keys=70, causal=False),
+    "window": replace(TRAINING, window=40),
+    "boolean mask": replace(TRAINING, mask="bool"),
+    "added mask": replace(TRAINING, mask="bfloat16"),
+    "sinks": replace(TRAINING, sinks=True),
+    "decoding": replace(TRAINING, queries=1, keys=300),
+    "unfused": sized(WITH_LSE, 2, 4, 2, 20, 33, softcap=3.0, statistics=False),
+}
+ATTENTION_LAYOUTS = LAYOUTS | {
+    "shared by heads": lambda x: mx.broadcast_to(x[:, :1], x.shape),
+    "one value": lambda x: mx.broadcast_to(x[0, 0, 0, 1], x.shape),
+}
+
+
+def assert_attention(given, cotangent, is_refused_alone):
+    moved = [x for x in ("q", "k", "v", "mask", "sinks") if isinstance(given.get(x), mx.array)]
+    moved = [role for role in moved if given[role].dtype != mx.bool_]
+
+    def attend(*arrays):
+        return sk.scaled_dot_product_attention(**given | dict(zip(moved, arrays, strict=True)))
+
+    primals = [given[role] for role in moved]
+    with on_stock() as plans:
+        (result,), found = mx.vjp(attend, primals, [cotangent])
+        mx.eval(result, found)
+        reference = Reference(**given, plans=plans)
+        if is_refused_alone:
+            with pytest.raises(RuntimeError, match="STRIDES"):
+                mx.eval(attend(*primals))
+        else:
+            reference.check(attend(*primals))
+    reference.check(result)
+    expected = reference.gradients(cotangent, reference.deltas(cotangent, out=result))
+    for role, gradient in zip(moved, found, strict=True):
+        expected[role].rounded(gradient.dtype).check(gradient)
+        # The bounds above allow for the worst case, which is far from the usual one.
+        exact = expected[role].exact
+        assert np.linalg.norm(f64(gradient) - exact) <= 0.1 * max(np.linalg.norm(exact), 30), role
+
+
+@pytest.mark.parametrize("roles", ["cotangent", "q", "k v mask"])
+@pytest.mark.parametrize("layout", ATTENTION_LAYOUTS)
+@pytest.mark.parametrize("name", PROBLEMS)
+@everywhere
+def test_attention(device, name, layout, roles):
+    problem = PROBLEMS[name]
+    if device == mx.cpu:  # where no size picks another kernel
+        problem = replace(problem, queries=min(problem.queries, 12), keys=12)
+    with mx.stream(device):
+        given = arguments(problem)
+        given["cotangent"] = normal(given["q"].shape, given["q"].dtype, 9)
+        for role in roles.split():
+            if isinstance(given.get(role), mx.array):
+                given[role] = ATTENTION_LAYOUTS[layout](given[role])
+        cotangent = given.pop("cotangent")
+        # Only a copy of every cache could spare cuDNN a reversed one, which it refuses.
+        takes_cudnn = on_cuda() and name not in ("decoding", "unfused")
+        assert_attention(given, cotangent, takes_cudnn and (layout, roles[0]) == ("reversed", "k"))
+
+
+@pytest.mark.parametrize("case", EVERY)
+@everywhere
+def test_products(device, case):
+    """Whole numbers, so that float32 gives the exact results, as float64 would."""
+    kit, plain, shapes, slack = EVERY[case]
+    usual = whole_numbers(shapes, dtype=mx.float16)
+    with mx.stream(mx.cpu):
+        usual += whole_numbers([plain(*(x.astype(mx.float32) for x in usual)).shape], 1, mx.float16)
+    wrong = []
+    for layout in ("transposed", "batch inside", "odd offset", "stepped", "reversed", "broadcast"):
+        for of_operands, of_cotangent in ((layout, "contiguous"), ("contiguous", layout)):
+            with mx.stream(device), on_stock() as plans:
+                arrays = [stored(x, of_operands) for x in usual[:-1]]
+                cotangent = stored(usual[-1], of_cotangent)
+                results, gradients = mx.vjp(kit, arrays, [cotangent])
+                found = [f64(x) for x in (kit(*arrays), *results, *gradients)]
+            assert {plan.layer for plan in plans} == {"stock"}
+            with mx.stream(mx.cpu):
+                *wide, seed = (mx.array(f64(x), mx.float32) for x in (*arrays, cotangent))
+                results, gradients = mx.vjp(plain, wide, [seed])
+                expected = [f64(x) for x in (*results, *results, *gradients)]
+            for i, (x, wanted) in enumerate(zip(found, expected, strict=True)):
+                assert x.shape == wanted.shape
+                if not (abs(x - wanted) <= slack * abs(wanted).max(initial=0)).all():
+                    wrong.append(f"array {i}: operands {of_operands}, cotangent {of_cotangent}")
+    assert not wrong, "; ".join(wrong)

@@ -1,0 +1,101 @@
+"""Every Hopper kernel compiles, on any Linux machine: NVRTC needs no GPU."""
+
+import importlib.util
+import itertools
+import re
+import sys
+
+import pytest
+
+from mlx_steelkit.core.chips import parse_chip
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.families.attention import catalogue as attention
+from mlx_steelkit.families.gemm import catalogue, examples, planner
+from tests.support.nvrtc import compile_for_hopper
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or importlib.util.find_spec("cuda") is None, reason="needs NVRTC"
+)
+
+H100 = parse_chip("h100")
+
+
+def rows():
+    """Each as a layer. The four layouts take long to compile, so they take turns at the rest."""
+    plans = [
+        plan
+        for plan in catalogue.every_row(H100)
+        if (plan.problem.dtype == "float16") == (plan.op == "addmm")
+    ]
+    others = [plan for plan in plans if plan.op != "linear"]
+    return [plan for plan in plans if plan.op == "linear"] + others[::3]
+
+
+def quantized_rows():
+    """Each once. Formats, dtypes and forms take turns."""
+    by_row = itertools.groupby(catalogue.every_quantized_row(H100), lambda plan: plan.schedule[:3])
+    groups = [list(group) for _, group in by_row]
+    return [group[turn % len(group)] for turn, group in enumerate(groups)]
+
+
+def largest_stages():
+    """Eight bits in groups of 32 take the most shared memory: gated, and with groups along N."""
+    widest = Format("affine", 8, 32)
+    for op, transposed in (("gated_linear", True), ("quantized_matmul", False)):
+        plans = {}
+        for m, n in itertools.product((16, 32, 64, 128, 256, 4096), (256, 14336)):
+            problem = examples.problem(
+                op, (m, n, 1024), "bfloat16", format=widest, transposed=transposed
+            )
+            (plan,) = planner.plans(problem, H100)
+            plans[plan.tile] = plan
+        # The most of B, and the most of A.
+        tiles = {max(plans, key=lambda t: (t.bk, t.bm)), max(plans, key=lambda t: (t.bm, t.bk))}
+        yield from (plans[tile] for tile in sorted(tiles))
+
+
+def quantized_wirings():
+    """Sorted experts, and a LoRA."""
+    plans = catalogue.every_quantized_wiring(H100)
+    return [
+        next(plan for plan in plans if plan.problem.sorting),
+        next(plan for plan in plans if any(plan.problem.low_ranks)),
+    ]
+
+
+PLANS = [
+    *rows(),
+    *catalogue.every_wiring(H100),
+    *quantized_rows(),
+    *largest_stages(),
+    *quantized_wirings(),
+]
+
+
+def name(plan):
+    return f"{plan.op} {plan.kernel} {plan.schedule} {plan.problem.format or ''}".strip()
+
+
+@pytest.mark.parametrize("plan", PLANS, ids=name)
+def test_kernel_compiles(plan):
+    cubin, log = compile_for_hopper(plan.source)
+    assert cubin.startswith(b"\x7fELF")
+    assert log.count("Compiling entry function") == 1 + bool(plan.parts > 1 or plan.problem.sorting)
+    # ptxas says so when it serialises wgmma or ignores setmaxnreg.
+    assert "Performance Loss" not in log and "ignored" not in log
+    if plan.op == "linear":
+        assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+
+
+@pytest.mark.parametrize("plan", attention.every_tile(H100), ids=str)
+def test_attention_compiles(plan):
+    cubin, log = compile_for_hopper(plan.source)
+    assert cubin.startswith(b"\x7fELF")
+    assert "Performance Loss" not in log and "ignored" not in log
+
+
+def test_a_bad_tile_is_refused_in_words():
+    plan = next(plan for plan in PLANS if plan.loop == "tma")
+    source = re.sub(r"TileShape<(\d+), \d+,", r"TileShape<\1, 48,", plan.source)
+    with pytest.raises(RuntimeError, match="BN must be"):
+        compile_for_hopper(source)

@@ -1,0 +1,1 @@
+"""What the tests share: targets, references, cases and pretended machines."""
