@@ -19,6 +19,7 @@ lint: .venv/with-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # After `make test`, most of its kernels are compiled already. The stock route needs a real GPU.
 check-mac: .venv/with-dev

@@ -28,9 +28,11 @@ import mlx.core as mx
 import mlx_steelkit as sk
 from bench import attention, fusions, gemm, held_out, models, quantized
 from bench.support import race
-from mlx_steelkit.families import family_of
-from mlx_steelkit.families.gemm.product import forget_plans
 from mlx_steelkit.runtime import routing
+from mlx_steelkit.runtime.binder import executor
+from mlx_steelkit.runtime.context import Session
+from mlx_steelkit.runtime.registry import family_of
+from mlx_steelkit.runtime.warm import forget_plans
 
 OPS = (*gemm.CASES, *fusions.CASES, *quantized.CASES, *attention.CASES)
 # Rows that share kernels, in groups that take about as long to compile. The first match counts.
@@ -71,10 +73,11 @@ def _method(case: object) -> Any:
 def warm(case: object) -> None:
     """`auto` checks its kernels and compiles its trials, but times nothing on a busy machine."""
 
-    def untimed(plan: sk.Plan, build: routing.Builder | None) -> sk.Plan:
-        if build:
-            kit, arguments = family_of(plan.problem).trial(plan)
-            mx.eval([build(each)(*arguments[0]) for each in (kit, kit.as_stock("the baseline"))])
+    def untimed(plan: sk.Plan, session: Session) -> sk.Plan:
+        if not session.dry:
+            plans, arguments, _ = family_of(plan.problem).trial(plan)
+            contestants = (*plans, plans[-1].as_stock("the baseline"))
+            mx.eval([executor(each)(*arguments[0]) for each in contestants])
         return plan
 
     with sk.policy("auto"), mock.patch.object(routing, "_faster", untimed):

@@ -6,8 +6,8 @@ import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlx_steelkit.families.gemm.product import forget_plans
 from mlx_steelkit.runtime import routing, tuning, verdicts
+from mlx_steelkit.runtime.warm import forget_plans
 
 # Seeded and quick by default. HYPOTHESIS_PROFILE=long explores.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

@@ -6,7 +6,7 @@ import lzma
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import bench.metal
 from bench.metal import report
@@ -64,7 +64,9 @@ def _from_rows(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> r
     if bool(arguments.op) != bool(arguments.shape):
         parser.error("give both an op and a shape, or neither")
     chosen = rows.held_out() if arguments.held_out else rows.tuned()
-    chosen = [rows.Row("given", problems.one_problem(arguments))] if arguments.op else chosen
+    chosen = (
+        [rows.Row("given", cast(Any, problems.one_problem(arguments)))] if arguments.op else chosen
+    )
     chosen = [row for row in chosen if arguments.only.lower() in f"{row.group} {row.name}".lower()]
     if not chosen:
         parser.error(f"no row holds {arguments.only!r}")

@@ -12,10 +12,11 @@ from mlx_steelkit.core import cache
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.dtypes import dtype_name
 from mlx_steelkit.families.attention.problem import Attention
-from mlx_steelkit.families.gemm.baselines.choices import Baseline
-from mlx_steelkit.families.gemm.problem import Gemm, Masking
+from mlx_steelkit.families.gemm.problem import Masking
 from mlx_steelkit.runtime.context import diverted
-from mlx_steelkit.runtime.profiling import STRUCTURE, stand_ins
+from mlx_steelkit.runtime.family import Baseline
+from mlx_steelkit.runtime.profiling import stand_ins
+from mlx_steelkit.runtime.registry import family_of
 from mlx_steelkit.sim.buffers import View
 from mlx_steelkit.sim.launcher import Dispatch
 
@@ -72,10 +73,8 @@ def side(way: Baseline, chip: Chip, programs: dict[str, str]) -> Data:
             "threads": x * y * z,
         })  # fmt: skip
 
-    arrays = stand_ins(way.problem)
-    operands = {
-        role: located(x, "given" if role in STRUCTURE else role) for role, x in arrays.items()
-    }
+    arrays, given = stand_ins(way.problem), family_of(way.problem).structure(way.problem)
+    operands = {role: located(x, "given" if role in given else role) for role, x in arrays.items()}
     with diverted(chip, "15", record) as run:
         results = [located(result, "output") for result in way.launch(run, arrays)]
     return {
@@ -89,7 +88,7 @@ def side(way: Baseline, chip: Chip, programs: dict[str, str]) -> Data:
     }
 
 
-def _described(problem: Gemm | Attention) -> Data:
+def _described(problem: Any) -> Data:
     if isinstance(problem, Attention):
         names = ("scale", "causal", "window", "softcap", "goal")
         return {"format": problem.key_format} | {name: getattr(problem, name) for name in names}

@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from mlx_steelkit.families.attention.problem import Attention
-from mlx_steelkit.families.gemm import trials
+from mlx_steelkit.runtime.plan import footprint
 from mlx_steelkit.runtime.timing import in_turns
 
 # Dense 16-bit FLOPs and bytes in a microsecond, from the data sheets of the SXM cards.
@@ -22,17 +21,10 @@ class Aim(NamedTuple):
     rival: Literal["peer", "stock", "floor", "bandwidth"]
 
 
-def moved_bytes(plan: sk.Plan) -> int:
-    """Each operand and result, once."""
-    if not isinstance(problem := plan.problem, Attention):
-        return trials.footprint(problem)
-    return sum(each.nbytes for each in (problem.operands() | problem.results()).values())
-
-
 def floor_us(plan: sk.Plan, work: float = 1) -> float:
     """`work` scales the problem's FLOPs. NaN on a chip whose limits are not known."""
     flops, rate = PEAKS.get(plan.chip.name if plan.chip else "", (math.nan, math.nan))
-    return max(work * plan.problem.flops / flops, moved_bytes(plan) / rate)
+    return max(work * plan.problem.flops / flops, footprint(plan.problem) / rate)
 
 
 @functools.cache

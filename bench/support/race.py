@@ -18,6 +18,7 @@ import mlx_steelkit as sk
 from bench.support import cuda_peer, limits
 from bench.support.limits import Aim
 from mlx_steelkit.core.chips import MLX_VERSION, local_chip
+from mlx_steelkit.runtime.plan import footprint
 from mlx_steelkit.runtime.timing import in_turns
 
 ROUNDS = 24
@@ -150,7 +151,7 @@ def measure(case: Case) -> Result:
     auto = f"{chosen.layer}: {chosen.reason}"
     least = {
         "floor": limits.floor_us(plan, case.work()),
-        "bandwidth": limits.moved_bytes(plan) / limits.bandwidth(),
+        "bandwidth": footprint(plan.problem) / limits.bandwidth(),
     }
     figures = (wall, kernel, extra, least, case.beats_peer, case.aim)
     return Result(case.name, case.target, str(plan), baseline, auto, *figures)

@@ -11,15 +11,20 @@ import mlx_steelkit as sk
 from mlx_steelkit.cli import main
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import FORMATS
+from mlx_steelkit.families import FAMILIES
 from mlx_steelkit.families.gemm import catalogue, examples, planner, schedules, tables
-from mlx_steelkit.families.gemm.product import forget_plans
 from mlx_steelkit.families.gemm.tables import QUANTIZED_LOOPS
 from mlx_steelkit.runtime import tuning
+from mlx_steelkit.runtime.warm import forget_plans
 from tests.support.harness import assert_product, needs_gpu, normal
 from tests.support.machines import a_mac, clock, edited_header, kit_wins, no_gpu
 
 COMMANDS = ("demo", "doctor", "explain", "emit", "profile", "bench", "tune")
 WRONG_SUMS = ("gemm/mma.h", "Fragment::of(0.0f, 0.0f)", "Fragment::of(0.0f, 1.0f)")
+
+
+def checklist(chip):
+    return [plan for family in FAMILIES for plan in family.checklist(chip)]
 
 
 @pytest.fixture
@@ -177,7 +182,7 @@ def test_attention_is_explained_and_emitted_as_it_is_called(steelkit, chip):
     [
         ("explain attention 1x9x64 --chip m1 --kv-heads 5", "not a multiple"),
         ("explain attention 1x9x72 --chip m1 --bits 4", "multiple of 64"),
-        ("explain attention 1x9x64 --chip m1 --bias", "does not go with attention"),
+        ("explain attention 1x9x64 --chip m1 --bias", "goes with products, not attention"),
         ("explain linear 1x9x64 --chip m1 --causal", "goes with attention"),
         ("tune --op attention 1x9x64", "nothing to tune"),
     ],
@@ -230,7 +235,7 @@ def test_doctors_rows_are_distinct(steelkit, chip):
     passing = mock.patch("mlx_steelkit.cli.doctor._failure", return_value=None)
     with a_mac(chip, "27"), passing:
         rows = re.findall(r"^\w+ .* ok$", steelkit("doctor").out, re.MULTILINE)
-    assert len(set(rows)) == len(catalogue.every_family(parse_chip(chip, "27")))
+    assert len(set(rows)) == len(checklist(parse_chip(chip, "27")))
     assert any(", traced" in row for row in rows)
     for layer, loops in QUANTIZED_LOOPS.items():
         for loop in loops if any(row.startswith(layer) for row in rows) else ():
@@ -238,7 +243,7 @@ def test_doctors_rows_are_distinct(steelkit, chip):
 
 
 def test_doctor_reports_a_broken_kernel(steelkit):
-    plans = [plan for plan in catalogue.every_family(parse_chip("m1")) if plan.parts == 1]
+    plans = [plan for plan in checklist(parse_chip("m1")) if plan.parts == 1]
     staged = next(plan for plan in plans if plan.loop == "staged")
     few = mock.patch.object(catalogue, "every_family", lambda _: [plans[0], staged])
     with no_gpu(), few, edited_header(*WRONG_SUMS):
@@ -259,7 +264,7 @@ def test_bench_prints_a_table_and_a_chart(steelkit):
 def test_bench_does_not_time_a_wrong_kernel(steelkit):
     with a_mac(), kit_wins(), edited_header(*WRONG_SUMS):
         wrong, right = steelkit("bench 40x50x24 1x30x24 --json", status=1)["rows"]
-    assert "differ from stock" in wrong["error"] and right["speedup"] == 2
+    assert "results were wrong" in wrong["error"] and right["speedup"] == 2
 
 
 def test_bench_takes_a_models_shapes(steelkit, model_folder):

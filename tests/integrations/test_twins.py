@@ -19,7 +19,7 @@ from mlx_lm.tuner.lora import LoRALinear
 
 import mlx_steelkit as sk
 from mlx_steelkit.integrations import cost_rule
-from mlx_steelkit.runtime import routing
+from mlx_steelkit.runtime.warm import forget_plans
 from tests.support.harness import normal
 from tests.support.language_models import (
     WINDOW,
@@ -232,7 +232,7 @@ def automatic(call, model, _):
 @pytest.fixture(autouse=True)
 def on_the_cpu():
     with mx.stream(mx.cpu), contextlib.ExitStack() as stack:
-        stack.callback(lambda: [forget() for forget in routing.forgetters])
+        stack.callback(forget_plans)
         yield
 
 

@@ -16,9 +16,10 @@ import mlx_steelkit as sk
 from mlx_steelkit.codegen import source
 from mlx_steelkit.core import cache
 from mlx_steelkit.core.chips import local_chip
-from mlx_steelkit.families.gemm import check, trials
+from mlx_steelkit.families.gemm import trials
 from mlx_steelkit.families.gemm.problem import Gemm
-from mlx_steelkit.runtime import timing, verdicts
+from mlx_steelkit.runtime import routing, timing, verdicts
+from mlx_steelkit.runtime.plan import footprint
 from tests.support.harness import assert_product, needs_gpu, normal
 from tests.support.machines import (
     a_mac,
@@ -58,7 +59,7 @@ def too_much_shared_memory():
 
 
 def spy_on_checks():
-    return mock.patch.object(check, "check", wraps=check.check)
+    return mock.patch.object(routing, "check", wraps=routing.check)
 
 
 def layer_now():
@@ -196,7 +197,7 @@ def test_probes_leave_the_random_stream_alone():
 )
 def test_races_use_bounded_memory(problem):
     small = trials.bounded(problem)
-    assert trials.footprint(small) <= timing.MEMORY_BUDGET
+    assert footprint(small) <= timing.MEMORY_BUDGET
     for axis in "mnk":
         assert getattr(small, axis) > 0
         assert getattr(small, axis) % 512 == getattr(problem, axis) % 512
@@ -278,7 +279,9 @@ LASTING = {
 def test_only_a_failure_that_is_the_kernels_fault_outlasts_the_process(name):
     with a_mac(), kit_wins():
         with (
-            mock.patch.object(check, "executor", side_effect=(PASSING | LASTING)[name]),
+            mock.patch(
+                "mlx_steelkit.runtime.check.executor", side_effect=(PASSING | LASTING)[name]
+            ),
             pytest.warns(sk.FallbackWarning),
         ):
             assert_product(sk.linear(X, W), X, W.T)

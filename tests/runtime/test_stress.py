@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
-from mlx_steelkit.families import kernels_of
 
 
 def test_each_thread_keeps_its_own_policy_chip_and_stream():
@@ -49,7 +48,7 @@ def test_ten_thousand_lengths_share_a_few_kernels_and_leave_nothing_behind(chip)
     def objects_after(lengths):
         for length in lengths:
             for plan in sk.explain(step, length, chip=chip):
-                kernels.update(kernels_of(plan))
+                kernels.update(plan.kernels)
         gc.collect()
         return len(gc.get_objects())
 

@@ -76,9 +76,9 @@ def test_a_released_tile_is_still_taken_and_exact(format, layer, loop, tile, par
     entry = FORMAT_1 | {"layer": layer, "loop": loop, "tile": tile._asdict(), "parts": parts}
     tuning.folder().mkdir()
     tuning.path_for(posed, chip).write_text(json.dumps(entry))
-    plan = planner.plans(posed, chip, tuning.stored(posed, chip))[0]
+    plan = tuning.plan_for(posed, chip)
     assert plan.schedule == (layer, loop, tile, parts)
-    assert check.check(plan, sk.sim.Run(chip="m5-max")) is None
+    assert check(plan, sk.sim.Run(chip="m5-max")) is None
 
 
 @pytest.mark.parametrize(
@@ -139,5 +139,5 @@ def test_any_tile_that_a_file_can_hold_can_be_checked(chip):
         tile = Tile(*random.choices([1, 3, 8, 20, 64, 1024], k=5))
         schedule = Schedule(layer, random.choice(list(LOOPS[layer])), tile, random.choice([1, 999]))
         plan = planner.plans(random.choice(problems), chip, schedule)[0]
-        with mock.patch.object(check, "executor", side_effect=RuntimeError("refused")):
+        with mock.patch("mlx_steelkit.runtime.check.executor", side_effect=RuntimeError("refused")):
             assert routing.check_and_record(plan, None)["failure"] == "launch"

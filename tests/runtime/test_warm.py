@@ -7,9 +7,9 @@ import pytest
 
 import mlx_steelkit as sk
 from mlx_steelkit.core.chips import local_chip, parse_chip
-from mlx_steelkit.families.gemm.product import forget_plans
 from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.context import Route, Session, routed
+from mlx_steelkit.runtime.warm import forget_plans
 from tests.support.harness import f64, needs_gpu, normal
 
 BF16 = mx.bfloat16
@@ -17,7 +17,8 @@ BF16 = mx.bfloat16
 
 def test_a_table_tells_shapes_dtypes_and_streams_apart():
     table, x = warm.Table(), mx.zeros((2, 3))
-    assert table.add([x], lambda: "known") == table.get([mx.ones((2, 3))]) == "known"
+    table.add([x], "known")
+    assert table.get([mx.ones((2, 3))]) == "known"
     for others in ([x.T], [x.astype(BF16)], [x, x], [[x]], [None], [object()]):
         assert table.get(others) is None
     with mx.stream(mx.new_stream(mx.default_device())):
@@ -29,19 +30,22 @@ def test_a_table_serves_no_traced_array(transform):
     table, found = warm.Table(), []
 
     def function(x):
-        table.add([mx.zeros(x.shape)], lambda: "known")
-        found.extend([table.get([mx.zeros(x.shape)]), table.get([x]), table.add([x], pytest.fail)])
+        table.add([mx.zeros(x.shape)], "known")
+        table.add([x], "traced")
+        found.extend([table.get([mx.zeros(x.shape)]), table.get([x]), len(table._known)])
         return x.sum()
 
     transform(function)(mx.zeros((2, 3)))
-    assert found == ["known", None, None]
+    assert found == ["known", None, 1]
 
 
 def test_a_table_stays_small_and_right():
     table = warm.Table()
     for size in [*range(300), *range(300)]:
         x = mx.zeros(size)
-        assert (table.get([x]) or table.add([x], lambda x=x: [x.size])) == [size]
+        assert table.get([x]) in (None, [size])
+        table.add([x], [size])
+        assert table.get([x]) == [size]
     assert len(table._known) <= 64
 
 

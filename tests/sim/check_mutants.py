@@ -17,18 +17,16 @@ from mlx_steelkit.codegen import includes
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Schedule, Tile
-from mlx_steelkit.families import family_of, kernels_of
 from mlx_steelkit.families.attention import catalogue, planner, samples
 from mlx_steelkit.families.attention.check import count_wrong
-from mlx_steelkit.families.attention.launches import launched
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.gemm import examples as products
-from mlx_steelkit.families.gemm import launches
 from mlx_steelkit.families.gemm.catalogue import every_row, every_wiring
-from mlx_steelkit.families.gemm.check import Failure
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.samples import random_operands
 from mlx_steelkit.runtime import launchers
+from mlx_steelkit.runtime.binder import executor
+from mlx_steelkit.runtime.check import Failure, check
 from mlx_steelkit.runtime.plan import Plan
 from tests.support.harness import sparse
 
@@ -257,7 +255,7 @@ WITNESSES = [*FOR_WEIGHTS, *map(looping, FOR_ANY), *FOR_ATTENTION]
 def first_failure(plan, **settings):
     """The first-use check, then the inputs that are too costly or too rare for it."""
     run = sim.Run(macos="{}.{}".format(*plan.chip.macos), **settings)
-    if failure := family_of(plan.problem).check(plan, run):
+    if failure := check(plan, run):
         return failure
     try:
         if plan in FOR_ATTENTION:
@@ -286,34 +284,34 @@ def run_on_uneven_parts_of_a_list(plan, run):
     problem = samples.resized(dataclasses.replace(plan.problem, score=None), queries=256, keys=256)
     plan = dataclasses.replace(plan, problem=problem, schedule=plan.schedule._replace(parts=3))
     arrays = samples.operands(problem)
-    wrong = count_wrong(problem, launched(plan, run)(*arrays.values()), arrays)
+    wrong = count_wrong(problem, arrays, executor(plan, run)(*arrays.values()))
     return Failure("result", f"{wrong} results were wrong") if wrong else None
 
 
 def run_on_more_parts_than_blocks(plan, run):
     problem = samples.resized(plan.problem, keys=8)
     plan = dataclasses.replace(plan, problem=problem, schedule=plan.schedule._replace(parts=2))
-    launched(plan, run)(*samples.operands(problem).values())
+    executor(plan, run)(*samples.operands(problem).values())
 
 
 def run_on_rare_strides(plan, run):
     plan = dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, k=8))
     a, b, c = (mx.ones(x.shape, mx.bfloat16) for x in plan.problem.operands().values())
     for strided in (a[::-1], mx.ones((3, 65536), a.dtype)[:, :8]):
-        launches.executor(plan, run=run)(strided, b, c)
+        executor(plan, run=run)(strided, b, c)
 
 
 def run_on_short_lines_at_the_end_of_a_buffer(plan, run):
     plan = dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, k=32))
     a, b, c = random_operands(plan.problem)
-    launches.executor(plan, run=run)(mx.contiguous(a.T).T, b, c)
+    executor(plan, run=run)(mx.contiguous(a.T).T, b, c)
 
 
 def keeps_infinity(plan, run):
     """Every weight is past float16's range. Reversed lines take the general path."""
     problem = dataclasses.replace(plan.problem, n=32, format=Format("mxfp4", 4, 32))
     a, words, scales = (mx.ones_like(x) for x in random_operands(problem))
-    product = launches.executor(dataclasses.replace(plan, problem=problem), run=run)
+    product = executor(dataclasses.replace(plan, problem=problem), run=run)
     return mx.isinf(product(a, (0x22222222 * words)[::-1], 200 * scales)).all()
 
 
@@ -339,7 +337,7 @@ def agrees_when_one_rule_is_missed(plan, run):
         mx.round(4 * x) if mx.issubdtype(x.dtype, mx.floating) else x
         for x in random_operands(plan.problem)
     ]
-    product = launches.executor(plan, run=run)
+    product = executor(plan, run=run)
     return all(
         mx.array_equal(product(*changed), product(*map(packed, changed)))
         for change in (with_gaps, shifted, repeated, upside_down)
@@ -352,7 +350,7 @@ def run_on_lines_past_2_to_the_31(plan, run):
     problem = dataclasses.replace(plan.problem, m=1029, n=3, k=32)
     a, *weights = random_operands(problem)
     far = sparse((problem.m, 2**21 - 1), a)[:, : problem.k]
-    launches.executor(dataclasses.replace(plan, problem=problem), run=run)(far, *weights)
+    executor(dataclasses.replace(plan, problem=problem), run=run)(far, *weights)
 
 
 def run_on_more_experts_than_threads(plan, run):
@@ -361,14 +359,14 @@ def run_on_more_experts_than_threads(plan, run):
         problem = dataclasses.replace(plan.problem, n=8, k=8, batch=(rows,), wiring=wiring)
         plan = dataclasses.replace(plan, problem=problem)
         a, b, indices = (mx.ones(x.shape, mx.bfloat16) for x in problem.operands().values())
-        launches.executor(plan, run=run)(a, b, indices.astype(mx.uint32))
+        executor(plan, run=run)(a, b, indices.astype(mx.uint32))
 
 
 def uses(plan, header):
     headers = (FOR_WEIGHTS | FOR_ATTENTION).get(plan, ".*")
     if not re.fullmatch(rf"({headers})\.h", header):
         return False
-    return any(f'"steelkit/{header}"' in source.header for source in kernels_of(plan))
+    return any(f'"steelkit/{header}"' in source.header for source in plan.kernels)
 
 
 @pytest.fixture(autouse=True)

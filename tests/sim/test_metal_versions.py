@@ -11,7 +11,7 @@ from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.families.gemm import catalogue
 from mlx_steelkit.families.gemm.catalogue import every_row
-from mlx_steelkit.families.gemm.launches import executor
+from mlx_steelkit.runtime.binder import executor
 
 MACOS = {"3.1": "14.0", "3.2": "15.0", "4.0": "26.2", "4.1": "27.0"}
 

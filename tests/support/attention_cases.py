@@ -17,6 +17,7 @@ from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.attention import gradients, route
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Unfused
+from mlx_steelkit.runtime import calls
 from mlx_steelkit.runtime.context import Route, Session, routed
 from tests.support.attention_reference import Reference
 from tests.support.formats import exact_weight, wide
@@ -246,7 +247,8 @@ class Lazy(Target):
 
         session = Session(self.chip, plans=[])
         with (
-            mock.patch.multiple(route, launched=launched, recorder=recorder),
+            mock.patch.object(calls, "executor", launched),
+            mock.patch.multiple(route, executor=launched, recorder=recorder),
             routed(Route("kit", session)),
         ):
             yield session.plans

@@ -8,9 +8,9 @@ import mlx.core as mx
 from mlx_steelkit import sim
 from mlx_steelkit.codegen import includes
 from mlx_steelkit.core import chips
-from mlx_steelkit.families.gemm.product import forget_plans
 from mlx_steelkit.families.gemm.source import kernels
 from mlx_steelkit.runtime import launchers, routing, verdicts
+from mlx_steelkit.runtime.warm import forget_plans
 
 
 def forget_everything():

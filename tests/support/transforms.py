@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import mlx_steelkit as sk
-from mlx_steelkit.families.gemm import product, stock
+from mlx_steelkit.families.gemm import stock
+from mlx_steelkit.runtime import calls
 from tests.support.harness import Target, f64
 from tests.support.transform_cases import (
     EVERY,
@@ -31,8 +32,8 @@ class Lazy:
 
     @contextlib.contextmanager
     def kit(self):
-        def executor(plan, alpha, beta, **_):
-            body = stock.composition(plan.problem, alpha, beta)
+        def executor(plan, *_):
+            body = stock.composition(plan.problem)
             shapes = [operand.shape for operand in plan.problem.operands().values()]
 
             def launch(*arrays):
@@ -44,7 +45,7 @@ class Lazy:
 
         launched = []
         with pytest.MonkeyPatch.context() as patch, mx.stream(mx.cpu):
-            patch.setattr(product, "executor", executor)
+            patch.setattr(calls, "executor", executor)
             patch.setattr("tests.support.harness.launched_plans", lambda run: launched)
             with Target("m3-max").kit() as plans:
                 yield plans

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import mlx_steelkit as sk
-from mlx_steelkit import families, sim
+from mlx_steelkit import sim
 from mlx_steelkit.core.quantized import Format
-from mlx_steelkit.families.attention import check, planner, route, samples, stock
-from mlx_steelkit.families.gemm.check import Failure
+from mlx_steelkit.families.attention import check, planner, samples, stock
 from mlx_steelkit.runtime import routing, timing
+from mlx_steelkit.runtime.binder import executor
+from mlx_steelkit.runtime.check import Failure
 from tests.support.attention_cases import (
     BOOLEAN,
     CAPPED,
@@ -182,22 +183,21 @@ CHECKED = {
 @pytest.mark.parametrize("problem", CHECKED.values(), ids=CHECKED)
 def test_the_first_use_check_passes_a_kernel_and_fails_a_wrong_one(target, problem, monkeypatch):
     plan, run = planner.plans(problem, target.chip)[0], None if target is GPU else sim.Run()
-    assert check.check(plan, run) is None
-    launched = check.launched
+    assert check(plan, run) is None
 
     def with_a_wider_window(plan, *args, **kwargs):
         wrong = replace(plan.problem, window=plan.problem.window and plan.problem.window + 1)
-        return launched(replace(plan, problem=wrong), *args, **kwargs)
+        return executor(replace(plan, problem=wrong), *args, **kwargs)
 
-    monkeypatch.setattr(check, "launched", with_a_wider_window)
-    assert check.check(plan, run).kind == "result"
+    monkeypatch.setattr("mlx_steelkit.runtime.check.executor", with_a_wider_window)
+    assert check(plan, run).kind == "result"
 
 
 def test_auto_steps_down_from_a_kernel_that_fails(monkeypatch):
     def fails_on_nax(plan, run):
         return Failure("result", "made up") if plan.layer == "nax" else None
 
-    monkeypatch.setattr(families.Attentions, "check", staticmethod(fails_on_nax))
+    monkeypatch.setattr(routing, "check", fails_on_nax)
     given = arguments(sized(PLAIN, 1, 2, 1, 65, 70))
     with sk.simulate("m5-max") as run, sk.policy("auto"), pytest.warns(sk.FallbackWarning):
         result = attend(**given)
@@ -210,8 +210,8 @@ def test_a_timing_fits_its_budget_and_stock_takes_its_operands(problem):
     giant = sized(problem, 8, 32, 8, 2**17, 2**17)
     assert samples.footprint(samples.bounded(giant)) <= timing.MEMORY_BUDGET
     plan = sk.Plan(sized(problem, 1, 2, 1, 9, 20), None, None, "")
-    plan, (operands,) = samples.trial(plan)
-    assert np.isfinite(wide(route.as_function(plan)(*operands))).all()
+    (plan,), (operands,), _ = samples.trial(plan)
+    assert np.isfinite(wide(executor(plan)(*operands)[0])).all()
 
 
 @pytest.mark.parametrize(("dim", "is_fused"), [(128, True), (192, False), (256, False)])
@@ -230,7 +230,7 @@ def test_a_timing_counts_the_scores_where_mlx_fuses_only_if_forced(dim, is_fused
     assert small == problem if is_fused else 12 * scores <= timing.MEMORY_BUDGET
 
 
-def test_a_timing_makes_no_more_calls_at_once_than_their_scores_have_room_for():
+def test_a_timing_makes_no_more_calls_at_once_than_their_scores_have_room_for(monkeypatch):
     calls = []
 
     def contestant(q, *_):
@@ -240,7 +240,8 @@ def test_a_timing_makes_no_more_calls_at_once_than_their_scores_have_room_for():
     problem = sized(CAPPED, 1, 2, 1, 2048, 8192)
     plan = sk.Plan(problem, None, None, "")
     assert samples.scratch(problem) > timing.MEMORY_BUDGET / 2
-    routing._race(plan, lambda _: contestant)
+    monkeypatch.setattr(routing, "executor", lambda _: contestant)
+    routing._race(plan)
     assert len(calls) == 1 + 2 * 8
 
 

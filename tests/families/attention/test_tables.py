@@ -12,8 +12,8 @@ from mlx_steelkit import sim
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.attention import planner
-from mlx_steelkit.families.attention.launches import executor
 from mlx_steelkit.families.attention.tables import hopper, nax, steel
+from mlx_steelkit.runtime.binder import executor
 from mlx_steelkit.runtime.plan import Plan
 from tests.support.attention_cases import (
     EVERYTHING,
@@ -88,11 +88,11 @@ def test_tile(target, problem, schedule):
     launch = executor(Plan(problem, target.chip, schedule, ""), run=run, poison=True)
     first, *rest = launch(*(arrays[role] for role in problem.operands()))
     if problem.goal == "result":
-        reference.check((first.swapaxes(1, 2), rest[0].sum(-1) if rest else None))
+        reference.check((first, rest[0].sum(-1) if rest else None))
         return
     expected = reference.gradients(cotangent, deltas)
     for role, found in zip("kv" if rest else "q", (first, *rest), strict=True):
-        expected[role].rounded(cotangent.dtype).check(found.swapaxes(1, 2))
+        expected[role].rounded(cotangent.dtype).check(found)
 
 
 @pytest.mark.parametrize("name", ["m1", "m3-max", "m5", "m5-max", "h100"])

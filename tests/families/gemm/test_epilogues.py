@@ -9,9 +9,9 @@ import pytest
 
 import mlx_steelkit as sk
 from mlx_steelkit.core.layers import METAL_BUFFERS
-from mlx_steelkit.families.gemm.check import Storage, stored_as
 from mlx_steelkit.families.gemm.source.kernels import kernels
 from mlx_steelkit.families.gemm.source.variant import variant_of
+from mlx_steelkit.runtime.samples import Storage, stored_as
 from mlx_steelkit.tracer.lowering import MAX_ARRAYS
 from tests.support import reference
 from tests.support.harness import GPU, Target, f64, needs_gpu, on

@@ -11,8 +11,8 @@ from mlx_steelkit.codegen.includes import flatten
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.schedule import Schedule
 from mlx_steelkit.families.gemm import catalogue, planner, schedules
-from mlx_steelkit.families.gemm.launches import executor
 from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.runtime.binder import executor
 from tests.support.harness import M5, assert_product, f64, normal, on, sparse_ones, tf32_variable
 
 TILE = sk.Tile(32, 64, 64, 2, 2)

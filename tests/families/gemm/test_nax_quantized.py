@@ -13,8 +13,9 @@ from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Schedule
 from mlx_steelkit.families.gemm import catalogue, planner
-from mlx_steelkit.families.gemm.check import Storage, check, stored_as
 from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.runtime.check import check
+from mlx_steelkit.runtime.samples import Storage, stored_as
 from tests.support.formats import (
     MXFP4,
     MXFP8,

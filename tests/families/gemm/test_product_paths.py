@@ -11,9 +11,9 @@ import mlx_steelkit as sk
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Schedule, Tile
 from mlx_steelkit.families.gemm import planner, schedules, tile_rules
-from mlx_steelkit.families.gemm.check import check
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.source.variant import variant_of
+from mlx_steelkit.runtime.check import check
 from mlx_steelkit.runtime.plan import Plan
 from tests.support.formats import assert_equal, exact_weight, integers, stored
 from tests.support.harness import Target, on, sparse

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import mlx_steelkit as sk
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.gemm import planner
-from mlx_steelkit.families.gemm.check import Storage, stored_as
 from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.runtime.samples import Storage, stored_as
 from tests.support import reference
 from tests.support.formats import (
     EVERY_FORMAT,

@@ -10,7 +10,7 @@ import pytest
 
 import mlx_steelkit as sk
 from mlx_steelkit.core.quantized import Format
-from mlx_steelkit.families.gemm.check import Storage, stored_as
+from mlx_steelkit.runtime.samples import Storage, stored_as
 from tests.support import reference
 from tests.support.formats import (
     MXFP4,

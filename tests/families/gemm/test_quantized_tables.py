@@ -11,9 +11,9 @@ from mlx_steelkit.core.chips import local_chip, parse_chip
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Schedule
 from mlx_steelkit.families.gemm import compare, planner, samples, tables, tile_rules
-from mlx_steelkit.families.gemm.check import check
-from mlx_steelkit.families.gemm.launches import executor
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm
+from mlx_steelkit.runtime.binder import executor
+from mlx_steelkit.runtime.check import check
 from mlx_steelkit.runtime.plan import Plan
 from tests.support.formats import (
     EVERY_FORMAT,

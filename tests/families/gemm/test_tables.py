@@ -11,8 +11,8 @@ from mlx_steelkit.core.chips import local_chip, parse_chip
 from mlx_steelkit.core.schedule import Schedule
 from mlx_steelkit.families.gemm import planner, tables, tile_rules
 from mlx_steelkit.families.gemm.catalogue import dense_forms
-from mlx_steelkit.families.gemm.check import check
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking
+from mlx_steelkit.runtime.check import check
 from mlx_steelkit.runtime.plan import Plan
 from tests.support.harness import GPU, Target, assert_product, needs_gpu, normal, on
 

@@ -13,9 +13,10 @@ import mlx_steelkit as sk
 from mlx_steelkit.core.chips import local_chip, parse_chip
 from mlx_steelkit.core.schedule import Schedule, Tile
 from mlx_steelkit.families.gemm import catalogue, examples, planner
-from mlx_steelkit.families.gemm.check import Storage, check, stored_as
 from mlx_steelkit.families.gemm.problem import Gemm, Masking
+from mlx_steelkit.runtime.check import check
 from mlx_steelkit.runtime.plan import scheduled
+from mlx_steelkit.runtime.samples import Storage, stored_as
 from tests.support import reference
 from tests.support.harness import (
     GPU,
