@@ -23,6 +23,7 @@ class Launch:
 
     source: KernelSource
     threadgroups: tuple[int, int]
+    outputs: Mapping[str, Shape]  # in the kernel's order, by the names that they then go by
     views: Mapping[str, Sequence[Step]] = field(default_factory=dict)  # that make an input
 
 
@@ -30,7 +31,6 @@ class Launch:
 class Launches:
     operands: Sequence[str]
     launches: Sequence[Launch]
-    shapes: Mapping[str, Shape]  # of the outputs
     results: Callable[[Mapping[str, mx.array]], Any]  # from all of the arrays, by name
     constants: Mapping[str, mx.array] = field(default_factory=dict)
     # Steps on operands that keep their own results, and so stay out of a replayed graph.
@@ -40,7 +40,7 @@ class Launches:
 def bind(data: Launches, plan: Plan, run: sim.Run | None = None, poison: bool = False) -> Function:
     """`run` sends the kernels to the simulator. `poison` fills their outputs with NaN first."""
     launchers = [
-        configured(each.source, plan, data.shapes, each.threadgroups, run, poison)
+        configured(each.source, plan, each.outputs.values(), each.threadgroups, run, poison)
         for each in data.launches
     ]
 
@@ -52,7 +52,7 @@ def bind(data: Launches, plan: Plan, run: sim.Run | None = None, poison: bool = 
                 inputs.append(arrays[name])
                 for step in each.views.get(name, ()):
                     inputs[-1] = step(inputs[-1])
-            arrays.update(zip(each.source.outputs, launch(inputs=inputs), strict=True))
+            arrays.update(zip(each.outputs, launch(inputs=inputs), strict=False))
         return data.results(arrays)
 
     steps = [(data.operands.index(role), step) for role, step in data.memoized.items()]

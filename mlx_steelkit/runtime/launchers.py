@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -43,18 +43,18 @@ def has_one_tile(plan: Plan, most: int, launched: int) -> bool:
 def configured(
     source: KernelSource,
     plan: Plan,
-    shapes: Mapping[str, Shape],
+    shapes: Iterable[Shape],
     groups: tuple[int, int],
     run: sim.Run | None,
     poison: bool,
 ) -> Launcher:
-    """A launcher that lacks only `inputs=`. `shapes` are the outputs', by name."""
-    shapes = {**shapes, "maps": (math.prod(groups) * source.maps * _TENSOR_MAP_BYTES,)}
+    """A launcher that lacks only `inputs=`. `shapes` are the outputs', before any tensor maps."""
+    maps = [(math.prod(groups) * source.maps * _TENSOR_MAP_BYTES,)] if source.maps else []
     # The simulator poisons outputs itself, and would take this as a write to all of them.
     fills = poison and run is None and any("float" in x for x in source.outputs.values())
     return functools.partial(
         launcher(source, plan, run),
-        output_shapes=[shapes[name] for name in source.outputs],
+        output_shapes=[*shapes, *maps],
         output_dtypes=[dtype_named(dtype) for dtype in source.outputs.values()],
         grid=(groups[0] * source.threads, groups[1], 1),
         threadgroup=(source.threads, 1, 1),

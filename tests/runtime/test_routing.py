@@ -19,6 +19,7 @@ from mlx_steelkit.core.chips import local_chip
 from mlx_steelkit.families.gemm import trials
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.runtime import routing, timing, verdicts
+from mlx_steelkit.runtime.check import check
 from mlx_steelkit.runtime.plan import footprint
 from tests.support.harness import assert_product, needs_gpu, normal
 from tests.support.machines import (
@@ -59,7 +60,7 @@ def too_much_shared_memory():
 
 
 def spy_on_checks():
-    return mock.patch.object(routing, "check", wraps=routing.check)
+    return mock.patch.object(routing, "check", wraps=check)
 
 
 def layer_now():
@@ -317,6 +318,7 @@ import os, pathlib, sys
 from unittest import mock
 import test_routing as here, mlx_steelkit as sk
 from mlx_steelkit.runtime import verdicts
+from mlx_steelkit.runtime.check import check
 from tests.support import machines
 
 verdicts.folder = lambda: pathlib.Path(sys.argv[1])

@@ -29,18 +29,19 @@ def launches(plan: Plan[Attention]) -> Launches:
         views["mask"].insert(0, lambda x: mx.broadcast_to(x, operands["mask"].shape))
     tiles = problem.tiles(plan.tile.bm, plan.loop == "decode")
     grid = threadgroups(plan.chip, tiles, plan.parts, is_persistent=plan.layer == "hopper")
-    found = [Launch(sources[problem.goal == "queries"], grid, views)]
-    if plan.parts > 1:
-        found.append(Launch(sources[1], threadgroups(plan.chip, math.prod(rows)), views))
-
     shapes = {role: each.shape for role, each in problem.results().items()}
+    found = [Launch(sources[problem.goal == "queries"], grid, shapes, views)]
+    if plan.parts > 1:
+        partials = {"partials": (*rows, plan.parts, problem.value_dim + 4)}
+        combiner = Launch(sources[1], threadgroups(plan.chip, math.prod(rows)), shapes, views)
+        found = [Launch(sources[0], grid, partials, views), combiner]
+
     memoized: dict[str, Step] = {}
     if problem.blocks:
         memoized["blocks"] = functools.partial(lists.listed, layout=lists.Layout.of(plan))
     return Launches(
         operands=list(operands),
         launches=found,
-        shapes=shapes | {"partials": (*rows, plan.parts, problem.value_dim + 4)},
         results=lambda arrays: [
             arrays[role] if role == "statistics" else arrays[role].swapaxes(1, 2) for role in shapes
         ],
@@ -63,10 +64,10 @@ def recorder(plan: Plan[Attention], run: sim.Run | None = None, poison: bool = F
     views = _views(plan, {role: (*rows, width) for role, width in widths.items()})
     views["of_lse"].insert(0, lambda x: x[..., None])
     grid = threadgroups(plan.chip, rows[0] * rows[1] * ceil_div(problem.queries, RECORDED_ROWS))
+    outputs = {"recorded": problem.operands()["recorded"].shape}
     data = Launches(
         operands=list(widths),
-        launches=[Launch(kernels(variant_of(plan))[0], grid, views)],
-        shapes={"recorded": problem.operands()["recorded"].shape},
+        launches=[Launch(kernels(variant_of(plan))[0], grid, outputs, views)],
         results=lambda arrays: [arrays["recorded"]],
     )
     return bind(data, plan, run, poison)

@@ -27,24 +27,26 @@ def launches(plan: Plan[Gemm]) -> Launches:
     problem, variant = plan.problem, variant_of(plan)
     operands = problem.operands()
     shapes = {role: each.shape for role, each in (operands | problem.results()).items()}
-    grids = [threadgroups(plan.chip, launched_tiles(plan), plan.parts, variant.is_persistent)]
+    main = threadgroups(plan.chip, launched_tiles(plan), plan.parts, variant.is_persistent)
+    grids = {"result": main}  # by each launch's output
     if problem.sorting:
         shapes["table"] = (1 + 3 * problem.row_tiles(plan.tile.bm),)
-        grids.insert(0, (1, 1))
+        grids = {"table": (1, 1), "result": main}
     elif plan.parts > 1:
         batch = ((1,) * variant.axes + problem.batch)[len(problem.batch) :]
         shapes["partials"] = (plan.parts, *batch, problem.m, problem.n)
-        grids.append((ceil_div(problem.outputs, REDUCER_THREADS // variant.ways), 1))
+        reducers = ceil_div(problem.outputs, REDUCER_THREADS // variant.ways)
+        grids = {"partials": main, "result": (reducers, 1)}
 
-    def launch(source: KernelSource, grid: tuple[int, int]) -> Launch:
+    def launch(source: KernelSource, output: str) -> Launch:
         arrays = source.inputs.keys() - source.constants
-        return Launch(source, grid, {x: _steps(x, shapes[x], source, plan) for x in arrays})
+        views = {name: _steps(name, shapes[name], source, plan) for name in arrays}
+        return Launch(source, grids[output], {output: shapes[output]}, views)
 
     scales = struct.pack("ff", problem.alpha, problem.beta)
     return Launches(
         operands=list(operands),
         launches=list(map(launch, kernels(variant), grids)),
-        shapes=shapes,
         results=operator.itemgetter("result"),
         constants={"scales": _scales(scales)} if problem.scaled else {},
     )
