@@ -1,7 +1,7 @@
-// The hopper layer for attention's gradients, as kernels/attention_backward.h sets them out.
+// The hopper layer's backward loop. kernels/attention_backward.h defines the notation.
 //
-// Each of the producer's teams brings one kept array and one visited one. The consumers fall out
-// of step by themselves, and each weighs a block while the other multiplies.
+// Producer 0 loads the resident and streamed arrays 0, and producer 1 the arrays 1. The two
+// consumers drift out of step by themselves, so one computes P and dS while the other multiplies.
 #pragma once
 
 #include <steelkit/hopper/attn/loader.h>
@@ -11,99 +11,113 @@
 
 namespace steelkit::hopper {
 
-template <typename Wiring, int TeamWarps>
+template <typename Wiring, int WarpsPerProducer>
 struct BackwardLoop {
-  using Team = hopper::Team<TeamWarps>;
+  using Producer = ProducerWarps<WarpsPerProducer>;
   using Operands = typename Wiring::Operands;
   using Shape = typename Wiring::Shape;
   using T = typename Operands::Element;
+  using Coord = ThreadCoord<Shape>;
 
   STEELKIT_CONST bool kForKeys = Wiring::kForKeys;
   STEELKIT_CONST int kConsumerWarps = Shape::WM * Shape::WN;
-  STEELKIT_CONST int kThreads = kConsumerWarps * kLanes + 2 * Team::kThreads;
+  STEELKIT_CONST int kThreads = kConsumerWarps * kLanes + 2 * Producer::kThreads;
 
   template <int Which>
   STEELKIT_CONST int kDim = Which ? Operands::kValueDim : Operands::kDim;
   template <int Which>
-  STEELKIT_CONST int kShare = Seat<Shape>::share(kDim<Which>);
+  STEELKIT_CONST int kSliceWidth = Coord::slice_width(kDim<Which>);
 
   // Array 1's panels follow array 0's.
   template <int Which>
-  using Kept = Panels<Shape::BM, kDim<Which>>;
+  using Resident = SharedTile<Shape::BM, kDim<Which>>;
   template <int Which>
-  using Visited = Panels<Shape::BN, kDim<Which>, Shape::WN * kShare<Which>>;
+  using Streamed = SharedTile<Shape::BN, kDim<Which>, Shape::WN * kSliceWidth<Which>>;
 
-  STEELKIT_CONST int kKeptBytes = Kept<0>::kBytes + Kept<1>::kBytes;
-  STEELKIT_CONST int kVisitedBytes = Visited<0>::kBytes + Visited<1>::kBytes;
-  STEELKIT_CONST int kRecorded = kForKeys ? Shape::BN : 1; // a block's queries have statistics
-  STEELKIT_CONST int kStageBytes = kVisitedBytes + kRecorded * sizeof(attn::Statistics);
-  STEELKIT_CONST int kTiles = 2 * kKeptBytes + 3 * kStageBytes <= kBlockBytes ? 2 : 1;
-  STEELKIT_CONST int kStages = lesser(4, (kBlockBytes - kTiles * kKeptBytes) / kStageBytes);
+  STEELKIT_CONST int kResidentBytes = Resident<0>::kBytes + Resident<1>::kBytes;
+  STEELKIT_CONST int kStreamedBytes = Streamed<0>::kBytes + Streamed<1>::kBytes;
+  STEELKIT_CONST int kStats = kForKeys ? Shape::BN : 1; // a streamed query brings its RowStats
+  STEELKIT_CONST int kStageBytes = kStreamedBytes + kStats * sizeof(attn::RowStats);
+  STEELKIT_CONST int kResidentStages = 2 * kResidentBytes + 3 * kStageBytes <= kTileBytes ? 2 : 1;
+  STEELKIT_CONST int kStages =
+      lesser(4, (kTileBytes - kResidentStages * kResidentBytes) / kStageBytes);
 
-  static_assert(kShare<0> <= 256 && kShare<1> <= 256, "too many columns of sums: raise WN");
+  // Registers for each thread. Three warpgroups start with 168 each, and 40 + 2 x 232 is the same
+  // total. A consumer needs kSliceWidth / 2 for each gradient, and BN / 2 each for S and dP. The
+  // planner keeps those within 192, which leaves the rest for addresses and RowStats.
+  STEELKIT_CONST int kProducerRegisters = 40;
+  STEELKIT_CONST int kConsumerRegisters = 232;
+
+  static_assert(kSliceWidth<0> <= 256 && kSliceWidth<1> <= 256, "a slice is too wide: raise WN");
   static_assert(kStages >= 2, "two stages must fit in shared memory: lower BN");
 
   struct Storage {
-    char kept[kTiles][kKeptBytes];
-    char visited[kStages][kVisitedBytes];
+    char resident[kResidentStages][kResidentBytes];
+    char streamed[kStages][kStreamedBytes];
     TensorMap drafts[2][2];
-    attn::Statistics statistics[kStages][kRecorded];
-    typename Ring<kTiles>::Barriers of_kept;
-    typename Ring<kStages>::Barriers of_visited;
+    attn::RowStats row_stats[kStages][kStats];
+    typename Ring<kResidentStages>::Barriers resident_barriers;
+    typename Ring<kStages>::Barriers streamed_barriers;
   };
 
   // `maps` is device scratch of 4 x 128 bytes for each threadgroup.
   static STEELKIT_FUNC void run(const Wiring& wiring, Storage& storage, Worker worker, void* maps) {
     BackwardLoop loop = {
-        wiring, storage, {storage.kept, storage.of_kept}, {storage.visited, storage.of_visited}};
+        wiring, storage, {storage.resident, storage.resident_barriers},
+        {storage.streamed, storage.streamed_barriers}};
     if (worker.simdgroup == 0) {
-      loop.kept.init(worker.lane, 2 * Team::kWarps, kConsumerWarps);
-      loop.visited.init(worker.lane, 2 * Team::kWarps, kConsumerWarps * (kForKeys ? kLanes : 1));
+      loop.resident.init(worker.lane, 2 * Producer::kWarps, kConsumerWarps);
+      loop.streamed.init(
+          worker.lane, 2 * Producer::kWarps, kConsumerWarps * (kForKeys ? kLanes : 1));
     }
     __syncthreads();
 
     if (const int warp = worker.simdgroup - kConsumerWarps; warp >= 0) {
-      set_registers<kThreads, 40>();
+      set_registers<kThreads, kProducerRegisters>();
       TensorMap* own = static_cast<TensorMap*>(maps) + 4 * worker.group;
-      const Team team = {warp % Team::kWarps, worker.lane};
-      warp < Team::kWarps ? loop.bring<0>(worker, team, own, storage.drafts[0])
-                          : loop.bring<1>(worker, team, own + 2, storage.drafts[1]);
+      const Producer producer = {warp % Producer::kWarps, worker.lane};
+      warp < Producer::kWarps ? loop.load<0>(worker, producer, own, storage.drafts[0])
+                              : loop.load<1>(worker, producer, own + 2, storage.drafts[1]);
     } else {
-      set_registers<kThreads, 232>();
-      const Seat<Shape> seat = {worker.simdgroup, worker.lane};
-      for_own_tiles(wiring, worker, [&](attn::KeptRows tile) { loop.consume(tile, seat); });
+      set_registers<kThreads, kConsumerRegisters>();
+      const Coord coord = {worker.simdgroup, worker.lane};
+      for_own_tiles(wiring, worker, [&](attn::BackwardTile tile) { loop.consume(tile, coord); });
     }
   }
 
   const Wiring& wiring;
   Storage& storage;
-  Slots<kTiles, kKeptBytes> kept;
-  Slots<kStages, kVisitedBytes> visited;
+  Pipeline<kResidentStages, kResidentBytes> resident;
+  Pipeline<kStages, kStreamedBytes> streamed;
 
  private:
   using Scores = WarpgroupMMA<T, Shape::BN>;
 
   template <int Which>
-  STEELKIT_FUNC void bring(Worker worker, Team team, TensorMap* maps, TensorMap (&drafts)[2]) {
+  STEELKIT_FUNC void
+  load(Worker worker, Producer producer, TensorMap* maps, TensorMap (&drafts)[2]) {
     const attn::Heads<T> arrays[2] = {
         wiring.array(Which, kForKeys), wiring.array(Which, !kForKeys)};
-    const Feed<T, Kept<Which>, attn::Heads<T>, Team, 0> rows = {arrays[0], maps[0]};
-    const Feed<T, Visited<Which>, attn::Heads<T>, Team, 1> lines = {arrays[1], maps[1]};
-    rows.prepare(drafts, team);
-    lines.prepare(drafts, team);
+    const TileLoader<T, Resident<Which>, attn::Heads<T>, Producer, 0> rows = {arrays[0], maps[0]};
+    const TileLoader<T, Streamed<Which>, attn::Heads<T>, Producer, 1> cols = {arrays[1], maps[1]};
+    rows.prepare(drafts, producer);
+    cols.prepare(drafts, producer);
 
-    for_own_tiles(wiring, worker, [&](attn::KeptRows tile) {
-      kept.fill(team, [&](uint to, Barrier full) {
-        rows.load(wiring.kept(Which, tile), tile.first, to + Which * Kept<0>::kBytes, full, team);
+    for_own_tiles(wiring, worker, [&](attn::BackwardTile tile) {
+      resident.produce(producer, [&](uint to, Barrier full) {
+        rows.load(
+            wiring.resident(Which, tile), tile.first, to + Which * Resident<0>::kBytes, full,
+            producer);
       });
       for_blocks(tile, [&](int pass, attn::Block block) {
-        visited.fill(team, [&](uint to, Barrier full) {
-          to += Which * Visited<0>::kBytes;
-          lines.load(wiring.visited(Which, tile, pass), block.first, to, full, team);
+        streamed.produce(producer, [&](uint to, Barrier full) {
+          to += Which * Streamed<0>::kBytes;
+          cols.load(wiring.streamed(Which, tile, pass), block.first, to, full, producer);
           STEELKIT_ROLLED
-          for (int i = team.index(); kForKeys && Which && i < Shape::BN; i += Team::kThreads) {
-            const attn::Place at = wiring.place(tile, pass, 0, block.first + i);
-            storage.statistics[visited.stage][i] = wiring.statistics(at);
+          for (int i = producer.index(); kForKeys && Which && i < Shape::BN;
+               i += Producer::kThreads) {
+            const attn::Indices at = wiring.indices(tile, pass, 0, block.first + i);
+            storage.row_stats[streamed.stage][i] = wiring.row_stats(at);
           }
         });
       });
@@ -111,7 +125,7 @@ struct BackwardLoop {
   }
 
   template <typename Body>
-  STEELKIT_FUNC void for_blocks(attn::KeptRows tile, Body body) const {
+  STEELKIT_FUNC void for_blocks(attn::BackwardTile tile, Body body) const {
     STEELKIT_ROLLED
     for (int pass = 0; pass < wiring.passes(); ++pass) {
       const auto blocks = wiring.blocks(tile, pass);
@@ -122,89 +136,94 @@ struct BackwardLoop {
     }
   }
 
-  STEELKIT_FUNC void consume(attn::KeptRows tile, Seat<Shape> seat) {
-    WarpgroupMMA<T, kShare<0>> first;
-    WarpgroupMMA<T, kShare<1>> second;
-    attn::Statistics own[2] = {};
+  STEELKIT_FUNC void consume(attn::BackwardTile tile, Coord coord) {
+    WarpgroupMMA<T, kSliceWidth<0>> grad0; // dQ, or dK
+    WarpgroupMMA<T, kSliceWidth<1>> grad1; // dV
+    attn::RowStats own[2] = {};
     STEELKIT_UNROLL
     for (int half = 0; half < 2 && !kForKeys; ++half) {
-      own[half] = wiring.statistics(wiring.place(tile, 0, seat.row(half), 0));
+      own[half] = wiring.row_stats(wiring.indices(tile, 0, coord.row(half), 0));
     }
-    kept.wait_full();
+    resident.wait_full();
 
     for_blocks(tile, [&](int pass, attn::Block block) {
-      Scores scores = Scores::unset(), slopes = Scores::unset();
-      visited.wait_full();
-      issue_products<0>(scores, seat);
-      issue_products<1>(slopes, seat);
-      slopes.template wait<0>();
-      scores.pin();
+      // S = Q K^T,  dP = dO V^T
+      Scores s = Scores::unset(), dp = Scores::unset();
+      streamed.wait_full();
+      issue_scores<0>(s, coord);
+      issue_scores<1>(dp, coord);
+      dp.template wait<0>();
+      s.pin();
 
-      const auto place = [&](int i) {
-        return wiring.place(tile, pass, seat.row(half_of(i)), block.first + col_of(i, seat.lane));
+      // P = exp(S - lse),  dS = P * (dP - delta).  They overwrite S and dP.
+      Scores &p = s, &ds = dp;
+      const auto indices = [&](int i) {
+        return wiring.indices(
+            tile, pass, coord.row(half_of(i)), block.first + col_of(i, coord.lane));
       };
       STEELKIT_UNROLL
       for (int i = 0; i < Shape::BN / 2; ++i) {
-        const attn::Statistics row =
-            kForKeys ? storage.statistics[visited.stage][col_of(i, seat.lane)] : own[half_of(i)];
-        const attn::Weights weights = wiring.weigh(scores.sums[i], slopes.sums[i], place(i), row);
-        scores.sums[i] = weights.probability;
-        slopes.sums[i] = weights.slope;
+        const attn::RowStats row =
+            kForKeys ? storage.row_stats[streamed.stage][col_of(i, coord.lane)] : own[half_of(i)];
+        const auto grads = wiring.softmax_backward(s.sums[i], dp.sums[i], indices(i), row);
+        p.sums[i] = grads.p;
+        ds.sums[i] = grads.ds;
       }
-      if (!block.whole) {
+      if (!block.is_full) {
         STEELKIT_UNROLL
         for (int i = 0; i < Shape::BN / 2; ++i) {
-          const bool seen = wiring.sees(place(i), block.first + col_of(i, seat.lane));
-          scores.sums[i] = seen ? scores.sums[i] : 0;
-          slopes.sums[i] = seen ? slopes.sums[i] : 0;
+          const bool seen = wiring.sees(indices(i), block.first + col_of(i, coord.lane));
+          p.sums[i] = seen ? p.sums[i] : 0;
+          ds.sums[i] = seen ? ds.sums[i] : 0;
         }
       }
 
-      issue_sums<0>(first, slopes, seat);
+      // dQ += dS K, or else dK += dS^T Q and dV += P^T dO
+      issue_grad<0>(grad0, ds, coord);
       if constexpr (kForKeys) {
-        issue_sums<1>(second, scores, seat);
-        second.template wait<0>();
+        issue_grad<1>(grad1, p, coord);
+        grad1.template wait<0>();
       }
-      first.template wait<0>();
-      visited.give_back(kForKeys ? 0 : seat.lane); // each lane that read statistics releases them
+      grad0.template wait<0>();
+      // With kForKeys every lane has read RowStats from the stage, so every lane releases it.
+      streamed.consumer_release(kForKeys ? 0 : coord.lane);
     });
 
-    kept.give_back(seat.lane);
-    store<0>(first.sums, tile, seat);
+    resident.consumer_release(coord.lane);
+    store<0>(grad0.sums, tile, coord);
     if constexpr (kForKeys) {
-      store<1>(second.sums, tile, seat);
+      store<1>(grad1.sums, tile, coord);
     }
   }
 
   template <int Which>
-  STEELKIT_FUNC void issue_products(Scores& products, Seat<Shape> seat) const {
-    products.begin();
-    multiply_across<Kept<Which>, Visited<Which>>(
-        products, Kept<Which>::start(kept.block() + Which * Kept<0>::kBytes, seat.top()),
-        Visited<Which>::start(visited.block() + Which * Visited<0>::kBytes));
-    products.commit();
+  STEELKIT_FUNC void issue_scores(Scores& scores, Coord coord) const {
+    scores.begin();
+    mma_ss<Resident<Which>, Streamed<Which>>(
+        scores, Resident<Which>::start(resident.smem() + Which * Resident<0>::kBytes, coord.top()),
+        Streamed<Which>::start(streamed.smem() + Which * Streamed<0>::kBytes));
+    scores.commit();
   }
 
-  template <int Which, typename Sums>
-  STEELKIT_FUNC void issue_sums(Sums& sums, const Scores& weights, Seat<Shape> seat) const {
-    const uint block = visited.block() + Which * Visited<0>::kBytes;
-    PackedWeights<T, Shape::BN> packed;
-    packed.take(weights.sums);
-    sums.begin();
-    packed.template multiply_down<Visited<Which>>(
-        sums, Visited<Which>::start(block, 0, seat.left(kDim<Which>)));
-    sums.commit();
+  template <int Which, typename Gradient>
+  STEELKIT_FUNC void issue_grad(Gradient& grad, const Scores& p_or_ds, Coord coord) const {
+    const uint smem = streamed.smem() + Which * Streamed<0>::kBytes;
+    RegisterOperand<T, Shape::BN> packed;
+    packed.convert(p_or_ds.sums);
+    grad.begin();
+    packed.template mma_rs<Streamed<Which>>(
+        grad, Streamed<Which>::start(smem, 0, coord.left(kDim<Which>)));
+    grad.commit();
   }
 
   template <int Which, int Count>
-  STEELKIT_FUNC void
-  store(const float (&sums)[Count], attn::KeptRows tile, Seat<Shape> seat) const {
-    const int left = seat.left(kDim<Which>);
+  STEELKIT_FUNC void store(const float (&grad)[Count], attn::BackwardTile tile, Coord coord) const {
+    const int left = coord.left(kDim<Which>);
     STEELKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int cols = seat.row(half) < tile.count ? kDim<Which> - left : 0;
-      T* to = wiring.destination(Which, tile, seat.row(half)) + left;
-      store_row(to, sums, half, 1, cols, seat.lane);
+      const int cols = coord.row(half) < tile.count ? kDim<Which> - left : 0;
+      T* to = wiring.destination(Which, tile, coord.row(half)) + left;
+      store_row(to, grad, half, 1, cols, coord.lane);
     }
   }
 };

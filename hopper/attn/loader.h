@@ -1,12 +1,12 @@
-// The producer's side of attention. Its warps make two teams, and each team fills
-// blocks of its own arrays: by TMA where the strides allow, and otherwise with its own hands.
+// The producers' side of attention. There are two producers, each a few warps, and each loads the
+// tiles of its own arrays: by TMA where the strides allow, and otherwise with ordinary copies.
 //
-// Bounds: nothing outside a matrix is read. A dense block is zeros past the matrix's last line, and
+// Bounds: nothing outside a matrix is read. A dense tile is zeros past the matrix's last row, and
 // in its columns up to the next multiple of 16.
 #pragma once
 
 #include <steelkit/attn/operands.h>
-#include <steelkit/hopper/attn/panels.h>
+#include <steelkit/hopper/attn/shared_tile.h>
 #include <steelkit/hopper/quant/lines.h>
 #include <steelkit/hopper/quant/pairs.h>
 #include <steelkit/hopper/tma.h>
@@ -20,19 +20,20 @@ STEELKIT_FUNC void store_shared(uint address, const uint (&words)[4]) {
                : "memory");
 }
 
+// One thread's view of its producer.
 template <int Warps>
-struct Team {
+struct ProducerWarps {
   STEELKIT_CONST int kWarps = Warps;
   STEELKIT_CONST int kThreads = kWarps * kLanes;
 
-  int member;
+  int warp;
   int lane;
-  bool copied = false; // since the last hand-over
+  bool copied = false; // whether it has written shared memory without TMA since the last commit
 
-  STEELKIT_FUNC uint index() const { return member * kLanes + lane; }
+  STEELKIT_FUNC uint index() const { return warp * kLanes + lane; }
 
-  // Each warp arrives once on a stage's barrier.
-  STEELKIT_FUNC void hand_over(Barrier full) {
+  // Tells the consumers that a stage is loaded. Each warp arrives once on the stage's barrier.
+  STEELKIT_FUNC void commit(Barrier full) {
     if (copied) {
       wait_for_copies();
       fence_async_proxy();
@@ -44,25 +45,25 @@ struct Team {
     copied = false;
   }
 
-  // Fills a block's first `lines`. source(line) is a view from that line on: empty for zeros.
-  template <typename Block, typename Source>
-  STEELKIT_FUNC void copy(uint block, int lines, Source source) {
-    constexpr uint kPieces = rounded_up(Block::kDim, 16) / 8;
+  // Fills a tile's first `rows`. source(row) is a view from that row on, or is empty for zeros.
+  template <typename Tile, typename Source>
+  STEELKIT_FUNC void copy(uint smem, int rows, Source source) {
+    constexpr uint kVectors = rounded_up(Tile::kDim, 16) / 8;
     STEELKIT_ROLLED
-    for (uint i = index(); i < lines * kPieces; i += kThreads) {
-      const int col = i % kPieces * 8;
-      const auto piece = source(i / kPieces).from(0, col);
-      const uint to = Block::address(block, i / kPieces, col);
-      const bool exists = piece.rows > 0 && col < Block::kDim;
-      if (exists && piece.col_stride == 1 && reinterpret_cast<ulong>(piece.data) % 16 == 0) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(piece.data)
+    for (uint i = index(); i < rows * kVectors; i += kThreads) {
+      const int col = i % kVectors * 8;
+      const auto vector = source(i / kVectors).from(0, col);
+      const uint to = Tile::address(smem, i / kVectors, col);
+      const bool exists = vector.rows > 0 && col < Tile::kDim;
+      if (exists && vector.col_stride == 1 && reinterpret_cast<ulong>(vector.data) % 16 == 0) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(vector.data)
                      : "memory");
         continue;
       }
       uint words[4] = {};
-      const auto* from = reinterpret_cast<const ushort*>(piece.data);
+      const auto* from = reinterpret_cast<const ushort*>(vector.data);
       STEELKIT_UNROLL
-      for (int j = 0; j < 8 && exists; ++j, from += piece.col_stride) {
+      for (int j = 0; j < 8 && exists; ++j, from += vector.col_stride) {
         words[j / 2] |= uint(__ldg(from)) << j % 2 * 16;
         asm volatile("" : "+l"(from)); // one pointer, not a table of eight offsets
       }
@@ -72,28 +73,29 @@ struct Team {
   }
 };
 
-// One array's way into blocks. The team's warp `Owner` builds its map, and issues its TMA loads.
-template <typename T, typename Block, typename Array, typename Team, int Owner>
-struct Feed {
+// Loads tiles of one array. The producer's warp `Owner` builds its tensor map, and issues its TMAs.
+template <typename T, typename Tile, typename Array, typename Producer, int Owner>
+struct TileLoader {
   const Array& array;
   TensorMap& map;
 
-  STEELKIT_FUNC void prepare(TensorMap (&drafts)[2], const Team& team) const {
-    if (team.member == Owner && TensorMap::can_describe(array.first)) {
-      map.publish<Block>(array.first, drafts[Owner], team.lane);
+  STEELKIT_FUNC void prepare(TensorMap (&drafts)[2], const Producer& producer) const {
+    if (producer.warp == Owner && TensorMap::can_describe(array.first)) {
+      map.publish<Tile>(array.first, drafts[Owner], producer.lane);
     }
   }
 
-  STEELKIT_FUNC void load(View<T> matrix, int first, uint block, Barrier full, Team& team) const {
+  STEELKIT_FUNC void
+  load(View<T> matrix, int first, uint smem, Barrier full, Producer& producer) const {
     const int shift = TensorMap::shift_for(2 * (matrix.data - array.first.data));
     if (shift < 0 || !TensorMap::can_describe(array.first)) {
-      team.template copy<Block>(
-          block, Block::kLines, [&](int line) { return matrix.from(first + line, 0); });
-    } else if (team.index() == Owner * kLanes) {
-      full.expect(Block::kCount * Block::kPanelBytes);
+      producer.template copy<Tile>(
+          smem, Tile::kLines, [&](int row) { return matrix.from(first + row, 0); });
+    } else if (producer.index() == Owner * kLanes) {
+      full.expect(Tile::kCount * Tile::kPanelBytes);
       STEELKIT_UNROLL
-      for (int i = 0; i < Block::kCount; ++i) {
-        map.load(block + i * Block::kPanelBytes, first, i * Block::kWidth, shift, full);
+      for (int i = 0; i < Tile::kCount; ++i) {
+        map.load(smem + i * Tile::kPanelBytes, first, i * Tile::kWidth, shift, full);
       }
     }
   }
@@ -104,24 +106,24 @@ constexpr bool kIsQuantized = false;
 template <typename Format>
 constexpr bool kIsQuantized<QuantizedTensor<Format, 2, true>> = true;
 
-// A quantized cache is decoded on its way in. Its last line stands in for those past it, which have
-// no weight.
-template <typename T, typename Block, typename Format, typename Team, int Owner>
-struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Team, Owner> {
+// A quantized cache is dequantized on its way in. Rows past the last repeat it, and the consumer
+// masks them.
+template <typename T, typename Tile, typename Format, typename Producer, int Owner>
+struct TileLoader<T, Tile, QuantizedTensor<Format, 2, true>, Producer, Owner> {
   const QuantizedTensor<Format, 2, true>& array;
   TensorMap& map;
 
-  STEELKIT_FUNC void prepare(TensorMap (&)[2], const Team&) const {}
+  STEELKIT_FUNC void prepare(TensorMap (&)[2], const Producer&) const {}
 
   STEELKIT_FUNC void
-  load(QuantizedView<Format> matrix, int first, uint block, Barrier, Team& team) const {
+  load(QuantizedView<Format> matrix, int first, uint smem, Barrier, Producer& producer) const {
     if (matrix.words.has_aligned_rows(4 * kVector)) {
       matrix.words.col_stride = 1; // now a constant
-      bring<kVector, kBurst>(matrix.from(first, 0), block, team.index());
+      dequantize_tile<kVector, kUnroll>(matrix.from(first, 0), smem, producer.index());
     } else {
-      bring<1, 1>(matrix.from(first, 0), block, team.index());
+      dequantize_tile<1, 1>(matrix.from(first, 0), smem, producer.index());
     }
-    team.copied = true;
+    producer.copied = true;
   }
 
  private:
@@ -129,11 +131,11 @@ struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Team, Owner> {
   STEELKIT_CONST int kRun = lesser(32, Format::kGroup);
   STEELKIT_CONST int kWords = kRun * kBits / 32;
   STEELKIT_CONST int kVector = lesser(4, kWords & -kWords);
-  STEELKIT_CONST int kRunsPerLine = Block::kDim / kRun;
-  STEELKIT_CONST int kAcross = power_of_two_from(kRunsPerLine);
-  STEELKIT_CONST int kDown = Team::kThreads / kAcross;
-  STEELKIT_CONST int kBurst =
-      lesser(ceil_div(Block::kLines, kDown), kWords > 4 || Team::kWarps > 2 ? 2 : 4);
+  STEELKIT_CONST int kRunsPerRow = Tile::kDim / kRun;
+  STEELKIT_CONST int kAcross = power_of_two_from(kRunsPerRow);
+  STEELKIT_CONST int kDown = Producer::kThreads / kAcross;
+  STEELKIT_CONST int kUnroll =
+      lesser(ceil_div(Tile::kLines, kDown), kWords > 4 || Producer::kWarps > 2 ? 2 : 4);
 
   struct Packed {
     uint words[kWords + 1];
@@ -141,42 +143,43 @@ struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Team, Owner> {
     typename Format::Scale bias;
   };
 
-  // A thread has the same run of every kDown-th line. No branch parts a burst's loads.
-  template <int Vector, int Burst>
-  static STEELKIT_FUNC void bring(QuantizedView<Format> lines, uint block, uint index) {
+  // A thread takes the same columns of every kDown-th row. It loads `Unroll` rows with no branch
+  // between them, so that those loads are in flight together.
+  template <int Vector, int Unroll>
+  static STEELKIT_FUNC void dequantize_tile(QuantizedView<Format> rows, uint smem, uint index) {
     const int col = index % kAcross * kRun;
-    const int last = lines.words.rows - 1;
-    lines = {
-        lines.words.from(0, index % kAcross * kWords), lines.scales.from(0, col / Format::kGroup),
-        lines.biases.from(0, col / Format::kGroup)};
-    const int height = col < Block::kDim ? Block::kLines : 0;
+    const int last = rows.words.rows - 1;
+    rows = {
+        rows.words.from(0, index % kAcross * kWords), rows.scales.from(0, col / Format::kGroup),
+        rows.biases.from(0, col / Format::kGroup)};
+    const int height = col < Tile::kDim ? Tile::kLines : 0;
     STEELKIT_ROLLED
-    for (int top = index / kAcross; top < height; top += Burst * kDown) {
-      Packed runs[Burst] = {};
+    for (int top = index / kAcross; top < height; top += Unroll * kDown) {
+      Packed runs[Unroll] = {};
       STEELKIT_UNROLL
-      for (int i = 0; i < Burst; ++i) {
-        const uint line = lesser(top + i * kDown, last);
+      for (int i = 0; i < Unroll; ++i) {
+        const uint row = lesser(top + i * kDown, last);
         STEELKIT_UNROLL
         for (int word = 0; word < kWords; word += Vector) {
-          const Run<uint, Vector> run = lines.words.template run<Vector>(line, word);
+          const Run<uint, Vector> run = rows.words.template run<Vector>(row, word);
           memcpy(&runs[i].words[word], &run, sizeof(run));
         }
-        runs[i].scale = *lines.scales.at(line, 0);
-        runs[i].bias = *lines.biases.at(line, 0);
+        runs[i].scale = *rows.scales.at(row, 0);
+        runs[i].bias = *rows.biases.at(row, 0);
       }
-      // Too few threads load for their latency to hide, so the next block's bytes come to L2 now.
-      // As a loop, this also keeps the assembler from sinking each load to its use.
-      const int end = lesser(Block::kLines + top + Burst * kDown, last + 1);
+      // Too few threads load to hide the latency, so this prefetches the next block into L2.
+      // Being a loop, it also stops ptxas from sinking each load above down to its use.
+      const int end = lesser(Tile::kLines + top + Unroll * kDown, last + 1);
       STEELKIT_ROLLED
-      for (int line = Block::kLines + top + col / kRun * kDown; line < end;
-           line += kRunsPerLine * kDown) {
-        prefetch(lines.words.at(line, 0));
-        prefetch(lines.scales.at(line, 0));
-        prefetch(lines.biases.at(line, 0));
+      for (int row = Tile::kLines + top + col / kRun * kDown; row < end;
+           row += kRunsPerRow * kDown) {
+        prefetch(rows.words.at(row, 0));
+        prefetch(rows.scales.at(row, 0));
+        prefetch(rows.biases.at(row, 0));
       }
       STEELKIT_UNROLL
-      for (int i = 0; i < Burst; ++i) {
-        decode(runs[i], block, top + i * kDown, col);
+      for (int i = 0; i < Unroll; ++i) {
+        dequantize(runs[i], smem, top + i * kDown, col);
       }
     }
   }
@@ -185,18 +188,18 @@ struct Feed<T, Block, QuantizedTensor<Format, 2, true>, Team, Owner> {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
   }
 
-  static STEELKIT_FUNC void decode(const Packed& packed, uint block, int line, int col) {
+  static STEELKIT_FUNC void dequantize(const Packed& packed, uint smem, int row, int col) {
     const PairDecoder<T, Format> decoder(packed.scale, packed.bias);
     STEELKIT_UNROLL
-    for (int piece = 0; piece < kRun; piece += 8) {
+    for (int offset = 0; offset < kRun; offset += 8) {
       uint pairs[4];
       STEELKIT_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const int bit = (piece + 2 * i) * kBits;
+        const int bit = (offset + 2 * i) * kBits;
         const uint codes = __funnelshift_r(packed.words[bit / 32], packed.words[bit / 32 + 1], bit);
         pairs[i] = decoder(codes & ((1 << 2 * kBits) - 1));
       }
-      store_shared(Block::address(block, line, col + piece), pairs);
+      store_shared(Tile::address(smem, row, col + offset), pairs);
     }
   }
 };

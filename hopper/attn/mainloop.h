@@ -1,78 +1,81 @@
-// The hopper layer for attention: two teams of producers, and a consumer for each 64 rows.
+// The hopper layer's forward loop, which is warp-specialized like FlashAttention-3's. One producer
+// loads Q and K, another loads V, and each consumer warpgroup computes 64 rows. attn/softmax.h
+// defines the notation.
 //
-// A consumer issues a block's scores together with the previous block's sums, and takes the softmax
-// of the one while the other runs. Decoding is the same loop: memory sets its time, so a tile of
+// A consumer issues Q K^T for block j together with P V for block j - 1, and takes block j's
+// softmax step while P V runs. Decoding uses the same loop: it is bound by memory, so a tile of
 // mostly empty rows costs nothing.
 #pragma once
 
 #include <steelkit/hopper/attn/loader.h>
+#include <steelkit/hopper/attn/masked_values.h>
 #include <steelkit/hopper/attn/mma.h>
 #include <steelkit/hopper/attn/schedule.h>
-#include <steelkit/hopper/attn/unseen.h>
 #include <steelkit/kernels/attention.h>
 
 namespace steelkit::hopper {
 
-// Decoding a quantized cache is mostly the producer's work, and gets a larger `TeamWarps`.
-template <typename Wiring, int TeamWarps>
+// With a quantized cache, decoding is mostly the producers' work, so they get more warps.
+template <typename Wiring, int WarpsPerProducer>
 struct AttentionLoop {
-  using Team = hopper::Team<TeamWarps>;
+  using Producer = ProducerWarps<WarpsPerProducer>;
   using Operands = typename Wiring::Operands;
   using Shape = typename Wiring::Shape;
   using T = typename Operands::Element;
+  using Coord = ThreadCoord<Shape>;
 
   STEELKIT_CONST int kConsumerWarps = Shape::WM * Shape::WN;
-  STEELKIT_CONST int kThreads = kConsumerWarps * kLanes + 2 * Team::kThreads;
+  STEELKIT_CONST int kThreads = kConsumerWarps * kLanes + 2 * Producer::kThreads;
   STEELKIT_CONST int kValueDim = Operands::kValueDim;
-  STEELKIT_CONST int kShare = Seat<Shape>::share(kValueDim);
+  STEELKIT_CONST int kSliceWidth = Coord::slice_width(kValueDim);
   STEELKIT_CONST bool kHasExtra = Operands::kExtraDim > 0;
 
   // The extra dims' panels follow Q's and K's.
-  using Q = Panels<Shape::BM, Operands::kDim>;
-  using K = Panels<Shape::BN, Operands::kDim>;
-  using V = Panels<Shape::BN, kValueDim, Shape::WN * kShare>;
-  using ExtraQ = Panels<Shape::BM, Operands::kExtraDim>;
-  using ExtraK = Panels<Shape::BN, Operands::kExtraDim>;
+  using Q = SharedTile<Shape::BM, Operands::kDim>;
+  using K = SharedTile<Shape::BN, Operands::kDim>;
+  using V = SharedTile<Shape::BN, kValueDim, Shape::WN * kSliceWidth>;
+  using ExtraQ = SharedTile<Shape::BM, Operands::kExtraDim>;
+  using ExtraK = SharedTile<Shape::BN, Operands::kExtraDim>;
 
   STEELKIT_CONST int kQueryBytes = Q::kBytes + ExtraQ::kBytes;
   STEELKIT_CONST int kKeyBytes = K::kBytes + ExtraK::kBytes;
   STEELKIT_CONST int kStageBytes = kKeyBytes + V::kBytes;
-  STEELKIT_CONST int kTiles = 2 * (kQueryBytes + kStageBytes) <= kBlockBytes ? 2 : 1;
-  STEELKIT_CONST int kStages = lesser(4, (kBlockBytes - kTiles * kQueryBytes) / kStageBytes);
+  STEELKIT_CONST int kQStages = 2 * (kQueryBytes + kStageBytes) <= kTileBytes ? 2 : 1;
+  STEELKIT_CONST int kStages = lesser(4, (kTileBytes - kQStages * kQueryBytes) / kStageBytes);
 
-  static_assert(kShare <= 256, "a warpgroup holds at most 256 columns of sums: raise WN");
+  static_assert(kSliceWidth <= 256, "a warpgroup holds at most 256 columns of O: raise WN");
   static_assert(kStages >= 2, "two stages must fit in shared memory: lower BN");
 
-  using Unseen = UnseenLines<V, kConsumerWarps>;
+  using Masked = MaskedValues<V, kConsumerWarps>;
 
   struct Storage {
-    char q[kTiles][kQueryBytes];
+    char q[kQStages][kQueryBytes];
     char k[kStages][kKeyBytes];
     char v[kStages][V::kBytes];
     TensorMap drafts[2][2];
-    typename Ring<kTiles>::Barriers of_q;
-    typename Ring<kStages>::Barriers of_k, of_v;
-    Unseen unseen;
+    typename Ring<kQStages>::Barriers q_barriers;
+    typename Ring<kStages>::Barriers k_barriers, v_barriers;
+    Masked masked;
   };
 
   // `maps` is device scratch of 5 x 128 bytes for each threadgroup.
   static STEELKIT_FUNC void run(const Wiring& wiring, Storage& storage, Worker worker, void* maps) {
     AttentionLoop loop = {
-        wiring, {storage.q, storage.of_q}, {storage.k, storage.of_k}, {storage.v, storage.of_v},
-        storage.unseen};
+        wiring, {storage.q, storage.q_barriers}, {storage.k, storage.k_barriers},
+        {storage.v, storage.v_barriers}, storage.masked};
     if (worker.simdgroup == 0) {
-      loop.queries.init(worker.lane, Team::kWarps, kConsumerWarps);
-      loop.keys.init(worker.lane, Team::kWarps, kConsumerWarps);
-      loop.values.init(worker.lane, Team::kWarps, kConsumerWarps);
+      loop.queries.init(worker.lane, Producer::kWarps, kConsumerWarps);
+      loop.keys.init(worker.lane, Producer::kWarps, kConsumerWarps);
+      loop.values.init(worker.lane, Producer::kWarps, kConsumerWarps);
     }
     __syncthreads();
 
     if (const int warp = worker.simdgroup - kConsumerWarps; warp >= 0) {
       set_registers<kThreads, kProducerRegisters>();
       TensorMap* own = static_cast<TensorMap*>(maps) + 5 * worker.group;
-      const Team team = {warp % Team::kWarps, worker.lane};
-      warp < Team::kWarps ? loop.bring_keys(worker, team, own, storage.drafts[0])
-                          : loop.bring_values(worker, team, own[4], storage.drafts[1]);
+      const Producer producer = {warp % Producer::kWarps, worker.lane};
+      warp < Producer::kWarps ? loop.load_qk(worker, producer, own, storage.drafts[0])
+                              : loop.load_v(worker, producer, own[4], storage.drafts[1]);
     } else {
       set_registers<kThreads, kConsumerRegisters>();
       loop.consume(worker);
@@ -80,67 +83,83 @@ struct AttentionLoop {
   }
 
   const Wiring& wiring;
-  Slots<kTiles, kQueryBytes> queries;
-  Slots<kStages, kKeyBytes> keys;
-  Slots<kStages, V::kBytes> values;
-  Unseen& unseen;
+  Pipeline<kQStages, kQueryBytes> queries;
+  Pipeline<kStages, kKeyBytes> keys;
+  Pipeline<kStages, V::kBytes> values;
+  Masked& masked;
 
  private:
-  STEELKIT_CONST bool kDecodes =
+  STEELKIT_CONST bool kDequantizes =
       kIsQuantized<typename Operands::Keys> || kIsQuantized<typename Operands::Values>;
-  STEELKIT_CONST int kProducerRegisters = TeamWarps > 2 ? 512 / TeamWarps : kDecodes ? 88 : 40;
+
+  // Registers for each thread. The warpgroups start with equal shares of the multiprocessor's 64 K,
+  // rounded down to a multiple of 8. Then the producers give up what they can, and the consumers
+  // take it. The total over the warpgroups must not grow:
+  //
+  //   producers' work    WarpsPerProducer    at the start    producers + consumers
+  //   TMA or copies      2                   3 x 168         1 x 40  + 2 x 232
+  //   dequantizing       2                   3 x 168         1 x 88  + 2 x 208
+  //   dequantizing       4                   3 x 168         2 x 128 + 1 x 232
+  //   dequantizing       8                   5 x 96          4 x 64  + 1 x 224
+  //
+  // With only two warpgroups every thread may have 255, and set_registers() does nothing.
+  // A consumer needs kSliceWidth / 2 for O, BN / 2 for S and BN / 4 for P. The planner keeps those
+  // within 192, which leaves the rest for addresses and the softmax.
+  STEELKIT_CONST int kProducerRegisters =
+      WarpsPerProducer > 2 ? 512 / WarpsPerProducer : kDequantizes ? 88 : 40;
   STEELKIT_CONST int kConsumerRegisters =
-      TeamWarps == 8 ? 224 : kProducerRegisters == 88 ? 208 : 232;
+      WarpsPerProducer == 8 ? 224 : kProducerRegisters == 88 ? 208 : 232;
 
   using Scores = WarpgroupMMA<T, Shape::BN>;
-  using Sums = WarpgroupMMA<T, kShare>;
-  using Weights = PackedWeights<T, Shape::BN>;
+  using Output = WarpgroupMMA<T, kSliceWidth>;
+  using Probabilities = RegisterOperand<T, Shape::BN>;
 
   struct Row {
-    attn::Place place;
+    attn::Indices at;
     attn::Softmax softmax;
-    float decay;
+    float rescale;
   };
 
-  struct Job {
-    attn::Rows tile;
+  struct WorkTile {
+    attn::ForwardTile tile;
     decltype(wiring.blocks(tile)) blocks;
-    attn::Block opening;
+    attn::Block first_block;
   };
 
-  STEELKIT_FUNC void bring_keys(Worker worker, Team team, TensorMap* maps, TensorMap (&drafts)[2]) {
+  STEELKIT_FUNC void
+  load_qk(Worker worker, Producer producer, TensorMap* maps, TensorMap (&drafts)[2]) {
     const Operands& in = wiring.in;
-    const Feed<T, K, typename Operands::Keys, Team, 0> k = {in.k, maps[0]};
-    const Feed<T, Q, attn::Heads<T>, Team, 1> q = {in.q, maps[1]};
-    const Feed<T, ExtraK, attn::Heads<T>, Team, 1> k_extra = {in.k_extra, maps[2]};
-    const Feed<T, ExtraQ, attn::Heads<T>, Team, 0> q_extra = {in.q_extra, maps[3]};
-    k.prepare(drafts, team);
+    const TileLoader<T, K, typename Operands::Keys, Producer, 0> k = {in.k, maps[0]};
+    const TileLoader<T, Q, attn::Heads<T>, Producer, 1> q = {in.q, maps[1]};
+    const TileLoader<T, ExtraK, attn::Heads<T>, Producer, 1> k_extra = {in.k_extra, maps[2]};
+    const TileLoader<T, ExtraQ, attn::Heads<T>, Producer, 0> q_extra = {in.q_extra, maps[3]};
+    k.prepare(drafts, producer);
     if constexpr (!Wiring::kGrouped) {
-      q.prepare(drafts, team);
+      q.prepare(drafts, producer);
     }
     if constexpr (kHasExtra) {
-      k_extra.prepare(drafts, team);
-      q_extra.prepare(drafts, team);
+      k_extra.prepare(drafts, producer);
+      q_extra.prepare(drafts, producer);
     }
 
-    for_own_tiles(wiring, worker, [&](attn::Rows tile) {
+    for_own_tiles(wiring, worker, [&](attn::ForwardTile tile) {
       const auto blocks = wiring.blocks(tile);
       STEELKIT_ROLLED
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const int first = blocks.at(j).first;
-        keys.fill(team, [&](uint block, Barrier full) {
-          k.load(attn::head_of(in.k, tile.batch, tile.kv_head), first, block, full, team);
+        keys.produce(producer, [&](uint smem, Barrier full) {
+          k.load(attn::head_of(in.k, tile.batch, tile.kv_head), first, smem, full, producer);
           if constexpr (kHasExtra) {
             const View<T> matrix = attn::head_of(in.k_extra, tile.batch, tile.kv_head);
-            k_extra.load(matrix, first, block + K::kBytes, full, team);
+            k_extra.load(matrix, first, smem + K::kBytes, full, producer);
           }
         });
-        // After the first keys, whose stage is free sooner.
+        // Q is loaded after the first block of K, whose stage is released sooner.
         if (j == blocks.begin) {
-          queries.fill(team, [&](uint block, Barrier full) {
-            load_rows<Q>(q, tile, block, full, team);
+          queries.produce(producer, [&](uint smem, Barrier full) {
+            load_q<Q>(q, tile, smem, full, producer);
             if constexpr (kHasExtra) {
-              load_rows<ExtraQ>(q_extra, tile, block + Q::kBytes, full, team);
+              load_q<ExtraQ>(q_extra, tile, smem + Q::kBytes, full, producer);
             }
           });
         }
@@ -148,199 +167,218 @@ struct AttentionLoop {
     });
   }
 
-  // What a grouped tile's other rows hold reaches only sums that are never stored.
-  template <typename Block, typename Source>
-  STEELKIT_FUNC void
-  load_rows(const Source& feed, attn::Rows tile, uint block, Barrier full, Team& team) const {
+  // A grouped tile's rows past its count are left as they are, since their results are not stored.
+  template <typename Tile, typename Loader>
+  STEELKIT_FUNC void load_q(
+      const Loader& q, attn::ForwardTile tile, uint smem, Barrier full, Producer& producer) const {
     if constexpr (Wiring::kGrouped) {
-      team.template copy<Block>(block, tile.count, [&](int row) {
-        const attn::Place at = wiring.place(tile, row);
-        return attn::head_of(feed.array, at.batch, at.head).from(at.query, 0);
+      producer.template copy<Tile>(smem, tile.count, [&](int row) {
+        const attn::Indices at = wiring.indices(tile, row);
+        return attn::head_of(q.array, at.batch, at.head).from(at.query, 0);
       });
     } else {
-      feed.load(attn::head_of(feed.array, tile.batch, tile.head), tile.first, block, full, team);
+      q.load(attn::head_of(q.array, tile.batch, tile.head), tile.first, smem, full, producer);
     }
   }
 
   STEELKIT_FUNC void
-  bring_values(Worker worker, Team team, TensorMap& map, TensorMap (&drafts)[2]) {
-    const Feed<T, V, typename Operands::Values, Team, 0> v = {wiring.in.v, map};
-    v.prepare(drafts, team);
-    for_own_tiles(wiring, worker, [&](attn::Rows tile) {
+  load_v(Worker worker, Producer producer, TensorMap& map, TensorMap (&drafts)[2]) {
+    const TileLoader<T, V, typename Operands::Values, Producer, 0> v = {wiring.in.v, map};
+    v.prepare(drafts, producer);
+    for_own_tiles(wiring, worker, [&](attn::ForwardTile tile) {
       const auto blocks = wiring.blocks(tile);
       STEELKIT_ROLLED
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const int first = blocks.at(j).first;
-        values.fill(team, [&](uint block, Barrier full) {
-          v.load(attn::head_of(v.array, tile.batch, tile.kv_head), first, block, full, team);
+        values.produce(producer, [&](uint smem, Barrier full) {
+          v.load(attn::head_of(v.array, tile.batch, tile.kv_head), first, smem, full, producer);
         });
       }
     });
   }
 
   STEELKIT_FUNC void consume(Worker worker) {
-    const Seat<Shape> seat = {worker.simdgroup, worker.lane};
-    Job next = job_of(worker.group);
+    const Coord coord = {worker.simdgroup, worker.lane};
+    WorkTile next = work_tile(worker.group);
     STEELKIT_ROLLED
-    for (Turn turn = {0, worker.group}; turn.index() < wiring.count();) {
-      const Job job = next;
-      Row rows[2] = {{wiring.place(job.tile, seat.row(0))}, {wiring.place(job.tile, seat.row(1))}};
-      Sums sums;
-      turn = turn.next(worker);
-      if (job.blocks.begin < job.blocks.end) {
-        attend(job, rows, sums, seat);
-        // Finding a job takes divisions, and perhaps loads. Here the last wgmmas hide them.
-        next = job_of(turn.index());
-        sums.template wait<0>();
-        values.give_back(seat.lane);
+    for (TileScheduler scheduler = {0, worker.group}; scheduler.index() < wiring.count();) {
+      const WorkTile work = next;
+      Row rows[2] = {
+          {wiring.indices(work.tile, coord.row(0))}, {wiring.indices(work.tile, coord.row(1))}};
+      Output o;
+      scheduler = scheduler.next(worker);
+      if (work.blocks.begin < work.blocks.end) {
+        mainloop(work, rows, o, coord);
+        // Finding the next tile takes divisions, and perhaps loads. The last P V hides them.
+        next = work_tile(scheduler.index());
+        o.template wait<0>();
+        values.consumer_release(coord.lane);
       } else {
-        next = job_of(turn.index());
+        next = work_tile(scheduler.index());
       }
-      store(job.tile, rows, sums, seat);
+      store(work.tile, rows, o, coord);
     }
   }
 
-  // Past the last tile, it repeats that one.
-  STEELKIT_FUNC Job job_of(int index) const {
-    asm volatile("" : "+r"(index)); // this and the next keep the work where it is asked for
-    const attn::Rows tile = wiring.tile(lesser(index, wiring.count() - 1));
-    Job job = {tile, wiring.blocks(tile)};
-    if (job.blocks.begin < job.blocks.end) {
-      job.opening = job.blocks.at(job.blocks.begin);
+  // An index past the last tile repeats that tile.
+  STEELKIT_FUNC WorkTile work_tile(int index) const {
+    asm volatile("" : "+r"(index)); // the two empty asms stop the compiler from moving this work
+    const attn::ForwardTile tile = wiring.tile(lesser(index, wiring.count() - 1));
+    WorkTile work = {tile, wiring.blocks(tile)};
+    if (work.blocks.begin < work.blocks.end) {
+      work.first_block = work.blocks.at(work.blocks.begin);
     }
-    asm volatile("" : "+r"(job.tile.batch), "+r"(job.tile.head), "+r"(job.blocks.end));
-    return job;
+    asm volatile("" : "+r"(work.tile.batch), "+r"(work.tile.head), "+r"(work.blocks.end));
+    return work;
   }
 
-  STEELKIT_FUNC void store(attn::Rows tile, Row (&rows)[2], const Sums& sums, Seat<Shape> seat) {
+  // O = O / l
+  STEELKIT_FUNC void store(attn::ForwardTile tile, Row (&rows)[2], const Output& o, Coord coord) {
     STEELKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
       Row& row = rows[half];
-      row.softmax.total += metal::simd_shuffle_xor(row.softmax.total, 1);
-      row.softmax.total += metal::simd_shuffle_xor(row.softmax.total, 2);
-      const bool exists = seat.row(half) < tile.count;
-      const int left = seat.left(kValueDim);
-      const bool records = exists && left == 0 && seat.lane % 4 == 0;
-      const float factor = wiring.close(tile, row.place, row.softmax, records);
-      auto* to = wiring.destination(tile, row.place) + left;
-      store_row(to, sums.sums, half, factor, exists ? kValueDim - left : 0, seat.lane);
+      row.softmax.row_sum += metal::simd_shuffle_xor(row.softmax.row_sum, 1);
+      row.softmax.row_sum += metal::simd_shuffle_xor(row.softmax.row_sum, 2);
+      const bool exists = coord.row(half) < tile.count;
+      const int left = coord.left(kValueDim);
+      const bool is_writer = exists && left == 0 && coord.lane % 4 == 0;
+      const float factor = wiring.finalize(tile, row.at, row.softmax, is_writer);
+      auto* to = wiring.destination(tile, row.at) + left;
+      store_row(to, o.sums, half, factor, exists ? kValueDim - left : 0, coord.lane);
     }
   }
 
-  // Leaves the last block's sums in flight.
-  STEELKIT_FUNC void attend(const Job& job, Row (&rows)[2], Sums& sums, Seat<Shape> seat) {
-    Weights weights;
+  // Returns with the last block's P V still in flight.
+  STEELKIT_FUNC void mainloop(const WorkTile& work, Row (&rows)[2], Output& o, Coord coord) {
+    Probabilities p;
     queries.wait_full();
     keys.wait_full();
-    Scores first = Scores::unset();
-    issue_scores(first, seat);
-    first.template wait<0>();
-    keys.give_back(seat.lane);
-    const uint opened = soften(first.sums, rows, job.opening, seat.lane);
-    weights.take(first.sums);
+
+    // The first block:  S = Q K^T,  m = rowmax S,  P = exp(S - m),  l = rowsum P
+    Scores first_s = Scores::unset();
+    issue_qk(first_s, coord);
+    first_s.template wait<0>();
+    keys.consumer_release(coord.lane);
+    const uint first_visible = softmax_step(first_s.sums, rows, work.first_block, coord.lane);
+    p.convert(first_s.sums);
     values.wait_full();
-    clear_unseen(job.opening, opened, seat);
+    zero_masked_values(work.first_block, first_visible, coord);
 
     STEELKIT_ROLLED
-    for (int j = job.blocks.begin + 1; j < job.blocks.end; ++j) {
-      const attn::Block block = job.blocks.at(j);
+    for (int j = work.blocks.begin + 1; j < work.blocks.end; ++j) {
+      const attn::Block block = work.blocks.at(j);
       keys.wait_full();
+
+      // Issue S = Q K^T for this block, and O += P V for the previous one. Wait only for S.
       Scores scores = Scores::unset();
-      issue_scores(scores, seat);
-      issue_sums(sums, weights, seat);
+      issue_qk(scores, coord);
+      issue_pv(o, p, coord);
       scores.template wait<1>();
-      keys.give_back(seat.lane);
-      const uint seen = soften(scores.sums, rows, block, seat.lane);
+      keys.consumer_release(coord.lane);
+
+      // m' = max(m, rowmax S),  P = exp(S - m'),  l = exp(m - m') l + rowsum P
+      const uint visible = softmax_step(scores.sums, rows, block, coord.lane);
       scores.pin();
-      // A wait is a loop, which keeps the assembler from hoisting the next one above the softmax.
+
+      // Waiting for this block's V is a loop, so ptxas cannot hoist the wait for P V above the
+      // softmax step.
       values.wait_for_next();
-      sums.template wait<0>();
-      values.give_back(seat.lane);
-      clear_unseen(block, seen, seat);
-      weights.take(scores.sums);
+      o.template wait<0>();
+      values.consumer_release(coord.lane);
+      zero_masked_values(block, visible, coord);
+      p.convert(scores.sums);
+
+      // O = exp(m - m') O
       STEELKIT_UNROLL
-      for (int i = 0; i < kShare / 2; ++i) {
-        sums.sums[i] *= rows[half_of(i)].decay;
+      for (int i = 0; i < kSliceWidth / 2; ++i) {
+        o.sums[i] *= rows[half_of(i)].rescale;
       }
     }
 
-    queries.give_back(seat.lane);
-    issue_sums(sums, weights, seat);
+    // O += P V for the last block
+    queries.consumer_release(coord.lane);
+    issue_pv(o, p, coord);
   }
 
-  // Any score function but the plain one may hide keys with a logit of -inf.
-  static STEELKIT_FUNC bool may_hide(const attn::ScoreScaled&) { return false; }
+  // Any score function but the plain one may mask a key, by giving it a logit of -inf.
+  static STEELKIT_FUNC bool may_mask(const attn::ScoreScaled&) { return false; }
 
   template <typename Score>
-  static STEELKIT_FUNC bool may_hide(const Score&) { return true; }
+  static STEELKIT_FUNC bool may_mask(const Score&) { return true; }
 
-  STEELKIT_FUNC bool may_have_unseen(attn::Block block) const {
-    return Wiring::kGrouped && (!block.whole || may_hide(wiring.function));
+  STEELKIT_FUNC bool may_mask_keys(attn::Block block) const {
+    return Wiring::kGrouped && (!block.is_full || may_mask(wiring.score_mod));
   }
 
-  STEELKIT_FUNC void clear_unseen(attn::Block block, uint seen, Seat<Shape> seat) {
-    if (may_have_unseen(block)) {
-      unseen.clear(values.block(), seen, seat.warp, seat.lane);
+  STEELKIT_FUNC void zero_masked_values(attn::Block block, uint visible, Coord coord) {
+    if (may_mask_keys(block)) {
+      masked.zero(values.smem(), visible, coord.warp, coord.lane);
     }
   }
 
-  STEELKIT_FUNC void issue_scores(Scores& scores, Seat<Shape> seat) const {
-    const uint q = Q::start(queries.block(), seat.top());
-    const uint k = K::start(keys.block());
+  STEELKIT_FUNC void issue_qk(Scores& scores, Coord coord) const {
+    const uint q = Q::start(queries.smem(), coord.top());
+    const uint k = K::start(keys.smem());
     scores.begin();
-    multiply_across<Q, K>(scores, q, k);
+    mma_ss<Q, K>(scores, q, k);
     if constexpr (kHasExtra) {
-      multiply_across<ExtraQ, ExtraK, true>(scores, q + Q::kBytes / 16, k + K::kBytes / 16);
+      mma_ss<ExtraQ, ExtraK, true>(scores, q + Q::kBytes / 16, k + K::kBytes / 16);
     }
     scores.commit();
   }
 
-  STEELKIT_FUNC void issue_sums(Sums& sums, const Weights& weights, Seat<Shape> seat) const {
-    sums.begin();
-    weights.template multiply_down<V>(sums, V::start(values.block(), 0, seat.left(kValueDim)));
-    sums.commit();
+  STEELKIT_FUNC void issue_pv(Output& o, const Probabilities& p, Coord coord) const {
+    o.begin();
+    p.template mma_rs<V>(o, V::start(values.smem(), 0, coord.left(kValueDim)));
+    o.commit();
   }
 
-  // Turns a block's products into its weights, in place. Returns the keys that the lane sees.
+  // One step of the online softmax. It overwrites S with P, and leaves the rescale factor of O in
+  // `rows`. Returns a bit for each key that the lane sees, for zero_masked_values().
   STEELKIT_FUNC uint
-  soften(float (&sums)[Shape::BN / 2], Row (&rows)[2], attn::Block block, int lane) const {
-    float x[Shape::BN / 2];
+  softmax_step(float (&scores)[Shape::BN / 2], Row (&rows)[2], attn::Block block, int lane) const {
+    // S = mask(score_mod(S))
+    float s[Shape::BN / 2];
     STEELKIT_UNROLL
     for (int i = 0; i < Shape::BN / 2; ++i) {
-      x[i] = wiring.score(sums[i], rows[half_of(i)].place, block.first + col_of(i, lane));
+      s[i] = wiring.score(scores[i], rows[half_of(i)].at, block.first + col_of(i, lane));
     }
-    if (!block.whole) {
+    if (!block.is_full) {
       STEELKIT_UNROLL
       for (int i = 0; i < Shape::BN / 2; ++i) {
-        const bool seen = wiring.sees(rows[half_of(i)].place, block.first + col_of(i, lane));
-        x[i] = seen ? x[i] : attn::hidden();
+        const bool seen = wiring.sees(rows[half_of(i)].at, block.first + col_of(i, lane));
+        s[i] = seen ? s[i] : attn::neg_inf();
       }
     }
-    // Two chains for each row, as one would wait on its own latency.
-    float peaks[4] = {x[0], x[1], x[2], x[3]};
+
+    // m' = max(m, rowmax S),  l = exp(m - m') l
+    // Each row has two running maxima, so that one fmaxf need not wait for the one before it.
+    float maxes[4] = {s[0], s[1], s[2], s[3]};
     STEELKIT_UNROLL
     for (int i = 4; i < Shape::BN / 2; ++i) {
-      peaks[i % 4] = fmaxf(peaks[i % 4], x[i]);
+      maxes[i % 4] = fmaxf(maxes[i % 4], s[i]);
     }
     STEELKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float peak = fmaxf(peaks[2 * half], peaks[2 * half + 1]);
-      peak = fmaxf(peak, metal::simd_shuffle_xor(peak, 1));
-      peak = fmaxf(peak, metal::simd_shuffle_xor(peak, 2));
-      rows[half].decay = rows[half].softmax.lift(peak, wiring.factor());
+      float block_max = fmaxf(maxes[2 * half], maxes[2 * half + 1]);
+      block_max = fmaxf(block_max, metal::simd_shuffle_xor(block_max, 1));
+      block_max = fmaxf(block_max, metal::simd_shuffle_xor(block_max, 2));
+      rows[half].rescale = rows[half].softmax.update_max(block_max, wiring.softmax_scale());
     }
-    uint seen = 0;
-    if (may_have_unseen(block)) {
+    uint visible = 0;
+    if (may_mask_keys(block)) {
       STEELKIT_UNROLL
       for (int i = 0; i < Shape::BN / 2; ++i) {
-        seen |= x[i] != attn::hidden() ? Unseen::bit(i) : 0;
+        visible |= s[i] != attn::neg_inf() ? Masked::bit(i) : 0;
       }
     }
+
+    // P = exp(S - m'),  l += rowsum P
     STEELKIT_UNROLL
     for (int i = 0; i < Shape::BN / 2; ++i) {
-      sums[i] = rows[half_of(i)].softmax.admit(x[i], wiring.factor());
+      scores[i] = rows[half_of(i)].softmax.accumulate_exp(s[i], wiring.softmax_scale());
     }
-    return seen;
+    return visible;
   }
 };
 

@@ -1,10 +1,12 @@
-// Attention's two products on wgmma, and the way out for their sums.
+// Attention's two products on wgmma, and the store of their result. In Q K^T both operands are in
+// shared memory (SS). In P V the left one is in registers (RS).
 //
-// Layout: a lane has two of its warp's 16 rows. Its sums[i] is in half_of(i) of them, at col_of(i).
-// Packed in pairs, those sums are the next product's left operand, so scores stay in registers.
+// Layout: a lane has two of its warp's 16 rows. Element i of its accumulator is in row half_of(i)
+// of those two, at column col_of(i). Packed in pairs, an accumulator has the layout of the next
+// product's left operand, so P stays in registers.
 #pragma once
 
-#include <steelkit/hopper/attn/panels.h>
+#include <steelkit/hopper/attn/shared_tile.h>
 #include <steelkit/hopper/wgmma.h>
 
 namespace steelkit::hopper {
@@ -12,58 +14,60 @@ namespace steelkit::hopper {
 STEELKIT_FUNC constexpr int half_of(int i) { return i / 2 % 2; }
 STEELKIT_FUNC constexpr int col_of(int i, int lane) { return lane % 4 * 2 + i / 4 * 8 + i % 2; }
 
-// Where a consumer thread stands. WM warps lie down a tile's rows, and WN share each row's columns.
+// A consumer thread's coordinates in its tile. Each warp has one of WM row groups of 16 rows, and
+// one of WN dim slices. Four adjacent warps make a warpgroup.
 template <typename Shape>
-struct Seat {
+struct ThreadCoord {
   static_assert(Shape::BM == kWarpRows * Shape::WM && Shape::BM % 64 == 0 && Shape::kThreads <= 256,
                 "WM must be 4 warps for each 64 rows of BM, and WM * WN at most 8");
 
-  // The columns of a warpgroup's sums.
-  static STEELKIT_FUNC constexpr int share(int dim) {
+  // The columns of a dim slice.
+  static STEELKIT_FUNC constexpr int slice_width(int dim) {
     return rounded_up(ceil_div(dim, Shape::WN), 64);
   }
 
   int warp;
   int lane;
 
-  STEELKIT_FUNC int top() const { return warp % Shape::WM / 4 * 64; } // of the warpgroup
+  // The warpgroup's first row, one of the lane's two rows, and its dim slice's first column.
+  STEELKIT_FUNC int top() const { return warp % Shape::WM / 4 * 64; }
   STEELKIT_FUNC int row(int half) const {
     return warp % Shape::WM * kWarpRows + lane / 4 + 8 * half;
   }
   STEELKIT_FUNC int left(int dim) const {
-    return Shape::WN > 1 ? warp / Shape::WM * share(dim) : 0;
+    return Shape::WN > 1 ? warp / Shape::WM * slice_width(dim) : 0;
   }
 };
 
-// sums = kept visited^T, or += with `Keep`. `kept` and `visited` are Panels::start.
-template <typename Kept, typename Visited, bool Keep = false, typename MMA>
-STEELKIT_FUNC void multiply_across(MMA& mma, uint kept, uint visited) {
-  mma.template add<true, true, Keep>(Kept::across(kept, 0), Visited::across(visited, 0));
+// S = A B^T, or += with `Accumulate`. `a` and `b` come from SharedTile::start().
+template <typename A, typename B, bool Accumulate = false, typename MMA>
+STEELKIT_FUNC void mma_ss(MMA& mma, uint a, uint b) {
+  mma.template add<true, true, Accumulate>(A::k_major(a, 0), B::k_major(b, 0));
   STEELKIT_UNROLL
-  for (int col = 16; col < Kept::kDim; col += 16) {
-    mma.template add<true, true>(Kept::across(kept, col), Visited::across(visited, col));
+  for (int col = 16; col < A::kDim; col += 16) {
+    mma.template add<true, true>(A::k_major(a, col), B::k_major(b, col));
   }
 }
 
-// A warpgroup's 64 x N weights, rounded to T.
+// A warpgroup's 64 x N block of P or dS, rounded to T.
 template <typename T, int N>
-struct PackedWeights {
+struct RegisterOperand {
   uint pairs[N / 16][4];
 
-  STEELKIT_FUNC void take(const float (&weights)[N / 2]) {
+  STEELKIT_FUNC void convert(const float (&values)[N / 2]) {
     STEELKIT_UNROLL
     for (int i = 0; i < N / 4; ++i) {
-      pairs[i / 4][i % 4] = pack<T>(weights[2 * i], weights[2 * i + 1]);
-      asm volatile("" : "+r"(pairs[i / 4][i % 4])::"memory"); // settled before wgmma's fence
+      pairs[i / 4][i % 4] = pack<T>(values[2 * i], values[2 * i + 1]);
+      asm volatile("" : "+r"(pairs[i / 4][i % 4])::"memory"); // pack it before wgmma's fence
     }
   }
 
-  // sums += weights visited
-  template <typename Visited, typename MMA>
-  STEELKIT_FUNC void multiply_down(MMA& mma, uint visited) const {
+  // O += P B
+  template <typename B, typename MMA>
+  STEELKIT_FUNC void mma_rs(MMA& mma, uint b) const {
     STEELKIT_UNROLL
     for (int i = 0; i < N / 16; ++i) {
-      mma.template add<false>(pairs[i], Visited::down(visited, 16 * i));
+      mma.template add<false>(pairs[i], B::mn_major(b, 16 * i));
     }
   }
 };

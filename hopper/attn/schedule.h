@@ -1,4 +1,4 @@
-// Who does what, and when, in a persistent attention kernel.
+// The tile scheduler of a persistent attention kernel, and its producer-consumer pipelines.
 #pragma once
 
 #include <steelkit/hopper/pipeline.h>
@@ -6,44 +6,46 @@
 
 namespace steelkit::hopper {
 
-// Of a multiprocessor's 227 KB, what is left after barriers and drafts of maps.
-STEELKIT_CONST int kBlockBytes = 226 * 1024;
+// What is left for tiles of a multiprocessor's 227 KB, after the barriers and the tensor maps.
+STEELKIT_CONST int kTileBytes = 226 * 1024;
 
-// Tiles come longest first. Dealt out back and forth, they give threadgroups about equal work.
-struct Turn {
-  int first;
-  int own;
+// Tiles come longest first. Each round gives one to every threadgroup, in the opposite order to the
+// round before, so that all get about equal work.
+struct TileScheduler {
+  int round_start;
+  int offset;
 
-  STEELKIT_FUNC int index() const { return first + own; }
-  STEELKIT_FUNC Turn next(Worker worker) const {
-    return {first + worker.groups, worker.groups - 1 - own};
+  STEELKIT_FUNC int index() const { return round_start + offset; }
+  STEELKIT_FUNC TileScheduler next(Worker worker) const {
+    return {round_start + worker.groups, worker.groups - 1 - offset};
   }
 };
 
 template <typename Wiring, typename Body>
 STEELKIT_FUNC void for_own_tiles(const Wiring& wiring, Worker worker, Body body) {
   STEELKIT_ROLLED
-  for (Turn turn = {0, worker.group}; turn.index() < wiring.count(); turn = turn.next(worker)) {
-    body(wiring.tile(turn.index()));
+  for (TileScheduler at = {0, worker.group}; at.index() < wiring.count(); at = at.next(worker)) {
+    body(wiring.tile(at.index()));
   }
 }
 
-// Blocks of `Bytes` under a Ring. Each role keeps its own.
+// `Count` stages of `Bytes` each, with a Ring's barriers. Every thread keeps its own position.
 template <int Count, int Bytes>
-struct Slots : Ring<Count> {
+struct Pipeline : Ring<Count> {
   uint first;
 
-  STEELKIT_FUNC Slots(const char (&blocks)[Count][Bytes], typename Ring<Count>::Barriers& barriers)
-      : Ring<Count>{shared_address(&barriers)}, first(shared_address(blocks)) {}
+  STEELKIT_FUNC Pipeline(const char (&tiles)[Count][Bytes], typename Ring<Count>::Barriers& ring)
+      : Ring<Count>{shared_address(&ring)}, first(shared_address(tiles)) {}
 
-  STEELKIT_FUNC uint block() const { return first + this->stage * Bytes; }
+  // The address of the current stage.
+  STEELKIT_FUNC uint smem() const { return first + this->stage * Bytes; }
 
-  // The producer's step: load(block, full), once the consumers are done with the block.
-  template <typename Team, typename Load>
-  STEELKIT_FUNC void fill(Team& team, Load load) {
+  // Waits until the consumers have released the stage, then calls load(smem, full) and commits.
+  template <typename Producer, typename Load>
+  STEELKIT_FUNC void produce(Producer& producer, Load load) {
     this->wait_empty();
-    load(block(), this->full(this->stage));
-    team.hand_over(this->full(this->stage));
+    load(smem(), this->full(this->stage));
+    producer.commit(this->full(this->stage));
     this->advance();
   }
 
@@ -53,8 +55,8 @@ struct Slots : Ring<Count> {
     next.wait_full();
   }
 
-  // The consumer's, after wait_full() and its last read.
-  STEELKIT_FUNC void give_back(int lane) {
+  // A consumer calls this after wait_full() and its last read of the stage.
+  STEELKIT_FUNC void consumer_release(int lane) {
     this->release(this->stage, lane);
     this->advance();
   }

@@ -1,6 +1,6 @@
-// What the steel layer's forward loops keep for a strip of rows: the online softmax, and the sums.
+// The running state of the steel layer's forward loops: a row's m and l, and its output O.
 //
-// Layout: as in team.h.
+// Layout: as in partition.h.
 // Bounds: only the tile's rows are written.
 #pragma once
 
@@ -14,50 +14,54 @@ namespace attn {
 template <typename Wiring>
 struct Accumulator {
   using Shape = typename Wiring::Shape;
-  using Scores = Fragments<Seat<Shape>::kFragments>;
-  using Results = Sums<Shape, Wiring::Operands::kValueDim>;
-  STEELKIT_CONST int kScores = 2 * Seat<Shape>::kFragments; // of a lane
+  using Scores = Fragments<ThreadCoord<Shape>::kFragments>;
+  using Output = OutputTile<Shape, Wiring::Operands::kValueDim>;
+  STEELKIT_CONST int kScores = 2 * ThreadCoord<Shape>::kFragments; // of a lane
 
   Softmax softmax;
-  Results sums;
+  Output o;
 
-  // S = mask(score(Q K^T))
-  static STEELKIT_FUNC void score(
-      const thread Wiring& wiring, Place row, Block block, Seat<Shape> seat,
+  // S = mask(score_mod(S))
+  static STEELKIT_FUNC void apply_mods(
+      const thread Wiring& wiring, Indices row, Block block, ThreadCoord<Shape> coord,
       thread Scores& scores) {
     STEELKIT_UNROLL
     for (int i = 0; i < kScores; ++i) {
-      scores.set(i, wiring.score(scores.get(i), row, block.first + seat.line(i)));
+      scores.set(i, wiring.score(scores.get(i), row, block.first + coord.score_col(i)));
     }
-    if (!block.whole) {
+    if (!block.is_full) {
       STEELKIT_UNROLL
       for (int i = 0; i < kScores; ++i) {
-        scores.set(i, wiring.sees(row, block.first + seat.line(i)) ? scores.get(i) : hidden());
+        const int key = block.first + coord.score_col(i);
+        scores.set(i, wiring.sees(row, key) ? scores.get(i) : neg_inf());
       }
     }
   }
 
-  // m' = max(m, S),  P = exp(S - m'),  O = exp(m - m') O.  The scores become P.
-  STEELKIT_FUNC void weigh(thread Scores& scores, float factor) thread {
-    float highest = scores.get(0);
+  // One step of the online softmax. It overwrites S with P.
+  STEELKIT_FUNC void softmax_step(thread Scores& scores, float scale) thread {
+    // m' = max(m, rowmax S),  l = exp(m - m') l,  O = exp(m - m') O
+    float block_max = scores.get(0);
     STEELKIT_UNROLL
     for (int i = 1; i < kScores; ++i) {
-      highest = metal::fmax(highest, scores.get(i));
+      block_max = metal::fmax(block_max, scores.get(i));
     }
-    sums.scale(softmax.lift(highest_in_row(highest), factor));
+    o.scale(softmax.update_max(row_reduce_max(block_max), scale));
+
+    // P = exp(S - m'),  l += rowsum P
     STEELKIT_UNROLL
     for (int i = 0; i < kScores; ++i) {
-      scores.set(i, softmax.admit(scores.get(i), factor));
+      scores.set(i, softmax.accumulate_exp(scores.get(i), scale));
     }
   }
 
-  // O = O / l, once `softmax` has the whole row's total.
-  template <typename Rows>
+  // O = O / l. The caller must first add up l over the threads that share the row.
+  template <typename Tile>
   STEELKIT_FUNC void
-  store(const thread Wiring& wiring, Rows tile, Place row, Seat<Shape> seat) thread {
-    if (seat.row < tile.count) {
-      sums.scale(wiring.close(tile, row, softmax, seat.leads()));
-      sums.store(wiring.destination(tile, row), seat);
+  store(const thread Wiring& wiring, Tile tile, Indices row, ThreadCoord<Shape> coord) thread {
+    if (coord.row < tile.count) {
+      o.scale(wiring.finalize(tile, row, softmax, coord.is_row_leader()));
+      o.store(wiring.destination(tile, row), coord);
     }
   }
 };

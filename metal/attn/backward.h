@@ -1,8 +1,8 @@
-// The steel layer's backward loop, for dQ or for dK and dV. Each block of the two visited arrays is
-// staged once, and serves both its products.
+// The steel layer's backward loop, for dQ or for dK and dV. kernels/attention_backward.h defines
+// the notation. Each streamed block is staged once, and serves both of its products.
 //
-// Layout: rows and columns are shared out as in team.h, and a block as in Panel.
-// Bounds: reads are Panel's, and only the tile's rows are written.
+// Layout: as in partition.h.
+// Bounds: SharedTile clamps the reads, and only the tile's rows are written.
 #pragma once
 
 #include <steelkit/attn/mma.h>
@@ -17,116 +17,121 @@ struct SteelBackwardLoop {
   using Shape = typename Wiring::Shape;
   using In = typename Wiring::Operands;
   using T = typename In::Element;
-  using Own = Seat<Shape>;
-  using Scores = Fragments<Own::kFragments>;
-  using First = Panel<T, Shape::BN, In::kDim, Shape::kThreads>;
-  using Second = Panel<T, Shape::BN, In::kValueDim, Shape::kThreads>;
-  using Members = Exchange<Shape::WN, 1, Shape::kThreads>;
+  using Coord = ThreadCoord<Shape>;
+  using Scores = Fragments<Coord::kFragments>;
+  using Streamed0 = SharedTile<T, Shape::BN, In::kDim, Shape::kThreads>;
+  using Streamed1 = SharedTile<T, Shape::BN, In::kValueDim, Shape::kThreads>;
+  using DimExchange = Exchange<Shape::WN, 1, Shape::kThreads>;
 
-  static_assert(Own::kWays == 1, "BM must be 8 * WM");
+  static_assert(Coord::kKeySlices == 1, "BM must be 8 * WM");
 
-  struct alignas(16) Visited {
-    T first[First::kSize];
-    T second[Second::kSize];
-    Statistics queries[Wiring::kForKeys ? Shape::BN : 1];
-    float posted[greater(1, Members::size(Own::kFragments))];
+  struct alignas(16) BlockStorage {
+    T streamed0[Streamed0::kSize];
+    T streamed1[Streamed1::kSize];
+    RowStats row_stats[Wiring::kForKeys ? Shape::BN : 1];
+    float exchange[greater(1, DimExchange::size(Coord::kFragments))];
   };
 
-  STEELKIT_CONST int kRoom = (kThreadgroupBytes - 16 - int(sizeof(Visited))) / 2;
-  using KeptFirst = Kept<T, Shape, In::kDim, kRoom>;
-  using KeptSecond = Kept<T, Shape, In::kValueDim, kRoom>;
+  STEELKIT_CONST int kFreeBytes = (kThreadgroupBytes - 16 - int(sizeof(BlockStorage))) / 2;
+  using Resident0 = ResidentTile<T, Shape, In::kDim, kFreeBytes>;
+  using Resident1 = ResidentTile<T, Shape, In::kValueDim, kFreeBytes>;
 
  public:
   STEELKIT_CONST int kThreads = Shape::kThreads;
 
   struct Storage {
-    Visited visited;
-    typename KeptFirst::Slots first;
-    typename KeptSecond::Slots second;
+    BlockStorage block;
+    typename Resident0::Storage resident0;
+    typename Resident1::Storage resident1;
   };
 
-  static_assert(sizeof(Storage) <= 32768, "the visited blocks exceed 32 KB: lower BN");
+  static_assert(sizeof(Storage) <= 32768, "the streamed blocks exceed 32 KB: lower BN");
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
-    const First first = {storage.visited.first};
-    const Second second = {storage.visited.second};
-    const Members members = {storage.visited.posted, worker.index()};
-    const Own seat = Own::of(worker);
+    const Streamed0 streamed0 = {storage.block.streamed0}; // K, or Q
+    const Streamed1 streamed1 = {storage.block.streamed1}; // V, or dO
+    const DimExchange dim_exchange = {storage.block.exchange, worker.index()};
+    const Coord coord = Coord::of(worker);
 
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
-      const KeptRows tile = wiring.tile(i);
-      const int row = tile.first + lesser(seat.row, tile.count - 1);
-      KeptFirst kept_first;
-      KeptSecond kept_second;
-      kept_first.load(wiring.kept(0, tile), row, seat);
-      kept_second.load(wiring.kept(1, tile), row, seat);
-      kept_first.park(storage.first, worker.index());
-      kept_second.park(storage.second, worker.index());
-      Statistics of_query = {};
+      const BackwardTile tile = wiring.tile(i);
+      const int row = tile.first + lesser(coord.row, tile.count - 1);
+      Resident0 resident0; // Q, or K
+      Resident1 resident1; // dO, or V
+      resident0.load(wiring.resident(0, tile), row, coord);
+      resident1.load(wiring.resident(1, tile), row, coord);
+      resident0.spill(storage.resident0, worker.index());
+      resident1.spill(storage.resident1, worker.index());
+      RowStats stats = {};
       if (!Wiring::kForKeys) {
-        of_query = wiring.statistics(wiring.place(tile, 0, seat.row, 0));
+        stats = wiring.row_stats(wiring.indices(tile, 0, coord.row, 0));
       }
 
-      Sums<Shape, In::kDim> first_sums;
-      Sums<Shape, In::kValueDim> second_sums;
+      OutputTile<Shape, In::kDim> grad0; // dQ, or dK
+      OutputTile<Shape, In::kValueDim> grad1; // dV
       for (int pass = 0; pass < wiring.passes(); ++pass) {
-        const View<T> visited[2] = {wiring.visited(0, tile, pass), wiring.visited(1, tile, pass)};
+        const View<T> sources[2] = {wiring.streamed(0, tile, pass), wiring.streamed(1, tile, pass)};
         const auto blocks = wiring.blocks(tile, pass);
         for (int j = blocks.begin; j < blocks.end; ++j) {
           const Block block = blocks.at(j);
           synchronize();
-          first.load(visited[0], block.first, worker.index());
-          second.load(visited[1], block.first, worker.index());
+          streamed0.load(sources[0], block.first, worker.index());
+          streamed1.load(sources[1], block.first, worker.index());
           if (Wiring::kForKeys && worker.index() < Shape::BN) {
-            const Place query = wiring.place(tile, pass, 0, block.first + worker.index());
-            storage.visited.queries[worker.index()] = wiring.statistics(query);
+            const Indices query = wiring.indices(tile, pass, 0, block.first + worker.index());
+            storage.block.row_stats[worker.index()] = wiring.row_stats(query);
           }
           synchronize();
 
-          Scores qk = Scores::zeros();
+          // S = Q K^T,  dP = dO V^T
+          Scores s = Scores::zeros();
           Scores dp = Scores::zeros();
-          kept_first.multiply(first, seat, qk);
-          kept_second.multiply(second, seat, dp);
+          resident0.multiply(streamed0, coord, s);
+          resident1.multiply(streamed1, coord, dp);
           if (Shape::WN > 1) {
-            members.post(qk);
+            // all_reduce(s), without its first barrier: the loads have just passed one.
+            dim_exchange.put(s);
             synchronize();
-            qk = members.template sum<Own::kFragments>();
-            dp = members.added_up(dp);
+            s = dim_exchange.template sum<Coord::kFragments>();
+            dp = dim_exchange.all_reduce(dp);
           }
 
-          Scores probabilities;
-          Scores slopes;
+          // P = exp(S - lse),  dS = P * (dP - delta)
+          Scores p;
+          Scores ds;
           STEELKIT_UNROLL
-          for (int n = 0; n < 2 * Own::kFragments; ++n) {
-            const Place at = wiring.place(tile, pass, seat.row, block.first + seat.line(n));
+          for (int n = 0; n < 2 * Coord::kFragments; ++n) {
+            const Indices at =
+                wiring.indices(tile, pass, coord.row, block.first + coord.score_col(n));
             if (Wiring::kForKeys) {
-              of_query = storage.visited.queries[seat.line(n)];
+              stats = storage.block.row_stats[coord.score_col(n)];
             }
-            const Weights weights = wiring.weigh(qk.get(n), dp.get(n), at, of_query);
-            probabilities.set(n, weights.probability);
-            slopes.set(n, weights.slope);
+            const ScoreGrads grads = wiring.softmax_backward(s.get(n), dp.get(n), at, stats);
+            p.set(n, grads.p);
+            ds.set(n, grads.ds);
           }
-          if (!block.whole) {
+          if (!block.is_full) {
             STEELKIT_UNROLL
-            for (int n = 0; n < 2 * Own::kFragments; ++n) {
-              const int line = block.first + seat.line(n);
-              const bool seen = wiring.sees(wiring.place(tile, pass, seat.row, line), line);
-              probabilities.set(n, seen ? probabilities.get(n) : 0);
-              slopes.set(n, seen ? slopes.get(n) : 0);
+            for (int n = 0; n < 2 * Coord::kFragments; ++n) {
+              const int col = block.first + coord.score_col(n);
+              const bool seen = wiring.sees(wiring.indices(tile, pass, coord.row, col), col);
+              p.set(n, seen ? p.get(n) : 0);
+              ds.set(n, seen ? ds.get(n) : 0);
             }
           }
 
-          first_sums.add(slopes, first, seat);
+          // dQ += dS K, or else dK += dS^T Q and dV += P^T dO
+          grad0.multiply_add(ds, streamed0, coord);
           if (Wiring::kForKeys) {
-            second_sums.add(probabilities, second, seat);
+            grad1.multiply_add(p, streamed1, coord);
           }
         }
       }
 
-      if (seat.row < tile.count) {
-        first_sums.store(wiring.destination(0, tile, seat.row), seat);
+      if (coord.row < tile.count) {
+        grad0.store(wiring.destination(0, tile, coord.row), coord);
         if (Wiring::kForKeys) {
-          second_sums.store(wiring.destination(1, tile, seat.row), seat);
+          grad1.store(wiring.destination(1, tile, coord.row), coord);
         }
       }
     }

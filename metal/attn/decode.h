@@ -1,9 +1,10 @@
-// The steel layer's loop for a few queries over many keys. The wiring packs a group's heads into
-// one tile. Few rows share a line of K or V, so nothing is staged: each team takes eight keys of a
-// block straight from device memory, and keeps its own softmax. The teams are merged at the end.
+// The steel layer's decoding loop, for a few queries over many keys. The wiring packs the query
+// heads that share K and V into one tile. So few rows reuse a key that staging it would not pay:
+// each key slice reads eight keys of a block straight from device memory, and keeps its own m, l
+// and O. The slices are merged at the end.
 //
-// Layout: as in team.h from eight rows on, and as in vector.h below that.
-// Bounds: reads are Burst's, and only the tile's rows are written.
+// Layout: as in partition.h for tiles of eight rows or more, and as in vector.h for smaller ones.
+// Bounds: reads are Prefetch's, and only the tile's rows are written.
 #pragma once
 
 #include <steelkit/attn/accumulator.h>
@@ -18,122 +19,131 @@ struct MatrixDecodeLoop {
   using Shape = typename Wiring::Shape;
   using In = typename Wiring::Operands;
   using T = typename In::Element;
-  using Own = Seat<Shape>;
-  using Out = Accumulator<Wiring>;
-  using Scores = typename Out::Scores;
-  using Results = typename Out::Results;
-  using Members = Exchange<Shape::WN, 1, Shape::kThreads>;
-  using Ways = Exchange<Own::kWays, Shape::WN, Shape::kThreads>;
+  using Coord = ThreadCoord<Shape>;
+  using Acc = Accumulator<Wiring>;
+  using Scores = typename Acc::Scores;
+  using Output = typename Acc::Output;
+  using DimExchange = Exchange<Shape::WN, 1, Shape::kThreads>;
+  using KeyExchange = Exchange<Coord::kKeySlices, Shape::WN, Shape::kThreads>;
 
   STEELKIT_CONST bool kHasExtra = In::kExtraDim > 0;
   STEELKIT_CONST int kExtraDim = kHasExtra ? In::kExtraDim : 8; // a type needs some width
-  STEELKIT_CONST int kPosted = greater(4, greater(Members::size(1), Ways::size(Results::kRun)));
+  STEELKIT_CONST int kWords =
+      greater(4, greater(DimExchange::size(1), KeyExchange::size(Output::kRun)));
 
-  using Queries = Kept<T, Shape, In::kDim, kThreadgroupBytes - 4 * kPosted>;
+  using Queries = ResidentTile<T, Shape, In::kDim, kThreadgroupBytes - 4 * kWords>;
 
-  static_assert(Own::kFragments == 1, "BN must be 8 keys for each team of a strip");
+  static_assert(Coord::kFragments == 1, "BN must be 8 keys for each key slice");
 
  public:
   STEELKIT_CONST int kThreads = Shape::kThreads;
 
   struct alignas(16) Storage {
-    float posted[kPosted];
-    typename Queries::Slots queries;
+    float words[kWords];
+    typename Queries::Storage queries;
   };
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
-    const Members members = {storage.posted, worker.index()};
-    const Own seat = Own::of(worker);
+    const DimExchange dim_exchange = {storage.words, worker.index()};
+    const Coord coord = Coord::of(worker);
 
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const auto tile = wiring.tile(i);
-      const Place row = wiring.place(tile, seat.row);
+      const Indices row = wiring.indices(tile, coord.row);
       Queries q;
-      q.load(head_of(wiring.in.q, row.batch, row.head), row.query, seat);
-      q.park(storage.queries, worker.index());
-      Kept<T, Shape, kExtraDim> q_extra;
+      q.load(head_of(wiring.in.q, row.batch, row.head), row.query, coord);
+      q.spill(storage.queries, worker.index());
+      ResidentTile<T, Shape, kExtraDim> q_extra;
       if (kHasExtra) {
-        q_extra.load(head_of(wiring.in.q_extra, row.batch, row.head), row.query, seat);
+        q_extra.load(head_of(wiring.in.q_extra, row.batch, row.head), row.query, coord);
       }
       const auto k = head_of(wiring.in.k, tile.batch, tile.kv_head);
       const auto k_extra = head_of(wiring.in.k_extra, tile.batch, tile.kv_head);
       const auto v = head_of(wiring.in.v, tile.batch, tile.kv_head);
 
-      Out out;
+      Acc acc;
       const auto blocks = wiring.blocks(tile);
-      // V is in flight while K is multiplied, and the next K while V is.
-      decltype(q.fetch(k, 0, seat)) keys = {};
+      // The loads of V overlap Q K^T, and the loads of the next K overlap the softmax and P V.
+      decltype(q.fetch(k, 0, coord)) keys = {};
       if (blocks.begin < blocks.end) {
-        keys = q.fetch(k, blocks.at(blocks.begin).first, seat);
+        keys = q.fetch(k, blocks.at(blocks.begin).first, coord);
       }
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const Block block = blocks.at(j);
-        auto values = Results::fetch(v, block.first, seat);
-        q.reread();
+        auto values = Output::fetch(v, block.first, coord);
+        q.keep_spilled();
 
+        // S = Q K^T
         Scores scores = Scores::zeros();
-        q.multiply_fetched(keys, seat, scores);
+        q.multiply_fetched(keys, coord, scores);
         if (kHasExtra) {
-          q_extra.multiply_fetched(q_extra.fetch(k_extra, block.first, seat), seat, scores);
+          q_extra.multiply_fetched(q_extra.fetch(k_extra, block.first, coord), coord, scores);
         }
         if (j + 1 < blocks.end) {
-          keys = q.fetch(k, blocks.at(j + 1).first, seat);
+          keys = q.fetch(k, blocks.at(j + 1).first, coord);
         }
         if (Shape::WN > 1) {
-          scores = members.added_up(scores);
+          scores = dim_exchange.all_reduce(scores);
         }
-        out.score(wiring, row, block, seat, scores);
-        if (is_unseen(scores, worker.lane)) {
+
+        // S = mask(score_mod(S))
+        acc.apply_mods(wiring, row, block, coord, scores);
+        if (is_masked_key(scores, worker.lane)) {
           values = {};
         }
-        out.weigh(scores, wiring.factor());
-        out.sums.add_fetched(scores, values, seat);
+        // m' = max(m, rowmax S),  P = exp(S - m'),  l = exp(m - m') l + rowsum P
+        acc.softmax_step(scores, wiring.softmax_scale());
+        // O = exp(m - m') O + P V. The softmax step has already rescaled O.
+        acc.o.multiply_add_fetched(scores, values, coord);
       }
 
-      out.softmax.total = sum_of_row(out.softmax.total);
-      if (Own::kWays > 1) {
-        merge({storage.posted, worker.index()}, wiring.factor(), seat, out);
+      // O = O / l, over all the key slices
+      acc.softmax.row_sum = row_reduce_sum(acc.softmax.row_sum);
+      if (Coord::kKeySlices > 1) {
+        merge_key_slices({storage.words, worker.index()}, wiring.softmax_scale(), coord, acc);
       }
-      if (seat.way == 0) {
-        out.store(wiring, tile, row, seat);
+      if (coord.key_slice == 0) {
+        acc.store(wiring, tile, row, coord);
       }
     }
   }
 
  private:
-  // Whether no row sees the key whose values this lane holds. Such a slot of a cache may hold NaN,
-  // which a weight of zero would not hide.
-  static STEELKIT_FUNC bool is_unseen(thread Scores& scores, int lane) {
+  // Whether every row masks the key whose values this lane holds. An unused slot of a cache may
+  // hold NaN, and P = 0 would not cancel that.
+  static STEELKIT_FUNC bool is_masked_key(thread Scores& scores, int lane) {
     constexpr uint kFirstColumn = 0x00550055; // the lanes that hold a fragment's columns 0 and 1
-    const uint left = votes(scores.get(0) != hidden()), right = votes(scores.get(1) != hidden());
+    const uint left = votes(scores.get(0) != neg_inf()), right = votes(scores.get(1) != neg_inf());
     const int key = Fragment::row(lane);
     return ((key % 2 ? right : left) & kFirstColumn << (2 * (key & 4) + key / 2 % 2)) == 0;
   }
 
-  // Gives a strip's first team the softmax and the sums of all its teams.
-  static STEELKIT_FUNC void merge(Ways ways, float factor, Own seat, thread Out& out) {
+  // Leaves the result with key slice 0. Over the slices s:
+  //   m = max m_s,  l = sum exp(m_s - m) l_s,  O = sum exp(m_s - m) O_s
+  static STEELKIT_FUNC void
+  merge_key_slices(KeyExchange exchange, float scale, Coord coord, thread Acc& acc) {
     synchronize();
-    ways.post(0, out.softmax.peak);
-    ways.post(1, out.softmax.total);
+    exchange.put(0, acc.softmax.row_max);
+    exchange.put(1, acc.softmax.row_sum);
     synchronize();
 
-    Softmax all;
+    Softmax merged;
     STEELKIT_ROLLED
-    for (int way = 0; way < Own::kWays; ++way) {
-      const Softmax other = {ways.posted(0, way), ways.posted(1, way)};
-      all.lift(other.peak, factor);
-      all.total += other.total * all.relative(other.peak, factor);
+    for (int key_slice = 0; key_slice < Coord::kKeySlices; ++key_slice) {
+      const Softmax other = {exchange.get(0, key_slice), exchange.get(1, key_slice)};
+      merged.update_max(other.row_max, scale);
+      merged.row_sum += other.row_sum * merged.shifted_exp(other.row_max, scale);
     }
-    out.sums.scale(all.relative(out.softmax.peak, factor));
-    out.softmax = all;
+    acc.o.scale(merged.shifted_exp(acc.softmax.row_max, scale));
+    acc.softmax = merged;
 
     STEELKIT_UNROLL
-    for (int step = 0; step < Results::S::kCount; ++step) {
+    for (int step = 0; step < Output::S::kCount; ++step) {
       synchronize();
-      ways.post(out.sums.steps[step]);
+      exchange.put(acc.o.steps[step]);
       synchronize();
-      if (seat.way == 0) {
-        out.sums.steps[step] = ways.template sum<Results::kRun>();
+      if (coord.key_slice == 0) {
+        acc.o.steps[step] = exchange.template sum<Output::kRun>();
       }
     }
   }

@@ -1,9 +1,9 @@
-// Score functions and tests that were traced from Python. Each is a struct of tables and of the
-// values that no place changes, with
-//   evaluate(qk, b, h, q_idx, kv_idx)    the Logit; its slope only in a backward kernel
-//   evaluate(b, h, q_idx, kv_idx)        whether the key is seen
-// They clamp their own lookups, so any q_idx is safe, and any kv_idx from 0 up. They
-// avoid branches, so that a compiler finds once what is the same along a tile's row or column.
+// A score_mod or mask_mod that was traced from Python. Each is a struct that holds the function's
+// tables and the values that are the same for every score. It has one of
+//   evaluate(qk, b, h, q_idx, kv_idx)    the Logit, with its derivative in a backward kernel
+//   evaluate(b, h, q_idx, kv_idx)        whether the query sees the key
+// They clamp their own lookups, so any q_idx is safe, and any kv_idx from 0 up. They have no
+// branches, so that the compiler can hoist what is the same along a tile's row or column.
 //
 // Layout: tables are flat and contiguous.
 // Bounds: only the tables are read.
@@ -20,19 +20,19 @@ struct Offset {
   int offset;
 
   static STEELKIT_FUNC Offset of(const device int* given) { return {given[0]}; }
-  STEELKIT_FUNC int q_idx(Place at) const thread { return int(uint(at.query) + uint(offset)); }
+  STEELKIT_FUNC int q_idx(Indices at) const thread { return int(uint(at.query) + uint(offset)); }
 };
 
 struct OffsetByBatch {
   const device int* offsets;
 
   static STEELKIT_FUNC OffsetByBatch of(const device int* given) { return {given}; }
-  STEELKIT_FUNC int q_idx(Place at) const thread { return Offset{offsets[at.batch]}.q_idx(at); }
+  STEELKIT_FUNC int q_idx(Indices at) const thread { return Offset{offsets[at.batch]}.q_idx(at); }
 };
 
 struct Logit {
   float value;
-  float slope; // d value / d score
+  float derivative; // d value / d score
 };
 
 // logit = function(scale qk). The function applies the scale, with any factors of its own.
@@ -42,38 +42,38 @@ struct ScoreTraced {
   Origin origin;
   float scale;
 
-  STEELKIT_FUNC float apply(float qk, Place at) const thread { return logit(qk, at).value; }
-  STEELKIT_FUNC float factor() const thread { return 1; }
+  STEELKIT_FUNC float apply(float qk, Indices at) const thread { return logit(qk, at).value; }
+  STEELKIT_FUNC float softmax_scale() const thread { return 1; }
 
-  // A logit of -inf has no weight, and its slope, often infinite, must not turn that into NaN.
-  STEELKIT_FUNC float slope(float qk, Place at) const thread {
+  // A logit of -inf has P = 0. Its derivative is often infinite, and must not make dS a NaN.
+  STEELKIT_FUNC float derivative(float qk, Indices at) const thread {
     const Logit found = logit(qk, at);
-    return found.value == as_type<float>(0xFF800000u) ? 0 : scale * found.slope;
+    return found.value == as_type<float>(0xFF800000u) ? 0 : scale * found.derivative;
   }
 
-  STEELKIT_FUNC Logit logit(float qk, Place at) const thread {
+  STEELKIT_FUNC Logit logit(float qk, Indices at) const thread {
     return function.evaluate(qk, at.batch, at.head, origin.q_idx(at), at.key);
   }
 };
 
 template <typename Function, typename Origin>
-struct TestTraced {
+struct MaskTraced {
   Function function;
   Origin origin;
 
-  STEELKIT_FUNC bool sees(Place at) const thread {
+  STEELKIT_FUNC bool sees(Indices at) const thread {
     return function.evaluate(at.batch, at.head, origin.q_idx(at), at.key);
   }
 };
 
-// Leaner forms of core/math.h's, for the innermost loop.
+// Cheaper forms of the functions in core/math.h, for the innermost loop.
 
 STEELKIT_FUNC int index(int i, int extent) {
   return lesser(greater(i + (i < 0 ? extent : 0), 0), extent - 1);
 }
 
-// tanh(x) from 2 x log2(e), within 4e-7 and also within 5e-5 of itself. That suits a term of a
-// logit: a softmax feels only the absolute error.
+// tanh(x), given 2 x log2(e). The absolute error is within 4e-7, and the relative within 5e-5. That
+// suits a term of a logit, because a softmax depends only on the absolute error.
 STEELKIT_FUNC float tanh_of_exponent(float exponent) {
   const float tail = metal::fast::divide(1.0f, 1.0f + metal::fast::exp2(exponent));
   const float far = STEELKIT_EXACT(fma)(-2.0f, tail, 1.0f);

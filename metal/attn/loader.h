@@ -1,10 +1,10 @@
-// Panel: a threadgroup copies a block of keys, values or queries into threadgroup memory, and
-// decodes it on the way if it is quantized. A line is one key, value or query.
+// SharedTile: a threadgroup copies a block of rows of Q, K, V or dO into threadgroup memory, and
+// dequantizes it on the way if need be.
 //
-// Layout: element (line, col) lands at values[line * kStride + col], whatever the source's strides.
-// Each thread works within one line, so it needs one address.
-// Bounds: lines past the source's last repeat it, and it is for the caller to give them no weight.
-// Every thread must take part in a load. Barriers are the caller's: one before it, and one after.
+// Layout: element (row, col) lands at values[row * kStride + col], whatever the source's strides.
+// Each thread works within one row, so it needs one address.
+// Bounds: rows past the source's last repeat it, and the caller must mask them.
+// Every thread must take part in a load. The caller puts one barrier before it, and one after.
 #pragma once
 
 #include <steelkit/gemm/loader.h>
@@ -16,58 +16,58 @@ namespace attn {
 // The largest power of two that divides n.
 STEELKIT_FUNC constexpr int power_in(int n) { return n & -n; }
 
-template <typename T, int Lines, int Dim, int Threads>
-struct Panel {
+template <typename T, int Rows, int Dim, int Threads>
+struct SharedTile {
   STEELKIT_CONST int kStride = padded<T>(Dim);
-  STEELKIT_CONST int kSize = Lines * kStride;
+  STEELKIT_CONST int kSize = Rows * kStride;
 
-  static_assert(Threads % Lines == 0, "a block's lines must divide the threads");
+  static_assert(Threads % Rows == 0, "BN must divide the number of threads");
 
   threadgroup T* values;
 
   template <int N>
-  STEELKIT_FUNC Run<T, N> run(int line, int col) const thread {
-    return *reinterpret_cast<const threadgroup Run<T, N>*>(values + line * kStride + col);
+  STEELKIT_FUNC Run<T, N> run(int row, int col) const thread {
+    return *reinterpret_cast<const threadgroup Run<T, N>*>(values + row * kStride + col);
   }
 
-  // The lines from `first` on. `index` is the thread's, in its threadgroup.
+  // Loads the rows from `first` on. `index` is the thread's index in its threadgroup.
   STEELKIT_FUNC void load(View<T> source, int first, uint index) const thread {
     constexpr int kRun = 16 / sizeof(T);
-    const int line = index / kPerLine;
-    const int turn = index % kPerLine;
+    const int row = index / kPerRow;
+    const int in_row = index % kPerRow;
 
     if (source.is_near()) {
       STEELKIT_UNROLL
-      for (int begin = 0; begin < Dim; begin += kPerLine * kRun) {
-        const int col = begin + turn * kRun;
-        if (begin + kPerLine * kRun <= Dim || col < Dim) {
-          *reinterpret_cast<threadgroup Run<T, kRun>*>(values + line * kStride + col) =
-              source.near(first).template run<kRun>(line, col);
+      for (int begin = 0; begin < Dim; begin += kPerRow * kRun) {
+        const int col = begin + in_row * kRun;
+        if (begin + kPerRow * kRun <= Dim || col < Dim) {
+          *reinterpret_cast<threadgroup Run<T, kRun>*>(values + row * kStride + col) =
+              source.near(first).template run<kRun>(row, col);
         }
       }
       return;
     }
 
     STEELKIT_ROLLED
-    for (int col = turn; col < Dim; col += kPerLine) {
-      values[line * kStride + col] = T(source.element(first + line, col));
+    for (int col = in_row; col < Dim; col += kPerRow) {
+      values[row * kStride + col] = T(source.element(first + row, col));
     }
   }
 
   template <typename Format>
   STEELKIT_FUNC void load(QuantizedView<Format> source, int first, uint index) const thread {
     // The longest run that lies within a group, and leaves no thread idle.
-    constexpr int kRun = power_in(Format::kGroup | 32 | greater(8, power_in(Dim) / kPerLine));
-    const int line = index / kPerLine;
+    constexpr int kRun = power_in(Format::kGroup | 32 | greater(8, power_in(Dim) / kPerRow));
+    const int row = index / kPerRow;
 
     STEELKIT_STREAMING
-    for (int col = index % kPerLine * kRun; col < Dim; col += kPerLine * kRun) {
-      decode_run<kRun>(source, first, line, col, values + line * kStride + col);
+    for (int col = index % kPerRow * kRun; col < Dim; col += kPerRow * kRun) {
+      decode_run<kRun>(source, first, row, col, values + row * kStride + col);
     }
   }
 
  private:
-  STEELKIT_CONST int kPerLine = Threads / Lines;
+  STEELKIT_CONST int kPerRow = Threads / Rows;
 };
 
 STEELKIT_FUNC void synchronize() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }

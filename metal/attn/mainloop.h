@@ -1,10 +1,10 @@
-// The steel layer's forward loop. For each block, the keys and then the values pass through one
-// Panel, and the scores between them never leave the lanes.
+// The steel layer's FlashAttention-2 forward loop. For each block, K and then V pass through the
+// same threadgroup memory, while S and P stay in registers. softmax.h defines the notation.
 //
-// There is one body for all blocks. Edges branch inside the loads, and masks around one loop.
+// One loop body serves all blocks. The loads handle the edges, and only partial blocks are masked.
 //
-// Layout: rows and columns are shared out as in team.h.
-// Bounds: reads are Panel's, and only the tile's rows are written.
+// Layout: as in partition.h.
+// Bounds: SharedTile clamps the reads, and only the tile's rows are written.
 #pragma once
 
 #include <steelkit/attn/accumulator.h>
@@ -18,31 +18,32 @@ struct SteelLoop {
   using Shape = typename Wiring::Shape;
   using In = typename Wiring::Operands;
   using T = typename In::Element;
-  using Own = Seat<Shape>;
+  using Coord = ThreadCoord<Shape>;
   using Scores = typename Accumulator<Wiring>::Scores;
 
   STEELKIT_CONST bool kHasExtra = In::kExtraDim > 0;
   STEELKIT_CONST int kExtraDim = kHasExtra ? In::kExtraDim : 8; // a type needs some width
 
-  using Keys = Panel<T, Shape::BN, In::kDim, Shape::kThreads>;
-  using ExtraKeys = Panel<T, Shape::BN, kExtraDim, Shape::kThreads>;
-  using Values = Panel<T, Shape::BN, In::kValueDim, Shape::kThreads>;
-  using Members = Exchange<Shape::WN, 1, Shape::kThreads>;
+  using Keys = SharedTile<T, Shape::BN, In::kDim, Shape::kThreads>;
+  using ExtraKeys = SharedTile<T, Shape::BN, kExtraDim, Shape::kThreads>;
+  using Values = SharedTile<T, Shape::BN, In::kValueDim, Shape::kThreads>;
+  using DimExchange = Exchange<Shape::WN, 1, Shape::kThreads>;
 
-  // Panels and the exchange take turns.
+  // K, the exchange and V use the same memory, one after another.
   STEELKIT_CONST int kStaged = greater(Keys::kSize + kHasExtra * ExtraKeys::kSize, Values::kSize);
-  STEELKIT_CONST int kWords = greater(kStaged * sizeof(T) / 4, Members::size(Own::kFragments));
+  STEELKIT_CONST int kWords =
+      greater(kStaged * sizeof(T) / 4, DimExchange::size(Coord::kFragments));
 
-  using Queries = Kept<T, Shape, In::kDim, kThreadgroupBytes - 4 * kWords>;
+  using Queries = ResidentTile<T, Shape, In::kDim, kThreadgroupBytes - 4 * kWords>;
 
-  static_assert(Own::kWays == 1, "BM must be 8 * WM");
+  static_assert(Coord::kKeySlices == 1, "BM must be 8 * WM");
 
  public:
   STEELKIT_CONST int kThreads = Shape::kThreads;
 
   struct alignas(16) Storage {
     float words[kWords];
-    typename Queries::Slots queries;
+    typename Queries::Storage queries;
   };
 
   static_assert(sizeof(Storage) <= 32768, "a block of keys or values exceeds 32 KB: lower BN");
@@ -52,24 +53,24 @@ struct SteelLoop {
     const Keys keys = {staged};
     const ExtraKeys extra_keys = {staged + kHasExtra * Keys::kSize};
     const Values values = {staged};
-    const Members members = {storage.words, worker.index()};
-    const Own seat = Own::of(worker);
+    const DimExchange dim_exchange = {storage.words, worker.index()};
+    const Coord coord = Coord::of(worker);
 
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const auto tile = wiring.tile(i);
-      const Place row = wiring.place(tile, seat.row);
+      const Indices row = wiring.indices(tile, coord.row);
       Queries q;
-      q.load(head_of(wiring.in.q, row.batch, row.head), row.query, seat);
-      q.park(storage.queries, worker.index());
-      Kept<T, Shape, kExtraDim> q_extra;
+      q.load(head_of(wiring.in.q, row.batch, row.head), row.query, coord);
+      q.spill(storage.queries, worker.index());
+      ResidentTile<T, Shape, kExtraDim> q_extra;
       if (kHasExtra) {
-        q_extra.load(head_of(wiring.in.q_extra, row.batch, row.head), row.query, seat);
+        q_extra.load(head_of(wiring.in.q_extra, row.batch, row.head), row.query, coord);
       }
       const auto k = head_of(wiring.in.k, tile.batch, tile.kv_head);
       const auto k_extra = head_of(wiring.in.k_extra, tile.batch, tile.kv_head);
       const auto v = head_of(wiring.in.v, tile.batch, tile.kv_head);
 
-      Accumulator<Wiring> out;
+      Accumulator<Wiring> acc;
       const auto blocks = wiring.blocks(tile);
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const Block block = blocks.at(j);
@@ -80,25 +81,30 @@ struct SteelLoop {
         }
         synchronize();
 
+        // S = Q K^T
         Scores scores = Scores::zeros();
-        q.multiply(keys, seat, scores);
+        q.multiply(keys, coord, scores);
         if (kHasExtra) {
-          q_extra.multiply(extra_keys, seat, scores);
+          q_extra.multiply(extra_keys, coord, scores);
         }
         if (Shape::WN > 1) {
-          scores = members.added_up(scores);
+          scores = dim_exchange.all_reduce(scores);
         }
 
         synchronize();
         values.load(v, block.first, worker.index());
-        out.score(wiring, row, block, seat, scores);
-        out.weigh(scores, wiring.factor());
+        // S = mask(score_mod(S))
+        acc.apply_mods(wiring, row, block, coord, scores);
+        // m' = max(m, rowmax S),  P = exp(S - m'),  l = exp(m - m') l + rowsum P
+        acc.softmax_step(scores, wiring.softmax_scale());
         synchronize();
-        out.sums.add(scores, values, seat);
+        // O = exp(m - m') O + P V. The softmax step has already rescaled O.
+        acc.o.multiply_add(scores, values, coord);
       }
 
-      out.softmax.total = sum_of_row(out.softmax.total);
-      out.store(wiring, tile, row, seat);
+      // O = O / l
+      acc.softmax.row_sum = row_reduce_sum(acc.softmax.row_sum);
+      acc.store(wiring, tile, row, coord);
     }
   }
 };

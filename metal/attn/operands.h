@@ -9,8 +9,8 @@
 namespace steelkit {
 namespace attn {
 
-// Where a score stands. `head` is the query's.
-struct Place {
+// The indices of one score, as FlexAttention's (b, h, q_idx, kv_idx). `head` is the query's.
+struct Indices {
   int batch;
   int head;
   int query;
@@ -49,7 +49,7 @@ STEELKIT_FUNC typename Array::Matrix head_of(const thread Array& array, int batc
 }
 
 // A score's product is q . k over Dim, plus q_extra . k_extra over ExtraDim, which may be 0.
-// Keys and Values are each Heads<T>, or a QuantizedTensor with a line for each key.
+// Keys and Values are each Heads<T>, or a QuantizedTensor with a row for each key.
 template <
     typename T, int Dim, int ValueDim, int ExtraDim = 0, typename Keys_ = Heads<T>,
     typename Values_ = Heads<T>>

@@ -1,7 +1,7 @@
-// Score functions: from a product q . k to its logit. A score function has
-//   apply(qk, at)   the logit, over factor()
-//   factor()        a positive number, which the softmax folds into its exponent
-//   slope(qk, at)   d logit / d qk, for the backward pass
+// Score functions (score_mod): from a product q . k to its logit. A score function has
+//   apply(qk, at)        the logit, divided by softmax_scale()
+//   softmax_scale()      a positive number, which the softmax folds into its exponent
+//   derivative(qk, at)   d logit / d qk, for the backward pass
 // `at` is always inside the score matrix.
 //
 // Layout: scores are passed by value.
@@ -22,21 +22,21 @@ STEELKIT_FUNC float float_of(int bits) { return as_type<float>(bits); }
 struct ScoreScaled {
   float scale;
 
-  STEELKIT_FUNC float apply(float qk, Place) const thread { return qk; }
-  STEELKIT_FUNC float factor() const thread { return scale; }
-  STEELKIT_FUNC float slope(float, Place) const thread { return scale; }
+  STEELKIT_FUNC float apply(float qk, Indices) const thread { return qk; }
+  STEELKIT_FUNC float softmax_scale() const thread { return scale; }
+  STEELKIT_FUNC float derivative(float, Indices) const thread { return scale; }
 };
 
-// The same for any scale, at one more instruction a score.
+// The same for a scale of any sign. It costs one more instruction for each score.
 struct ScoreMultiplied {
   float scale;
 
-  STEELKIT_FUNC float apply(float qk, Place) const thread { return scale * qk; }
-  STEELKIT_FUNC float factor() const thread { return 1; }
-  STEELKIT_FUNC float slope(float, Place) const thread { return scale; }
+  STEELKIT_FUNC float apply(float qk, Indices) const thread { return scale * qk; }
+  STEELKIT_FUNC float softmax_scale() const thread { return 1; }
+  STEELKIT_FUNC float derivative(float, Indices) const thread { return scale; }
 };
 
-// logit = cap tanh(scale qk / cap), within 4e-7 cap: a softmax feels only the absolute error.
+// logit = cap tanh(scale qk / cap), within 4e-7 cap. A softmax depends only on the absolute error.
 struct ScoreCapped {
   float scale;
   float cap;
@@ -46,13 +46,13 @@ struct ScoreCapped {
     return {scale, cap, 2 * kLog2E * scale / cap};
   }
 
-  STEELKIT_FUNC float apply(float qk, Place) const thread {
+  STEELKIT_FUNC float apply(float qk, Indices) const thread {
     return STEELKIT_EXACT(fma)(-2 * cap, tail(qk), cap);
   }
 
-  STEELKIT_FUNC float factor() const thread { return 1; }
+  STEELKIT_FUNC float softmax_scale() const thread { return 1; }
 
-  STEELKIT_FUNC float slope(float qk, Place) const thread {
+  STEELKIT_FUNC float derivative(float qk, Indices) const thread {
     return 4 * scale * tail(qk) * (1 - tail(qk));
   }
 
@@ -68,13 +68,15 @@ struct ScoreBiased {
   Inner inner;
   Heads<T> bias;
 
-  STEELKIT_FUNC float apply(float qk, Place at) const thread {
+  STEELKIT_FUNC float apply(float qk, Indices at) const thread {
     const float added = float(*head_of(bias, at.batch, at.head).at(at.query, at.key));
-    return inner.apply(qk, at) * inner.factor() + added;
+    return inner.apply(qk, at) * inner.softmax_scale() + added;
   }
 
-  STEELKIT_FUNC float factor() const thread { return 1; }
-  STEELKIT_FUNC float slope(float qk, Place at) const thread { return inner.slope(qk, at); }
+  STEELKIT_FUNC float softmax_scale() const thread { return 1; }
+  STEELKIT_FUNC float derivative(float qk, Indices at) const thread {
+    return inner.derivative(qk, at);
+  }
 };
 
 } // namespace attn

@@ -1,6 +1,17 @@
-// The online softmax of one row, and the two places where a finished row can go.
+// The online softmax of one row, and the two destinations of a finished row.
 //
-// Layout: Final and Partial each give their own.
+// Every layer's forward loop is FlashAttention's. With m the row max and l the row sum, it does
+// this for each block of keys, and ends with O = O / l:
+//
+//   S  = mask(score_mod(Q K^T))
+//   m' = max(m, rowmax S)
+//   P  = exp(S - m')
+//   l  = exp(m - m') l + rowsum P
+//   O  = exp(m - m') O + P V
+//
+// Here and in the loops, exp(x) is short for exp2(x * softmax_scale * log2(e)).
+//
+// Layout: FinalOutput and PartialOutput each give their own.
 // Bounds: a destination does not test `at`, which must be a real row.
 #pragma once
 
@@ -12,103 +23,104 @@ namespace attn {
 
 STEELKIT_CONST float kLowest = -3.40282347e38f;
 
-// The score of a key that is hidden.
-STEELKIT_FUNC float hidden() { return as_type<float>(0xFF800000u); }
+// The score of a masked key.
+STEELKIT_FUNC float neg_inf() { return as_type<float>(0xFF800000u); }
 
-// Scores are a score function's apply(), and `factor` is its factor(). Lanes that share a row keep
-// the same peak and their own part of the total, and add those up once, at the end.
+// Scores come from a score function's apply(), and `scale` is its softmax_scale(). The lanes that
+// share a row all have the same m. Each has its own part of l, and they add those up at the end.
 struct Softmax {
-  float peak = kLowest; // finite, so that a row with no visible key needs no case of its own
-  float total = 0; // of the weights so far
+  float row_max = kLowest; // finite, so that a row with no visible key needs no case of its own
+  float row_sum = 0;
 
-  // Lifts the peak to at least `score`. Returns what earlier weights are to be multiplied by.
-  STEELKIT_FUNC float lift(float score, float factor) thread {
-    const float before = peak;
-    peak = STEELKIT_EXACT(fmax)(peak, score);
-    const float decay = relative(before, factor);
-    total *= decay;
-    return decay;
+  // m' = max(m, score),  l = exp(m - m') l.  Returns exp(m - m'), by which to rescale O.
+  STEELKIT_FUNC float update_max(float score, float scale) thread {
+    const float old_max = row_max;
+    row_max = STEELKIT_EXACT(fmax)(row_max, score);
+    const float rescale = shifted_exp(old_max, scale);
+    row_sum *= rescale;
+    return rescale;
   }
 
-  // The weight of a score no higher than the peak, which joins the total.
-  STEELKIT_FUNC float admit(float score, float factor) thread {
-    const float weight = relative(score, factor);
-    total += weight;
-    return weight;
+  // p = exp(score - m),  l += p.  Returns p. The score must be at most m.
+  STEELKIT_FUNC float accumulate_exp(float score, float scale) thread {
+    const float p = shifted_exp(score, scale);
+    row_sum += p;
+    return p;
   }
 
-  // Subtracting first keeps the peak's own weight exactly 1, however large the logits are.
-  STEELKIT_FUNC float relative(float score, float factor) const thread {
-    return metal::fast::exp2((score - peak) * (factor * kLog2E));
+  // exp(score - m). Subtracting before scaling makes it exactly 1 at the max, however large m is.
+  STEELKIT_FUNC float shifted_exp(float score, float scale) const thread {
+    return metal::fast::exp2((score - row_max) * (scale * kLog2E));
   }
 
-  STEELKIT_FUNC float highest_logit(float factor) const thread {
-    return total == 0 ? kLowest : peak * factor;
+  STEELKIT_FUNC float max_logit(float scale) const thread {
+    return row_sum == 0 ? kLowest : row_max * scale;
   }
 };
 
 // A destination has
-//   row(sizes, at, part)       where a query's ValueDim results go, adjacent and aligned
-//   close(sizes, at, part, softmax, factor, records)
-//                              what to multiply the row's sums by first. `softmax` has the whole
-//                              row's total. One of the threads that call it for a row `records`.
+//   row(sizes, at, split)      where a query's ValueDim results go, adjacent and aligned
+//   finalize(sizes, at, split, softmax, scale, is_writer)
+//                              the factor to apply to the row of O before storing it
+// finalize() needs the whole row's l. It also stores m and l, in the one thread that `is_writer`.
 
-STEELKIT_FUNC long row_index(Sizes sizes, Place at) {
+STEELKIT_FUNC long row_index(Sizes sizes, Indices at) {
   return (long(at.batch) * sizes.queries + at.query) * sizes.heads + at.head;
 }
 
 struct NoSinks {
-  STEELKIT_FUNC float at(uint) const thread { return hidden(); }
+  STEELKIT_FUNC float at(uint) const thread { return neg_inf(); }
 };
 
-// The result is (batch, query, head, ValueDim). Statistics are (batch, head, query, 2): the highest
-// logit and the log of the total under it, which add up to the log-sum-exp. A sink counts in both.
-template <typename U, int ValueDim, typename Sinks = NoSinks, bool HasStatistics = false>
-struct Final {
+// O is (batch, query, head, ValueDim). The log-sum-exp is (batch, head, query, 2), and is stored as
+// its two terms: the largest logit, and log(l). An attention sink counts as one more logit.
+template <typename U, int ValueDim, typename Sinks = NoSinks, bool HasLse = false>
+struct FinalOutput {
   using Element = U;
 
-  device U* result;
+  device U* out;
   Sinks sinks;
-  device float* statistics;
+  device float* lse;
 
-  STEELKIT_FUNC device U* row(Sizes sizes, Place at, int) const thread {
-    return result + row_index(sizes, at) * ValueDim;
+  STEELKIT_FUNC device U* row(Sizes sizes, Indices at, int) const thread {
+    return out + row_index(sizes, at) * ValueDim;
   }
 
-  STEELKIT_FUNC float
-  close(Sizes sizes, Place at, int, Softmax softmax, float factor, bool records) const thread {
-    Softmax all = {softmax.highest_logit(factor), softmax.total};
+  STEELKIT_FUNC float finalize(
+      Sizes sizes, Indices at, int, Softmax softmax, float scale, bool is_writer) const thread {
+    Softmax with_sink = {softmax.max_logit(scale), softmax.row_sum};
     const float sink = float(sinks.at(at.head));
-    const float decay = all.lift(sink, 1);
-    all.admit(sink, 1);
-    if (HasStatistics && records) {
+    const float rescale = with_sink.update_max(sink, 1);
+    with_sink.accumulate_exp(sink, 1);
+    if (HasLse && is_writer) {
       const long index = (long(at.batch) * sizes.heads + at.head) * sizes.queries + at.query;
-      statistics[2 * index] = all.peak;
-      statistics[2 * index + 1] = math::log(all.total);
+      lse[2 * index] = with_sink.row_max;
+      lse[2 * index + 1] = math::log(with_sink.row_sum);
     }
-    return all.total == 0 ? 0 : decay / all.total;
+    return with_sink.row_sum == 0 ? 0 : rescale / with_sink.row_sum;
   }
 };
 
-// One part of the keys, for kernels/attention_combine.h: (batch, query, head, part, ValueDim + 4).
-// A row's unscaled sums are followed by its highest logit, its total and padding.
+// The result of one key split, for kernels/attention_combine.h. It is (batch, query, head, split,
+// ValueDim + 4): a row of O, not yet divided by l, then its largest logit, its l and padding.
 template <int ValueDim>
-struct Partial {
+struct PartialOutput {
   using Element = float;
   STEELKIT_CONST int kLength = ValueDim + 4;
 
   device float* partials;
-  int parts;
+  int splits;
 
-  STEELKIT_FUNC device float* row(Sizes sizes, Place at, int part) const thread {
-    return partials + (row_index(sizes, at) * parts + part) * kLength;
+  STEELKIT_FUNC device float* row(Sizes sizes, Indices at, int split) const thread {
+    return partials + (row_index(sizes, at) * splits + split) * kLength;
   }
 
-  STEELKIT_FUNC float
-  close(Sizes sizes, Place at, int part, Softmax softmax, float factor, bool records) const thread {
-    if (records) {
-      *reinterpret_cast<device Run<float, 4>*>(row(sizes, at, part) + ValueDim) = Run<float, 4>{
-          {softmax.highest_logit(factor), softmax.total, 0, 0}};
+  STEELKIT_FUNC float finalize(
+      Sizes sizes, Indices at, int split, Softmax softmax, float scale,
+      bool is_writer) const thread {
+    if (is_writer) {
+      *reinterpret_cast<device Run<float, 4>*>(row(sizes, at, split) + ValueDim) = Run<float, 4>{
+          {softmax.max_logit(scale), softmax.row_sum, 0, 0}};
     }
     return 1;
   }

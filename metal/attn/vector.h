@@ -1,13 +1,14 @@
-// The steel layer's loop for tiles of up to four rows, which would leave a fragment half empty.
-// Keys and values go straight from device memory to registers, with no barrier between blocks.
+// The steel layer's decoding loop for tiles of up to four rows, which would leave a fragment half
+// empty. K and V go straight from device memory to registers, with no barrier between blocks.
 //
-// Layout: a crew is BK adjacent lanes, which share out a line's columns. It takes a few adjacent
-// keys of each block, and keeps its own softmax and sums. The crews are merged once, at the end.
-// Bounds: as Burst's.
+// Layout: a lane group is BK adjacent lanes, which divide the head dim. Each group takes a few
+// adjacent keys of every block, and keeps its own m, l and O. The groups are merged at the end.
+// Bounds: Prefetch clamps the reads, and only the tile's rows are written.
 #pragma once
 
-#include <steelkit/attn/burst.h>
 #include <steelkit/attn/loader.h>
+#include <steelkit/attn/masks.h>
+#include <steelkit/attn/prefetch.h>
 #include <steelkit/attn/masks.h>
 #include <steelkit/attn/softmax.h>
 
@@ -24,46 +25,50 @@ struct VectorLoop {
   STEELKIT_CONST bool kHasExtra = In::kExtraDim > 0;
   STEELKIT_CONST int kExtraDim = kHasExtra ? In::kExtraDim : 8; // a type needs some width
   STEELKIT_CONST int kRows = Shape::BM;
-  STEELKIT_CONST int kCrew = Shape::BK;
+  STEELKIT_CONST int kGroupLanes = Shape::BK;
   STEELKIT_CONST int kSimdgroups = Shape::kThreads / kLanes;
-  STEELKIT_CONST int kKeys = Shape::BN * kCrew / Shape::kThreads; // of a crew, in a block
+  STEELKIT_CONST int kKeys = Shape::BN * kGroupLanes / Shape::kThreads; // per group and block
 
-  static_assert(kLanes % kCrew == 0, "BK must divide a simdgroup's lanes");
-  static_assert(kKeys * Shape::kThreads == Shape::BN * kCrew, "the crews must share BN equally");
+  static_assert(kLanes % kGroupLanes == 0, "BK must divide a simdgroup's lanes");
+  static_assert(
+      kKeys * Shape::kThreads == Shape::BN * kGroupLanes, "the lane groups must share BN equally");
 
-  // A lane's run of each line. Where a crew is wider than the line, the last lanes have none.
+  // A lane's slice of the head dim. If the group is wider than the head, its last lanes have none.
   template <int Dim>
-  struct Share {
-    STEELKIT_CONST int kRun = 8 * ceil_div(Dim, 8 * kCrew);
+  struct LaneSlice {
+    STEELKIT_CONST int kRun = 8 * ceil_div(Dim, 8 * kGroupLanes);
 
-    static_assert(kRun <= 16 && Dim % kRun == 0, "a line must be whole runs of 8 or 16 columns");
+    static_assert(kRun <= 16 && Dim % kRun == 0, "a head must be whole runs of 8 or 16 columns");
 
-    static STEELKIT_FUNC int first(uint lane) { return lane % kCrew * kRun; }
-    static STEELKIT_FUNC bool exists(uint lane) { return kCrew * kRun == Dim || first(lane) < Dim; }
+    static STEELKIT_FUNC int first(uint lane) { return lane % kGroupLanes * kRun; }
+    static STEELKIT_FUNC bool exists(uint lane) {
+      return kGroupLanes * kRun == Dim || first(lane) < Dim;
+    }
 
-    template <int Lines, typename Matrix>
-    static STEELKIT_FUNC auto of(Matrix source, int top, int line, int lane) {
-      return Burst<Matrix, Dim, kRun, Lines, 1, kCrew * kRun>::of(source, top, line, first(lane));
+    template <int Rows, typename Matrix>
+    static STEELKIT_FUNC auto of(Matrix source, int top, int row, int lane) {
+      using Fetched = Prefetch<Matrix, Dim, kRun, Rows, 1, kGroupLanes * kRun>;
+      return Fetched::of(source, top, row, first(lane));
     }
   };
 
-  using KeyShare = Share<In::kDim>;
-  using ExtraShare = Share<kExtraDim>;
-  using ValueShare = Share<In::kValueDim>;
+  using QKSlice = LaneSlice<In::kDim>;
+  using ExtraSlice = LaneSlice<kExtraDim>;
+  using VSlice = LaneSlice<In::kValueDim>;
 
   template <int Dim>
   struct Query {
-    STEELKIT_CONST int kRun = Share<Dim>::kRun;
+    STEELKIT_CONST int kRun = LaneSlice<Dim>::kRun;
 
     float values[kRun];
 
-    static STEELKIT_FUNC Query of(Heads<T> array, Place at, int lane) {
+    static STEELKIT_FUNC Query of(Heads<T> array, Indices at, int lane) {
       const View<T> head = head_of(array, at.batch, at.head);
-      const auto line = Share<Dim>::template of<1>(head, at.query, 0, lane);
+      const auto fetched = LaneSlice<Dim>::template of<1>(head, at.query, 0, lane);
       Query query;
       STEELKIT_UNROLL
       for (int i = 0; i < kRun; ++i) {
-        query.values[i] = Share<Dim>::exists(lane) ? line.runs[0][0].at(i) : 0;
+        query.values[i] = LaneSlice<Dim>::exists(lane) ? fetched.runs[0][0].at(i) : 0;
       }
       return query;
     }
@@ -72,19 +77,19 @@ struct VectorLoop {
   using Scores = float[kRows][kKeys];
 
   struct Row {
-    Place place;
+    Indices at;
     Softmax softmax;
-    float sums[ValueShare::kRun];
+    float o[VSlice::kRun];
   };
 
  public:
   STEELKIT_CONST int kThreads = Shape::kThreads;
 
-  // What each simdgroup found for one row.
+  // Each simdgroup's O, m and l, for one row.
   struct alignas(16) Storage {
-    float sums[kSimdgroups][In::kValueDim];
-    float peaks[kSimdgroups];
-    float totals[kSimdgroups];
+    float o[kSimdgroups][In::kValueDim];
+    float row_maxes[kSimdgroups];
+    float row_sums[kSimdgroups];
   };
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
@@ -99,8 +104,8 @@ struct VectorLoop {
       Query<kExtraDim> q_extra[kRows];
       STEELKIT_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Place at = wiring.place(tile, r);
-        rows[r].place = at;
+        const Indices at = wiring.indices(tile, r);
+        rows[r].at = at;
         q[r] = Query<In::kDim>::of(wiring.in.q, at, worker.lane);
         if (kHasExtra) {
           q_extra[r] = Query<kExtraDim>::of(wiring.in.q_extra, at, worker.lane);
@@ -110,36 +115,41 @@ struct VectorLoop {
       const auto blocks = wiring.blocks(tile);
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const Block block = blocks.at(j);
-        const int line = uint(worker.index()) / kCrew * kKeys;
-        // V is asked for with K, so that both are in flight together.
-        const auto keys = KeyShare::template of<kKeys>(k, block.first, line, worker.lane);
-        const auto values = ValueShare::template of<kKeys>(v, block.first, line, worker.lane);
+        const int key = uint(worker.index()) / kGroupLanes * kKeys; // the group's first
+        // V is loaded with K, so that both are in flight together.
+        const auto keys = QKSlice::template of<kKeys>(k, block.first, key, worker.lane);
+        const auto values = VSlice::template of<kKeys>(v, block.first, key, worker.lane);
+
+        // S = Q K^T
         Scores scores = {};
         multiply(q, keys, scores);
         if (kHasExtra) {
-          const auto more = ExtraShare::template of<kKeys>(k_extra, block.first, line, worker.lane);
+          const auto more = ExtraSlice::template of<kKeys>(k_extra, block.first, key, worker.lane);
           multiply(q_extra, more, scores);
         }
-        score(wiring, rows, block.first + line, block.whole, scores);
-        add(scores, values, wiring.factor(), rows);
+        // S = mask(score_mod(S))
+        apply_mods(wiring, rows, block.first + key, block.is_full, scores);
+        // m' = max(m, rowmax S),  P = exp(S - m'),  O = exp(m - m') O + P V
+        softmax_step_and_pv(scores, values, wiring.softmax_scale(), rows);
       }
 
+      // Over the groups g:  m = max m_g,  O = sum exp(m_g - m) O_g / sum exp(m_g - m) l_g
       STEELKIT_UNROLL
       for (int r = 0; r < kRows; ++r) {
         if (r < tile.count) {
           synchronize();
-          merge_crews(rows[r], wiring.factor(), storage, worker);
+          merge_lane_groups(rows[r], wiring.softmax_scale(), storage, worker);
           synchronize();
-          finish(wiring, tile, rows[r].place, storage, worker.index());
+          merge_simdgroups(wiring, tile, rows[r].at, storage, worker.index());
         }
       }
     }
   }
 
  private:
-  // Over the lanes whose numbers differ only in the bits from `From` up to `To`.
+  // Sums over the lanes whose numbers differ only in the bits from `From` up to `To`.
   template <int From, int To>
-  static STEELKIT_FUNC float summed(float x) {
+  static STEELKIT_FUNC float reduce_sum(float x) {
     STEELKIT_UNROLL
     for (ushort bit = From; bit < To; bit *= 2) {
       x += metal::simd_shuffle_xor(x, bit);
@@ -147,7 +157,7 @@ struct VectorLoop {
     return x;
   }
 
-  // Adds this lane's part of each product. A key's element is widened once, for all the rows.
+  // S += Q K^T, over this lane's slice. An element of K becomes a float once, for all the rows.
   template <int Dim, typename Keys>
   static STEELKIT_FUNC void multiply(
       const thread Query<Dim> (&q)[kRows], const thread Keys& keys, thread Scores& scores) {
@@ -158,100 +168,104 @@ struct VectorLoop {
     }
   }
 
-  // S = mask(score(Q K^T)), from the crew's parts of the products.
-  static STEELKIT_FUNC void score(
-      const thread Wiring& wiring, const thread Row (&rows)[kRows], int first, bool whole,
+  // Adds up the lanes' parts of S, and then applies score_mod and the mask.
+  static STEELKIT_FUNC void apply_mods(
+      const thread Wiring& wiring, const thread Row (&rows)[kRows], int first, bool is_full,
       thread Scores& scores) {
     STEELKIT_UNROLL
     for (int i = 0; i < kRows * kKeys; ++i) {
       const int r = i / kKeys, key = i % kKeys;
-      scores[r][key] = wiring.score(summed<1, kCrew>(scores[r][key]), rows[r].place, first + key);
+      const float qk = reduce_sum<1, kGroupLanes>(scores[r][key]);
+      scores[r][key] = wiring.score(qk, rows[r].at, first + key);
     }
-    if (!whole) {
+    if (!is_full) {
       STEELKIT_UNROLL
       for (int i = 0; i < kRows * kKeys; ++i) {
         const int r = i / kKeys, key = i % kKeys;
-        scores[r][key] = wiring.sees(rows[r].place, first + key) ? scores[r][key] : hidden();
+        scores[r][key] = wiring.sees(rows[r].at, first + key) ? scores[r][key] : neg_inf();
       }
     }
   }
 
-  // m' = max(m, S),  O = exp(m - m') O + exp(S - m') V
   template <typename Values>
-  static STEELKIT_FUNC void add(
-      const thread Scores& scores, const thread Values& values, float factor,
+  static STEELKIT_FUNC void softmax_step_and_pv(
+      const thread Scores& scores, const thread Values& values, float scale,
       thread Row (&rows)[kRows]) {
+    // m' = max(m, rowmax S),  l = exp(m - m') l,  O = exp(m - m') O
     STEELKIT_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      float highest = scores[r][0];
+      float block_max = scores[r][0];
       STEELKIT_UNROLL
       for (int key = 1; key < kKeys; ++key) {
-        highest = metal::fmax(highest, scores[r][key]);
+        block_max = metal::fmax(block_max, scores[r][key]);
       }
-      const float decay = rows[r].softmax.lift(highest, factor);
+      const float rescale = rows[r].softmax.update_max(block_max, scale);
       STEELKIT_UNROLL
-      for (int i = 0; i < ValueShare::kRun; ++i) {
-        rows[r].sums[i] *= decay;
+      for (int i = 0; i < VSlice::kRun; ++i) {
+        rows[r].o[i] *= rescale;
       }
     }
+
+    // For each key:  P = exp(S - m'),  l += P,  O += P V
     STEELKIT_UNROLL
     for (int key = 0; key < kKeys; ++key) {
-      float weights[kRows];
+      float p[kRows];
       bool is_seen = false;
       STEELKIT_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        weights[r] = rows[r].softmax.admit(scores[r][key], factor);
-        is_seen |= scores[r][key] != hidden();
+        p[r] = rows[r].softmax.accumulate_exp(scores[r][key], scale);
+        is_seen |= scores[r][key] != neg_inf();
       }
-      // An unused slot of a cache may hold NaN, which a weight of zero would not hide.
-      auto line = values.runs[key][0];
+      // An unused slot of a cache may hold NaN, and P = 0 would not cancel that.
+      auto value = values.runs[key][0];
       if (!is_seen) {
-        line = {};
+        value = {};
       }
       STEELKIT_UNROLL
-      for (int i = 0; i < ValueShare::kRun * kRows; ++i) {
-        rows[i % kRows].sums[i / kRows] += weights[i % kRows] * line.at(i / kRows);
+      for (int i = 0; i < VSlice::kRun * kRows; ++i) {
+        rows[i % kRows].o[i / kRows] += p[i % kRows] * value.at(i / kRows);
       }
     }
   }
 
-  // Those of one simdgroup, into its part of the storage.
+  // Merges the lane groups of one simdgroup, into its part of the storage.
   static STEELKIT_FUNC void
-  merge_crews(thread Row& row, float factor, threadgroup Storage& storage, Worker worker) {
-    const float decay = row.softmax.lift(metal::simd_max(row.softmax.peak), factor);
-    const float total = summed<kCrew, kLanes>(row.softmax.total);
+  merge_lane_groups(thread Row& row, float scale, threadgroup Storage& storage, Worker worker) {
+    const float rescale = row.softmax.update_max(metal::simd_max(row.softmax.row_max), scale);
+    const float row_sum = reduce_sum<kGroupLanes, kLanes>(row.softmax.row_sum);
     if (worker.lane == 0) {
-      storage.peaks[worker.simdgroup] = row.softmax.peak;
-      storage.totals[worker.simdgroup] = total;
+      storage.row_maxes[worker.simdgroup] = row.softmax.row_max;
+      storage.row_sums[worker.simdgroup] = row_sum;
     }
     STEELKIT_UNROLL
-    for (int i = 0; i < ValueShare::kRun; ++i) {
-      const float sum = summed<kCrew, kLanes>(decay * row.sums[i]);
-      if (worker.lane < kCrew && ValueShare::exists(worker.lane)) {
-        storage.sums[worker.simdgroup][ValueShare::first(worker.lane) + i] = sum;
+    for (int i = 0; i < VSlice::kRun; ++i) {
+      const float sum = reduce_sum<kGroupLanes, kLanes>(rescale * row.o[i]);
+      if (worker.lane < kGroupLanes && VSlice::exists(worker.lane)) {
+        storage.o[worker.simdgroup][VSlice::first(worker.lane) + i] = sum;
       }
     }
   }
 
-  // Merges the simdgroups, with a thread for each column.
-  template <typename Rows>
-  static STEELKIT_FUNC void finish(
-      const thread Wiring& wiring, Rows tile, Place row, threadgroup Storage& storage, int index) {
+  // Merges the simdgroups and stores the row, with a thread for each column.
+  template <typename Tile>
+  static STEELKIT_FUNC void merge_simdgroups(
+      const thread Wiring& wiring, Tile tile, Indices row, threadgroup Storage& storage,
+      int index) {
     STEELKIT_ROLLED
     for (int col = index; col < In::kValueDim; col += kThreads) {
-      Softmax all;
+      Softmax merged;
       STEELKIT_UNROLL
       for (int each = 0; each < kSimdgroups; ++each) {
-        all.peak = metal::fmax(all.peak, storage.peaks[each]);
+        merged.row_max = metal::fmax(merged.row_max, storage.row_maxes[each]);
       }
       float sum = 0;
       STEELKIT_UNROLL
       for (int each = 0; each < kSimdgroups; ++each) {
-        const float weight = all.relative(storage.peaks[each], wiring.factor());
-        all.total += weight * storage.totals[each];
-        sum += weight * storage.sums[each][col];
+        const float rescale = merged.shifted_exp(storage.row_maxes[each], wiring.softmax_scale());
+        merged.row_sum += rescale * storage.row_sums[each];
+        sum += rescale * storage.o[each][col];
       }
-      sum *= wiring.close(tile, row, all, col == 0);
+      sum *= wiring.finalize(tile, row, merged, col == 0);
       wiring.destination(tile, row)[col] = typename Wiring::Result(sum);
     }
   }

@@ -12,7 +12,7 @@
 #pragma once
 
 #include <steelkit/gemm/mma.h>
-#include <steelkit/gemm/ways.h>
+#include <steelkit/gemm/sliced_k.h>
 #include <steelkit/quant/codes.h>
 
 namespace steelkit {
@@ -25,8 +25,8 @@ struct FragmentLoop {
   static_assert(Shape::BM % 8 == 0 && Shape::BN % 8 == 0, "BM and BN must be multiples of 8");
   static_assert(Shape::BK % 32 == 0 && Whole::K, "BK must be a multiple of 32, and divide K");
 
-  using Ways = WaySums<Shape, Fragment::kSize>;
-  using Storage = typename Ways::Storage;
+  using Slices = SlicedK<Shape, Fragment::kSize>;
+  using Storage = typename Slices::Storage;
 
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
@@ -166,7 +166,7 @@ struct FragmentLoop {
     constexpr int TN = Totals::TN;
     STEELKIT_UNROLL
     for (int m = 0; m < TM; ++m) {
-      Ways::wait();
+      Slices::wait();
       STEELKIT_UNROLL
       for (int i = 0; i < 2 * Totals::kAcross; ++i) {
         const int line = i / 2 % TN * Fragment::kSize + Fragment::row(worker.lane);
@@ -174,7 +174,7 @@ struct FragmentLoop {
             sums.fragments[m][i / 2].thread_elements()[i % 2];
       }
       const GridCell corner = {m * Fragment::kSize, left};
-      Ways::template write<TN * Fragment::kSize>(storage, range, tile, corner, epilogue, worker);
+      Slices::template write<TN * Fragment::kSize>(storage, range, tile, corner, epilogue, worker);
     }
   }
 };

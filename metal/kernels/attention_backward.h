@@ -1,22 +1,26 @@
-// The wiring of attention's gradients. With P the probabilities, recomputed from the statistics:
+// The wiring of attention's backward pass. As in FlashAttention, it recomputes P from the forward
+// pass's log-sum-exp, and takes delta = rowsum(dO * O) from attention_preprocess.h:
 //
-//   dS = P * (dO V^T - delta) * slope      dQ = dS K      dK = dS^T Q      dV = P^T dO
+//   S  = Q K^T       P  = exp(score_mod(S) - lse)             dQ = dS K      dK = dS^T Q
+//   dP = dO V^T      dS = P * (dP - delta) * score_mod'(S)    dV = P^T dO
 //
 // One launch finds dQ. Another, with `ForKeys`, finds dK and dV on the transposed scores. So each
-// sum has one owner, and needs no atomics. Both have the same form: a tile keeps BM rows of two
-// arrays, and visits blocks of BN lines of two others.
+// gradient has one owner, and needs no atomics. Both launches run the same loop: BM rows of two
+// arrays stay resident, while blocks of BN rows of the other two stream past them.
 //
-//                 kept(0), kept(1)    visited(0), visited(1)    sums
-//   for queries   Q, dO               K, V                      0: dQ
-//   ForKeys       K, V                Q, dO                     0: dK, 1: dV
+//              resident 0, 1    streamed 0, 1    gradient 0, 1
+//   for dQ     Q, dO            K, V             dQ, none
+//   ForKeys    K, V             Q, dO            dK, dV
 //
-//   weights = weigh(kept(0) visited(0)^T, kept(1) visited(1)^T)
-//   sums(0) += weights.slope visited(0),   sums(1) += weights.probability visited(1)
+//   S  = resident0 streamed0^T      gradient0 += dS streamed0
+//   dP = resident1 streamed1^T      gradient1 += P streamed1
 //
-// A tile makes passes() over its blocks: one for each query head that shares it.
+// So a row of S is a resident row, and a column of S is a streamed one. The loops' comments give
+// the untransposed equations, without score_mod. With `ForKeys`, a tile makes one pass over its
+// blocks for each query head that shares its keys.
 //
 // Layout: arrays 0 are kDim wide, and arrays 1 kValueDim. Gradients are (batch, length, head, dim).
-// Bounds: a loop may go past the last row or line, but must not store such a row.
+// Bounds: a loop may go past the last row or column of S, but must not store such a row.
 #pragma once
 
 #include <steelkit/attn/masks.h>
@@ -26,22 +30,23 @@
 namespace steelkit {
 namespace attn {
 
-// Of a query. In memory they are (batch, head, query).
-struct alignas(16) Statistics {
-  float peak; // the highest logit
-  float log2_total; // under the peak; infinite for a row with no visible key
-  float delta; // dO . O, less the log-sum-exp's cotangent
+// What the backward pass needs to know of one query. In memory they are (batch, head, query).
+struct alignas(16) RowStats {
+  float row_max; // the largest logit
+  float log2_row_sum; // lse = row_max + log(row_sum); +inf for a row with no visible key
+  float delta; // dO . O - d lse
   float unused;
 };
 
-struct Weights {
-  float probability;
-  float slope;
+// One element each of P and dS.
+struct ScoreGrads {
+  float p;
+  float ds;
 };
 
-struct KeptRows {
+struct BackwardTile {
   int batch;
-  int head; // of the kept arrays
+  int head; // of the resident arrays
   int first;
   int count;
 };
@@ -56,9 +61,9 @@ struct Backward {
   static_assert(Operands::kExtraDim == 0, "join the extra dims to q and k first");
 
   Operands in;
-  Heads<T> cotangent;
-  const device float* recorded; // Statistics
-  Score function;
+  Heads<T> d_out;
+  const device float* stats; // RowStats
+  Score score_mod;
   Mask mask;
   device T* gradients[2]; // (batch, length, head, dim)
 
@@ -67,10 +72,10 @@ struct Backward {
   }
 
   // Under causality the first keys and the last queries have the most work, and come first.
-  STEELKIT_FUNC KeptRows tile(int index) const thread {
-    const int strips = ceil_div(rows(), Shape::BM);
-    const GridCell cell = swizzled<32>(index, in.sizes.batches * heads(), strips);
-    const int first = (ForKeys ? cell.col : strips - 1 - cell.col) * Shape::BM;
+  STEELKIT_FUNC BackwardTile tile(int index) const thread {
+    const int row_blocks = ceil_div(rows(), Shape::BM);
+    const GridCell cell = swizzled<32>(index, in.sizes.batches * heads(), row_blocks);
+    const int first = (ForKeys ? cell.col : row_blocks - 1 - cell.col) * Shape::BM;
     return {
         int(uint(cell.row) / uint(heads())), int(uint(cell.row) % uint(heads())), first,
         lesser(Shape::BM, rows() - first)};
@@ -78,55 +83,58 @@ struct Backward {
 
   STEELKIT_FUNC int passes() const thread { return ForKeys ? in.sizes.group() : 1; }
 
-  // There may be none.
-  STEELKIT_FUNC auto blocks(KeptRows tile, int pass) const thread {
+  // The blocks that stream past the tile in one pass. There may be none.
+  STEELKIT_FUNC auto blocks(BackwardTile tile, int pass) const thread {
     const int last = tile.first + tile.count - 1;
     return mask.template blocks<Shape::BN, ForKeys>(
-        Strip{tile.batch, query_head(tile, pass), tile.first, last, lines()});
+        RowBlock{tile.batch, query_head(tile, pass), tile.first, last, cols()});
   }
 
   STEELKIT_FUNC Heads<T> array(int which, bool of_keys) const thread {
-    return of_keys ? (which ? in.v : in.k) : (which ? cotangent : in.q);
+    return of_keys ? (which ? in.v : in.k) : (which ? d_out : in.q);
   }
 
-  // These are the head's whole matrices.
-  STEELKIT_FUNC View<T> kept(int which, KeptRows tile) const thread {
+  // resident() and streamed() return the head's whole matrix.
+  STEELKIT_FUNC View<T> resident(int which, BackwardTile tile) const thread {
     const Heads<T> all = array(which, ForKeys);
     return head_of(all, tile.batch, tile.head);
   }
 
-  STEELKIT_FUNC View<T> visited(int which, KeptRows tile, int pass) const thread {
+  STEELKIT_FUNC View<T> streamed(int which, BackwardTile tile, int pass) const thread {
     const Heads<T> all = array(which, !ForKeys);
     const int head = ForKeys ? query_head(tile, pass) : uint(tile.head) / uint(in.sizes.group());
     return head_of(all, tile.batch, head);
   }
 
-  // Of a tile's row and a visited line. Past the last of either, it repeats that one.
-  STEELKIT_FUNC Place place(KeptRows tile, int pass, int row, int line) const thread {
-    const int own = tile.first + lesser(row, tile.count - 1);
-    const int other = lesser(line, lines() - 1);
-    return {tile.batch, query_head(tile, pass), ForKeys ? other : own, ForKeys ? own : other};
+  // The indices of the score at (row, col). A row or column past the last repeats it.
+  STEELKIT_FUNC Indices indices(BackwardTile tile, int pass, int row, int col) const thread {
+    const int i = tile.first + lesser(row, tile.count - 1);
+    const int j = lesser(col, cols() - 1);
+    return {tile.batch, query_head(tile, pass), ForKeys ? j : i, ForKeys ? i : j};
   }
 
-  STEELKIT_FUNC Statistics statistics(Place at) const thread {
+  STEELKIT_FUNC RowStats row_stats(Indices at) const thread {
     const long index = (long(at.batch) * in.sizes.heads + at.head) * in.sizes.queries + at.query;
-    return reinterpret_cast<const device Statistics*>(recorded)[index];
+    return reinterpret_cast<const device RowStats*>(stats)[index];
   }
 
-  STEELKIT_FUNC Weights weigh(float qk, float dp, Place at, Statistics row) const thread {
-    const float below = STEELKIT_EXACT(fma)(function.apply(qk, at), function.factor(), -row.peak);
-    const float p = metal::fast::exp2(STEELKIT_EXACT(fma)(below, kLog2E, -row.log2_total));
-    return {p, p * (dp - row.delta) * function.slope(qk, at)};
+  // P = exp(score_mod(S) - lse),  dS = P * (dP - delta) * score_mod'(S)
+  STEELKIT_FUNC ScoreGrads
+  softmax_backward(float qk, float dp, Indices at, RowStats row) const thread {
+    const float shifted =
+        STEELKIT_EXACT(fma)(score_mod.apply(qk, at), score_mod.softmax_scale(), -row.row_max);
+    const float p = metal::fast::exp2(STEELKIT_EXACT(fma)(shifted, kLog2E, -row.log2_row_sum));
+    return {p, p * (dp - row.delta) * score_mod.derivative(qk, at)};
   }
 
-  // In a block that is not whole, weights that fail this are to be replaced by zeros.
-  STEELKIT_FUNC bool sees(Place at, int line) const thread {
+  // In a block that is not full, the loop must zero P and dS wherever this is false.
+  STEELKIT_FUNC bool sees(Indices at, int col) const thread {
     const bool seen = mask.sees(at);
-    return seen && line < lines();
+    return seen && col < cols();
   }
 
-  // Where a row of sums goes, adjacent and aligned. Only rows below the tile's count are stored.
-  STEELKIT_FUNC device T* destination(int which, KeptRows tile, int row) const thread {
+  // Where a row of a gradient goes, adjacent and aligned. `row` must be below the tile's count.
+  STEELKIT_FUNC device T* destination(int which, BackwardTile tile, int row) const thread {
     const long index = (long(tile.batch) * rows() + tile.first + row) * heads() + tile.head;
     return gradients[which] + index * (which ? Operands::kValueDim : Operands::kDim);
   }
@@ -134,9 +142,9 @@ struct Backward {
  private:
   STEELKIT_FUNC int heads() const thread { return ForKeys ? in.sizes.kv_heads : in.sizes.heads; }
   STEELKIT_FUNC int rows() const thread { return ForKeys ? in.sizes.keys : in.sizes.queries; }
-  STEELKIT_FUNC int lines() const thread { return ForKeys ? in.sizes.queries : in.sizes.keys; }
+  STEELKIT_FUNC int cols() const thread { return ForKeys ? in.sizes.queries : in.sizes.keys; }
 
-  STEELKIT_FUNC int query_head(KeptRows tile, int pass) const thread {
+  STEELKIT_FUNC int query_head(BackwardTile tile, int pass) const thread {
     return tile.head * passes() + pass;
   }
 };

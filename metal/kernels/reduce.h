@@ -8,17 +8,17 @@
 
 namespace steelkit {
 
-// Each threadgroup takes kWidth adjacent results. `Ways` threads share each sum, so that a tiny
+// Each threadgroup takes kWidth adjacent results. `Slices` threads share each sum, so that a tiny
 // result with many parts still keeps many loads in flight.
-template <int Threads, int Ways>
+template <int Threads, int Slices>
 struct Reducer {
   STEELKIT_CONST int kThreads = Threads;
-  STEELKIT_CONST int kWidth = Threads / Ways;
+  STEELKIT_CONST int kWidth = Threads / Slices;
 
-  static_assert(Threads % Ways == 0, "Ways must divide Threads");
+  static_assert(Threads % Slices == 0, "Slices must divide Threads");
 
   struct Storage {
-    float sums[Ways][kWidth];
+    float sums[Slices][kWidth];
   };
 
   // `partials` is contiguous (parts, batch axes, M, N), with under 2^31 elements in a plane.
@@ -36,24 +36,24 @@ struct Reducer {
     const int n = shape.from_last(0, 1);
     const int plane = batch.count * m * n;
 
-    const int way = worker.index() / kWidth;
+    const int slice = worker.index() / kWidth;
     const int slot = worker.index() % kWidth;
     const int element = worker.group * kWidth + slot;
 
     float sum = 0;
     if (element < plane) {
       STEELKIT_STREAMING
-      for (int part = way; part < parts; part += Ways) {
+      for (int part = slice; part < parts; part += Slices) {
         sum += partials[long(part) * plane + element];
       }
     }
-    if (Ways > 1) {
-      storage.sums[way][slot] = sum;
+    if (Slices > 1) {
+      storage.sums[slice][slot] = sum;
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
     }
-    if (way == 0 && element < plane) {
+    if (slice == 0 && element < plane) {
       STEELKIT_UNROLL
-      for (int other = 1; other < Ways; ++other) {
+      for (int other = 1; other < Slices; ++other) {
         sum += storage.sums[other][slot];
       }
       const Position<Axes> at = {batch.index(element / n / m), element / n % m, element % n, 0};

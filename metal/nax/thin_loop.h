@@ -6,7 +6,7 @@
 // written.
 #pragma once
 
-#include <steelkit/gemm/ways.h>
+#include <steelkit/gemm/sliced_k.h>
 #include <steelkit/nax/fragment_loop.h>
 
 namespace steelkit {
@@ -16,8 +16,8 @@ template <typename T, typename Shape, typename Expected, typename Whole>
 struct ThinLoop {
   STEELKIT_CONST int kThreads = Shape::kThreads;
 
-  using Ways = WaySums<Shape, Shape::BM>;
-  using Storage = typename Ways::Storage;
+  using Slices = SlicedK<Shape, Shape::BM>;
+  using Storage = typename Slices::Storage;
 
   static_assert(Shape::BK % 32 == 0, "BK must be a multiple of 32");
   static_assert(
@@ -42,14 +42,14 @@ struct ThinLoop {
         add_block<Strided, false, T, Shape::BM, Shape::BN, kSides>(sums, at, end - k);
       }
 
-      Ways::wait();
+      Slices::wait();
       Totals::each([&](int slot, GridCell at) {
         STEELKIT_UNROLL
         for (int side = 0; side < kSides; ++side) {
           storage.sums[worker.simdgroup][side][at.row][at.col] = sums[side].values[slot];
         }
       });
-      Ways::template write<Shape::BN>(storage, 1, tile, {0, 0}, epilogue, worker);
+      Slices::template write<Shape::BN>(storage, 1, tile, {0, 0}, epilogue, worker);
     }
   }
 

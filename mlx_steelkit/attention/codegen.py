@@ -10,7 +10,7 @@ from mlx_steelkit.codegen.variant import Variant, has_one_tile
 from mlx_steelkit.dispatch.plan import Plan
 from mlx_steelkit.dispatch.problem import Format, ceil_div
 
-RECORDED_ROWS = 32  # by a threadgroup, as in kernels/attention_record.h
+RECORDED_ROWS = 32  # by a threadgroup, as in kernels/attention_preprocess.h
 
 # Each loop's header and type, which takes the wiring's type.
 _FORWARD = {
@@ -68,7 +68,7 @@ def _forward(variant: Variant) -> KernelSource:
     parts = "int(threadgroups_per_grid.y)" if variant.ways else "1"
     if variant.ways:
         draft.outputs = {"partials": "float32"}
-        draft.alias(Destination=f"attn::Partial<{form.value_dim}>")
+        draft.alias(Destination=f"attn::PartialOutput<{form.value_dim}>")
         destination = f"{{partials, {parts}}}"
     else:
         destination = _final(draft)
@@ -100,20 +100,20 @@ def _backward(variant: Variant) -> KernelSource:
 
 def _recorder(variant: Variant) -> KernelSource:
     dtype, dim = variant.form.dtype, variant.form.value_dim
-    draft = _draft(variant, f"attention_record_{dim}")
+    draft = _draft(variant, f"attention_preprocess_{dim}")
     widths = {"result": dim, "cotangent": dim, "statistics": 2, "of_lse": 1}
     draft.inputs = dict(zip(widths, (dtype, dtype, "float32", "float32"), strict=True))
     draft.outputs = {"recorded": "float32"}
-    draft.includes.append("kernels/attention_record.h")
-    draft.alias(Loop=f"attn::Recorder<T, {dim}>")
+    draft.includes.append("kernels/attention_preprocess.h")
+    draft.alias(Loop=f"attn::BackwardPreprocess<T, {dim}>")
     arrays = (
         f"steelkit::attn::heads_of({role}, &{role}_strides[0], sizes.queries, {width})"
         for role, width in widths.items()
     )
     draft.body += [
         "const auto sizes = steelkit::attn::Sizes::of(&result_shape[0], &result_shape[0]);",
-        "const config::Loop recorder = {\n    " + ",\n    ".join(["sizes", *arrays]) + "};",
-        "recorder.run(recorded, worker);",
+        "const config::Loop preprocess = {\n    " + ",\n    ".join(["sizes", *arrays]) + "};",
+        "preprocess.run(recorded, worker);",
     ]
     return draft.finish(8 * RECORDED_ROWS)
 
@@ -205,21 +205,21 @@ def _score(draft: Draft, form: Attention) -> tuple[str, str]:
 
 
 def _mask(draft: Draft, form: Attention) -> tuple[str, str]:
-    band = "steelkit::attn::Band::of(sizes, settings[2], settings[3])"
+    band = "steelkit::attn::BandMask::of(sizes, settings[2], settings[3])"
     if form.test:
         kinds, members = flex.declare(draft, "test", form.test)
-        test = f"attn::TestTraced<{kinds}>"
+        test = f"attn::MaskTraced<{kinds}>"
         if not form.blocks:
-            return f"attn::Tested<{test}>", f"{{\n    {band},\n    {{{members}}}}}"
-        draft.includes.append("attn/lists.h")
+            return f"attn::BandAnd<{test}>", f"{{\n    {band},\n    {{{members}}}}}"
+        draft.includes.append("attn/block_mask.h")
         draft.inputs["blocks"] = "int32"  # by then, their lists
         height, width = (max(size, form.blocks.size) for size in draft.variant.tile[:2])
         value = f"config::Mask::of(\n    {{{members}}},\n    blocks, &blocks_shape[0])"
-        return f"attn::Listed<{test}, {height}, {width}>", value
+        return f"attn::BlockMask<{test}, {height}, {width}>", value
     if form.mask != "bool":
-        return "attn::Band", band
+        return "attn::BandMask", band
     marks = _heads(draft, "mask", "queries", "sizes.keys")
-    return "attn::Tested<attn::Marked>", f"{{\n    {band},\n    {{{marks}}}}}"
+    return "attn::BandAnd<attn::BoolMask>", f"{{\n    {band},\n    {{{marks}}}}}"
 
 
 def _final(draft: Draft) -> str:
@@ -230,5 +230,5 @@ def _final(draft: Draft) -> str:
         draft.includes.append("core/operands.h")
         kind, sinks = f"PerColumn<{draft.take('sinks')}>", "{sinks, sinks_strides[0]}"
     records = str(form.statistics).lower()
-    draft.alias(Destination=f"attn::Final<T, {form.value_dim}, {kind}, {records}>")
+    draft.alias(Destination=f"attn::FinalOutput<T, {form.value_dim}, {kind}, {records}>")
     return f"{{result, {sinks}{', statistics' * form.statistics}}}"

@@ -22,7 +22,7 @@ _MIN_CHUNK_ROWS = 64
 def recorded(
     result: mx.array, statistics: mx.array, cotangent: mx.array, of_lse: mx.array
 ) -> mx.array:
-    """As `Statistics` in kernels/attention_backward.h."""
+    """As `RowStats` in kernels/attention_backward.h."""
     peak, log_total = mx.split(statistics, 2, 3)
     delta = (result.astype(mx.float32) * cotangent).sum(3, keepdims=True) - of_lse[..., None]
     log2_total = mx.where(log_total == -math.inf, math.inf, log_total * math.log2(math.e))

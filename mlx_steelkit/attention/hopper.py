@@ -7,7 +7,7 @@ from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Schedule, Tile
 from mlx_steelkit.dispatch.problem import Format, ceil_div
 
-_PANEL = 64  # columns, as in hopper/attn/panels.h
+_PANEL = 64  # columns, as in hopper/attn/shared_tile.h
 _BLOCK_BYTES = 226 * 1024
 # Float32 values that a consumer thread can hold, beside its addresses and its softmax.
 _REGISTERS = 192

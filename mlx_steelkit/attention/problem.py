@@ -164,7 +164,7 @@ class Attention:
             found["mask"] = Operand((*by_query, self.keys), self.mask)
         if self.goal != "result":
             found["cotangent"] = Operand((*by_query, self.value_dim), self.dtype)
-            # Contiguous, as `Statistics` in kernels/attention_backward.h.
+            # Contiguous, as `RowStats` in kernels/attention_backward.h.
             found["recorded"] = Operand((*by_query, 4), "float32")
         elif self.sinks:
             found["sinks"] = Operand((self.heads,), self.dtype)

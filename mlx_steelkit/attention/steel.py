@@ -11,7 +11,7 @@ from mlx_steelkit.dispatch.chips import Chip
 from mlx_steelkit.dispatch.plan import Schedule, Tile
 from mlx_steelkit.dispatch.problem import ITEM_BYTES, Format, ceil_div, power_of_two_from
 
-_STRIP = 8  # rows, as in attn/team.h
+_STRIP = 8  # rows, as in attn/partition.h
 _WIDTHS = (1, 2, 4, 8)  # of a team
 _SIMDGROUPS, _MAX_SIMDGROUPS = 4, 8
 _MAX_BYTES = 32 * 1024

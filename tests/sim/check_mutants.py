@@ -45,17 +45,17 @@ HARMLESS = {
     "nax/block_scaled_loop.h: plane_aligned": "a precaution: Apple gives no rule for the scales",
     "attn/mma.h: simdgroup_barrier(mem_threadgroup)": "it only steers the compiler: a thread reads "
     "no slots but its own",
-    "attn/backward.h: lesser(seat.row, tile.count - 1)": "a dense Burst repeats the last line too",
+    "attn/backward.h: lesser(coord.row, tile.count - 1)": "a Prefetch repeats the last row too",
     "attn/vector.h: r < tile.count": "the same thread would store the last row again",
-    "kernels/attention.h: lesser(found.begin + tile.part * share, found.end)": "a range that "
-    "begins past its end is empty too",
+    "kernels/attention.h: lesser(range.begin + tile.split * per_split, range.end)": "a range "
+    "that begins past its end is empty too",
     **dict.fromkeys(
         (
-            "nax/attn/mainloop.h: seat.top() >= tile.count",
-            "nax/attn/backward.h: seat.top() < tile.count",
-            "nax/attn/backward.h: lesser(seat.top(), tile.count - 1)",
-            "nax/attn/backward.h: lesser(first.visited.rows - block.first, Shape::BN)",
-            "nax/attn/backward.h: seat.member < members",
+            "nax/attn/mainloop.h: coord.top() >= tile.count",
+            "nax/attn/backward.h: coord.top() < tile.count",
+            "nax/attn/backward.h: lesser(coord.top(), tile.count - 1)",
+            "nax/attn/backward.h: lesser(arrays0.streamed.rows - block.first, Shape::BN)",
+            "nax/attn/backward.h: coord.dim_slice < fragments",
         ),
         "lines past the last repeat it, and are neither weighted nor stored",
     ),
@@ -88,7 +88,7 @@ TERM = r"(?:[\w.:]+(?:\[\d\][\w.]*)?(?:\(\))?)"
 SUM = rf"{TERM}(?: [-+*/] {TERM})*"
 CONSTANT = r"(?:\w+::)?k?[A-Z]\w*"
 BARRIER = re.compile(r"(?:metal::)?\w+group_barrier\([^;]*\);")
-# An ordering, or the test that a tile is whole. `Ways > 1` only selects code.
+# An ordering, or the test that a tile is whole. `Slices > 1` only selects code.
 COMPARISON = re.compile(
     rf"(?<![\w:])(?!{CONSTANT} [<>]=? \d){SUM} (?:[<>]=? {SUM}|== Shape::B[MNK])"
 )
@@ -174,7 +174,7 @@ def weight_witnesses():
     return {
         plan("steel", "gemv", (2, 8, 256, 1, 4)): "core/view|gemm/gemv",
         plan("steel", "gemv", (2, 8, 256, 1, 4), straddling): "core/view|quant/(gemv|tensor)",
-        plan("steel", "fragments", (16, 8, 32, 1, 2)): "gemm/(fragment_loop|ways)",
+        plan("steel", "fragments", (16, 8, 32, 1, 2)): "gemm/(fragment_loop|sliced_k)",
         plan("steel", "staged", (16, 16, 16, 1, 2)): "gemm/mainloop",
         plan("nax", "thin", (16, 32, 64, 1, 2)): "nax/thin_loop",
         plan("nax", "decoded", (16, 32, 32, 1, 1), straddling): "nax/decoding_loop",
@@ -223,17 +223,17 @@ def attention_witnesses():
         ): r"attn/(accumulator|loader|mainloop|masks|mma)|kernels/attention(_combine)?",
         steel(mask="bool"): "attn/masks",
         steel(**quantized): "attn/loader|quant/codes",
-        steel(heads=1, queries=2, **long): "attn/(burst|vector)",
-        steel(queries=1, **long, **quantized): "attn/burst|quant/codes",
+        steel(heads=1, queries=2, **long): "attn/(prefetch|vector)",
+        steel(queries=1, **long, **quantized): "attn/prefetch|quant/codes",
         steel(queries=4, **long, **quantized): "attn/decode",
         steel(goal="keys"): "attn/backward|kernels/attention_backward",
-        steel(goal="queries"): "kernels/attention_(backward|record)",
-        flex: "attn/lists|kernels/attention",
-        nax(statistics=True): "nax/attn/(lines|mainloop|products)",
-        nax(dim=80): "nax/attn/products",
-        nax(**quantized): "nax/attn/(lines|products)",
+        steel(goal="queries"): "kernels/attention_(backward|preprocess)",
+        flex: "attn/block_mask|kernels/attention",
+        nax(statistics=True): "nax/attn/(loader|mainloop|mma)",
+        nax(dim=80): "nax/attn/mma",
+        nax(**quantized): "nax/attn/(loader|mma)",
         nax(**wide): "nax/attn/mainloop",
-        nax(**quantized | wide): "nax/attn/products",
+        nax(**quantized | wide): "nax/attn/mma",
         nax(goal="keys"): "nax/attn/backward",
         nax(goal="queries", dim=40): "nax/attn/backward",
     }

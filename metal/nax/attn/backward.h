@@ -1,14 +1,16 @@
-// The nax layer's loop for attention's gradients: the forward loop's two products, twice over.
+// The nax layer's backward loop, for dQ or for dK and dV. kernels/attention_backward.h defines the
+// notation.
 //
-// Layout: a team owns 16 kept rows. Each of its WN members weighs its own 32 lines of a block, at
-// full depth, so that no score or exponential is found twice. They pass the weights round, and each
-// sums its own columns over the whole block. BK columns of the kept arrays are held at a time.
-// Bounds: reads are those of lines.h, and only the tile's rows are written.
+// Layout: the WN simdgroups of a row group divide the work in two ways. First each finds P and dS
+// for its own 32 columns of the block, over the whole head dim, so that no score or exponential is
+// computed twice. Then they exchange those fragments, and each accumulates its own dim slice of the
+// gradients over the whole block. BK columns of the resident arrays are in registers at a time.
+// Bounds: the loaders clamp the reads, and only the tile's rows are written.
 #pragma once
 
 #include <steelkit/kernels/attention_backward.h>
-#include <steelkit/nax/attn/products.h>
-#include <steelkit/nax/attn/team.h>
+#include <steelkit/nax/attn/mma.h>
+#include <steelkit/nax/attn/partition.h>
 
 namespace steelkit {
 namespace nax {
@@ -19,148 +21,157 @@ struct BackwardLoop {
   using In = typename Wiring::Operands;
   using Shape = typename Wiring::Shape;
   using T = typename In::Element;
-  using Passed = Exchange<Weights<T>, Shape>;
+  using Coord = ThreadCoord<Shape>;
+  using DimExchange = Exchange<ScoreOperand<T>, Shape>;
 
-  STEELKIT_CONST bool kDivides = Shape::WN > 1;
-  STEELKIT_CONST int kResults = Wiring::kForKeys ? 2 : 1;
+  STEELKIT_CONST bool kSlicesDim = Shape::WN > 1;
+  STEELKIT_CONST int kGradients = Wiring::kForKeys ? 2 : 1;
 
  public:
   STEELKIT_CONST int kThreads = Shape::kThreads;
 
   struct Storage {
-    metal::conditional_t<kDivides, Passed, NoRoom> weights[kResults];
+    metal::conditional_t<kSlicesDim, DimExchange, Empty> exchange[kGradients]; // dS, then P
   };
 
-  static_assert(Shape::BN == kPieceLines * Shape::WN, "BN must be 32 * WN");
+  static_assert(Shape::BN == kFragmentCols * Shape::WN, "BN must be 32 * WN");
   static_assert(sizeof(Storage) <= 32768, "the tile needs over 32 KB: lower WM or WN");
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const In in = wiring.in;
       if (in.q.first.is_near() && in.k.first.is_near() && in.v.first.is_near() &&
-          wiring.cotangent.first.is_near()) {
-        run_tile<true>(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
+          wiring.d_out.first.is_near()) {
+        run_tile<true>(wiring, wiring.tile(i), storage, Coord::of(worker));
       } else {
-        run_tile<false>(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
+        run_tile<false>(wiring, wiring.tile(i), storage, Coord::of(worker));
       }
     }
   }
 
  private:
-  // Of the wiring's arrays 0 and 1.
+  // The wiring's resident array, streamed array and gradient number `Which`.
   template <int Which, bool Near>
-  struct Side {
+  struct Arrays {
     STEELKIT_CONST int kDim = Which ? In::kValueDim : In::kDim;
-    using Depth = Columns<kDim, kDepthStep>;
-    using Width = Columns<kDim, kSumStep, Shape::WN>;
+    using WholeDim = DimSlice<kDim, kQKStep>;
+    using Slice = DimSlice<kDim, kPVStep, Shape::WN>;
 
-    Kept<T, Depth, Shape::BK, Near> kept;
-    WeightedSums<T, Width> sums = {};
-    View<T> visited = {};
+    ResidentTile<T, WholeDim, Shape::BK, Near> resident;
+    OutputTile<T, Slice> grad = {};
+    View<T> streamed = {};
 
-    STEELKIT_FUNC Side(View<T> rows) thread : kept({rows, {}}) {}
+    STEELKIT_FUNC Arrays(View<T> rows) thread : resident({rows, {}}) {}
 
-    STEELKIT_FUNC Scores<T> scores(int line) thread {
-      Scores<T> found = {};
-      kept.add_scores(found, DeviceLines<T, Depth, Near>{visited, {}, line});
-      return found;
+    // resident streamed^T, for the 32 columns from `col`
+    STEELKIT_FUNC Scores<T> scores(int col) thread {
+      Scores<T> product = {};
+      resident.multiply(product, DeviceLoader<T, WholeDim, Near>{streamed, {}, col});
+      return product;
     }
 
-    STEELKIT_FUNC void add(const thread Weights<T>& weights, int line, Seat<Shape> seat) thread {
-      sums.add(weights, DeviceLines<T, Width, Near>{visited, Width::of(seat.member), line});
+    // grad += left streamed, where `left` is the 32 columns of dS or P from `col`
+    STEELKIT_FUNC void accumulate(const thread ScoreOperand<T>& left, int col, Coord coord) thread {
+      grad.multiply_add(
+          left, DeviceLoader<T, Slice, Near>{streamed, Slice::of(coord.dim_slice), col});
     }
 
     STEELKIT_FUNC void
-    store(const thread Wiring& wiring, attn::KeptRows tile, Seat<Shape> seat) const thread {
-      sums.template store<T>(Width::of(seat.member), tile.count - seat.top(), [&](int row) {
-        return wiring.destination(Which, tile, seat.top() + row);
+    store(const thread Wiring& wiring, attn::BackwardTile tile, Coord coord) const thread {
+      grad.template store<T>(Slice::of(coord.dim_slice), tile.count - coord.top(), [&](int row) {
+        return wiring.destination(Which, tile, coord.top() + row);
       });
     }
   };
 
-  // What multiplies the visited arrays 0 and 1.
-  struct Factors {
-    Weights<T> slopes;
-    Weights<T> probabilities;
+  struct GradFragments {
+    ScoreOperand<T> ds;
+    ScoreOperand<T> p;
   };
 
   template <bool Near>
   static STEELKIT_FUNC void
-  run_tile(Wiring wiring, attn::KeptRows tile, threadgroup Storage& storage, Seat<Shape> seat) {
-    const bool has_rows = seat.top() < tile.count;
-    const int top = tile.first + lesser(seat.top(), tile.count - 1);
-    Side<0, Near> first(wiring.kept(0, tile).from(top, 0));
-    Side<1, Near> second(wiring.kept(1, tile).from(top, 0));
+  run_tile(Wiring wiring, attn::BackwardTile tile, threadgroup Storage& storage, Coord coord) {
+    const bool has_rows = coord.top() < tile.count;
+    const int top = tile.first + lesser(coord.top(), tile.count - 1);
+    Arrays<0, Near> arrays0(wiring.resident(0, tile).from(top, 0)); // Q and K
+    Arrays<1, Near> arrays1(wiring.resident(1, tile).from(top, 0)); // dO and V
 
-    // A query's statistics go with a row, or with a line if the keys are kept.
-    PerRow<attn::Statistics> statistics = {};
+    // Resident queries have their RowStats loaded once. Streamed ones load them for each score.
+    PerRow<attn::RowStats> stats = {};
     if (!Wiring::kForKeys) {
       each_row<T>([&](int row) {
-        statistics.of(row) = wiring.statistics(wiring.place(tile, 0, seat.top() + row, 0));
+        stats.of(row) = wiring.row_stats(wiring.indices(tile, 0, coord.top() + row, 0));
       });
     }
 
     STEELKIT_ROLLED
     for (int pass = 0; pass < wiring.passes(); ++pass) {
-      first.visited = wiring.visited(0, tile, pass);
-      second.visited = wiring.visited(1, tile, pass);
+      arrays0.streamed = wiring.streamed(0, tile, pass);
+      arrays1.streamed = wiring.streamed(1, tile, pass);
       const auto blocks = wiring.blocks(tile, pass);
 
       STEELKIT_ROLLED
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const attn::Block block = blocks.at(j);
-        const int lines = lesser(first.visited.rows - block.first, Shape::BN);
-        const int members = has_rows ? ceil_div(lines, kPieceLines) : 0; // that have work
+        const int cols = lesser(arrays0.streamed.rows - block.first, Shape::BN);
+        const int fragments = has_rows ? ceil_div(cols, kFragmentCols) : 0;
 
-        Factors factors = {};
-        if (seat.member < members) {
-          const int line = block.first + seat.member * kPieceLines;
-          const Scores<T> qk = first.scores(line);
-          const Scores<T> dp = second.scores(line);
-          const auto place = [&](GridCell at) {
-            return wiring.place(tile, pass, seat.top() + at.row, line + at.col);
+        // The simdgroup with dim slice n finds the block's nth fragment of P and dS.
+        GradFragments own = {};
+        if (coord.dim_slice < fragments) {
+          // S = Q K^T,  dP = dO V^T
+          const int col = block.first + coord.dim_slice * kFragmentCols;
+          const Scores<T> s = arrays0.scores(col);
+          const Scores<T> dp = arrays1.scores(col);
+
+          // P = exp(S - lse),  dS = P * (dP - delta)
+          const auto indices = [&](GridCell at) {
+            return wiring.indices(tile, pass, coord.top() + at.row, col + at.col);
           };
           Scores<T>::each([&](int i, GridCell at) {
-            const attn::Weights found = wiring.weigh(
-                qk.values[i], dp.values[i], place(at),
-                Wiring::kForKeys ? wiring.statistics(place(at)) : statistics.of(at.row));
-            factors.slopes.values[i] = T(found.slope);
-            factors.probabilities.values[i] = T(found.probability);
+            const attn::ScoreGrads grads = wiring.softmax_backward(
+                s.values[i], dp.values[i], indices(at),
+                Wiring::kForKeys ? wiring.row_stats(indices(at)) : stats.of(at.row));
+            own.ds.values[i] = T(grads.ds);
+            own.p.values[i] = T(grads.p);
           });
-          if (!block.whole) {
+          if (!block.is_full) {
             Scores<T>::each([&](int i, GridCell at) {
-              if (!wiring.sees(place(at), line + at.col)) {
-                factors.slopes.values[i] = factors.probabilities.values[i] = T(0);
+              if (!wiring.sees(indices(at), col + at.col)) {
+                own.ds.values[i] = own.p.values[i] = T(0);
               }
             });
           }
         }
 
-        pass_round(factors, storage, seat);
+        // dQ += dS K, or else dK += dS^T Q and dV += P^T dO
+        put(own, storage, coord);
         STEELKIT_ROLLED
-        for (int member = 0; member < members; ++member) {
-          const int line = block.first + member * kPieceLines;
-          first.add(received(factors.slopes, storage, 0, seat, member), line, seat);
+        for (int n = 0; n < fragments; ++n) {
+          const int col = block.first + n * kFragmentCols;
+          arrays0.accumulate(get(own.ds, storage, 0, coord, n), col, coord);
           if constexpr (Wiring::kForKeys) {
-            second.add(received(factors.probabilities, storage, 1, seat, member), line, seat);
+            arrays1.accumulate(get(own.p, storage, 1, coord, n), col, coord);
           }
         }
       }
     }
 
-    first.store(wiring, tile, seat);
+    arrays0.store(wiring, tile, coord);
     if constexpr (Wiring::kForKeys) {
-      second.store(wiring, tile, seat);
+      arrays1.store(wiring, tile, coord);
     }
   }
 
+  // Shares this simdgroup's fragments with the rest of its row group.
   static STEELKIT_FUNC void
-  pass_round(const thread Factors& factors, threadgroup Storage& storage, Seat<Shape> seat) {
-    if constexpr (kDivides) {
+  put(const thread GradFragments& own, threadgroup Storage& storage, Coord coord) {
+    if constexpr (kSlicesDim) {
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
       STEELKIT_UNROLL
-      for (int which = 0; which < kResults; ++which) {
-        Passed::put(storage.weights[which], seat, which ? factors.probabilities : factors.slopes);
+      for (int which = 0; which < kGradients; ++which) {
+        DimExchange::put(storage.exchange[which], coord, which ? own.p : own.ds);
       }
       metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
     } else {
@@ -168,11 +179,12 @@ struct BackwardLoop {
     }
   }
 
-  static STEELKIT_FUNC Weights<T> received(
-      const thread Weights<T>& own, threadgroup Storage& storage, int which, Seat<Shape> seat,
-      int member) {
-    if constexpr (kDivides) {
-      return Passed::get(storage.weights[which], seat, member);
+  // The block's nth fragment of dS, or of P if `which` is 1.
+  static STEELKIT_FUNC ScoreOperand<T> get(
+      const thread ScoreOperand<T>& own, threadgroup Storage& storage, int which, Coord coord,
+      int n) {
+    if constexpr (kSlicesDim) {
+      return DimExchange::get(storage.exchange[which], coord, n);
     } else {
       return own;
     }

@@ -1,15 +1,15 @@
-// The nax layer's "flash" loop. A team of simdgroups owns 16 queries, and for each block of 32 keys
-// finds the scores, takes a step of the online softmax, and adds the weighted values, all in
-// registers. Dense K and V go from device memory straight into fragments.
+// The nax layer's FlashAttention-2 forward loop, on 16 queries for each row group and blocks of 32
+// keys. S, P and O stay in registers, and dense K and V go from device memory straight into
+// fragments. attn/softmax.h defines the notation.
 //
-// Layout: the WN members of a team divide the columns of every operand. They add up their parts of
-// the scores in the same order, and so take the same steps. BK columns of Q are held at a time.
-// Bounds: reads are those of lines.h, and only the tile's rows are written.
+// Layout: as in partition.h. The dim slices add up their parts of S in the same order, so they all
+// take the same softmax step. BK columns of Q are in registers at a time.
+// Bounds: the loaders clamp the reads, and only the tile's rows are written.
 #pragma once
 
 #include <steelkit/kernels/attention.h>
-#include <steelkit/nax/attn/products.h>
-#include <steelkit/nax/attn/team.h>
+#include <steelkit/nax/attn/mma.h>
+#include <steelkit/nax/attn/partition.h>
 
 namespace steelkit {
 namespace nax {
@@ -20,30 +20,33 @@ struct AttentionLoop {
   using In = typename Wiring::Operands;
   using Shape = typename Wiring::Shape;
   using T = typename In::Element;
-  using Parts = Exchange<Scores<T>, Shape>;
+  using Coord = ThreadCoord<Shape>;
+  using DimExchange = Exchange<Scores<T>, Shape>;
 
-  STEELKIT_CONST bool kDivides = Shape::WN > 1;
-  STEELKIT_CONST bool kDecodes = !metal::is_same_v<typename In::Keys, attn::Heads<T>> ||
+  STEELKIT_CONST bool kSlicesDim = Shape::WN > 1;
+  STEELKIT_CONST bool kDequantizes = !metal::is_same_v<typename In::Keys, attn::Heads<T>> ||
       !metal::is_same_v<typename In::Values, attn::Heads<T>>;
 
-  // K and V take turns in a panel: the widest that fits beside the exchange, and has a use.
-  STEELKIT_CONST int kPanelBytes = (32768 - (kDivides ? sizeof(Parts) : 16)) / Shape::WN;
-  STEELKIT_CONST int kWidest = sizeof(Panel<T, 128>) <= kPanelBytes ? 128
-      : sizeof(Panel<T, 64>) <= kPanelBytes                         ? 64
-                                                                    : 32;
-  using Room =
-      Panel<T, lesser(kWidest, Columns<greater(In::kDim, In::kValueDim), 32, Shape::WN>::kCount)>;
+  // Quantized K and V use one SharedTile in turn. It is as wide as a dim slice, if that fits beside
+  // the exchange.
+  STEELKIT_CONST int kSharedBytes = (32768 - (kSlicesDim ? sizeof(DimExchange) : 16)) / Shape::WN;
+  STEELKIT_CONST int kWidest = sizeof(SharedTile<T, 128>) <= kSharedBytes ? 128
+      : sizeof(SharedTile<T, 64>) <= kSharedBytes                         ? 64
+                                                                          : 32;
+  using WidestSlice = DimSlice<greater(In::kDim, In::kValueDim), 32, Shape::WN>;
+  STEELKIT_CONST int kSharedWidth = lesser(kWidest, WidestSlice::kCount);
+  using Shared = SharedTile<T, kSharedWidth>;
 
  public:
   STEELKIT_CONST int kThreads = Shape::kThreads;
 
   struct Storage {
-    metal::conditional_t<kDivides, Parts, NoRoom> parts;
-    metal::conditional_t<kDecodes, Room, NoRoom> panels[Shape::WN];
+    metal::conditional_t<kSlicesDim, DimExchange, Empty> exchange;
+    metal::conditional_t<kDequantizes, Shared, Empty> shared[Shape::WN];
   };
 
   static_assert(!Wiring::kGrouped, "a tile's rows must be queries of one head");
-  static_assert(Shape::BN == kPieceLines, "BN must be 32");
+  static_assert(Shape::BN == kFragmentCols, "BN must be 32");
   static_assert(sizeof(Storage) <= 32768, "the tile needs over 32 KB: lower WM or WN");
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
@@ -56,14 +59,14 @@ struct AttentionLoop {
   }
 
  private:
-  using Depth = Columns<In::kDim, kDepthStep, Shape::WN>;
-  using ExtraDepth = Columns<In::kExtraDim, kDepthStep, Shape::WN>;
-  using Width = Columns<In::kValueDim, kSumStep, Shape::WN>;
+  using QKSlice = DimSlice<In::kDim, kQKStep, Shape::WN>;
+  using ExtraSlice = DimSlice<In::kExtraDim, kQKStep, Shape::WN>;
+  using VSlice = DimSlice<In::kValueDim, kPVStep, Shape::WN>;
 
   struct Rows {
-    PerRow<attn::Place> places;
+    PerRow<attn::Indices> indices;
     PerRow<attn::Softmax> softmax;
-    WeightedSums<T, Width> sums;
+    OutputTile<T, VSlice> o;
   };
 
   template <typename Array>
@@ -74,135 +77,147 @@ struct AttentionLoop {
   template <bool Near>
   static STEELKIT_FUNC void run_tiles(Wiring wiring, threadgroup Storage& storage, Worker worker) {
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
-      run_tile<Near>(wiring, wiring.tile(i), storage, Seat<Shape>::of(worker));
+      run_tile<Near>(wiring, wiring.tile(i), storage, Coord::of(worker));
     }
   }
 
   template <bool Near>
   static STEELKIT_FUNC void
-  run_tile(Wiring wiring, attn::Rows tile, threadgroup Storage& storage, Seat<Shape> seat) {
-    const attn::Place top = wiring.place(tile, seat.top());
-    const auto of_queries = [&](attn::Heads<T> array, auto columns) {
-      return lines<Near>(attn::head_of(array, tile.batch, tile.head), columns, storage, seat)
+  run_tile(Wiring wiring, attn::ForwardTile tile, threadgroup Storage& storage, Coord coord) {
+    const attn::Indices top = wiring.indices(tile, coord.top());
+    const auto query_loader = [&](attn::Heads<T> array, auto slice) {
+      return loader<Near>(attn::head_of(array, tile.batch, tile.head), slice, storage, coord)
           .from(top.query);
     };
-    const auto of_keys = [&](auto array, auto columns) {
-      return lines<Near>(attn::head_of(array, tile.batch, tile.kv_head), columns, storage, seat);
+    const auto kv_loader = [&](auto array, auto slice) {
+      return loader<Near>(attn::head_of(array, tile.batch, tile.kv_head), slice, storage, coord);
     };
-    Kept<T, Depth, Shape::BK, Near> queries(of_queries(wiring.in.q, Depth::of(seat.member)));
-    const auto keys = of_keys(wiring.in.k, Depth::of(seat.member));
-    const auto values = of_keys(wiring.in.v, Width::of(seat.member));
+    ResidentTile<T, QKSlice, Shape::BK, Near> q(
+        query_loader(wiring.in.q, QKSlice::of(coord.dim_slice)));
+    const auto keys = kv_loader(wiring.in.k, QKSlice::of(coord.dim_slice));
+    const auto values = kv_loader(wiring.in.v, VSlice::of(coord.dim_slice));
 
     Rows rows = {};
-    each_row<T>([&](int row) { rows.places.of(row) = wiring.place(tile, seat.top() + row); });
+    each_row<T>([&](int row) { rows.indices.of(row) = wiring.indices(tile, coord.top() + row); });
 
     const auto blocks = wiring.blocks(tile);
     STEELKIT_ROLLED
     for (int j = blocks.begin; j < blocks.end; ++j) {
       const attn::Block block = blocks.at(j);
-      if (!kDivides && !kDecodes) {
+      if (!kSlicesDim && !kDequantizes) {
         keep_in_step();
-        if (seat.top() >= tile.count) {
+        if (coord.top() >= tile.count) {
           continue;
         }
       }
+
+      // S = Q K^T
       Scores<T> scores = {};
-      queries.add_scores(scores, keys.from(block.first));
+      q.multiply(scores, keys.from(block.first));
       if constexpr (In::kExtraDim > 0) {
-        const ExtraDepth columns = ExtraDepth::of(seat.member);
-        Kept<T, ExtraDepth, 2 * kDepthStep, Near> extra(of_queries(wiring.in.q_extra, columns));
-        extra.add_scores(scores, of_keys(wiring.in.k_extra, columns).from(block.first));
+        const ExtraSlice slice = ExtraSlice::of(coord.dim_slice);
+        ResidentTile<T, ExtraSlice, 2 * kQKStep, Near> q_extra(
+            query_loader(wiring.in.q_extra, slice));
+        q_extra.multiply(scores, kv_loader(wiring.in.k_extra, slice).from(block.first));
       }
-      if constexpr (kDivides) {
-        add_up(scores, storage.parts, seat);
+      if constexpr (kSlicesDim) {
+        all_reduce(scores, storage.exchange, coord);
       }
-      const Weights<T> weights = weigh(scores, wiring, block, rows);
-      rows.sums.add(weights, values.from(block.first));
+      // m' = max(m, rowmax S),  P = exp(S - m'),  l = exp(m - m') l + rowsum P
+      const ScoreOperand<T> p = softmax_step(scores, wiring, block, rows);
+      // O = exp(m - m') O + P V. The softmax step has already rescaled O.
+      rows.o.multiply_add(p, values.from(block.first));
     }
-    finish(rows, wiring, tile, seat);
+    // O = O / l
+    store(rows, wiring, tile, coord);
   }
 
   template <bool Near, typename Slice>
-  static STEELKIT_FUNC DeviceLines<T, Slice, Near>
-  lines(View<T> matrix, Slice columns, threadgroup Storage&, Seat<Shape>) {
-    return {matrix, columns};
+  static STEELKIT_FUNC DeviceLoader<T, Slice, Near>
+  loader(View<T> matrix, Slice slice, threadgroup Storage&, Coord) {
+    return {matrix, slice};
   }
 
   template <bool, typename Format, typename Slice>
-  static STEELKIT_FUNC DecodedLines<T, Slice, Format, Room, Shape::WM * kLanes> lines(
-      QuantizedView<Format> matrix, Slice columns, threadgroup Storage& storage, Seat<Shape> seat) {
-    return {matrix, columns, &storage.panels[seat.member], seat.team * kLanes + seat.lane};
+  static STEELKIT_FUNC DequantizingLoader<T, Slice, Format, Shared, Shape::WM * kLanes> loader(
+      QuantizedView<Format> matrix, Slice slice, threadgroup Storage& storage, Coord coord) {
+    return {matrix, slice, &storage.shared[coord.dim_slice], coord.row_group * kLanes + coord.lane};
   }
 
-  // From this member's part of the scores to the team's sum.
+  // Replaces this dim slice's part of S with the sum over all the slices.
   static STEELKIT_FUNC void
-  add_up(thread Scores<T>& scores, threadgroup Parts& parts, Seat<Shape> seat) {
+  all_reduce(thread Scores<T>& scores, threadgroup DimExchange& exchange, Coord coord) {
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    Parts::put(parts, seat, scores);
+    DimExchange::put(exchange, coord, scores);
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    // Two terms commute. With more, every member starts from the first one's.
+    // A sum of two is the same in either order. With more, every slice starts from slice 0.
     if (Shape::WN > 2) {
-      scores = Parts::get(parts, seat, 0);
+      scores = DimExchange::get(exchange, coord, 0);
     }
     STEELKIT_UNROLL
-    for (int member = 1; member < Shape::WN; ++member) {
-      const Scores<T> part = Parts::get(parts, seat, Shape::WN > 2 ? member : 1 - seat.member);
+    for (int dim_slice = 1; dim_slice < Shape::WN; ++dim_slice) {
+      const int from = Shape::WN > 2 ? dim_slice : 1 - coord.dim_slice;
+      const Scores<T> partial = DimExchange::get(exchange, coord, from);
       STEELKIT_UNROLL
       for (int i = 0; i < Scores<T>::kSlots; ++i) {
-        scores.values[i] += part.values[i];
+        scores.values[i] += partial.values[i];
       }
     }
   }
 
-  // One step of the online softmax: rescales the sums so far, and returns the block's weights.
-  static STEELKIT_FUNC Weights<T>
-  weigh(Scores<T> scores, const thread Wiring& wiring, attn::Block block, thread Rows& rows) {
+  // One step of the online softmax. It rescales O, and returns P.
+  static STEELKIT_FUNC ScoreOperand<T> softmax_step(
+      Scores<T> scores, const thread Wiring& wiring, attn::Block block, thread Rows& rows) {
+    // S = mask(score_mod(S))
     Scores<T>::each([&](int i, GridCell at) {
       scores.values[i] =
-          wiring.score(scores.values[i], rows.places.of(at.row), block.first + at.col);
+          wiring.score(scores.values[i], rows.indices.of(at.row), block.first + at.col);
     });
-    if (!block.whole) {
+    if (!block.is_full) {
       Scores<T>::each([&](int i, GridCell at) {
-        const bool seen = wiring.sees(rows.places.of(at.row), block.first + at.col);
-        scores.values[i] = seen ? scores.values[i] : attn::hidden();
+        const bool seen = wiring.sees(rows.indices.of(at.row), block.first + at.col);
+        scores.values[i] = seen ? scores.values[i] : attn::neg_inf();
       });
     }
 
-    PerRow<float> peaks = row_maxima<T>(scores, attn::kLowest);
-    PerRow<float> decays;
+    // m' = max(m, rowmax S),  l = exp(m - m') l,  O = exp(m - m') O
+    PerRow<float> block_max = row_reduce_max<T>(scores, attn::kLowest);
+    PerRow<float> rescale;
     each_row<T>([&](int row) {
-      decays.of(row) = rows.softmax.of(row).lift(peaks.of(row), wiring.factor());
+      rescale.of(row) = rows.softmax.of(row).update_max(block_max.of(row), wiring.softmax_scale());
     });
-    rows.sums.scale(decays);
+    rows.o.scale(rescale);
 
-    Weights<T> weights;
+    // P = exp(S - m'),  l += rowsum P
+    ScoreOperand<T> p;
     Scores<T>::each([&](int i, GridCell at) {
-      weights.values[i] = T(rows.softmax.of(at.row).admit(scores.values[i], wiring.factor()));
+      p.values[i] =
+          T(rows.softmax.of(at.row).accumulate_exp(scores.values[i], wiring.softmax_scale()));
     });
-    return weights;
+    return p;
   }
 
   static STEELKIT_FUNC void
-  finish(thread Rows& rows, const thread Wiring& wiring, attn::Rows tile, Seat<Shape> seat) {
-    const int count = tile.count - seat.top();
-    PerRow<float> totals;
-    each_row<T>([&](int row) { totals.of(row) = rows.softmax.of(row).total; });
-    totals = row_totals<T>(totals);
+  store(thread Rows& rows, const thread Wiring& wiring, attn::ForwardTile tile, Coord coord) {
+    const int count = tile.count - coord.top();
+    PerRow<float> row_sums;
+    each_row<T>([&](int row) { row_sums.of(row) = rows.softmax.of(row).row_sum; });
+    row_sums = row_reduce_sum<T>(row_sums);
 
-    // A row is recorded by the thread that has its first column.
+    // The thread that has a row's first column stores its m and l.
     PerRow<bool> first = {};
     Scores<T>::each([&](int, GridCell at) { first.of(at.row) |= at.col == 0; });
 
     PerRow<float> factors;
     each_row<T>([&](int row) {
-      const attn::Softmax whole = {rows.softmax.of(row).peak, totals.of(row)};
-      const bool records = first.of(row) && seat.member == 0 && row < count;
-      factors.of(row) = wiring.close(tile, rows.places.of(row), whole, records);
+      const attn::Softmax softmax = {rows.softmax.of(row).row_max, row_sums.of(row)};
+      const bool is_writer = first.of(row) && coord.dim_slice == 0 && row < count;
+      factors.of(row) = wiring.finalize(tile, rows.indices.of(row), softmax, is_writer);
     });
-    rows.sums.scale(factors);
-    rows.sums.template store<typename Wiring::Result>(Width::of(seat.member), count, [&](int row) {
-      return wiring.destination(tile, rows.places.of(row));
-    });
+    rows.o.scale(factors);
+    rows.o.template store<typename Wiring::Result>(
+        VSlice::of(coord.dim_slice), count,
+        [&](int row) { return wiring.destination(tile, rows.indices.of(row)); });
   }
 };
 

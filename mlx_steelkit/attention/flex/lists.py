@@ -1,4 +1,4 @@
-"""From the kinds of a mask's blocks to the lists that attn/lists.h walks."""
+"""From the kinds of a mask's blocks to the lists that attn/block_mask.h walks."""
 
 import weakref
 from typing import NamedTuple

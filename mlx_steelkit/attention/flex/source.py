@@ -24,7 +24,7 @@ _STEPS = ("Floor", "Ceil", "Round", "Remainder", "FloorDivide", "Sign")
 
 
 def declare(draft: Draft, role: str, function: Function) -> tuple[str, str]:
-    """The template arguments of a ScoreTraced or a TestTraced, and its members."""
+    """The template arguments of a ScoreTraced or a MaskTraced, and its members."""
     name, program = f"Traced{role.title()}", function.program
     tables = {f"{role}_{i}": draft.take(f"{role}_{i}") for i in range(len(program.inputs))}
     draft.take(f"{role}_offset")

@@ -1,6 +1,7 @@
-// WaySums: where a threadgroup's simdgroups have each taken a part of K, they add their sums up.
+// The end of a sliced-K product: a threadgroup's simdgroups have each taken a slice of K, and now
+// add up their sums.
 //
-// Layout: sums[way][side][row][col], for `Rows` rows of the tile at a time.
+// Layout: sums[slice][side][row][col], for `Rows` rows of the tile at a time.
 // Bounds: only the tile's rows and cols are written. Every thread must call write().
 #pragma once
 
@@ -10,7 +11,7 @@
 namespace steelkit {
 
 template <typename Shape, int Rows>
-struct WaySums {
+struct SlicedK {
   STEELKIT_CONST int kSides = Shape::kSides;
 
   static_assert(Shape::WM == 1, "the WN simdgroups take turns along K, so WM must be 1");

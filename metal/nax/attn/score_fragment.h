@@ -1,7 +1,7 @@
-// A simdgroup's piece of the scores, 16 rows by 32 lines, and the values that go with its rows.
+// A simdgroup's 16 x 32 fragment of S, the values that go with its rows, and reductions along them.
 //
-// Layout: a lane has slots in two rows, one from each half of the piece. Which rows, which slots,
-// and which other lanes share them is left to the cooperative tensors.
+// Layout: a lane has slots in two rows, one from each half of the fragment. Which rows, which
+// slots, and which other lanes share them is left to the cooperative tensors.
 // Bounds: no memory is touched.
 #pragma once
 
@@ -10,11 +10,11 @@
 namespace steelkit {
 namespace nax {
 
-STEELKIT_CONST int kPieceRows = 16;
-STEELKIT_CONST int kPieceLines = 32;
+STEELKIT_CONST int kFragmentRows = 16;
+STEELKIT_CONST int kFragmentCols = 32;
 
 template <typename T>
-using Scores = Sums<T, kPieceRows, kPieceLines>;
+using Scores = Sums<T, kFragmentRows, kFragmentCols>;
 
 // One U for each of this lane's rows.
 template <typename U>
@@ -22,7 +22,7 @@ struct PerRow {
   U halves[2];
 
   STEELKIT_FUNC thread U& of(int row) thread {
-    return row < kPieceRows / 2 ? halves[0] : halves[1];
+    return row < kFragmentRows / 2 ? halves[0] : halves[1];
   }
 };
 
@@ -30,12 +30,12 @@ struct PerRow {
 template <typename T, typename Visit>
 STEELKIT_FUNC void each_row(Visit visit) {
   PerRow<int> rows = {};
-  Scores<T>::each([&](int, GridCell at) { rows.of(at.row) = at.row % (kPieceRows / 2); });
+  Scores<T>::each([&](int, GridCell at) { rows.of(at.row) = at.row % (kFragmentRows / 2); });
   visit(rows.halves[0]);
-  visit(rows.halves[1] + kPieceRows / 2);
+  visit(rows.halves[1] + kFragmentRows / 2);
 }
 
-// Over each whole row. Every thread of the simdgroup must call these.
+// Reduces each row of the fragment. Every thread of the simdgroup must call these.
 template <typename T>
 STEELKIT_FUNC PerRow<float> reduced(
     const thread Scores<T>& scores, mpp::tensor_ops::reduction_operation how, float identity) {
@@ -58,18 +58,18 @@ STEELKIT_FUNC PerRow<float> reduced(
 }
 
 template <typename T>
-STEELKIT_FUNC PerRow<float> row_maxima(const thread Scores<T>& scores, float floor) {
+STEELKIT_FUNC PerRow<float> row_reduce_max(const thread Scores<T>& scores, float floor) {
   return reduced<T>(scores, mpp::tensor_ops::reduction_operation::max, floor);
 }
 
-// Of the `parts` that the lanes of a row have.
+// Adds up the `partials` of the lanes that share a row.
 template <typename T>
-STEELKIT_FUNC PerRow<float> row_totals(PerRow<float> parts) {
+STEELKIT_FUNC PerRow<float> row_reduce_sum(PerRow<float> partials) {
   Scores<T> spread;
   spread.fill([&](int row, int) {
-    const float part = parts.of(row);
-    parts.of(row) = 0; // so that only one slot has it
-    return part;
+    const float partial = partials.of(row);
+    partials.of(row) = 0; // so that only one slot has it
+    return partial;
   });
   return reduced<T>(spread, mpp::tensor_ops::reduction_operation::sum, 0);
 }
