@@ -19,7 +19,7 @@ def filled(buffer: Data, format: list[Any] | None) -> torch.Tensor:
     if fill == "given":
         contents = bytearray(base64.b64decode(buffer["contents"]))
         return torch.frombuffer(contents, dtype=torch.uint8).cuda().view(dtype)
-    if fill in ("output", "recorded"):
+    if fill in ("output", "row_stats"):
         byte = 0xFF if fill == "output" else 0  # NaN, so that an unwritten result shows
         return torch.full((buffer["bytes"],), byte, dtype=torch.uint8, device="cuda").view(dtype)
     if dtype == torch.uint8:

@@ -39,14 +39,16 @@ def rivals(row: Row, chip: Chip) -> list[Baseline]:
 
 def _backward(problem: Attention, chip: Chip) -> Baseline:
     """Its first launch is the forward pass, which supplies the rest and is not counted."""
-    forward = plan_for(replace(problem, goal="result", statistics=True), chip)
+    forward = plan_for(replace(problem, goal="result", has_lse=True), chip)
     for_queries, for_keys = (plan_for(replace(problem, goal=x), chip) for x in ("queries", "keys"))
     assert forward.parts == 1
 
     def launch(run: sim.Run, arrays: Operands) -> list[mx.array]:
         q, k, v, cotangent, unused = arrays.values()
         result, statistics = executor(forward, run)(q, k, v)
-        record = launches.recorder(for_queries, run)(result, statistics, cotangent, unused[..., 0])
+        record = launches.preprocess(for_queries, run)(
+            result, statistics, cotangent, unused[..., 0]
+        )
         return [
             gradient
             for plan in (for_queries, for_keys)

@@ -1,4 +1,4 @@
-"""Describe this machine, and check every kernel family against stock MLX.
+"""Describe this machine, and check a kernel of every kind against stock MLX.
 
 Paste the output into a bug report. With no GPU, the Metal kernels are checked in the simulator.
 The results replace the first-use verdicts of the kernels checked.

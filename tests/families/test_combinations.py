@@ -112,7 +112,7 @@ def attentions(draw, formats):
         mask=draw(st.sampled_from([None, None, "bool", dtype])),
         softcap=draw(st.sampled_from([0.0, 4.0])),
         sinks=draw(st.booleans()),
-        statistics=draw(st.booleans()),
+        has_lse=draw(st.booleans()),
     )
     kv_heads, group = draw(st.integers(1, 2)), draw(st.integers(1, 5))
     queries = draw(st.sampled_from([37, 1, 2, 8, 9, 64, 70]))
@@ -121,7 +121,7 @@ def attentions(draw, formats):
     sizes = draw(st.integers(1, 2)), kv_heads * group, kv_heads, queries, keys
     found = arguments(sized(problem, *sizes, **band))
     layouts = st.sampled_from(list(LAYOUTS))
-    return {role: laid_out(x, draw(layouts)) for role, x in found.items()}, problem.statistics
+    return {role: laid_out(x, draw(layouts)) for role, x in found.items()}, problem.has_lse
 
 
 @seeded("attention")

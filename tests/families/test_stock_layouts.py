@@ -32,7 +32,7 @@ PROBLEMS = {
     "added mask": replace(TRAINING, mask="bfloat16"),
     "sinks": replace(TRAINING, sinks=True),
     "decoding": replace(TRAINING, queries=1, keys=300),
-    "unfused": sized(WITH_LSE, 2, 4, 2, 20, 33, softcap=3.0, statistics=False),
+    "unfused": sized(WITH_LSE, 2, 4, 2, 20, 33, softcap=3.0, has_lse=False),
 }
 ATTENTION_LAYOUTS = LAYOUTS | {
     "shared by heads": lambda x: mx.broadcast_to(x[:, :1], x.shape),

@@ -46,13 +46,13 @@ def sized(problem, batch, heads, kv_heads, queries, keys, **options):
 
 
 PLAIN = form("bfloat16", 64)
-WITH_LSE = form("float16", 64, statistics=True)
+WITH_LSE = form("float16", 64, has_lse=True)
 BOOLEAN = replace(WITH_LSE, mask="bool")
 QUANTIZED = replace(PLAIN, key_format=Q4, value_format=Q4)
 MASKED = form("float16", 192, 128, mask="bool", sinks=True)
-CAPPED = form("bfloat16", 256, softcap=3.0, statistics=True)
+CAPPED = form("bfloat16", 256, softcap=3.0, has_lse=True)
 EVERYTHING = form(
-    "float16", 72, 40, extra_dim=24, mask="float16", softcap=5.0, sinks=True, statistics=True
+    "float16", 72, 40, extra_dim=24, mask="float16", softcap=5.0, sinks=True, has_lse=True
 )
 
 
@@ -162,7 +162,7 @@ def attend(target, given, return_lse=False, **simulation):
 def assert_right(target, problem, seed=0, **changes):
     """Returns the plan. `changes` replace arguments."""
     given = arguments(problem, seed) | changes
-    result, plan = attend(target, given, problem.statistics)
+    result, plan = attend(target, given, problem.has_lse)
     Reference(**given, plans=[plan]).check(result)
     return plan
 
@@ -242,13 +242,13 @@ class Lazy(Target):
 
             return launch
 
-        def recorder(*_):
-            return lambda *arrays: [mx.stop_gradient(gradients.recorded(*arrays))]
+        def preprocess(*_):
+            return lambda *arrays: [mx.stop_gradient(gradients.row_stats(*arrays))]
 
         session = Session(self.chip, plans=[])
         with (
             mock.patch.object(calls, "executor", launched),
-            mock.patch.multiple(route, executor=launched, recorder=recorder),
+            mock.patch.multiple(route, executor=launched, preprocess=preprocess),
             routed(Route("kit", session)),
         ):
             yield session.plans

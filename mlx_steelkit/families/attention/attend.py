@@ -22,7 +22,7 @@ def attend(
     functions: Mapping[str, Bound] | None = None,
     kinds: mx.array | None = None,
 ) -> list[mx.array]:
-    """The result, and perhaps the statistics. `kinds` are a block mask's."""
+    """The result, and perhaps the lse's two parts. `kinds` are a block mask's."""
     found = prepared(call, route, arrays, _followed(functions) if functions else ())
     if found.function is None:
         return _with_derivatives(call, route, found, arrays, functions or {}, kinds)
@@ -57,7 +57,7 @@ def _with_derivatives(
         return stock.results(Unfused(problem, named, traces))
 
     def reenter(arrays: Arrays) -> list[mx.array]:
-        return attend(call._replace(records=True), route, list(arrays.values()))
+        return attend(call._replace(keeps_lse=True), route, list(arrays.values()))
 
     # A function is told its batch, so that cannot grow.
     rules = (route, traces, call.return_lse, None if functions else reenter)

@@ -16,7 +16,7 @@ from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.binder import Function
 from mlx_steelkit.runtime.context import Route
 
-# From a call that also has "cotangent" and "recorded", to gradients by role.
+# From a call that also has "cotangent" and "row_stats", to gradients by role.
 Finder = Callable[[Unfused], Arrays]
 Part = tuple[Sequence[str], Finder]
 
@@ -24,7 +24,7 @@ Part = tuple[Sequence[str], Finder]
 def parts(
     whole: Unfused, route: Route, by_score: Sequence[str]
 ) -> tuple[Function | None, Iterator[Part]]:
-    """The kernel that makes the record, if any, and the gradients that are found together.
+    """The kernel that makes the row stats, if any, and the gradients that are found together.
 
     `by_score` names a mask, or a score function's arrays.
     """
@@ -55,12 +55,14 @@ def _parts(
 def _planned(whole: Unfused, route: Route) -> tuple[Unfused, list[Function]]:
     """The call as the kernels see it, and the kernels. There are none if it takes stock."""
     posed, obstacle = whole.joined(), None
-    problem = posed.problem.toward("queries", posed.problem.statistics)
+    problem = posed.problem.toward("queries", posed.problem.has_lse)
     if "score" in whole.traces:
         sloped = whole.traces["score"].with_slope
         posed, obstacle = replace(posed, traces={**whole.traces, "score": sloped}), sloped.obstacle
         if not obstacle:
-            problem = replace(problem, score=Bound.among(whole.arrays, "score", sloped).function)
+            problem = replace(
+                problem, score_mod=Bound.among(whole.arrays, "score", sloped).function
+            )
     launches: list[Function] = []
     if obstacle:
         plans = [routing.without_kernel(problem, route, f"the derivative of {obstacle}")]
@@ -93,4 +95,4 @@ def _pulled_back(
 
 def _of_sinks(given: Unfused) -> Arrays:
     sinks = given.arrays["sinks"]
-    return {"sinks": gradients.of_sinks(sinks, given.arrays["recorded"]).astype(sinks.dtype)}
+    return {"sinks": gradients.of_sinks(sinks, given.arrays["row_stats"]).astype(sinks.dtype)}

@@ -28,9 +28,9 @@ class Call(NamedTuple):
     window: int = 0
     softcap: float = 0.0
     force_fused: bool = False
-    records: bool = False  # statistics, though the caller is not to see them
-    score: Function | None = None
-    test: Function | None = None
+    keeps_lse: bool = False  # for the gradient, though the caller is not to see it
+    score_mod: Function | None = None
+    mask_mod: Function | None = None
     blocks: Blocks | None = None
     obstacle: str | None = None  # why one of its functions has no program
 
@@ -104,9 +104,9 @@ def describe(call: Call, signature: Signature) -> Attention:
         softcap=call.softcap,
         mask=mask,
         sinks="sinks" in shapes,
-        statistics=call.return_lse or call.records,
-        score=call.score,
-        test=call.test,
+        has_lse=call.return_lse or call.keeps_lse,
+        score_mod=call.score_mod,
+        mask_mod=call.mask_mod,
         blocks=call.blocks,
     )
 

@@ -31,7 +31,9 @@ def checklist(chip: Chip) -> list[Plan]:
     families: dict[tuple[object, ...], Plan] = {}
     for plan in every_tile(chip):
         problem = plan.problem
-        kind = "traced" if problem.score else "quantized" if problem.is_quantized else plan.kernel
+        kind = (
+            "traced" if problem.score_mod else "quantized" if problem.is_quantized else plan.kernel
+        )
         families.setdefault((plan.layer, kind), plan)
     return list(families.values())
 
@@ -42,9 +44,11 @@ def _flex() -> list[Attention]:
     score = functions.bind("example", ScoreTrace, _alibi, [mx.ones(2)], offset)
     test = functions.bind("example", MaskTrace, _documents, [mx.arange(200)], offset)
     forward = Attention("flex_attention", 1, 2, 1, 200, 200, 128, 128, "bfloat16", 0.125)
-    forward = replace(forward, score=score.function, test=test.function, blocks=Blocks(1, 1, 128))
+    forward = replace(
+        forward, score_mod=score.function, mask_mod=test.function, blocks=Blocks(1, 1, 128)
+    )
     sloped = replace(score, traced=score.traced.with_slope).function
-    return [forward, *(replace(forward, goal=x, score=sloped) for x in ("queries", "keys"))]
+    return [forward, *(replace(forward, goal=x, score_mod=sloped) for x in ("queries", "keys"))]
 
 
 def _alibi(

@@ -11,7 +11,7 @@ from mlx_steelkit import sim
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.core.operands import ceil_div
 from mlx_steelkit.families.attention import gradients, samples
-from mlx_steelkit.families.attention.launches import recorder
+from mlx_steelkit.families.attention.launches import preprocess
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.source import variant_of
 from mlx_steelkit.families.attention.unfused import Unfused
@@ -38,11 +38,11 @@ def cases(plan: Plan[Attention], run: sim.Run | None) -> Iterator[Case]:
         with mx.stream(mx.cpu):
             small, arrays, forward = _posed(_miniature(plan, causal, window))
             mx.eval(arrays, forward)
-        flat = {"recorded", *small.problem.flex_operands()}
+        flat = {"row_stats", *small.problem.flex_operands()}
         stored = {role: x if role in flat else _stored(x, storage) for role, x in arrays.items()}
         if small.problem.goal == "queries":
             given = (_stored(x, storage) for x in forward[:3])
-            (stored["recorded"],) = recorder(small, run, poison=True)(*given, forward[3])
+            (stored["row_stats"],) = preprocess(small, run, poison=True)(*given, forward[3])
         judge = on_cpu(count_wrong, small.problem, arrays)
         yield Case(f"by {storage.order}", small, list(stored.values()), judge)
 
@@ -95,7 +95,7 @@ def _miniature(plan: Plan[Attention], causal: bool, window: int) -> Plan[Attenti
 
 
 def _posed(plan: Plan[Attention]) -> tuple[Plan[Attention], dict[str, mx.array], list[mx.array]]:
-    """Operands, a scale that suits them, and what a backward pass's record was made from."""
+    """Operands, a scale that suits them, and what a backward pass's row stats were made from."""
     problem, given = plan.problem, []
     arrays = samples.operands(problem, (problem.batch, problem.heads))
     k = Unfused(problem, arrays).densified(mx.float32).arrays["k"]
@@ -103,11 +103,11 @@ def _posed(plan: Plan[Attention]) -> tuple[Plan[Attention], dict[str, mx.array],
     problem = replace(problem, scale=scale * problem.form.scale)
     if problem.goal != "result":
         forward = replace(problem, sinks=False)
-        result, statistics = Unfused(forward, arrays).densified(mx.float32).results()
+        result, lse_parts = Unfused(forward, arrays).densified(mx.float32).results()
         cotangent = arrays["cotangent"]
-        of_lse = cotangent[..., 0].astype(mx.float32)
-        given = [result.astype(cotangent.dtype), statistics, cotangent, of_lse]
-        arrays["recorded"] = gradients.recorded(*given)
+        d_lse = cotangent[..., 0].astype(mx.float32)
+        given = [result.astype(cotangent.dtype), lse_parts, cotangent, d_lse]
+        arrays["row_stats"] = gradients.row_stats(*given)
     return replace(plan, problem=problem), arrays, given
 
 
@@ -119,10 +119,10 @@ def count_wrong(
     if problem.goal != "result":
         roles = ["q"] if problem.goal == "queries" else ["k", "v"]
         return sum(map(_count_apart, results, gradients.in_chunks(whole, roles).values()))
-    result, statistics = whole.results()
+    result, lse_parts = whole.results()
     wrong = _count_apart(results[0], result)
-    if problem.statistics:
-        lse, exact = results[1].sum(3), statistics.sum(3)
+    if problem.has_lse:
+        lse, exact = results[1].sum(3), lse_parts.sum(3)
         wrong += int(
             (~mx.isclose(lse, exact, _LSE_TOLERANCE, _LSE_TOLERANCE, equal_nan=True)).sum()
         )

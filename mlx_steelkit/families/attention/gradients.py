@@ -19,22 +19,22 @@ _CHUNK_SCORES = 2**24
 _MIN_CHUNK_ROWS = 64
 
 
-def recorded(
-    result: mx.array, statistics: mx.array, cotangent: mx.array, of_lse: mx.array
+def row_stats(
+    result: mx.array, lse_parts: mx.array, cotangent: mx.array, d_lse: mx.array
 ) -> mx.array:
-    """As `Statistics` in kernels/attention_backward.h."""
-    peak, log_total = mx.split(statistics, 2, 3)
-    delta = (result.astype(mx.float32) * cotangent).sum(3, keepdims=True) - of_lse[..., None]
-    log2_total = mx.where(log_total == -math.inf, math.inf, log_total * math.log2(math.e))
-    return mx.contiguous(mx.concatenate([peak, log2_total, delta, mx.zeros_like(delta)], 3))
+    """As `RowStats` in kernels/attention_backward.h."""
+    row_max, log_row_sum = mx.split(lse_parts, 2, 3)
+    delta = (result.astype(mx.float32) * cotangent).sum(3, keepdims=True) - d_lse[..., None]
+    log2_row_sum = mx.where(log_row_sum == -math.inf, math.inf, log_row_sum * math.log2(math.e))
+    return mx.contiguous(mx.concatenate([row_max, log2_row_sum, delta, mx.zeros_like(delta)], 3))
 
 
-def _probabilities(logits: mx.array, record: mx.array) -> mx.array:
-    return mx.exp(logits - record[..., :1] - record[..., 1:2] * math.log(2))
+def _probabilities(logits: mx.array, stats: mx.array) -> mx.array:
+    return mx.exp(logits - stats[..., :1] - stats[..., 1:2] * math.log(2))
 
 
-def of_sinks(sinks: mx.array, record: mx.array) -> mx.array:
-    return -(_probabilities(sinks[:, None, None], record) * record[..., 2:3]).sum((0, 2, 3))
+def of_sinks(sinks: mx.array, stats: mx.array) -> mx.array:
+    return -(_probabilities(sinks[:, None, None], stats) * stats[..., 2:3]).sum((0, 2, 3))
 
 
 def takes_chunks(problem: Attention) -> bool:
@@ -56,7 +56,7 @@ def of_stock(whole: Unfused) -> list[mx.array]:
 
 
 def in_chunks(whole: Unfused, roles: Sequence[str]) -> dict[str, mx.array]:
-    """The gradients of these arrays. `whole` also has "cotangent" and "recorded".
+    """The gradients of these arrays. `whole` also has "cotangent" and "row_stats".
 
     Each chunk of queries waits for the last, and reuses its memory.
     """
@@ -79,13 +79,13 @@ def in_chunks(whole: Unfused, roles: Sequence[str]) -> dict[str, mx.array]:
 
 
 def _of_chunk(chunk: Unfused, roles: Sequence[str]) -> list[mx.array]:
-    """In float32. With the record held fixed, they are those of sum(P (dO V^T - delta))."""
-    record, cotangent = chunk.arrays["recorded"], chunk.arrays["cotangent"].astype(mx.float32)
+    """In float32. With the row stats held fixed, they are those of sum(P (dO V^T - delta))."""
+    stats, cotangent = chunk.arrays["row_stats"], chunk.arrays["cotangent"].astype(mx.float32)
 
     def total(*primals: mx.array) -> mx.array:
         moved = chunk.having(**dict(zip(roles, primals, strict=True)))
-        of_weights = moved.times(cotangent, "v", True) - record[..., 2:3]
-        return (_probabilities(moved.logits(), record) * of_weights).sum()
+        of_weights = moved.times(cotangent, "v", True) - stats[..., 2:3]
+        return (_probabilities(moved.logits(), stats) * of_weights).sum()
 
     primals = [chunk.arrays[role].astype(mx.float32) for role in roles]
     return mx.vjp(total, primals, [mx.array(1.0)])[1]

@@ -12,7 +12,7 @@ from mlx_steelkit.core.operands import Shape, ceil_div
 from mlx_steelkit.core.quirks.residency import lasting
 from mlx_steelkit.families.attention.flex import lists
 from mlx_steelkit.families.attention.problem import Attention
-from mlx_steelkit.families.attention.source import RECORDED_ROWS, kernels, variant_of
+from mlx_steelkit.families.attention.source import PREPROCESS_ROWS, kernels, variant_of
 from mlx_steelkit.runtime.binder import Function, Launch, Launches, Step, bind
 from mlx_steelkit.runtime.launchers import MIN_DEVICE_SIZE, in_device_space, threadgroups
 from mlx_steelkit.runtime.plan import Plan
@@ -43,32 +43,32 @@ def launches(plan: Plan[Attention]) -> Launches:
         operands=list(operands),
         launches=found,
         results=lambda arrays: [
-            arrays[role] if role == "statistics" else arrays[role].swapaxes(1, 2) for role in shapes
+            arrays[role] if role == "lse" else arrays[role].swapaxes(1, 2) for role in shapes
         ],
         constants={"settings": _settings(problem.scale, problem.softcap, problem.reach)},
         memoized=memoized,
     )
 
 
-def recorder(plan: Plan[Attention], run: sim.Run | None = None, poison: bool = False) -> Function:
-    """The launch before a plan for dQ. It takes and gives what `gradients.recorded` does."""
+def preprocess(plan: Plan[Attention], run: sim.Run | None = None, poison: bool = False) -> Function:
+    """The launch before a plan for dQ. It takes and gives what `gradients.row_stats` does."""
     assert plan.chip is not None
     problem = plan.problem
     rows = (problem.batch, problem.heads, problem.queries)
     widths = {
         "result": problem.value_dim,
-        "statistics": 2,
+        "lse": 2,
         "cotangent": problem.value_dim,
-        "of_lse": 1,
+        "d_lse": 1,
     }
     views = _views(plan, {role: (*rows, width) for role, width in widths.items()})
-    views["of_lse"].insert(0, lambda x: x[..., None])
-    grid = threadgroups(plan.chip, rows[0] * rows[1] * ceil_div(problem.queries, RECORDED_ROWS))
-    outputs = {"recorded": problem.operands()["recorded"].shape}
+    views["d_lse"].insert(0, lambda x: x[..., None])
+    grid = threadgroups(plan.chip, rows[0] * rows[1] * ceil_div(problem.queries, PREPROCESS_ROWS))
+    outputs = {"row_stats": problem.operands()["row_stats"].shape}
     data = Launches(
         operands=list(widths),
         launches=[Launch(kernels(variant_of(plan))[0], grid, outputs, views)],
-        results=lambda arrays: [arrays["recorded"]],
+        results=lambda arrays: [arrays["row_stats"]],
     )
     return bind(data, plan, run, poison)
 

@@ -121,8 +121,8 @@ def flex_attention(
     scale = max(sizes.dim, 1) ** -0.5 if scale is None else number(_FLEX, "scale", scale)
     call = Call(
         *(_FLEX, tuple(named), scale, bool(return_lse), *formats),
-        score=found["score"].function if "score" in found else None,
-        test=test.function if test else None,
+        score_mod=found["score"].function if "score" in found else None,
+        mask_mod=test.function if test else None,
         blocks=blocks,
         obstacle=next(filter(None, (each.traced.obstacle for each in found.values())), None),
     )

@@ -35,7 +35,7 @@ def why_unsupported(problem: Attention, chip: Chip) -> str | None:
 def _buffers(problem: Attention) -> int:
     """Besides the arrays and most of their strides: the settings, and three arrays' shapes."""
     roles = problem.operands().keys()
-    strided = roles - problem.flex_operands().keys() - {"recorded"}
+    strided = roles - problem.flex_operands().keys() - {"row_stats"}
     return len(roles) + len(strided) + len(problem.results()) + 3 + bool(problem.blocks)
 
 

@@ -67,12 +67,12 @@ class Attention:
     softcap: float = 0.0  # none
     mask: str | None = None  # an array's dtype: "bool" hides, and `dtype` is added
     sinks: bool = False
-    statistics: bool = False  # the forward pass also gives the parts of the log-sum-exp
+    has_lse: bool = False  # the forward pass also gives the parts of the log-sum-exp
     goal: Goal = "result"
     # Flex attention has these in place of `causal`, `window`, `softcap` and `mask`.
-    score: Function | None = None
-    test: Function | None = None
-    blocks: Blocks | None = None  # sorted by `test`
+    score_mod: Function | None = None
+    mask_mod: Function | None = None
+    blocks: Blocks | None = None  # sorted by `mask_mod`
 
     @property
     def half(self) -> bool:
@@ -159,8 +159,8 @@ class Attention:
             found["mask"] = Operand((*by_query, self.keys), self.mask)
         if self.goal != "result":
             found["cotangent"] = Operand((*by_query, self.value_dim), self.dtype)
-            # Contiguous, as `Statistics` in kernels/attention_backward.h.
-            found["recorded"] = Operand((*by_query, 4), "float32")
+            # Contiguous, as `RowStats` in kernels/attention_backward.h.
+            found["row_stats"] = Operand((*by_query, 4), "float32")
         elif self.sinks:
             found["sinks"] = Operand((self.heads,), self.dtype)
         return found | self.flex_operands()
@@ -170,13 +170,13 @@ class Attention:
         return tuple(self.operands())
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  (problems hold no arrays of a call's)
-    def toward(self, goal: Goal, statistics: bool) -> "Attention":
+    def toward(self, goal: Goal, has_lse: bool) -> "Attention":
         """As `replace`, which is slow for a rule that runs at every step."""
-        return replace(self, goal=goal, statistics=statistics)
+        return replace(self, goal=goal, has_lse=has_lse)
 
     def flex_operands(self) -> dict[str, Operand]:
-        found = self.score.operands("score") if self.score else {}
-        found |= self.test.operands("test") if self.test else {}
+        found = self.score_mod.operands("score") if self.score_mod else {}
+        found |= self.mask_mod.operands("test") if self.mask_mod else {}
         if self.blocks:
             batch, heads, size = self.blocks
             grid = (ceil_div(self.queries, size), ceil_div(self.keys, size))
@@ -197,19 +197,19 @@ class Attention:
 
     def results(self) -> dict[str, Operand]:
         """As they are stored. The first three axes of each are (batch, length, head), except
-        that statistics are (batch, head, query)."""
+        that the lse's parts are (batch, head, query)."""
         by_query = (self.batch, self.queries, self.heads)
         by_key = (self.batch, self.keys, self.kv_heads)
         if self.goal == "queries":
-            return {"of_q": Operand((*by_query, self.dim), self.dtype)}
+            return {"dq": Operand((*by_query, self.dim), self.dtype)}
         if self.goal == "keys":
             return {
-                "of_k": Operand((*by_key, self.dim), self.dtype),
-                "of_v": Operand((*by_key, self.value_dim), self.dtype),
+                "dk": Operand((*by_key, self.dim), self.dtype),
+                "dv": Operand((*by_key, self.value_dim), self.dtype),
             }
         found = {"result": Operand((*by_query, self.value_dim), self.dtype)}
-        if self.statistics:
-            found["statistics"] = Operand((self.batch, self.heads, self.queries, 2), "float32")
+        if self.has_lse:
+            found["lse"] = Operand((self.batch, self.heads, self.queries, 2), "float32")
         return found
 
     @functools.cached_property
@@ -228,15 +228,17 @@ class Attention:
             causal=False,
             window=0,
             softcap=float(bool(self.softcap)),
-            score=self.score and self.score.without_sizes(),
-            test=self.test and self.test.without_sizes(),
+            score_mod=self.score_mod and self.score_mod.without_sizes(),
+            mask_mod=self.mask_mod and self.mask_mod.without_sizes(),
             blocks=self.blocks and Blocks(0, 0, self.blocks.size),
         )
 
     @property
     def extras(self) -> list[str]:
         has = {name: getattr(self, name) for name in ("causal", "window", "softcap", "mask")}
-        return [name for name, x in (has | {"traced": self.score or self.test}).items() if x]
+        return [
+            name for name, x in (has | {"traced": self.score_mod or self.mask_mod}).items() if x
+        ]
 
     @property
     def label(self) -> str:

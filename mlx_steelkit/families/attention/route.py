@@ -6,7 +6,7 @@ from dataclasses import replace
 from mlx_steelkit.core.arguments import Signature
 from mlx_steelkit.families.attention import planner, stock
 from mlx_steelkit.families.attention.call import Call, describe, steps, unpadded
-from mlx_steelkit.families.attention.launches import recorder
+from mlx_steelkit.families.attention.launches import preprocess
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.runtime import calls, routing, warm
 from mlx_steelkit.runtime.binder import Function, after_steps, executor
@@ -24,8 +24,8 @@ def plan_for(call: Call, signature: Signature, route: Route, traced: bool) -> Pl
     plan = routing.choose(problem, route, timed=not call.force_fused)
     if traced and route.policy == "auto" and not call.force_fused and _trains_slower(plan):
         plan = plan.as_stock("with its backward pass, stock is faster here")
-    if plan.schedule and traced and not problem.statistics:
-        plan = routing.choose(replace(problem, statistics=True), route, timed=False)
+    if plan.schedule and traced and not problem.has_lse:
+        plan = routing.choose(replace(problem, has_lse=True), route, timed=False)
     return plan if plan.schedule else replace(plan, problem=problem)
 
 
@@ -38,7 +38,7 @@ def wrap(
     kernel: Function,
 ) -> Function | None:
     """It also takes the inputs of the call's programs, and then a block mask's kinds."""
-    if call.obstacle or (traced and (plan.schedule or call.score or call.test)):
+    if call.obstacle or (traced and (plan.schedule or call.score_mod or call.mask_mod)):
         return None
     if call.force_fused and not plan.schedule:
         kernel = stock.function(plan.problem, traced, force_fused=True)
@@ -72,7 +72,7 @@ def prepare_backward(
 ) -> tuple[list[Plan[Attention]], list[Function]]:
     """For dQ, and then for dK and dV. They are timed together, and take stock together.
 
-    The record's launch comes before theirs. `on_gpu` only keys the cache.
+    The preprocessing launch comes before theirs. `on_gpu` only keys the cache.
     """
     session = route.session or Session()
     # A schedule that the caller chose is the forward pass's.
@@ -88,7 +88,7 @@ def prepare_backward(
     if session.dry:
         return [first, second], []
     how = session.run, session.poison
-    return [first, second], [recorder(first, *how), executor(first, *how), executor(second, *how)]
+    return [first, second], [preprocess(first, *how), executor(first, *how), executor(second, *how)]
 
 
 warm.forgetters.append(prepare_backward.cache_clear)

@@ -34,12 +34,12 @@ class Differentiable:
     launch: Function
     route: Route
     traces: Mapping[str, ScoreTrace]
-    has_lse: bool  # the caller sees it
+    returns_lse: bool  # the caller sees it
     # Runs the op on arrays with a larger batch, if that cannot change what it computes.
     reenter: Callable[[Arrays], list[mx.array]] | None
 
     def __call__(self, arrays: Arrays) -> list[mx.array]:
-        """The result and the statistics."""
+        """The result and the lse's two parts."""
         # A block mask's lists are kept with its very array, which MLX would replace.
         is_kept = "blocks" in arrays and not is_followed(arrays["blocks"])
         self._kept = {"blocks": arrays["blocks"]} if is_kept else {}
@@ -109,8 +109,8 @@ class Differentiable:
             )
         self._require_unchanged()
         whole = Unfused(self.problem, self._named(inputs), self.traces)
-        result, statistics = whole.densified(mx.float32).results()
-        return [result.astype(dtype_named(self.problem.dtype)), statistics]
+        result, lse_parts = whole.densified(mx.float32).results()
+        return [result.astype(dtype_named(self.problem.dtype)), lse_parts]
 
     def _require_unchanged(self) -> None:
         if "score" in self.traces:
@@ -133,32 +133,30 @@ class Differentiable:
         self, primals: Sequence[mx.array], cotangents: Sequence[mx.array], outputs: Any
     ) -> list[mx.array]:
         self._require_unchanged()
-        result, statistics, cotangent, of_statistics = map(
-            mx.stop_gradient, (*outputs, *cotangents)
-        )
-        given = result, statistics, cotangent, of_statistics[..., 1]
+        result, lse_parts, cotangent, d_lse_parts = map(mx.stop_gradient, (*outputs, *cotangents))
+        given = result, lse_parts, cotangent, d_lse_parts[..., 1]
         whole = Unfused(
-            self.problem.toward("result", self.has_lse), self._named(primals), self.traces
+            self.problem.toward("result", self.returns_lse), self._named(primals), self.traces
         )
-        recorder, parts = backward.parts(whole, self.route, self._by_score)
-        if recorder:
-            (record,) = self._ruled(recorder, lambda *xs: [gradients.recorded(*xs)])(*given)
+        preprocess, parts = backward.parts(whole, self.route, self._by_score)
+        if preprocess:
+            (stats,) = self._ruled(preprocess, lambda *xs: [gradients.row_stats(*xs)])(*given)
         else:
-            record = gradients.recorded(*given)
+            stats = gradients.row_stats(*given)
 
         # MLX evaluates all of a function's outputs or none, and an unused gradient is to be free.
         found: dict[str, mx.array] = {}
         for roles, find in parts:
             part = self._part(whole, roles, find)
-            found |= zip(roles, part(*primals, *cotangents, record), strict=True)
+            found |= zip(roles, part(*primals, *cotangents, stats), strict=True)
         pairs = zip(self._roles, primals, strict=True)
         return [found[role] if role in found else mx.zeros_like(x) for role, x in pairs]
 
     def _part(self, whole: Unfused, roles: Sequence[str], find: backward.Finder) -> Function:
-        """Some gradients, from the primals, their two cotangents and the record."""
+        """Some gradients, from the primals, their two cotangents and the row stats."""
 
         def kernel(*inputs: mx.array) -> list[mx.array]:
-            given = self._named(inputs) | {"cotangent": inputs[-3], "recorded": inputs[-1]}
+            given = self._named(inputs) | {"cotangent": inputs[-3], "row_stats": inputs[-1]}
             found = find(whole.having(**given))
             return [found[role] for role in roles]
 

@@ -22,14 +22,14 @@ _KEPT_BYTES_PER_SCORE = 128  # a backward pass is timed in a gradient rule, wher
 
 
 def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dict[str, mx.array]:
-    """Floats are bfloat16 values, so that TF32 products of them are exact. "recorded" is zeros."""
+    """Floats are bfloat16 values, so that TF32 products of them are exact. "row_stats" is zeros."""
     wanted, random = problem.operands(), np.random.default_rng(0)
     keys = dict(zip(wanted, mx.random.split(mx.random.key(0), len(wanted)), strict=True))
     found = {}
     for role, (shape, dtype) in wanted.items():
         owner, _, part = role.partition("_")
         format = {"k": problem.key_format, "v": problem.value_format}.get(owner)
-        function = {"score": problem.score, "test": problem.test}.get(owner)
+        function = {"score": problem.score_mod, "test": problem.mask_mod}.get(owner)
         if format and part != "extra":
             x = mx.array(quantized_part(format, part, shape, random))
         elif function and part == "offset":
@@ -40,7 +40,7 @@ def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dic
             entries = random.integers(0 if dtype == "bool" else 1, 4, _PATTERN)
             x = mx.array(np.resize(entries.astype(np.int8), shape))
             x = x / 2 if "float" in dtype else x
-        elif role in ("blocks", "recorded"):
+        elif role in ("blocks", "row_stats"):
             x = mx.zeros(shape)
         else:
             shape = (*mask_matrices, *shape[2:]) if role == "mask" else shape
@@ -85,13 +85,13 @@ def resized(problem: Attention, **sizes: int) -> Attention:
     problem = replace(problem, **sizes)  # type: ignore[arg-type]
     score, test = (
         each and replace(each, offsets=problem.batch if each.offsets > 1 else 1)
-        for each in (problem.score, problem.test)
+        for each in (problem.score_mod, problem.mask_mod)
     )
     blocks = problem.blocks and problem.blocks._replace(
         batch=problem.batch if problem.blocks.batch > 1 else 1,
         heads=problem.heads if problem.blocks.heads > 1 else 1,
     )
-    return replace(problem, score=score, test=test, blocks=blocks)
+    return replace(problem, score_mod=score, mask_mod=test, blocks=blocks)
 
 
 def footprint(problem: Attention) -> int:

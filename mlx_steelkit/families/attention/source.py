@@ -13,7 +13,7 @@ from mlx_steelkit.families.attention.tables import hopper
 from mlx_steelkit.runtime.launchers import has_one_tile
 from mlx_steelkit.runtime.plan import Plan
 
-RECORDED_ROWS = 32  # by a threadgroup, as in kernels/attention_record.h
+PREPROCESS_ROWS = 32  # by a threadgroup, as in kernels/attention_preprocess.h
 
 # Each loop's header and type, which takes the wiring's type.
 _FORWARD = {
@@ -48,7 +48,7 @@ def variant_of(plan: Plan) -> Variant:
     rows = (
         problem.batch * problem.heads * max(problem.queries, problem.keys * (form.goal == "keys"))
     )
-    tiles = rows if parts > 1 else problem.tiles(min(tile.bm, RECORDED_ROWS), loop == "decode")
+    tiles = rows if parts > 1 else problem.tiles(min(tile.bm, PREPROCESS_ROWS), loop == "decode")
     one_tile = has_one_tile(plan, tiles, tiles)
     return Variant(layer, loop, tile, form, parts > 1, one_tile)
 
@@ -57,7 +57,7 @@ def variant_of(plan: Plan) -> Variant:
 def kernels(variant: Variant) -> tuple[KernelSource, ...]:
     """In launch order."""
     if variant.form.goal == "queries":
-        return (_recorder(variant), _backward(variant))
+        return (_preprocess(variant), _backward(variant))
     if variant.form.goal == "keys":
         return (_backward(variant),)
     return (_forward(variant), _combiner(variant)) if variant.splits_keys else (_forward(variant),)
@@ -80,7 +80,7 @@ def _forward(variant: Variant) -> KernelSource:
     parts = "int(threadgroups_per_grid.y)" if variant.splits_keys else "1"
     if variant.splits_keys:
         draft.outputs = {"partials": "float32"}
-        draft.alias(Destination=f"attn::Partial<{form.value_dim}>")
+        draft.alias(Destination=f"attn::PartialOutput<{form.value_dim}>")
         destination = f"{{partials, {parts}}}"
     else:
         destination = _final(draft)
@@ -99,35 +99,35 @@ def _backward(variant: Variant) -> KernelSource:
     )
     draft.includes.append("kernels/attention_backward.h")
     _declare_scores(draft)
-    draft.take("recorded")
+    draft.take("row_stats")
     for_keys = str(form.goal == "keys").lower()
     draft.alias(Wiring=f"attn::Backward<Operands, Shape, Score, Mask, {for_keys}>")
     draft.body += [
         "const config::Wiring wiring = {",
         f"    in, {_heads(draft, 'cotangent', 'queries', form.value_dim)},",
-        f"    recorded, score, visible, {{{', '.join(draft.outputs)}}}}};",
+        f"    row_stats, score, visible, {{{', '.join(draft.outputs)}}}}};",
     ]
     return _finish(draft, *_BACKWARD[variant.layer])
 
 
-def _recorder(variant: Variant) -> KernelSource:
+def _preprocess(variant: Variant) -> KernelSource:
     dtype, dim = variant.form.dtype, variant.form.value_dim
-    draft = _draft(variant, f"attention_record_{dim}")
-    widths = {"result": dim, "cotangent": dim, "statistics": 2, "of_lse": 1}
+    draft = _draft(variant, f"attention_preprocess_{dim}")
+    widths = {"result": dim, "cotangent": dim, "lse": 2, "d_lse": 1}
     draft.inputs = dict(zip(widths, (dtype, dtype, "float32", "float32"), strict=True))
-    draft.outputs = {"recorded": "float32"}
-    draft.includes.append("kernels/attention_record.h")
-    draft.alias(Loop=f"attn::Recorder<T, {dim}>")
+    draft.outputs = {"row_stats": "float32"}
+    draft.includes.append("kernels/attention_preprocess.h")
+    draft.alias(Loop=f"attn::BackwardPreprocess<T, {dim}>")
     arrays = (
         f"steelkit::attn::heads_of({role}, &{role}_strides[0], sizes.queries, {width})"
         for role, width in widths.items()
     )
     draft.body += [
         "const auto sizes = steelkit::attn::Sizes::of(&result_shape[0], &result_shape[0]);",
-        "const config::Loop recorder = {\n    " + ",\n    ".join(["sizes", *arrays]) + "};",
-        "recorder.run(recorded, worker);",
+        "const config::Loop preprocess = {\n    " + ",\n    ".join(["sizes", *arrays]) + "};",
+        "preprocess.run(row_stats, worker);",
     ]
-    return draft.finish(8 * RECORDED_ROWS)
+    return draft.finish(8 * PREPROCESS_ROWS)
 
 
 def _combiner(variant: Variant) -> KernelSource:
@@ -149,11 +149,11 @@ def _finish(draft: Draft[Variant], header: str, loop: str) -> KernelSource:
         draft.alias(Loop=f"{loop}<Wiring>")
         draft.body.append("config::Loop::run(wiring, storage, worker);")
         return draft.finish(threads)
-    team_warps = hopper.team_warps(draft.variant.form, draft.variant.tile)
-    draft.alias(Loop=f"{loop}<Wiring, {team_warps}>")
+    producer_warps = hopper.producer_warps(draft.variant.form, draft.variant.tile)
+    draft.alias(Loop=f"{loop}<Wiring, {producer_warps}>")
     draft.reserve_maps(5)
     draft.body.append("config::Loop::run(wiring, storage, worker, maps);")
-    return draft.finish(threads + 64 * team_warps, is_persistent=True)
+    return draft.finish(threads + 64 * producer_warps, is_persistent=True)
 
 
 def _heads(draft: Draft[Variant], role: str, length: str, dim: int | str) -> str:
@@ -203,8 +203,8 @@ def _declare_scores(draft: Draft[Variant]) -> None:
 
 
 def _score(draft: Draft[Variant], form: Attention) -> tuple[str, str]:
-    if form.score:
-        kinds, members = flex.declare(draft, "score", form.score)
+    if form.score_mod:
+        kinds, members = flex.declare(draft, "score", form.score_mod)
         return f"attn::ScoreTraced<{kinds}>", f"{{\n    {members}, scale}}"
     kind, value = "attn::ScoreScaled" if form.scale > 0 else "attn::ScoreMultiplied", "{scale}"
     if form.softcap:
@@ -217,21 +217,21 @@ def _score(draft: Draft[Variant], form: Attention) -> tuple[str, str]:
 
 
 def _mask(draft: Draft[Variant], form: Attention) -> tuple[str, str]:
-    band = "steelkit::attn::Band::of(sizes, settings[2], settings[3])"
-    if form.test:
-        kinds, members = flex.declare(draft, "test", form.test)
-        test = f"attn::TestTraced<{kinds}>"
+    band = "steelkit::attn::BandMask::of(sizes, settings[2], settings[3])"
+    if form.mask_mod:
+        kinds, members = flex.declare(draft, "test", form.mask_mod)
+        test = f"attn::MaskTraced<{kinds}>"
         if not form.blocks:
-            return f"attn::Tested<{test}>", f"{{\n    {band},\n    {{{members}}}}}"
-        draft.includes.append("attn/lists.h")
+            return f"attn::BandAnd<{test}>", f"{{\n    {band},\n    {{{members}}}}}"
+        draft.includes.append("attn/block_mask.h")
         draft.inputs["blocks"] = "int32"  # by then, their lists
         height, width = (max(size, form.blocks.size) for size in draft.variant.tile[:2])
         value = f"config::Mask::of(\n    {{{members}}},\n    blocks, &blocks_shape[0])"
-        return f"attn::Listed<{test}, {height}, {width}>", value
+        return f"attn::BlockMask<{test}, {height}, {width}>", value
     if form.mask != "bool":
-        return "attn::Band", band
+        return "attn::BandMask", band
     marks = _heads(draft, "mask", "queries", "sizes.keys")
-    return "attn::Tested<attn::Marked>", f"{{\n    {band},\n    {{{marks}}}}}"
+    return "attn::BandAnd<attn::BoolMask>", f"{{\n    {band},\n    {{{marks}}}}}"
 
 
 def _final(draft: Draft[Variant]) -> str:
@@ -241,6 +241,6 @@ def _final(draft: Draft[Variant]) -> str:
     if form.sinks:
         draft.includes.append("core/operands.h")
         kind, sinks = f"PerColumn<{draft.take('sinks')}>", "{sinks, sinks_strides[0]}"
-    records = str(form.statistics).lower()
-    draft.alias(Destination=f"attn::Final<T, {form.value_dim}, {kind}, {records}>")
-    return f"{{result, {sinks}{', statistics' * form.statistics}}}"
+    has_lse = str(form.has_lse).lower()
+    draft.alias(Destination=f"attn::FinalOutput<T, {form.value_dim}, {kind}, {has_lse}>")
+    return f"{{result, {sinks}{', lse' * form.has_lse}}}"

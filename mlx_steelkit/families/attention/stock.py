@@ -25,7 +25,7 @@ def is_expressible(problem: Attention) -> bool:
     """Whether MLX's own attention is to compute it."""
     is_copied = problem.is_quantized or problem.extra_dim
     return not (
-        problem.statistics
+        problem.has_lse
         or problem.softcap
         or _has_float32_scores(problem)
         or problem.is_empty
@@ -35,7 +35,7 @@ def is_expressible(problem: Attention) -> bool:
 
 def _has_float32_scores(problem: Attention) -> bool:
     """As flex attention promises. Unfused, MLX's own has scores in the operands' dtype."""
-    return bool(problem.op == "flex_attention" or problem.score or problem.test)
+    return bool(problem.op == "flex_attention" or problem.score_mod or problem.mask_mod)
 
 
 def stores_scores(problem: Attention, training: bool = False) -> bool:
@@ -93,13 +93,13 @@ def _attention(problem: Attention, force_fused: bool) -> Callable[..., mx.array]
 
 
 def results(whole: Unfused, force_fused: bool = False) -> list[mx.array]:
-    """The result by head, and perhaps the statistics."""
+    """The result by head, and perhaps the lse's two parts."""
     problem, dtype = whole.problem, dtype_named(whole.problem.dtype)
     if is_expressible(problem):
         return [_fast(whole.joined(), force_fused)]
     if force_fused:
         raise ValueError(f"[{problem.op}] force_fused=True, and stock MLX has no such kernel")
-    if problem.statistics or _has_float32_scores(problem):
+    if problem.has_lse or _has_float32_scores(problem):
         whole = whole.densified(mx.result_type(dtype, mx.float32))
     elif problem.is_quantized and (
         # mx.quantized_matmul has no vmap. On CUDA it has no 1-bit kernel, refuses a slice of a
@@ -110,8 +110,8 @@ def results(whole: Unfused, force_fused: bool = False) -> list[mx.array]:
         or is_followed(*whole.arrays.values())
     ):
         whole = whole.densified(dtype)
-    result, statistics = whole.results()
-    return [result.astype(dtype), statistics]
+    result, lse_parts = whole.results()
+    return [result.astype(dtype), lse_parts]
 
 
 def _fast(whole: Unfused, force_fused: bool) -> mx.array:

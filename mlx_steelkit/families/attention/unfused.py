@@ -17,7 +17,7 @@ from mlx_steelkit.families.attention.problem import MAX_LENGTH, Attention
 
 Arrays = Mapping[str, mx.array]
 
-_BY_QUERY = ("q", "q_extra", "mask", "cotangent", "recorded")
+_BY_QUERY = ("q", "q_extra", "mask", "cotangent", "row_stats")
 
 
 @dataclass(frozen=True)
@@ -181,13 +181,13 @@ class Unfused:
         sinks = self.arrays["sinks"][:, None, None] if self.problem.sinks else mx.array(-math.inf)
         lowest = mx.finfo(logits.dtype).min
         highest = logits.max(3, keepdims=True) if logits.size else mx.zeros((*self.shape[:3], 1))
-        peak = mx.stop_gradient(mx.maximum(mx.maximum(highest, sinks), lowest))
-        weights = mx.exp(logits - peak)
-        total = weights.sum(3, keepdims=True) + mx.exp(sinks - peak)
+        row_max = mx.stop_gradient(mx.maximum(mx.maximum(highest, sinks), lowest))
+        weights = mx.exp(logits - row_max)
+        total = weights.sum(3, keepdims=True) + mx.exp(sinks - row_max)
         is_empty = total == 0
         total = mx.where(is_empty, 1, total)
         result = self.times((weights / total).astype(dtype), "v", False)
-        return [result, mx.concatenate([peak, mx.where(is_empty, -math.inf, mx.log(total))], 3)]
+        return [result, mx.concatenate([row_max, mx.where(is_empty, -math.inf, mx.log(total))], 3)]
 
 
 def _scaled(x: mx.array, factor: float) -> mx.array:

@@ -47,7 +47,7 @@ PREFILL = {
     "192/128, boolean mask, sinks": MASKED,
     "256, softcap": CAPPED,
     "every option": EVERYTHING,
-    "8, negative scale": form("float16", 8, scale=-0.7, statistics=True),
+    "8, negative scale": form("float16", 8, scale=-0.7, has_lse=True),
     "248/136": form("bfloat16", 248, 136),
     "4 bits": QUANTIZED,
     "8 and 4 bits, boolean mask, sinks": MIXED_CACHE,
@@ -169,7 +169,7 @@ STRIDED = {
 @pytest.mark.parametrize("problem", STRIDED.values(), ids=STRIDED)
 def test_strides_change_no_bit(target, problem):
     given = arguments(problem)
-    expected, plan = attend(target, given, problem.statistics)
+    expected, plan = attend(target, given, problem.has_lse)
     Reference(**given, plans=[plan]).check(expected)
     names = list(LAYOUTS)
     for turn in range(1, len(names)):
@@ -178,7 +178,7 @@ def test_strides_change_no_bit(target, problem):
             role: laid_out(x, names[1 + (turn + i) % (len(names) - 1)])
             for i, (role, x) in enumerate(given.items())
         }
-        result, _ = attend(target, strided, problem.statistics)
+        result, _ = attend(target, strided, problem.has_lse)
         for found, wanted in zip(result, expected, strict=True):
             np.testing.assert_array_equal(wide(found), wide(wanted), f"turn {turn}")
 
@@ -327,7 +327,7 @@ def test_random_problems_agree_with_float64_and_mlx(target, stream):
             found[role] = data.draw(
                 operands(found[role].shape, found[role].dtype), label=role
             ).build()
-        result, plan = attend(target, found, problem.statistics)
+        result, plan = attend(target, found, problem.has_lse)
         reference = Reference(**found, plans=[plan])
         reference.check(result)
 
@@ -336,6 +336,6 @@ def test_random_problems_agree_with_float64_and_mlx(target, stream):
             stock = wide(mx.fast.scaled_dot_product_attention(**found | widened))
         # MLX has no one answer for a query that sees no key.
         stock = np.where(reference.seen.any(3, keepdims=True), stock, 0)
-        assert_within(result[0] if problem.statistics else result, stock, 2 * reference.out.bound)
+        assert_within(result[0] if problem.has_lse else result, stock, 2 * reference.out.bound)
 
     agree()

@@ -43,9 +43,9 @@ FORMS = {
 @every_layer
 @pytest.mark.parametrize("problem", FORMS.values(), ids=FORMS)
 def test_gradients(target, problem):
-    assert_gradients(target, arguments(sized(problem, 2, 4, 2, 65, 37)), problem.statistics)
+    assert_gradients(target, arguments(sized(problem, 2, 4, 2, 65, 37)), problem.has_lse)
     banded = sized(problem, 1, 2, 1, 70, 141, causal=True, window=75)
-    assert_gradients(target, arguments(banded, 1), problem.statistics)
+    assert_gradients(target, arguments(banded, 1), problem.has_lse)
 
 
 @each_layer
@@ -91,7 +91,7 @@ def test_the_queries_gradient_through_a_quantized_cache(target):
 def test_stock_gradients(problem):
     for sizes in [(2, 4, 2, 9, 37), (1, 2, 1, 40, 21)]:
         given = arguments(sized(problem, *sizes, causal=True))
-        assert_gradients(None, given, problem.statistics)
+        assert_gradients(None, given, problem.has_lse)
 
 
 def small(seed=0):

@@ -47,7 +47,7 @@ FORMS = {
     "odd dims": form("float16", 57, 63),
     "4 bits": QUANTIZED,
     "1 bit, sinks": replace(QUANTIZED, key_format=Format("affine", 1, 64), sinks=True),
-    "mxfp4, mask": replace(BOOLEAN, value_format=MXFP4, statistics=False),
+    "mxfp4, mask": replace(BOOLEAN, value_format=MXFP4, has_lse=False),
 }
 
 
@@ -57,7 +57,7 @@ def test_stock(problem, where):
     for sizes, window in [((2, 4, 2, 1, 37), 0), ((1, 2, 1, 40, 21), 9), ((2, 2, 2, 5, 70), 30)]:
         given = arguments(sized(problem, *sizes, causal=True, window=window))
         with on_stock() as plans:
-            result = attend(**given, return_lse=problem.statistics)
+            result = attend(**given, return_lse=problem.has_lse)
         Reference(**given, plans=plans).check(result)
 
 

@@ -82,7 +82,7 @@ def test_tile(target, problem, schedule):
             deltas.exact[..., 0],
             peak * np.nan,
         ]
-        arrays["recorded"] = mx.array(np.stack(parts, -1), mx.float32)
+        arrays["row_stats"] = mx.array(np.stack(parts, -1), mx.float32)
 
     run = None if target is GPU else sim.Run(fragment_layout=target.fragment_layout)
     launch = executor(Plan(problem, target.chip, schedule, ""), run=run, poison=True)
@@ -140,7 +140,7 @@ def test_each_kind_of_decoding_tile_takes_any_strides(form, heads, rows):
     reference = Reference(**given)
     for layout in ("contiguous", "cache slice", "stepped", "transposed"):
         strided = {role: laid_out(x, layout) for role, x in given.items()}
-        result, plan = attend(target, strided, form.statistics)
+        result, plan = attend(target, strided, form.has_lse)
         assert plan.tile.bm == (8 if rows == 4 and form.extra_dim else rows)
         reference.check(result)
 

@@ -1,4 +1,4 @@
-"""From the kinds of a mask's blocks to the lists that attn/lists.h walks."""
+"""From the kinds of a mask's blocks to the lists that attn/block_mask.h walks."""
 
 import weakref
 from typing import NamedTuple
@@ -19,9 +19,9 @@ class Layout(NamedTuple):
     rows: int  # in a row of the lists
     columns: int  # in a listed block
     width: int  # of a listed block
-    length: int  # of a strip
+    length: int  # of a row block
     is_transposed: bool
-    straddles: bool  # a strip may reach into the next row
+    straddles: bool  # a row block may reach into the next row
 
     @staticmethod
     def of(plan: Plan) -> "Layout":

@@ -8,7 +8,7 @@ from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Schedule, Tile
 from mlx_steelkit.families.attention.problem import Attention
 
-_PANEL = 64  # columns, as in hopper/attn/panels.h
+_SWIZZLE_WIDTH = 64  # columns, as in hopper/attn/shared_tile.h
 _BLOCK_BYTES = 226 * 1024
 # Float32 values that a consumer thread can hold, beside its addresses and its softmax.
 _REGISTERS = 192
@@ -32,8 +32,8 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
     return Schedule("hopper", "decode", tile, parts), reason
 
 
-def team_warps(problem: Attention, tile: Tile) -> int:
-    """In each of the producer's two teams. A lone consumer leaves registers for more to decode."""
+def producer_warps(problem: Attention, tile: Tile) -> int:
+    """In each of the two producers. A lone consumer leaves registers for more to decode."""
     if not problem.is_quantized or tile.wm * tile.wn > 4:
         return 2
     # One wgmma's sums must fit in the registers that a thread starts with.
@@ -41,7 +41,7 @@ def team_warps(problem: Attention, tile: Tile) -> int:
 
 
 def _padded(dim: int, shares: int = 1) -> int:
-    return ceil_div(dim, _PANEL * shares) * _PANEL * shares
+    return ceil_div(dim, _SWIZZLE_WIDTH * shares) * _SWIZZLE_WIDTH * shares
 
 
 def _forward_tile(problem: Attention, bm: int) -> Tile:
@@ -56,19 +56,20 @@ def _forward_tile(problem: Attention, bm: int) -> Tile:
         if 2 * bm * width + 4 * bn * (width + value_width) <= _BLOCK_BYTES
         and value_width // wn // 2 + 3 * bn // 4 <= _REGISTERS
     )
-    return Tile(bm, bn, _PANEL, bm // 16, wn)
+    return Tile(bm, bn, _SWIZZLE_WIDTH, bm // 16, wn)
 
 
 def _backward_tile(problem: Attention) -> Tile | None:
     """Two warpgroups have 64 rows each, or else share the columns of the same 64."""
     dims = (problem.dim, problem.value_dim)
     summed = dims if problem.goal == "keys" else dims[:1]
-    kept = sum(map(_padded, dims))
+    resident = sum(map(_padded, dims))
     fitting = (
-        Tile(128 // wn, bn, _PANEL, 8 // wn, wn)
+        Tile(128 // wn, bn, _SWIZZLE_WIDTH, 8 // wn, wn)
         for wn in (1, 2)
         for bn in (64, 32)
-        if 256 // wn * kept + 4 * bn * (sum(_padded(dim, wn) for dim in dims) + 8) <= _BLOCK_BYTES
+        if 256 // wn * resident + 4 * bn * (sum(_padded(dim, wn) for dim in dims) + 8)
+        <= _BLOCK_BYTES
         and sum(_padded(dim, wn) for dim in summed) // wn // 2 + bn <= _REGISTERS
         and _padded(problem.dim) <= 256 * wn
     )
@@ -83,7 +84,7 @@ def examples(chip: Chip) -> list[tuple[Attention, Schedule]]:
     problems = [
         replace(base, causal=True),
         replace(base, dim=72, value_dim=40, dtype="float16", mask="bool", sinks=True),
-        replace(wide, softcap=30.0, statistics=True),
+        replace(wide, softcap=30.0, has_lse=True),
         replace(base, key_format=eight, value_format=eight),
         replace(base, queries=1, key_format=four, value_format=four),
         replace(base, queries=3, dim=512, value_dim=512, extra_dim=64),

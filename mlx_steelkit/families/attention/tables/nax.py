@@ -1,7 +1,7 @@
 """The `nax` layer's schedules for attention.
 
-A team of `wn` simdgroups owns 16 rows. Each table widens the team until a lane has at most 64 sums,
-as in MLX's kernels. `bk` is how many columns of the kept rows a lane holds at a time.
+A row group of 16 rows is shared by `wn` simdgroups. Each table raises `wn` until a lane has at most
+64 sums, as in MLX's kernels. `bk` is how many columns of the resident tile a lane holds at a time.
 """
 
 from dataclasses import replace

@@ -1,7 +1,8 @@
 """The `steel` layer's schedules for attention.
 
-A team of `wn` simdgroups owns 8 rows, and is as narrow as a lane's registers allow. It takes `bk`
-columns in a step. Tiles of up to four rows use no matrices: there, `bk` lanes share a key.
+A row group of 8 rows is shared by `wn` simdgroups, each with a slice of the head dim, and `wn` is
+as small as a lane's registers allow. They take `bk` columns in a step. Tiles of up to four rows use
+no matrices: there, a group of `bk` lanes shares a key.
 """
 
 from dataclasses import replace
@@ -12,8 +13,8 @@ from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Schedule, Tile
 from mlx_steelkit.families.attention.problem import Attention, Goal
 
-_STRIP = 8  # rows, as in attn/team.h
-_WIDTHS = (1, 2, 4, 8)  # of a team
+_ROW_GROUP = 8  # as in attn/partition.h
+_DIM_SLICES = (1, 2, 4, 8)
 _SIMDGROUPS, _MAX_SIMDGROUPS = 4, 8
 _MAX_BYTES = 32 * 1024
 # The words that a lane holds from block to block, so that 128 registers leave room to work.
@@ -42,7 +43,7 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
     reasons = {
         "the longest block that fits": not grouped,
         "a group's heads share a tile": grouped and tile.bm > 1,
-        "too little work for matrices": tile.bm < _STRIP,
+        "too little work for matrices": tile.bm < _ROW_GROUP,
         f"{tile.wn} simdgroups share a head's columns": tile.wn > 1,
         "keys are split to fill the chip": parts > 1,
     }
@@ -53,30 +54,36 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
 def _vector_tile(problem: Attention, chip: Chip) -> Tile | None:
     """A lane takes a run of 8 columns from each of a few keys, or of 16 from a very wide head."""
     dims = (problem.dim, problem.extra_dim, problem.value_dim)
-    crew = min(32, max(8, power_of_two_from(ceil_div(max(dims), 8))))
-    if any(dim > 8 * crew and (dim % 16 or dim > 16 * crew) for dim in dims):
+    lanes = min(32, max(8, power_of_two_from(ceil_div(max(dims), 8))))
+    if any(dim > 8 * lanes and (dim % 16 or dim > 16 * lanes) for dim in dims):
         return None
     rows = power_of_two_from(max(1, problem.queries * problem.group))
     if problem.tiles(1, True) <= 2 * chip.cores and _keys_of_a_tile(problem, 1) <= _SHORT_KEYS:
         rows = 1
     # Short runs of 16-bit numbers leave registers for four rows, or else for four keys.
-    is_light = problem.half and max(dims) <= 8 * crew and not problem.extra_dim
+    is_light = problem.half and max(dims) <= 8 * lanes and not problem.extra_dim
     if rows > (4 if is_light else 2):
         return None
     keys = 4 if is_light and rows <= 2 else 2
     simdgroups = _MAX_SIMDGROUPS if rows <= 2 else _SIMDGROUPS
-    return Tile(rows, 32 * simdgroups // crew * keys, crew, simdgroups, 1)
+    return Tile(rows, 32 * simdgroups // lanes * keys, lanes, simdgroups, 1)
 
 
 def _decode_tile(problem: Attention) -> Tile:
-    """A team takes 8 keys of a block. Its lanes hold those, their values and the sums."""
+    """A key slice has 8 keys of a block. Its lanes hold those, their values and the sums."""
     fetched = problem.dim + problem.extra_dim + problem.value_dim
     words = (fetched * ITEM_BYTES[problem.dtype] // 4 + problem.value_dim) // 4
-    wn = next((wn for wn in _WIDTHS if words <= _MAX_DECODING_WORDS * wn), _WIDTHS[-1])
-    wanted = ceil_div(problem.queries * problem.group, _STRIP)
-    strips = min(power_of_two_from(wanted), _MAX_SIMDGROUPS // wn)
-    teams = max(strips, _SIMDGROUPS // wn)
-    return Tile(_STRIP * strips, _STRIP * teams // strips, 64 if strips == 1 else 32, teams, wn)
+    wn = next((wn for wn in _DIM_SLICES if words <= _MAX_DECODING_WORDS * wn), _DIM_SLICES[-1])
+    wanted = ceil_div(problem.queries * problem.group, _ROW_GROUP)
+    row_groups = min(power_of_two_from(wanted), _MAX_SIMDGROUPS // wn)
+    wm = max(row_groups, _SIMDGROUPS // wn)
+    return Tile(
+        _ROW_GROUP * row_groups,
+        _ROW_GROUP * wm // row_groups,
+        64 if row_groups == 1 else 32,
+        wm,
+        wn,
+    )
 
 
 def _flash_tile(problem: Attention) -> Tile | None:
@@ -86,36 +93,40 @@ def _flash_tile(problem: Attention) -> Tile | None:
         "keys": problem.dim + problem.value_dim,
     }[problem.goal]
     sums = ceil_div(max(summed, problem.dim), 4)
-    # dK and dV come with more weights and statistics, and float32 operands take twice the room.
+    # dK and dV need more probabilities and row stats. Float32 operands take twice the room.
     budget = _MAX_SUMS // (2 if problem.goal == "keys" else 1)
     if not problem.half:
         budget = _MAX_SUMS // (2 if problem.goal == "result" else 4)
-    wn = next((wn for wn in _WIDTHS if sums <= budget * wn), _WIDTHS[-1])
+    wn = next((wn for wn in _DIM_SLICES if sums <= budget * wn), _DIM_SLICES[-1])
     most = _MAX_SIMDGROUPS // wn
-    if problem.is_quantized and problem.queries > _STRIP * _SIMDGROUPS:
-        strips = most  # more rows share each decoded block
+    if problem.is_quantized and problem.queries > _ROW_GROUP * _SIMDGROUPS:
+        row_groups = most  # more rows share each decoded block
     else:
-        strips = min(_SIMDGROUPS, most)
+        row_groups = min(_SIMDGROUPS, most)
 
     # The registers that the sums leave go to scores.
     longest = 32 if 2 * sums <= budget * wn else 16
     longest = longest if problem.half or problem.goal == "result" else 8
     step = 32 if problem.goal == "result" else 16
-    tiles = (Tile(_STRIP * strips, bn, step, strips, wn) for bn in (32, 16, 8) if bn <= longest)
+    tiles = (
+        Tile(_ROW_GROUP * row_groups, bn, step, row_groups, wn)
+        for bn in (32, 16, 8)
+        if bn <= longest
+    )
     return next((tile for tile in tiles if _bytes(problem, tile) <= _MAX_BYTES), None)
 
 
 def _bytes(problem: Attention, tile: Tile) -> int:
-    """Of the staged blocks, and of the scores that a team's members exchange."""
+    """Of the staged blocks, and of the scores that the dim slices exchange."""
 
-    def panel(dim: int) -> int:
+    def block(dim: int) -> int:
         return tile.bn * (dim * ITEM_BYTES[problem.dtype] + 16) if dim else 0
 
     scores = 4 * tile.bm * tile.bn * tile.wn if tile.wn > 1 else 0
     if problem.goal != "result":
-        statistics = 16 * tile.bn
-        return panel(problem.dim) + panel(problem.value_dim) + statistics + scores
-    return max(panel(problem.dim) + panel(problem.extra_dim), panel(problem.value_dim), scores)
+        row_stats = 16 * tile.bn
+        return block(problem.dim) + block(problem.value_dim) + row_stats + scores
+    return max(block(problem.dim) + block(problem.extra_dim), block(problem.value_dim), scores)
 
 
 def _keys_of_a_tile(problem: Attention, rows: int) -> int:
@@ -128,7 +139,7 @@ def _parts(problem: Attention, chip: Chip, tile: Tile, grouped: bool) -> int:
     keys = _keys_of_a_tile(problem, tile.bm)
     if grouped:
         # Shorter parts would spend more on starting and merging than on their keys.
-        worthwhile = keys // max(2 * tile.bn, 64 if tile.bm < _STRIP else 4 * tile.bm)
+        worthwhile = keys // max(2 * tile.bn, 64 if tile.bm < _ROW_GROUP else 4 * tile.bm)
     else:
         to_fill, worthwhile = to_fill // 2, keys // (16 * tile.bm)
     # A power of two shares the usual lengths out evenly.
@@ -136,7 +147,7 @@ def _parts(problem: Attention, chip: Chip, tile: Tile, grouped: bool) -> int:
 
 
 def examples(chip: Chip) -> list[tuple[Attention, Schedule]]:
-    """A small ragged problem for each width of team, and each way to share out rows and keys."""
+    """A small ragged problem for each way to share out the dim, the rows and the keys."""
     base = Attention("scaled_dot_product_attention", 1, 2, 1, 43, 75, 64, 64, "bfloat16", 0.125)
     base = replace(base, causal=True)
     four, eight = Format("affine", 4, 64), Format("affine", 8, 32)
@@ -147,7 +158,7 @@ def examples(chip: Chip) -> list[tuple[Attention, Schedule]]:
     problems = [
         base,
         replace(sized(192, "float16"), value_dim=128, mask="bool", sinks=True),
-        replace(sized(256, "float32"), softcap=30.0, statistics=True),
+        replace(sized(256, "float32"), softcap=30.0, has_lse=True),
         replace(base, key_format=four, value_format=four),
         replace(sized(128), heads=1, queries=1, keys=265),
         replace(sized(256), queries=1, key_format=four, value_format=eight),
