@@ -18,7 +18,7 @@ from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Schedule, Tile
 from mlx_steelkit.families.attention import catalogue, planner, samples
-from mlx_steelkit.families.attention.check import count_wrong
+from mlx_steelkit.families.attention.cases import count_wrong
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.gemm import examples as products
 from mlx_steelkit.families.gemm.catalogue import every_row, every_wiring

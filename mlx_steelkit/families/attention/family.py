@@ -56,7 +56,7 @@ class Attentions(Family[Attention]):
         return catalogue.example(sizes, dtype, format, **options)
 
     def cases(self, plan: Plan[Attention], run: sim.Run | None) -> Iterable[Case]:
-        from mlx_steelkit.families.attention.check import cases
+        from mlx_steelkit.families.attention.cases import cases
 
         return cases(plan, run)
 
@@ -66,7 +66,7 @@ class Attentions(Family[Attention]):
         return trial(plan)
 
     def random_cases(self, plan: Plan[Attention]) -> list[Case]:
-        from mlx_steelkit.families.attention.check import random_cases
+        from mlx_steelkit.families.attention.cases import random_cases
 
         return random_cases(plan)
 

@@ -174,9 +174,16 @@ class Attention:
         """As `replace`, which is slow for a rule that runs at every step."""
         return replace(self, goal=goal, has_lse=has_lse)
 
+    @property
+    def functions(self) -> dict[str, Function]:
+        """By the prefix of their arrays' roles."""
+        found = {"score": self.score_mod, "test": self.mask_mod}
+        return {role: function for role, function in found.items() if function}
+
     def flex_operands(self) -> dict[str, Operand]:
-        found = self.score_mod.operands("score") if self.score_mod else {}
-        found |= self.mask_mod.operands("test") if self.mask_mod else {}
+        found = {}
+        for role, function in self.functions.items():
+            found |= function.operands(role)
         if self.blocks:
             batch, heads, size = self.blocks
             grid = (ceil_div(self.queries, size), ceil_div(self.keys, size))

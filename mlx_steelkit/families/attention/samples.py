@@ -29,7 +29,7 @@ def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dic
     for role, (shape, dtype) in wanted.items():
         owner, _, part = role.partition("_")
         format = {"k": problem.key_format, "v": problem.value_format}.get(owner)
-        function = {"score": problem.score_mod, "test": problem.mask_mod}.get(owner)
+        function = problem.functions.get(owner)
         if format and part != "extra":
             x = mx.array(quantized_part(format, part, shape, random))
         elif function and part == "offset":

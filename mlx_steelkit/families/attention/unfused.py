@@ -44,7 +44,7 @@ class Unfused:
         found = dict(self.arrays)
         for role, traced in self.traces.items():
             arrays = Bound.among(self.arrays, role, traced).arrays
-            found |= zip(getattr(self.problem, role).operands(role), arrays, strict=True)
+            found |= zip(self.problem.functions[role].operands(role), arrays, strict=True)
         return [found[role] for role in self.problem.roles]
 
     def joined(self) -> "Unfused":
@@ -101,7 +101,7 @@ class Unfused:
         if role in self.traces:
             bound = Bound.among(self.arrays, role, self.traces[role])
             return bound.evaluate(places, *score, seen=seen)
-        function = getattr(self.problem, role)
+        function = self.problem.functions[role]
         offset, *inputs = (self.arrays[each] for each in function.operands(role))
         values = program_values(function.program, [*score, *places.indices(offset)], inputs, seen)
         has_slope = role == "score" and self.problem.goal != "result"

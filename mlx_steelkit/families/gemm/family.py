@@ -80,7 +80,7 @@ class Products(Family[Gemm]):
         )
 
     def cases(self, plan: Plan[Gemm], run: sim.Run | None) -> Iterable[Case]:
-        from mlx_steelkit.families.gemm.check import cases
+        from mlx_steelkit.families.gemm.cases import cases
 
         return cases(plan)
 

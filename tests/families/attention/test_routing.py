@@ -10,10 +10,10 @@ import pytest
 import mlx_steelkit as sk
 from mlx_steelkit import sim
 from mlx_steelkit.core.quantized import Format
-from mlx_steelkit.families.attention import check, planner, samples, stock
+from mlx_steelkit.families.attention import planner, samples, stock
 from mlx_steelkit.runtime import routing, timing
 from mlx_steelkit.runtime.binder import executor
-from mlx_steelkit.runtime.check import Failure
+from mlx_steelkit.runtime.check import Failure, check
 from tests.support.attention_cases import (
     BOOLEAN,
     CAPPED,
@@ -276,7 +276,7 @@ def test_a_traced_call_goes_by_the_time_of_both_passes(stock_us, launches, monke
 def test_a_backward_timing_keeps_little_though_mlx_frees_nothing(monkeypatch):
     """It runs inside the gradient rule."""
     monkeypatch.setattr(timing, "MEMORY_BUDGET", budget := 2**23)
-    monkeypatch.setattr(check, "check", lambda *_: None)
+    monkeypatch.setattr(routing, "check", lambda *_: None)
     q, k = normal((1, 2, 512, 64), mx.bfloat16), normal((1, 1, 512, 64), mx.bfloat16, 1)
     in_turns, peaks = timing.in_turns, []
 
