@@ -181,7 +181,7 @@ class Attention:
         return {role: function for role, function in found.items() if function}
 
     def flex_operands(self) -> dict[str, Operand]:
-        found = {}
+        found: dict[str, Operand] = {}
         for role, function in self.functions.items():
             found |= function.operands(role)
         if self.blocks:
