@@ -1,5 +1,7 @@
 """MLX's steel architecture as components: drop-in ops, and a simulator for Metal kernels."""
 
+import typing as _typing
+
 try:
     import mlx.core as _core  # noqa: F401
 except ImportError as _error:
@@ -29,6 +31,9 @@ from mlx_steelkit.runtime.context import explain, policy, profile, simulate
 from mlx_steelkit.runtime.custom import kernel
 from mlx_steelkit.runtime.plan import Plan
 
+if _typing.TYPE_CHECKING:
+    from mlx_steelkit.fuser.function import compile
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -42,6 +47,7 @@ __all__ = [
     "addmm",
     "and_masks",
     "block_masked_mm",
+    "compile",
     "create_block_mask",
     "explain",
     "flex_attention",
@@ -63,3 +69,11 @@ __all__ = [
     "simulate",
     "unpatch",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name == "compile":  # it needs mlx.nn
+        from mlx_steelkit.fuser.function import compile
+
+        return compile
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """Tells whether one of MLX's transforms is following an array, without evaluating it."""
 
+import functools
 import itertools
 
 import mlx.core as mx
@@ -41,3 +42,16 @@ def is_traced(x: mx.array) -> bool:
     if before:
         probe(x)
     return len(runs) > before
+
+
+@functools.cache
+def _stray_tracer() -> mx.array:
+    """An array that outlived its trace. MLX takes it for a tracer inside any later one."""
+    strays: list[mx.array] = []
+    mx.vjp(lambda x: strays.append(x + 1) or -x, [mx.zeros(())], [mx.zeros(())])  # type: ignore[func-returns-value]
+    return strays[0]
+
+
+def in_transform() -> bool:
+    """Whether a transform is tracing on this thread, or mx.compile is disabled."""
+    return is_followed(_stray_tracer())

@@ -1,0 +1,38 @@
+"""Applies the rules to a graph, and runs what comes of it."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mlx_steelkit.fuser.graph import Graph, Obstacle, Value
+from mlx_steelkit.fuser.primitives import replayed, require_replayable
+from mlx_steelkit.fuser.rules import STAGES
+
+
+class Rewritten:
+    """A graph as a function of its inputs. It raises Obstacle if the graph cannot be one."""
+
+    def __init__(self, graph: Graph) -> None:
+        nodes = graph.nodes()
+        for node in nodes:
+            if node.output.dtype == mx.float64:
+                raise Obstacle("it computes in float64, on a stream that its graph does not name")
+            require_replayable(node)
+        for stage in STAGES:
+            # From the end, so that of two products that are added, the later one does the adding.
+            found = [node for node in reversed(nodes) if node.name in stage]
+            for node in found:
+                if node.is_linked:
+                    stage[node.name](node)
+            nodes = graph.nodes() if found else nodes
+        self._graph, self._nodes = graph, nodes
+
+    def __call__(self, *arrays: mx.array) -> list[mx.array]:
+        known = dict(zip(self._graph.inputs, arrays, strict=True))
+
+        def read(values: Sequence[Value]) -> list[mx.array]:
+            return [known[x] if x.constant is None else x.constant for x in values]
+
+        for node in self._nodes:
+            known.update(zip(node.outputs, replayed(node, read(node.inputs)), strict=False))
+        return read(self._graph.outputs)

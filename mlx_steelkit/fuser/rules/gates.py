@@ -1,0 +1,86 @@
+"""Two layers on one input, whose results meet element by element, become one gated layer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mlx_steelkit.core.quantized import Quantized
+from mlx_steelkit.families.gemm.ops.layers import gated_linear, linear
+from mlx_steelkit.fuser.graph import Node, Value
+from mlx_steelkit.fuser.rules.epilogues import longest_tail
+from mlx_steelkit.fuser.rules.products import Call
+from mlx_steelkit.fuser.views import is_reshape, is_same, sliced, unreshaped
+
+
+def meeting_products(node: Node) -> None:
+    call = Call.of(node)
+    if call.op is not linear:
+        return
+    for gate, up, sums in (*_halves(node, call), *_pairs(node, call)):
+        if found := longest_tail(sums):
+            keywords = {name: x for name, x in gate.keywords.items() if "indices" in name}
+            for side, layer in (("gate", gate), ("up", up)):
+                keywords |= {f"{side}_{name}": layer.keywords.get(name) for name in _OWN}
+            gated = Call(gated_linear, (*gate.args, up.args[1]), keywords)
+            return found.attach(gated, "activation", sums[0].shape)
+
+
+_OWN = ("bias", "lora")
+_Meeting = tuple[Call, Call, list[Value]]
+
+
+def _pairs(node: Node, up: Call) -> Iterator[_Meeting]:
+    for other in layers_on(up.args[0]):
+        gate = Call.of(other)
+        if other is not node and is_alike(gate, up):
+            yield gate, up, [other.output, node.output]
+
+
+def layers_on(x: Value) -> list[Node]:
+    """The linear layers that have no epilogue yet, and whose input is `x`."""
+    found, pending = [], [unreshaped(x)]
+    while pending:
+        for reader in dict.fromkeys(pending.pop().readers):
+            if is_reshape(reader):
+                pending.append(reader.output)
+            elif reader.name == "Product" and is_same(reader.inputs[0], x):
+                found += [reader] * (Call.of(reader).op is linear)
+    return found
+
+
+def is_alike(gate: Call, up: Call) -> bool:
+    is_routed_alike = gate.keywords.get("sorted_indices") == up.keywords.get("sorted_indices")
+    is_routed_alike &= is_same(gate.keywords.get("indices"), up.keywords.get("indices"))
+    return is_routed_alike and _form(gate.args[1]) == _form(up.args[1])
+
+
+def _form(w: Any) -> list[Any]:
+    parts = w if isinstance(w, Quantized) else [w]
+    return [(x.shape, str(x.dtype)) if isinstance(x, Value) else x for x in parts]
+
+
+def _halves(node: Node, call: Call) -> Iterator[_Meeting]:
+    """One layer that holds both weights, and whose result is split in two."""
+    y = node.output
+    split = y.only_reader
+    if not split or split.name != "Split" or split.arguments[1] % len(y.shape) != len(y.shape) - 1:
+        return
+    width = y.shape[-1] // 2
+    if [x.shape[-1] for x in split.outputs] != [width] * 2:
+        return
+    if all(x.readers for x in split.outputs):
+        gate, up = (_columns(call, slice(start, start + width)) for start in (0, width))
+        yield gate, up, split.outputs
+
+
+def _columns(call: Call, columns: slice) -> Call:
+    def cut(x: Any, axis: int) -> Any:
+        if not isinstance(x, Value):
+            return x
+        slices = [slice(None)] * len(x.shape)
+        slices[axis] = columns
+        return sliced(x, slices)
+
+    (x, w), lora = call.args, call.keywords.get("lora")
+    w = Quantized(*[cut(part, -2) for part in w]) if isinstance(w, Quantized) else cut(w, -2)
+    own = {"bias": cut(call.keywords.get("bias"), -1), "lora": lora and (lora[0], cut(lora[1], -1))}
+    return Call(linear, (x, w), {**call.keywords, **own})

@@ -1,0 +1,110 @@
+"""The masks on hand-written scores, as one mask of the kit's.
+
+They differ in a row where every key is masked. There the kit gives zeros, but a softmax gives NaN
+if the mask is -inf, and otherwise the mean of the values, since the mask has replaced or swamped
+each score. Such a row is unmasked, and its query is set to NaN or to zero, which has that effect.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_steelkit.fuser.graph import Value, make
+from mlx_steelkit.fuser.rules.bands import causal_window
+from mlx_steelkit.fuser.views import compact, number
+
+# A score that is replaced by this or less has no weight. It is -10,000 in bfloat16.
+HIDDEN = -9984.0
+
+
+class Mask(NamedTuple):
+    """`scores + array`, or with a `fill`, `where(array, scores, fill)`."""
+
+    array: Any  # a Value, and later its array. It broadcasts to the scores, and has their rank
+    fill: float | None
+    dtype: mx.Dtype  # of the scores there
+
+
+def swamping(dtype: mx.Dtype) -> float:
+    """Added to this or less, a score is rounded to a multiple of 16 or more."""
+    return -16 / mx.finfo(dtype).eps
+
+
+def negated(condition: Value) -> Value:
+    return make("LogicalNot", [condition], condition.shape, mx.bool_)
+
+
+def as_window(masks: Sequence[Mask], queries: int, keys: int) -> int | None:
+    """The `window_size`, if all that the masks do is what "causal" does."""
+    if len(masks) != 1:
+        return None
+    visible = masks[0].array if masks[0].fill is not None else _zeros_of(masks[0].array)
+    return visible and causal_window(visible, queries, keys)
+
+
+def _zeros_of(addend: Value) -> Value | None:
+    """Where an additive mask is zero, if it hides every other key."""
+    node = addend.maker
+    if (
+        node
+        and node.name in ("Reshape", "ExpandDims")
+        and node.inputs[0].shape == addend.shape[-2:]
+    ):
+        return _zeros_of(node.inputs[0])
+    if node and node.name == "Select":
+        condition, first, second = compact(node.inputs[0]), *map(number, node.inputs[1:])
+        if first == 0 and (second or 0) <= HIDDEN:
+            return condition
+        if second == 0 and (first or 0) <= HIDDEN:
+            return negated(condition)
+    if node and node.name == "Multiply":
+        for value, factor in (node.inputs, node.inputs[::-1]):
+            cast = value.made_by("AsType")
+            if cast and cast.inputs[0].dtype == mx.bool_:
+                return (
+                    negated(cast.inputs[0]) if -math.inf < (number(factor) or 0) <= HIDDEN else None
+                )
+    return None
+
+
+def is_boolean(masks: Sequence[Mask]) -> bool:
+    return masks[0].fill is not None and all(each.fill == masks[0].fill for each in masks)
+
+
+def joined(masks: Sequence[Mask]) -> mx.array:
+    """One boolean mask if that will do, or else what they make of scores that are zero."""
+    if is_boolean(masks):
+        return _visible(masks)
+    total = None
+    for array, fill, dtype in masks:
+        if fill is None:
+            total = array if total is None else total + array
+        else:
+            total = mx.where(array, 0 if total is None else total, mx.array(fill, dtype))
+    assert total is not None
+    return total
+
+
+def _visible(masks: Sequence[Mask]) -> mx.array:
+    conditions = [each.array for each in masks if each.fill is not None] or [mx.array(True)]
+    return math.prod(conditions[1:], start=conditions[0])
+
+
+def with_masked_rows(masks: Sequence[Mask]) -> tuple[mx.array, mx.array, mx.array]:
+    """The mask, the rows whose queries are to be replaced, and what with."""
+    mask = joined(masks)
+    if is_boolean(masks):
+        is_blank = ~mask.any(-1, keepdims=True)
+        return mask | is_blank, is_blank, mx.array(math.nan if masks[0].fill == -math.inf else 0.0)
+
+    top = mx.stop_gradient(mask.max(-1, keepdims=True))
+    is_void, wide = top == -math.inf, top.astype(mx.float32)
+    is_blank = wide <= max(swamping(each.dtype) for each in masks)
+    # What swamps a float32 score needs no help, and then the query keeps MLX's gradient.
+    is_added = mx.where(_visible(masks), mask, -math.inf).max(-1, keepdims=True) == top
+    is_blank &= is_void | ~(is_added & (wide <= swamping(mx.float32)))
+    # A kernel may multiply by log2(e), which the lowest number does not survive.
+    mask = mx.where(is_void, 0, mask - mx.where(wide < -1e37, top / 2, 0))
+    return mask, is_blank, mx.where(is_void, math.nan, 0.0)

@@ -1,0 +1,112 @@
+"""MLX's products as calls of the kit's, to which later rules add."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_steelkit.core.operands import Shape
+from mlx_steelkit.core.quantized import Quantized
+from mlx_steelkit.families.gemm.ops.dense import addmm, matmul
+from mlx_steelkit.families.gemm.ops.layers import linear
+from mlx_steelkit.families.gemm.ops.quantized import quantized_matmul
+from mlx_steelkit.fuser.graph import Node, Value, make, replace
+from mlx_steelkit.fuser.primitives import quantization
+from mlx_steelkit.fuser.views import FLOATS, compact, is_reshape, matrices, reshape, swapped
+
+
+@dataclass(frozen=True)
+class Call:
+    """`op(*args, **keywords)`, with the graph's values wherever it takes arrays."""
+
+    op: Callable[..., Any]
+    args: tuple[Any, ...]
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_keywords(self, **more: Any) -> "Call":
+        return dataclasses.replace(self, keywords={**self.keywords, **more})
+
+    def value(self, shape: Shape, dtype: mx.Dtype, name: str = "Product") -> Value:
+        inputs: list[Value] = []
+        self._mapped(inputs.append)
+        return make(name, inputs, shape, dtype, function=self)
+
+    def __call__(self, *arrays: mx.array) -> Any:
+        given = iter(arrays)
+        call = self._mapped(lambda _: next(given))
+        return self.op(*call.args, **call.keywords)
+
+    @staticmethod
+    def of(node: Node) -> "Call":
+        """With the node's inputs as they are now, since other rules may have replaced some."""
+        assert isinstance(node.function, Call)
+        inputs = iter(node.inputs)
+        return node.function._mapped(lambda _: next(inputs))
+
+    def _mapped(self, change: Callable[[Value], Any]) -> "Call":
+        def mapped(item: Any) -> Any:
+            if isinstance(item, tuple):
+                return getattr(item, "_make", tuple)(map(mapped, item))
+            return change(item) if isinstance(item, Value) else item
+
+        args = mapped(self.args)
+        return Call(self.op, args, {name: mapped(item) for name, item in self.keywords.items()})
+
+
+def is_eligible(node: Node) -> bool:
+    return node.output.dtype in FLOATS and all(value.size for value in node.inputs)
+
+
+def install(node: Node, call: Call) -> None:
+    replace(node.output, call.value(node.output.shape, node.output.dtype))
+
+
+def stored_weight(b: Value) -> Value | None:
+    """The (out, in) array that `b` is the transpose of. Layer ops are fast only on such a one."""
+    w = swapped(b)
+    return w if b.made_by("Transpose") and not w.made_by("Transpose") else None
+
+
+def one_matrix(value: Value) -> Value | None:
+    """The matrix that is all of a batch."""
+    shared = compact(value)
+    is_one = matrices(shared) == 1 and shared.shape[-2:] == value.shape[-2:]
+    return reshape(shared, shared.shape[-2:]) if is_one else None
+
+
+def packed_weight(node: Node, packed: Any, scales: Any, biases: Any = None) -> Quantized:
+    return Quantized(packed, scales, biases, **quantization(node))
+
+
+def dense(node: Node) -> None:
+    if not is_eligible(node):
+        return
+    (a, b, *addend), y = node.inputs, node.output
+    w, bias = stored_weight(b) if len(b.shape) == 2 else None, None
+    if addend:
+        c = compact(addend[0])
+        if w is None or list(node.arguments) != [1, 1] or not c.size == c.shape[-1] == y.shape[-1]:
+            return install(node, Call(addmm, (c, a, b, *node.arguments)))
+        bias = reshape(c, y.shape[-1:])
+
+    # MLX flattens the rows for a product with one matrix. Operands line up with them unflattened.
+    if len(b.shape) == 2 and (reader := y.only_reader) and is_reshape(reader):
+        *rows, width = reader.output.shape or (0,)
+        if rows and width == y.shape[-1]:
+            a, node = reshape(a, (*rows, a.shape[-1])), reader
+    install(node, Call(matmul, (a, b)) if w is None else Call(linear, (a, w), {"bias": bias}))
+
+
+def quantized(node: Node) -> None:
+    if not is_eligible(node):
+        return
+    (x, *parts), is_transposed = node.inputs, node.arguments[3]
+    # For an x of over three axes, MLX may have broadcast one matrix.
+    ones = [one_matrix(part) for part in parts]
+    if is_transposed and all(ones) and x.shape[:-1] == node.output.shape[:-1]:
+        install(node, Call(linear, (x, packed_weight(node, *ones))))
+    else:
+        options = {"transpose": is_transposed, **quantization(node)}
+        install(node, Call(quantized_matmul, (x, *parts), options))

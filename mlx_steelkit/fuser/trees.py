@@ -1,0 +1,130 @@
+"""Finds and replaces the arrays in nested lists, tuples, dicts and modules."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+_CONSTANTS = (bool, int, float, str, type(None))
+_RandomState = type(mx.random.state)
+
+Undo = list[tuple[Any, Any, Any]]  # a container, a key, and what was there
+
+
+class Leaves:
+    """The arrays of some trees in order, and a key that is equal if they would trace alike."""
+
+    def __init__(self) -> None:
+        self.arrays: list[mx.array] = []
+        self.key: list[Any] = []
+        self.modules: list[nn.Module] = []  # among the arguments
+        self.named: list[Any] = []  # in the key by their addresses, which must not be reused
+
+    def add_arguments(self, tree: Any) -> "Leaves":
+        if isinstance(tree, mx.array):
+            return self.add_state(tree)
+        if isinstance(tree, nn.Module):
+            self.key.append(nn.Module)
+            self.modules.append(tree)
+        elif isinstance(tree, list | tuple | dict):
+            for item in self._items(tree):
+                self.add_arguments(item)
+        elif isinstance(tree, _CONSTANTS):
+            self.key.append((type(tree), repr(tree)))
+        else:
+            raise ValueError(
+                "[compile] arguments must be trees of arrays, modules or constants (numbers, "
+                f"strings or None), but one is a {type(tree).__name__}"
+            )
+        return self
+
+    def add_state(self, tree: Any, in_module: bool = False) -> "Leaves":
+        """Anything but an array is ignored, as mx.compile does, unless it is a module's."""
+        if isinstance(tree, mx.array):
+            self.arrays.append(tree)
+            self.key += (tree.shape, tree.dtype)
+        elif isinstance(tree, list | tuple | dict):
+            if isinstance(tree, nn.Module):
+                in_module = True
+                for name, setting in vars(tree).items():
+                    if name != "_no_grad":
+                        self.key += (name, self._setting(setting))
+            for item in self._items(tree):
+                self.add_state(item, in_module)
+        elif isinstance(tree, _RandomState):
+            self.add_state(tree[0])
+        elif in_module:
+            self.key.append(self._setting(tree))
+        return self
+
+    def _items(self, tree: Any) -> Any:
+        self.key += (type(tree), tuple(tree) if isinstance(tree, dict) else len(tree))
+        return dict.values(tree) if isinstance(tree, dict) else tree
+
+    def _setting(self, value: Any) -> Any:
+        if isinstance(value, (*_CONSTANTS, mx.Dtype)):
+            return repr(value)
+        self.named.append(value)
+        return id(value)
+
+
+def rebuilt(tree: Any, arrays: Iterator[mx.array], keep_modules: bool = False) -> Any:
+    """A copy that holds the next of `arrays` in the place of each of its own."""
+    if isinstance(tree, mx.array):
+        return next(arrays)
+    if isinstance(tree, dict) and not (keep_modules and isinstance(tree, nn.Module)):
+        copied = copy.copy(tree)
+        for name, item in dict.items(tree):
+            copied[name] = rebuilt(item, arrays, keep_modules)
+        return copied
+    if isinstance(tree, list | tuple):
+        return _like(tree, [rebuilt(item, arrays, keep_modules) for item in tree])
+    return tree
+
+
+def _like(sequence: Any, items: list[Any]) -> Any:
+    return getattr(sequence, "_make", type(sequence))(items)
+
+
+def fill(tree: Any, arrays: Iterator[mx.array | None], undo: Undo) -> Any:
+    """Puts the next of `arrays` in the place of each of its own. None leaves one as it is."""
+    if isinstance(tree, mx.array):
+        return tree if (new := next(arrays)) is None else new
+    if isinstance(tree, _RandomState):
+        undo.append((tree, 0, tree[0]))
+        _put(tree, 0, fill(tree[0], arrays, undo))
+    elif isinstance(tree, tuple):
+        items = [fill(item, arrays, undo) for item in tree]
+        if any(new is not old for new, old in zip(items, tree, strict=True)):
+            return _like(tree, items)
+    elif isinstance(tree, list | dict):
+        for key, old in list(dict.items(tree) if isinstance(tree, dict) else enumerate(tree)):
+            if (new := fill(old, arrays, undo)) is not old:
+                undo.append((tree, key, old))
+                tree[key] = new
+    return tree
+
+
+@contextlib.contextmanager
+def filled(tree: Any, arrays: Iterator[mx.array]) -> Iterator[None]:
+    """Afterwards each array is back in its place, if that place is still there."""
+    undo: Undo = []
+    try:
+        fill(tree, arrays, undo)
+        yield
+    finally:
+        for container, key, old in reversed(undo):
+            if key in (container if isinstance(container, dict) else range(len(container))):
+                _put(container, key, old)
+
+
+def _put(container: Any, key: Any, value: Any) -> None:
+    if isinstance(container, _RandomState):
+        # It takes no assignment. A seed gives it a new array, which nobody else holds.
+        mx.random.seed(0)
+        container[0][...] = value
+    else:
+        container[key] = value
