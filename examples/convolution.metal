@@ -4,7 +4,7 @@ using namespace convolution;
 using Shape = TileShape<BM, BN, BK, WM, WN>;
 using Loop = MainLoop<T, Shape>;
 
-const Wiring<T, Shape, Stride> wiring = {
+const Wiring<T, Shape, Stride, Padding> wiring = {
     x, w, out, Sizes::of({x_shape, x_ndim}), Sizes::of({w_shape, w_ndim})};
 
 threadgroup typename Loop::Storage storage;

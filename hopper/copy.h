@@ -6,7 +6,7 @@
 #pragma once
 
 #include <steelkit/hopper/slab.h>
-#include <steelkit/core/view.h>
+#include <steelkit/core/implicit.h>
 
 namespace steelkit::hopper {
 
@@ -18,6 +18,10 @@ STEELKIT_FUNC void producer_barrier() {
 
 STEELKIT_FUNC void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+STEELKIT_FUNC void store_pair(uint at, ushort first, ushort second) {
+  asm volatile("st.shared.v2.b16 [%0], {%1, %2};" ::"r"(at), "h"(first), "h"(second) : "memory");
 }
 
 // One producer thread's share of a Block: pieces of N elements, from every `Step`th line.
@@ -67,25 +71,36 @@ struct Pieces {
         pairs[i][1] = !checked || valid > 1 ? __ldg(first + mine.col_stride) : 0;
       });
       walk<kBurst>(mine, start, [&](int i, const T*, int, uint at) {
-        asm volatile("st.shared.v2.b16 [%0], {%1, %2};" ::"r"(at), "h"(pairs[i][0]),
-                     "h"(pairs[i][1])
-                     : "memory");
+        store_pair(at, pairs[i][0], pairs[i][1]);
       });
     });
   }
 
+  // The same for an Implicit matrix, whose elements are looked up one by one.
+  template <typename T, typename Map>
+  STEELKIT_FUNC void look_up_elements(Implicit<T, Map> source) {
+    static_assert(N == 2, "elements go in pairs");
+    in_bursts<1>(source, [&](Implicit<T, Map> mine, uint start, auto) {
+      store_pair(
+          Slab::swizzled(start), as_type<ushort>(mine.value(0, 0)),
+          as_type<ushort>(mine.value(0, 1)));
+    });
+  }
+
   // Calls body(mine, start, checked) from each `Burst`th piece.
-  template <int Burst, typename T, typename Body>
-  STEELKIT_FUNC void in_bursts(View<T> source, Body body) {
+  template <int Burst, typename Matrix, typename Body>
+  STEELKIT_FUNC void in_bursts(Matrix source, Body body) {
     const bool whole = source.rows >= Block::kRows && source.cols >= Block::kCols;
     STEELKIT_ROLLED
     for (uint first = 0; first < kCount; first += Burst) {
       // Otherwise the addresses of every path are hoisted out of the K loop together, and spill.
-      asm volatile("" : "+r"(index), "+l"(source.row_stride));
+      if constexpr (!IsImplicit<Matrix>::kValue) {
+        asm volatile("" : "+r"(index), "+l"(source.row_stride));
+      }
       const int panel = first / kPasses;
       const int line = first % kPasses * kLinesPerPass + index / kPerLine * Step + phase;
       const int col = index % kPerLine * N;
-      const View<T> mine = source.from(Block::row(panel) + line, Block::col(panel) + col);
+      const Matrix mine = source.from(Block::row(panel) + line, Block::col(panel) + col);
       const uint start = to + Block::offset(panel) + line * Slab::kLineBytes + 2 * col;
       whole ? body(mine, start, Known<false>{}) : body(mine, start, Known<true>{});
     }

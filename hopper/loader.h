@@ -101,6 +101,23 @@ struct StageLoader {
     });
   }
 
+  // The same for an Implicit matrix: as a View if a strided block covers what is to be copied.
+  template <bool Compact, typename Map>
+  STEELKIT_FUNC void
+  copy(Implicit<T, Map> matrix, int origin, Span k, uint stage, uint index) const {
+    matrix.cols = k.end;
+    matrix = matrix.from(origin, k.begin);
+    const int rows = lesser(matrix.rows, Extent), depth = lesser(matrix.cols, BK);
+    if (View<T> block = matrix.block(); covers(block, rows, depth)) {
+      block.rows = rows;
+      return copy<Compact>(block, 0, {0, depth}, stage, index);
+    }
+    oriented([&](auto k_major) {
+      using B = Block<Extent, BK, k_major, kPitch>;
+      Pieces<B, 2>{index, 0, stage}.look_up_elements(matrix.transposed_if(!k_major));
+    });
+  }
+
   // Zeroes a block's first `steps` of K, fewer than eight.
   STEELKIT_FUNC void clear_front(int steps, uint stage, uint index) const {
     oriented([&](auto k_major) {

@@ -7,14 +7,22 @@
 // the consumers get its registers. If not, the whole warpgroup copies. A spill would be ruinous in
 // either: the stages leave the L1 cache no room.
 //
+// TMA needs a wiring's `product`. For a wiring that has none, the warpgroup always copies.
+//
 // There are no clusters. MLX updates one CUDA graph in place for all kernels, and an update keeps
 // the old node's cluster size, which silently drops threadgroups of whichever kernel comes next.
 #pragma once
 
 #include <steelkit/hopper/consumer.h>
 #include <steelkit/hopper/producer.h>
+#include <steelkit/core/product.h>
 
 namespace steelkit::hopper {
+
+template <typename Wiring, typename = void>
+constexpr bool kHasProduct = false;
+template <typename Wiring>
+constexpr bool kHasProduct<Wiring, decltype(void(&Wiring::product))> = !Wiring::Work::kImplicit;
 
 // Without `UseTma` no map is built, which gets the first bytes moving sooner in a short kernel.
 template <typename T, typename Shape, typename Expected, bool UseTma>
@@ -30,9 +38,26 @@ struct PipelinedLoop {
   // With UseTma, `maps` is device scratch of 128 bytes for each operand of each threadgroup.
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void run(
-      const Wiring& given, Epilogue epilogue, Storage& storage, Worker worker,
+      const Wiring& wiring, Epilogue epilogue, Storage& storage, Worker worker,
       void* maps = nullptr) {
-    const bool mapped = UseTma && Shared::LoaderA::can_map(given.product.a, false) &&
+    if constexpr (kHasProduct<Wiring>) {
+      run_roles<UseTma>(wiring, epilogue, storage, worker, maps);
+    } else {
+      run_roles<false>(WithEmptyProduct<Wiring>{wiring, {}}, epilogue, storage, worker, maps);
+    }
+  }
+
+ private:
+  // A product's strides orient the stages. These leave it to `Expected`, whose Any is then K-major.
+  template <typename Wiring>
+  struct WithEmptyProduct : Wiring {
+    Product<T, 0, kSides> product;
+  };
+
+  template <bool TryTma, typename Wiring, typename Epilogue>
+  static STEELKIT_FUNC void
+  run_roles(const Wiring& given, Epilogue epilogue, Storage& storage, Worker worker, void* maps) {
+    const bool mapped = TryTma && Shared::LoaderA::can_map(given.product.a, false) &&
         Shared::LoaderB::can_map(given.product.b[0], true) &&
         Shared::LoaderB::can_map(given.product.b[kSides - 1], true);
     // The wiring waits in shared memory: each role reads what it needs, and keeps no more.
@@ -50,8 +75,10 @@ struct PipelinedLoop {
         worker.group, worker.groups, worker.simdgroup - kConsumerWarps, worker.lane};
     if (mapped && produces) {
       set_registers<kThreads, 72>();
-      TensorMap* own = static_cast<TensorMap*>(maps) + (1 + kSides) * worker.group;
-      Fill{{wiring.product, storage}}.fetch_blocks(wiring, producer, own);
+      if constexpr (TryTma) {
+        TensorMap* own = static_cast<TensorMap*>(maps) + (1 + kSides) * worker.group;
+        Fill{{wiring.product, storage}}.fetch_blocks(wiring, producer, own);
+      }
     } else if (mapped) {
       set_registers<kThreads, 216>();
       Consumer<T, Shape, Expected, true>{{wiring.product, storage}}.run(wiring, epilogue, worker);

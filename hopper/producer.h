@@ -90,7 +90,7 @@ struct Producer : Stages<T, Shape, Expected> {
     a.template copy<Compact>(tile.a, tile.origin.row, k, stage(), index);
     STEELKIT_ROLLED
     for (int side = 0; side < kSides; ++side) {
-      const View<T> matrix = side ? tile.b[kSides - 1] : tile.b[0];
+      const auto matrix = side ? tile.b[kSides - 1] : tile.b[0];
       b.template copy<Compact>(
           matrix.transposed(), tile.origin.col, k, stage() + offset_of(side), index);
     }

@@ -1,7 +1,7 @@
 // The vocabulary that wirings and layers share.
 //
-// A wiring describes work. It has
-//   product              the operands
+// A wiring describes work, in the same way for every layer. It has
+//   Work                 the type of its tiles: a Tile
 //   count()              how many tiles there are
 //   tile(i)              one of them
 //   span(tile, last)     the tile's K span after `last`, or after {} its first; empty at the end
@@ -9,10 +9,14 @@
 // A simdgroup's lanes call these together, with the same arguments.
 // A layer's main loop does the work: run(wiring, epilogue, storage, worker).
 //
+// A wiring whose tiles all take their matrices from one Product may keep it as a member named
+// `product`. Hopper's loop can then fetch by TMA, which needs the strides before the first tile.
+//
 // Layout: a tile's `a` and `b` are whole matrices, and its `out` starts at its own corner.
 // Bounds: a wiring promises that its rows, cols and spans lie inside those.
 #pragma once
 
+#include <steelkit/core/implicit.h>
 #include <steelkit/core/tensor.h>
 
 namespace steelkit {
@@ -69,12 +73,17 @@ struct Span {
 
 // out[r, c] = epilogue(sum over k of a[origin.row + r, k] * b[k, origin.col + c], origin + (r, c))
 // for r < rows and c < cols, with k running over the wiring's spans, all of them within `depth`.
-template <typename T, typename U, int Axes, int Sides = 1, typename Right = View<T>>
+// Either operand may be an Implicit. B's type comes first.
+template <
+    typename T, typename U, int Axes, int Sides = 1, typename B_ = View<T>, typename A_ = View<T>>
 struct Tile {
+  using A = A_;
+  using B = B_;
   using Result = U;
+  STEELKIT_CONST bool kImplicit = IsImplicit<A>::kValue || IsImplicit<B>::kValue;
 
-  View<T> a;
-  Right b[Sides];
+  A a;
+  B b[Sides];
   Position<Axes> origin;
   int rows;
   int cols;

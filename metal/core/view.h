@@ -1,4 +1,5 @@
-// Matrices in device memory. Strides count elements and may be zero or negative.
+// Matrices in device memory. Strides count elements and may be zero or negative. A matrix that no
+// two strides describe is an Implicit, in core/implicit.h, which is made of these Views.
 //
 // Layout: a View has any strides, and needs only its elements' alignment. An Output is row-major.
 // Bounds: the caller keeps to the extents, unless a function says what lies past the last row.

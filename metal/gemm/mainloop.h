@@ -8,6 +8,7 @@
 // drops the checks on the axes that it promises.
 #pragma once
 
+#include <steelkit/gemm/implicit_loader.h>
 #include <steelkit/gemm/mma.h>
 
 namespace steelkit {
@@ -21,8 +22,8 @@ struct SteelTile {
   // A weight stays (N, K) in threadgroup memory, so that its rows are copied as vectors.
   STEELKIT_CONST bool kTransposeB = Expected::B == Layout::ColumnMajor;
 
-  using LoaderA = BlockLoader<T, Shape::BM, Shape::BK, kThreads, Advance::Right, Expected::A, Fast>;
-  using LoaderB = metal::conditional_t<
+  using BlockA = BlockLoader<T, Shape::BM, Shape::BK, kThreads, Advance::Right, Expected::A, Fast>;
+  using BlockB = metal::conditional_t<
       kTransposeB,
       typename Right::template Loader<
           T, Shape::BN, Shape::BK, kThreads, Advance::Right, Layout::RowMajor, Fast>,
@@ -32,6 +33,8 @@ struct SteelTile {
 
   template <typename Work>
   static STEELKIT_FUNC bool takes(const thread Work& tile) {
+    using LoaderA = typename LoaderFor<typename Work::A, BlockA>::Type;
+    using LoaderB = typename LoaderFor<typename Work::B, BlockB>::Type;
     return LoaderA::takes(tile.a) && LoaderB::takes(b_from(tile, 0, tile.depth.begin)) &&
         LoaderB::takes(b_from(tile, kLast, tile.depth.begin));
   }
@@ -41,6 +44,8 @@ struct SteelTile {
   static STEELKIT_FUNC void
   run(const thread Wiring& wiring, const thread typename Wiring::Work& tile, int top,
       Epilogue epilogue, threadgroup T* a, threadgroup T* b, Worker worker) {
+    using LoaderA = typename LoaderFor<typename Wiring::Work::A, BlockA>::Type;
+    using LoaderB = typename LoaderFor<typename Wiring::Work::B, BlockB>::Type;
     const int rows = Whole::M ? Shape::BM : lesser(tile.rows - top, Shape::BM);
     const int cols = Whole::N ? Shape::BN : tile.cols;
     const bool is_whole = rows == Shape::BM && cols == Shape::BN;
@@ -99,8 +104,8 @@ struct SteelLoop {
   using Fast = SteelTile<T, Shape, Expected, Whole, Right, true>;
 
   struct alignas(16) Storage {
-    T a[Fast::LoaderA::kSize];
-    T b[Shape::kSides * Fast::LoaderB::kSize];
+    T a[Fast::BlockA::kSize];
+    T b[Shape::kSides * Fast::BlockB::kSize];
   };
 
   static_assert(sizeof(Storage) <= 32768, "the padded A and B tiles exceed 32 KB: lower BK");

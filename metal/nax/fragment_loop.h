@@ -6,16 +6,17 @@
 #pragma once
 
 #include <steelkit/nax/fragments.h>
+#include <steelkit/nax/implicit.h>
 #include <steelkit/nax/part.h>
 
 namespace steelkit {
 namespace nax {
 
 // A simdgroup's rows of A and columns of each B. They move along K, so no step multiplies a stride.
-template <typename T>
+template <typename T, typename A = View<T>, typename B = View<T>>
 struct Windows {
-  View<T> a;
-  View<T> b[2];
+  A a;
+  B b[2];
 
   // From `corner` of the tile and step `k` on.
   template <typename Found, typename Work>
@@ -39,9 +40,8 @@ STEELKIT_FUNC bool has_near_lines(const thread Work& tile) {
 }
 
 // sums += a b over `depth` steps, for each side. The strided path halves the step, to stay small.
-template <typename Found, bool WholeSteps, typename T, int Rows, int Cols, int Sides>
-STEELKIT_FUNC void
-add_block(thread Sums<T, Rows, Cols> (&sums)[Sides], thread Windows<T>& at, int depth) {
+template <typename Found, bool WholeSteps, typename T, int Rows, int Cols, int Sides, typename At>
+STEELKIT_FUNC void add_block(thread Sums<T, Rows, Cols> (&sums)[Sides], thread At& at, int depth) {
   using Step = Atom<T, Found::A, Found::B>;
   constexpr int SK = Found::A == Layout::Any ? 16 : 32;
 
@@ -77,7 +77,9 @@ struct FragmentLoop {
       const typename Wiring::Work tile = wiring.tile(i);
       const Part part = Part::of(tile, worker);
       Accumulator sums = {};
-      if (has_near_lines<Expected>(tile)) {
+      if constexpr (Wiring::Work::kImplicit) {
+        accumulate(SpanBySpan(), sums, wiring, tile, part);
+      } else if (has_near_lines<Expected>(tile)) {
         with_layouts<Expected>(tile.a, tile.b[0], [&](auto layouts) {
           accumulate(layouts, sums, wiring, tile, part);
         });
@@ -110,30 +112,49 @@ struct FragmentLoop {
     Sums<T, SM, SN> sides[kSides];
   };
 
+  // In the place of Layouts: an Implicit operand may lie differently in each span.
+  struct SpanBySpan {};
+
   // sums += this simdgroup's part of the tile. Every thread of the threadgroup must call it.
   template <typename Found, typename Wiring>
   static STEELKIT_FUNC void accumulate(
-      Found, thread Accumulator& sums, Wiring wiring, typename Wiring::Work tile, Part part) {
+      Found found, thread Accumulator& sums, Wiring wiring, typename Wiring::Work tile, Part part) {
     for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
       if constexpr (Wiring::kScaled) {
         // Scaling an operand would round it, so each span is summed apart.
         Accumulator apart = {};
-        add_span<Found>(apart, tile, span, part);
+        add_span(found, apart, tile, span, part);
         STEELKIT_UNROLL
         for (int i = 0; i < kSides * kValues; ++i) {
           sums.sides[i / kValues].values[i % kValues] +=
               span.scale * apart.sides[i / kValues].values[i % kValues];
         }
       } else {
-        add_span<Found>(sums, tile, span, part);
+        add_span(found, sums, tile, span, part);
       }
     }
   }
 
-  template <typename Found, typename Work>
-  static STEELKIT_FUNC void add_span(thread Accumulator& sums, Work tile, Span span, Part part) {
-    Windows<T> at =
-        Windows<T>::template of<Found>(tile, part.first, part.rows, part.cols, span.begin);
+  // The whole tile decides, so that all of its simdgroups reach the same barriers.
+  template <typename Work>
+  static STEELKIT_FUNC void
+  add_span(SpanBySpan, thread Accumulator& sums, Work tile, Span span, Part part) {
+    const auto strided = StridedSpan<T, kSides>::of(tile, span);
+    if (strided.exists && has_near_lines<Expected>(strided.tile)) {
+      with_layouts<Expected>(strided.tile.a, strided.tile.b[0], [&](auto layouts) {
+        add_span(layouts, sums, strided.tile, strided.tile.depth, part);
+      });
+    } else {
+      add_span(Strided(), sums, tile, span, part);
+    }
+  }
+
+  template <Layout A, Layout B, typename Work>
+  static STEELKIT_FUNC void
+  add_span(Layouts<A, B>, thread Accumulator& sums, Work tile, Span span, Part part) {
+    using Found = Layouts<A, B>;
+    using At = Windows<T, WindowOf<T, typename Work::A>, WindowOf<T, typename Work::B>>;
+    At at = At::template of<Found>(tile, part.first, part.rows, part.cols, span.begin);
     each_block<Shape::BK>(span, [&](int, int depth) {
       if (part.rows > 0 && part.cols > 0) {
         add_block<Found, Whole::K, T, SM, SN, kSides>(sums.sides, at, Whole::K ? Shape::BK : depth);

@@ -138,6 +138,12 @@ struct Fragments {
     }
   }
 
+  // One element at a time, whole or not.
+  template <typename Map>
+  STEELKIT_FUNC void load(Implicit<Element, Map> source, bool) thread {
+    fill([&](int row, int col) { return source.value(row_of(row), col_of(col)); });
+  }
+
   // These copy one fragment to and from a cooperative tensor, for the compiler to elide.
   template <typename Cooperative>
   STEELKIT_FUNC void lend(int row, int col, thread Cooperative& tensor) const thread {

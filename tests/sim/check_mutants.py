@@ -121,7 +121,8 @@ def mutants():
     root = includes.header_path("core/platform.h").parents[1]
     for path in sorted(root.rglob("*.h")):
         header, seen = path.relative_to(root).as_posix(), []
-        if header.startswith("hopper/"):
+        # No table row reads an Implicit matrix. test_own_wirings.py tests those guards.
+        if header.startswith("hopper/") or "implicit" in header:
             continue
         text = includes.read_header(header)
         for line in re.finditer(r".+", text):
