@@ -84,7 +84,7 @@ def test_both_operands_can_be_implicit(loop, expected):
     a, b = mx.array(a), mx.array(b)
     operands = [(a, mx.contiguous(b.T).T), (mx.contiguous(a.T).T, b)]
     for (a, b), cuts_rows in itertools.product(operands, (False, True)):
-        with sk.simulate("m5-max"):
+        with sk.simulate("m5-max", macos="15.0" if loop == "SteelLoop" else "26.2"):
             (out,) = kernel(
                 inputs=[a, b, cuts_rows],
                 output_shapes=[product.shape],

@@ -73,7 +73,7 @@ struct Span {
 
 // out[r, c] = epilogue(sum over k of a[origin.row + r, k] * b[k, origin.col + c], origin + (r, c))
 // for r < rows and c < cols, with k running over the wiring's spans, all of them within `depth`.
-// Either operand may be an Implicit. B's type comes first.
+// Each operand is a View or, where no two strides describe it, an Implicit. B's type comes first.
 template <
     typename T, typename U, int Axes, int Sides = 1, typename B_ = View<T>, typename A_ = View<T>>
 struct Tile {
