@@ -51,10 +51,10 @@ def convolved(x, w, stride, padding):
 def holed_product(poison, scale=1):
     """A, B and their product as holes.h has it. The holes and the gap in K hold `poison`."""
     a, b = whole_numbers(67, 270), whole_numbers(270, 69)
-    a[63, 63] = b[127, 63] = 0
+    a[64, 144] = b[127, 63] = 0
     expected = a[:, :139] @ b[:139] + scale * a[:, 144:] @ b[144:]
     a, b = (each.astype(type(poison)) for each in (a, b))
-    a[63, 63] = b[127, 63] = a[:, 139:144] = b[139:144] = poison
+    a[64, 144] = b[127, 63] = a[:, 139:144] = b[139:144] = poison
     return a, b, expected
 
 

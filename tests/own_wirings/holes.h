@@ -46,7 +46,7 @@ struct Wiring {
     const auto found = plain.tile(index);
     const View<T> a = found.a, b = found.b[0];
     return {
-        {{a, {63, 63}, cuts_rows}, a.rows, a.cols},
+        {{a, {64, 144}, cuts_rows}, a.rows, a.cols},
         {{{b, {127, 63}, cuts_rows}, b.rows, b.cols}},
         found.origin,
         found.rows,
