@@ -16,10 +16,10 @@ import pytest
 import mlx_steelkit as sk
 from mlx_steelkit.codegen.includes import flatten
 from mlx_steelkit.codegen.listing import _CUDA_PREAMBLE
-from nvrtc import compile_for_hopper
+from tests.support.nvrtc import compile_for_hopper
 
 FILES = Path(__file__).parent / "own_wirings"
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 INCLUDE = re.compile(r"#include <steelkit/(.*)>")
 LOOPS = {"SteelLoop": "gemm/mainloop.h", "nax::FragmentLoop": "nax/fragment_loop.h"}
 LAYOUTS = ["RowMajor, ColumnMajor", "ColumnMajor, RowMajor", "Any, Any"]
