@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_steelkit.fuser.graph import Graph, Obstacle, Value
+from mlx_steelkit.fuser.graph import Graph, Node, Obstacle, Value
 from mlx_steelkit.fuser.primitives import replayed, require_replayable
 from mlx_steelkit.fuser.rules import STAGES
 
@@ -28,11 +28,15 @@ class Rewritten:
         self._graph, self._nodes = graph, nodes
 
     def __call__(self, *arrays: mx.array) -> list[mx.array]:
-        known = dict(zip(self._graph.inputs, arrays, strict=True))
+        return evaluate(self._graph, self._nodes, arrays)
 
-        def read(values: Sequence[Value]) -> list[mx.array]:
-            return [known[x] if x.constant is None else x.constant for x in values]
 
-        for node in self._nodes:
-            known.update(zip(node.outputs, replayed(node, read(node.inputs)), strict=False))
-        return read(self._graph.outputs)
+def evaluate(graph: Graph, nodes: Sequence[Node], arrays: Sequence[mx.array]) -> list[mx.array]:
+    known = dict(zip(graph.inputs, arrays, strict=True))
+
+    def read(values: Sequence[Value]) -> list[mx.array]:
+        return [known[x] if x.constant is None else x.constant for x in values]
+
+    for node in nodes:
+        known.update(zip(node.outputs, replayed(node, read(node.inputs)), strict=False))
+    return read(graph.outputs)

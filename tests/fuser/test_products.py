@@ -1,0 +1,225 @@
+"""The rules for products: tails, gates, LoRA, experts and convolutions."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+import mlx_steelkit as sk
+from tests.support.fusing import arrays, check, check_gradients, check_kernels
+
+X, W, BIAS, Y = (2, 3, 64), (32, 64), (32,), (2, 3, 32)
+
+
+def qmm(x, w, **format):
+    return mx.quantized_matmul(x, *w, **format)
+
+
+TAILS = {
+    "bare": (lambda x, w: x @ w.T, [X, W], "linear"),
+    "bias": (lambda x, w, b: mx.addmm(b, x, w.T), [X, W, BIAS], "linear"),
+    "activation": (lambda x, w, b: nn.gelu(mx.addmm(b, x, w.T)), [X, W, BIAS], "linear+"),
+    "residual": (lambda x, w, r: r + x @ w.T, [X, W, Y], "linear+"),
+    "modulation": (lambda x, w, r, g: r + g[:, None] * (x @ w.T), [X, W, Y, (2, 32)], "linear+"),
+    "untransposed": (lambda x, w: nn.silu(x @ w), [X, (64, 32)], "matmul+"),
+    "batched": (lambda a, b: mx.tanh(a @ b), [(2, 1, 3, 8), (4, 8, 5)], "matmul+"),
+    "vector": (lambda x, w, b: nn.relu(x @ w.T + b), [(64,), W, BIAS], "linear+"),
+    "dot": (lambda a, b: mx.exp(a @ b / 8), [(8,), (8,)], "matmul+"),
+    "scaled": (lambda x, w, c: abs(mx.addmm(c, x, w.T, 0.5, 2)), [X, W, Y], "addmm+"),
+    "column addend": (lambda x, w, c: mx.addmm(c, x, w.T), [(32, 64), W, (32, 1)], "addmm"),
+    "heads": (lambda x, w, s: (x @ w.T).reshape(2, 3, 4, 8) * s, [X, W, (4, 8)], "linear+"),
+    "half an axis": (lambda x, w, s: (x @ w.T).reshape(2, 3, 4, 8) * s, [X, W, (8,)], "linear"),
+    "transposed": (lambda x, w, s: (x @ w.T).T * s, [(32, 64), W, BIAS], "linear"),
+    "enlarged": (lambda x, w, r: x @ w.T + r, [(3, 64), W, Y], "linear"),
+    "reduced": (lambda x, w: (y := x @ w.T) - y.mean(), [X, W], "linear"),
+    "returned": (lambda x, w: (y := x @ w.T, nn.relu(y)), [X, W], "linear"),
+    "shared later": (lambda x, w: (y := 2 * (x @ w.T), nn.relu(y)), [X, W], "linear+"),
+    "two inputs": (lambda x, z, w: x @ w.T + z @ w.T, [X, X, W], "linear linear+"),
+    "chained": (lambda x, w: (y := x @ w.T) + y @ w[:, :32].T, [X, W], "linear linear+"),
+    "many operands": (lambda x, w, *r: sum(r, x @ w.T), [X, W, *[Y] * 14], "linear+"),
+    "swiglu": (lambda x, g, u: nn.silu(x @ g.T) * (x @ u.T), [X, W, W], "gated_linear"),
+    "geglu with biases": (
+        lambda x, g, u, b, c: nn.gelu(mx.addmm(b, x, g.T)) * (x @ u.T + c),
+        [X, W, W, BIAS, BIAS],
+        "gated_linear",
+    ),
+    "one weight for both": (
+        lambda x, w, b: (y := mx.split(mx.addmm(b, x, w.T), 2, -1))[1] * nn.silu(y[0]),
+        [X, W, BIAS],
+        "gated_linear",
+    ),
+    "one half": (lambda x, w: nn.silu(mx.split(x @ w.T, 2, -1)[0]), [X, W], "linear"),
+    "rows split": (lambda x, w: mx.multiply(*mx.split(x @ w.T, 2, 0)), [X, W], "linear"),
+    "gate returned": (
+        lambda x, g, u: (y := x @ g.T, y * (x @ u.T)),
+        [X, W, W],
+        "linear linear+",
+    ),
+    "unequal widths": (lambda x, g, u: (x @ g.T) * (x @ u.T), [X, (1, 64), W], "linear linear+"),
+    "gates of two inputs": (lambda x, z, w: (x @ w.T) * (z @ w.T), [X, X, W], "linear linear+"),
+}
+
+
+@pytest.mark.parametrize("name", TAILS)
+def test_tails_and_gates(name):
+    fn, shapes, ops = TAILS[name]
+    check(fn, *arrays(*shapes), ops=ops)
+    check(fn, *arrays(*shapes, dtype=mx.bfloat16), ops=ops)
+    check_gradients(fn, *arrays(*shapes))
+
+
+def test_promotion_is_mlxs():
+    (x, w), (r,) = arrays(X, W, dtype=mx.float16), arrays(Y)
+    check(lambda x, w, r: 2 * (x @ w.T) + r, x, w, r, ops="linear+", precision=mx.float16)
+    check(lambda x, w: x.astype(mx.int32) @ w.T, x, w, ops=None)
+    check(lambda x, w: (x @ w.T) * 1j, x.astype(mx.float32), w, ops=None)
+    check(lambda x, w: nn.relu(x[:0] @ w.T), x, w, ops="")
+
+
+def steps(x, w):
+    """Its sums are 257, which bfloat16 rounds to 256."""
+    y = x @ w.T
+    return mx.where(y > 256, -1, y.astype(mx.int32) % 2 + 5).astype(y.dtype) + ((y + 1) - y)
+
+
+def test_a_tail_rounds_where_the_plain_graph_does():
+    x, w = mx.ones((4, 2), mx.bfloat16), mx.array([[256, 1]] * 8, mx.bfloat16)
+    assert steps(x, w).tolist() == [[5] * 8] * 4
+    check_kernels(steps, x, w, ops="linear+")
+
+
+@pytest.mark.parametrize("format", [{"bits": 4}, {"bits": 8, "group_size": 32}, {"mode": "mxfp4"}])
+def test_quantized(format):
+    x, g, u, r = arrays(X, W, W, Y)
+    g, u = mx.quantize(g, **format), mx.quantize(u, **format)
+    check(lambda x, w, r: r + qmm(x, w, **format), x, g, r, ops="linear+")
+    check(lambda x, w: nn.relu(qmm(x[None], w, **format)), x, g, ops="linear+")
+    check(lambda x, w: -qmm(x, w, transpose=False, **format), r, g, ops="quantized_matmul+")
+    gated = lambda x, g, u: nn.silu(qmm(x, g, **format)) * qmm(x, u, **format)  # noqa: E731
+    check(gated, x, g, u, ops="gated_linear")
+    check(lambda x, w: mx.multiply(*qmm(x, w, **format).split(2, -1)), x, g, ops="gated_linear")
+    check_gradients(lambda x: gated(x, g, u), x)
+
+
+def test_weights_of_two_formats_do_not_share_a_kernel():
+    x, g, u = arrays(X, W, W)
+    weights = mx.quantize(g, 32, 8), mx.quantize(u, 64, 8)
+    fn = lambda x, g, u: qmm(x, g, group_size=32, bits=8) * qmm(x, u, bits=8)  # noqa: E731
+    check(fn, x, *weights, ops="linear linear+")
+
+
+def adapted(x, w, a, b):
+    return x @ w.T + (3.0 * ((x @ a) @ b)).astype(x.dtype)
+
+
+def test_lora():
+    x, w, a, b = arrays(X, W, (64, 4), (4, 32))
+    for dtype in (mx.float32, mx.float16):
+        given = x.astype(dtype), w.astype(dtype), a, b
+        plans = check(adapted, *given, ops="matmul+ linear")
+        assert any(plans[-1].problem.low_ranks)
+    check_gradients(adapted, x, w, a, b)
+    check(lambda x, w, a, b: x @ w.T + x @ a.T @ b.T, x, w, a.T, b.T, ops="linear linear")
+
+    def mlp(x, w, a, b):
+        return nn.silu(adapted(x, w, a, b)) * adapted(x, -w, a, 2 * b)
+
+    check(mlp, x, w, a, b, ops="matmul gated_linear")
+
+
+def test_lora_on_many_rows_is_added_by_an_epilogue():
+    plans = check(adapted, *arrays((40, 64), W, (64, 4), (4, 32)), ops=None)
+    assert not any(each for plan in plans for each in plan.problem.low_ranks)
+
+
+def experts(x, indices, weights, gate, up, down, sort=False):
+    """As mlx-lm writes it."""
+
+    def layer(x, w):
+        if isinstance(w, list):
+            return mx.gather_qmm(x, *w, rhs_indices=routed, sorted_indices=sort)
+        return mx.gather_mm(x, w.swapaxes(-1, -2), rhs_indices=routed, sorted_indices=sort)
+
+    rows, routed = x[:, None, None], indices
+    if sort:
+        order = mx.argsort(indices.flatten())
+        rows, routed = x[:, None][order // indices.shape[1]], indices.flatten()[order]
+    y = layer(nn.silu(layer(rows, gate)) * layer(rows, up), down)
+    if sort:
+        y = mx.unflatten(y[mx.argsort(order)], 0, indices.shape)
+    return (y.squeeze(-2) * weights[..., None]).sum(-2)
+
+
+def routed_arrays():
+    x, weights, *layers = arrays((5, 64), (5, 2), *[(3, 64, 64)] * 3)
+    return x, mx.array([[2, 0], [1, 2], [0, 1], [2, 1], [1, 0]]), weights, *layers
+
+
+@pytest.mark.parametrize("sort", [False, True])
+def test_experts(sort):
+    given = routed_arrays()
+    fn = lambda *given: experts(*given, sort)  # noqa: E731
+    plans = check(fn, *given, ops="gated_linear linear+")
+    assert all(plan.problem.wiring.sorted == sort for plan in plans)
+    check(fn, *given[:3], *[list(mx.quantize(w)) for w in given[3:]], ops="gated_linear linear+")
+    check_gradients(fn, *given)
+
+
+def test_other_gathers():
+    x, w = arrays((3, 2, 16), (4, 8, 16))
+    i, j = mx.array([2, 0, 1]), mx.array([3, 3, 1])
+    check(lambda x, w, i, j: -mx.gather_mm(x, w.swapaxes(1, 2), i, j), x, w, i, j, ops="gather_mm+")
+    check(lambda x, w, j: mx.gather_mm(x, w, rhs_indices=j), x, w.swapaxes(1, 2), j, ops="gather_mm")
+
+    def two_routes(x, w, i, j):
+        first, second = (mx.gather_mm(x, w.swapaxes(1, 2), rhs_indices=each) for each in (i, j))
+        return first * second
+
+    check(two_routes, x, w, i, j, ops="linear linear+")
+    # With ties, this order is no permutation, and has no inverse.
+    check(lambda x, w, j: (x @ w[0].T)[mx.argsort(j)] * x[:, :1, :1], x, w, j, ops="linear")
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options", "ops"),
+    [
+        ((2, 5, 4, 8), (6, 1, 1, 8), {}, "linear+"),
+        ((2, 5, 4, 8), (6, 1, 1, 8), {"stride": 2}, "linear+"),
+        ((2, 9, 7, 3), (6, 4, 2, 3), {"stride": (4, 2)}, "linear+"),
+        ((2, 9, 3), (6, 3, 3), {"stride": 3}, "linear+"),
+        ((1, 2, 4, 4, 3), (6, 2, 2, 2, 3), {"stride": 2}, "linear+"),
+        ((2, 8, 8, 3), (6, 2, 2, 3), {}, ""),
+        ((2, 8, 8, 3), (6, 2, 2, 3), {"stride": 3}, ""),
+        ((2, 8, 8, 3), (6, 2, 2, 3), {"stride": 2, "padding": 1}, ""),
+        ((2, 8, 8, 3), (6, 2, 2, 3), {"stride": 2, "flip": True}, ""),
+        ((2, 8, 8, 3), (6, 2, 2, 3), {"stride": 2, "kernel_dilation": 2}, ""),
+        ((2, 8, 8, 4), (6, 1, 1, 2), {"groups": 2}, ""),
+    ],
+)
+def test_convolutions(x, w, options, ops):
+    fn = lambda x, w, b: mx.conv_general(x, w, **options) + b  # noqa: E731
+    check(fn, *arrays(x, w, (6,)), ops=ops)
+    check_gradients(fn, *arrays(x, w, (6,)))
+
+
+def test_layers_of_a_kind_share_a_kernel():
+    def two(x, w, scale):
+        return nn.relu((nn.relu(x @ w.T * scale)) @ w.T * 0.25)
+
+    first, second = sk.explain(sk.compile(two), *arrays(X, (64, 64)), 0.5, chip="m3-max")
+    assert first.source == second.source
+
+
+def test_a_gate_with_lora_on_kernels():
+    def mlp(x, w, a, b, r):
+        return r + nn.gelu(adapted(x, w, a, b)) * adapted(x, -w, a, 2 * b)
+
+    check_kernels(mlp, *arrays(X, W, (64, 4), (4, 32), Y), ops="matmul gated_linear")
+
+
+def test_experts_on_kernels():
+    check_kernels(lambda *given: experts(*given, True), *routed_arrays(), ops="gated_linear linear+")
+
+
+def test_patches_on_a_kernel():
+    fn = lambda x, w, b: mx.conv2d(x, w, stride=2) + b  # noqa: E731
+    check_kernels(fn, *arrays((2, 5, 6, 4), (8, 2, 2, 4), (8,)), ops="linear+")

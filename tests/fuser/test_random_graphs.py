@@ -1,0 +1,117 @@
+"""Seeded random graphs, dense in what the rules look for, against the plain function."""
+
+import random
+
+import mlx.core as mx
+import pytest
+
+from tests.support.fusing import arrays, check, check_gradients, name_of
+
+N = 4  # every axis has this length, so that a mistaken axis is a wrong value and no error
+
+
+def view(rng, x):
+    order = rng.sample(range(x.ndim), x.ndim)
+    rows = [*[axis for axis in order if axis != x.ndim - 1], x.ndim - 1]
+    return rng.choice(
+        [
+            lambda: x.transpose(order),
+            lambda: x.transpose(rows),
+            lambda: x.reshape(2, -1, N).swapaxes(0, 1).reshape(x.shape),
+            lambda: x.reshape(-1, 2)[:, ::-1].reshape(x.shape),
+            lambda: mx.broadcast_to(x[..., :1, :], x.shape),
+            lambda: mx.repeat(x[:2], 2, 0),
+        ]
+    )()
+
+
+def operand(rng, x):
+    """It broadcasts along some axes."""
+    return x[tuple(rng.choice([slice(None), slice(1, 2)]) for _ in x.shape)]
+
+
+def elementwise(rng, x, other):
+    y = operand(rng, other)
+    return rng.choice(
+        [
+            lambda: x + y,
+            lambda: y - x,
+            lambda: x * mx.sigmoid(y),
+            lambda: x * mx.sigmoid(x) * other / 2,
+            lambda: x * 0.5,
+            lambda: mx.tanh(x / 2) * 2,
+            lambda: mx.where(y > 0, x, 0.25),
+            lambda: mx.maximum(x, y),
+        ]
+    )()
+
+
+def product(rng, x, other):
+    w = other[(rng.randrange(N),) * (other.ndim - 2)]
+    indices = mx.array(rng.choices(range(N), k=N))
+    experts = other.reshape(-1, N, N).swapaxes(1, 2)
+    return 0.5 * rng.choice(
+        [
+            lambda: x @ w.T,
+            lambda: mx.sigmoid(x @ w.T) * (x @ (-w).T),
+            lambda: x @ w,
+            lambda: mx.addmm(operand(rng, w), x, w.T),
+            lambda: x @ other,
+            lambda: x @ w.T + 2 * (x @ w[:, :2] @ w[:2]),
+            lambda: mx.gather_mm(x[..., None, :], experts, rhs_indices=indices).squeeze(-2),
+        ]
+    )()
+
+
+def attention(rng, pick):
+    def keys():
+        x = pick()
+        return x[tuple(rng.choice([slice(None), slice(0, 1)]) for _ in x.shape[2:])]
+
+    scores = pick() @ keys().swapaxes(-1, -2)
+    for _ in range(rng.randrange(4)):
+        x, bias = scores, operand(rng, pick())
+        scores = rng.choice(
+            [
+                lambda x=x: x * 0.5,
+                lambda x=x: mx.tanh(x) * 3,
+                lambda x=x, bias=bias: x + bias,
+                lambda x=x, bias=bias: mx.where(bias > -0.3, x, mx.finfo(x.dtype).min),
+                lambda x=x: mx.where(mx.tri(N, N, 0, mx.bool_), x, -1e9),
+                lambda x=x: x + pick() @ keys().swapaxes(-1, -2),
+                lambda x=x: view(rng, x),
+            ]
+        )()
+    weights = mx.softmax(scores, axis=-1)
+    return (view(rng, weights) if rng.random() < 0.3 else weights) @ keys()
+
+
+def random_function(seed):
+    def fn(*given):
+        rng, values = random.Random(seed), list(given)
+
+        def pick():
+            return values[-1] if rng.random() < 0.3 else rng.choice(values)
+
+        for _ in range(rng.randint(2, 7)):
+            step = rng.choice([view, elementwise, elementwise, product, product, attention])
+            if step is attention:
+                values.append(attention(rng, pick))
+            else:
+                values.append(step(rng, values[-1], *[pick()] * (step is not view)))
+        return values[-1], rng.choice(values)
+
+    return fn, arrays(*[(N,) * (2 + seed % 3)] * 3, seed=seed)
+
+
+@pytest.mark.parametrize(
+    "first", [0, *[pytest.param(first, marks=pytest.mark.sweep) for first in (60, 120, 180)]]
+)
+def test_values_and_gradients(first):
+    seen = set()
+    for seed in range(first, first + 60):
+        fn, given = random_function(seed)
+        print("seed", seed)
+        seen.update(map(name_of, check(fn, *given, ops=None)))
+        check_gradients(fn, *given)
+    assert seen >= {"attention", "gated_linear", "linear+", "matmul+"}
