@@ -174,9 +174,9 @@ def _attend(
         kit = functools.partial(
             over_cache, queries, keys, values, cache, mask, scale=scale, sinks=sinks
         )
-        if not pays(queries, _speed_key(keys, mask), kit, queries.shape[2]):
+        if (verdict := pays(queries, _speed_key(keys, mask), kit, queries.shape[2])) is False:
             decline(sizes)
-        elif is_unmodified(helper):
+        elif verdict and is_unmodified(helper):
             return kit()
     return helper(queries, keys, values, cache, scale, mask, sinks)
 

@@ -17,7 +17,7 @@ class Patched:
     """Marks a class that `patch` made. Its last base is the class that it replaced."""
 
     _steelkit_change: Change
-    # See `hedging.replacing`.
+    # See `cost_rule.replacing`.
     _steelkit_declined: int = -1
     _steelkit_last: Any = (None, None)
 

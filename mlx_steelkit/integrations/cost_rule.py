@@ -3,13 +3,22 @@
 Decoding is often bound by the host, where even an op that goes on to run stock costs a few
 microseconds. So under "auto" a call of a few rows runs the module's own code, unless first use
 found that the kit saves more than that.
+
+A short prompt would need kernels of its own, and could never repay their first use. So that waits
+until the same few rows have come up many times, as they do in batched and speculative decoding.
 """
 
-from collections.abc import Callable, Hashable
+import contextlib
+import functools
+import timeit
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.integrations.classes import DECLINED, LAST, Method, Patched
 from mlx_steelkit.integrations.guards import Guarded
 from mlx_steelkit.runtime import routing, warm
@@ -17,16 +26,19 @@ from mlx_steelkit.runtime.context import Route, current_route, explain
 from mlx_steelkit.runtime.plan import Plan
 
 FEW_ROWS = 32
-# What an op must save. Among ops this short the host sets the pace, and time on the GPU is free.
-_SHORT_US = 100.0
-_PRICE_US, _SHORT_PRICE_US = 8.0, 80.0
+_RECURRING_CALLS = 1000  # some five passes of an 8B model
+# In `host_us`. An op must save the time of the kit's Python. Among ops that are _SHORT, the host
+# sets the pace and time on the GPU is free, so they must save far more.
+_PRICE, _SHORT, _SHORT_PRICE = 5, 60, 50
 _MAX_KNOWN = 4096
 _AUTO = Route("auto")
 _ABSENT = object()
 
-_known: dict[Hashable, bool] = {}
+_known: dict[Hashable, bool | None] = {}
 _declined: set[Hashable] = set()
-warm.forgetters += [_known.clear, _declined.clear]
+_calls: Counter[int] = Counter()  # by rows, of those that are waiting to recur
+_is_eager = ContextVar("steelkit_eager", default=False)
+warm.forgetters += [_known.clear, _declined.clear, _calls.clear]
 
 
 def is_allowed() -> bool:
@@ -35,30 +47,59 @@ def is_allowed() -> bool:
     return policy != "stock" or session is not None
 
 
-def pays(x: mx.array, key: Hashable, call: Callable[[], mx.array], rows: int | None = None) -> bool:
-    """`key` is whatever sets `call`'s speed besides `x`. `call` must have no side effect."""
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """No first use waits for its size to recur."""
+    token = _is_eager.set(True)
+    try:
+        yield
+    finally:
+        _is_eager.reset(token)
+
+
+def pays(
+    x: mx.array, key: Hashable, call: Callable[[], mx.array], rows: int | None = None
+) -> bool | None:
+    """`key` is whatever sets `call`'s speed besides `x`. `call` must have no side effect.
+
+    None is a no that may yet change.
+    """
     policy, session = current_route()
     if session or policy != "auto":
         return is_allowed()
     key = (x.shape, x.dtype, key)
     known = _known.get(key)
     if known is None:
-        if (rows or _rows(x)) > FEW_ROWS:
+        rows = rows or _rows(x)
+        if rows > FEW_ROWS:
             return True
-        call()  # checks and times its kernels
-        plans = explain(call)
         if len(_known) > _MAX_KNOWN:
             _known.clear()
-        known = _known[key] = sum(map(_gain_us, plans)) > 0
+        _calls[rows] += 1
+        # Under mx.compile, this one call stands for all later ones.
+        may_wait = (
+            rows > 1 and _calls[rows] < _RECURRING_CALLS and not (_is_eager.get() or is_followed(x))
+        )
+        if may_wait and (key in _known or any(map(routing.awaits_first_use, explain(call)))):
+            return _known.setdefault(key, None)
+        call()  # checks and times its kernels
+        known = _known[key] = sum(map(_gain_us, explain(call))) > 0
     return known
 
 
 def _gain_us(plan: Plan) -> float:
     times = routing.timings(plan)
     if not times:
-        return -_PRICE_US
-    price = _PRICE_US if times["kit_us"] >= _SHORT_US else _SHORT_PRICE_US
-    return times["stock_us"] - times["kit_us"] - price
+        return -_PRICE * host_us()
+    price = _PRICE if times["kit_us"] >= _SHORT * host_us() else _SHORT_PRICE
+    return times["stock_us"] - times["kit_us"] - price * host_us()
+
+
+@functools.cache
+def host_us() -> float:
+    """How long this machine's Python takes to add a dense layer to a graph."""
+    x = mx.zeros((2, 2))
+    return 1e6 * min(timeit.repeat(lambda: x @ x.T + x, repeat=20, number=20)) / 20
 
 
 def has_declined(key: tuple[object, ...]) -> bool:
@@ -77,7 +118,7 @@ class Replacement(NamedTuple):
     """Both take what a guard holds, and then a call's arguments."""
 
     run: Callable[..., mx.array | None]  # it may still decline, with None
-    pays: Callable[..., bool] = lambda *_, **__: True
+    pays: Callable[..., bool | None] = lambda *_, **__: True
 
 
 def replacing(original: type, name: str, decide: Callable[..., Replacement]) -> Method:
@@ -99,11 +140,11 @@ def replacing(original: type, name: str, decide: Callable[..., Replacement]) -> 
         if not is_allowed() or not mx.issubdtype(x.dtype, mx.floating):
             return None
         case, held = cases.find(self, key, *args, **kwargs)
-        if case.result and case.result.pays(held, *args, **kwargs):
+        if verdict := case.result.pays(held, *args, **kwargs) if case.result else False:
             if route == _AUTO:
                 vars(self)[LAST] = key, case
             return case.result.run(held, *args, **kwargs)
-        if route == _AUTO and _rows(x) <= FEW_ROWS:
+        if route == _AUTO and verdict is False and _rows(x) <= FEW_ROWS:
             vars(self)[DECLINED] = x.size
         return None
 

@@ -68,7 +68,7 @@ def _decide(
     def run(held: Held, x: mx.array, indices: mx.array) -> mx.array | None:
         return None if is_learning(held, x) else kit(held, x, indices)
 
-    def is_worth(held: Held, x: mx.array, indices: mx.array) -> bool:
+    def is_worth(held: Held, x: mx.array, indices: mx.array) -> bool | None:
         return not is_learning(held, x) and pays(x, key, lambda: kit(held, x, indices))
 
     return Replacement(run, is_worth)

@@ -229,7 +229,9 @@ def _experts(layer: Projection) -> Replacement:
         w, bias = layer.weight(held), layer.get(held, "bias")
         return linear(x, w, bias, indices=indices, sorted_indices=sorted_indices)
 
-    def is_worth(held: Held, x: mx.array, indices: Any, sorted_indices: bool = False) -> bool:
+    def is_worth(
+        held: Held, x: mx.array, indices: Any, sorted_indices: bool = False
+    ) -> bool | None:
         if type(indices) is not mx.array or x.ndim < 3:
             return False
         key = layer.get(held, "weight").shape, indices.shape

@@ -147,7 +147,7 @@ def _decide(guard: Guard, /, *args: Any, **kwargs: Any) -> Replacement:
         (x,) = args or kwargs.values()
         return None if is_learning(held, x) else held[last](hidden(held, x))
 
-    def is_worth(held: Held, /, *args: mx.array, **kwargs: mx.array) -> bool:
+    def is_worth(held: Held, /, *args: mx.array, **kwargs: mx.array) -> bool | None:
         (x,) = args or kwargs.values()
         # Asking would run an adapter's dropout.
         return not is_learning(held, x) and (is_adapted or pays(x, key, lambda: hidden(held, x)))

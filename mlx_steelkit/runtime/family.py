@@ -5,6 +5,7 @@ Methods that need NumPy import their modules when they are called, to keep the p
 light.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple
@@ -39,7 +40,7 @@ class Trial(NamedTuple):
 
     plans: Sequence[Plan]
     arguments: Arguments  # one set of operands for each layout that a caller might use
-    scratch: int = 0  # bytes that a call on the stock route takes, besides a few times its result
+    scratch: int = 0  # the most bytes that a call takes on either route, besides its results
 
 
 class Baseline(NamedTuple):
@@ -116,7 +117,8 @@ class Family(ABC, Generic[Posed]):
         """Small problems that between them take every path through the plan's kernels."""
 
     @abstractmethod
-    def trial(self, plan: Plan[Posed]) -> Trial: ...
+    def trial(self, plan: Plan[Posed], limit: float = math.inf) -> Trial:
+        """`limit` is the most `budget.work` that a call should take."""
 
     # Tuning. A family that names no loops has nothing to tune.
 

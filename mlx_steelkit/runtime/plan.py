@@ -27,8 +27,16 @@ class Problem(Protocol):
     @property
     def flops(self) -> int: ...
     @property
+    def touched(self) -> "Problem":
+        """The problem without the parts of its operands that no kernel would read."""
+
+    @property
     def size_class(self) -> str:
-        """Problems of one class share their timings and tuning results."""
+        """Problems of one class share their tuning results."""
+
+    @property
+    def shape_class(self) -> str:
+        """What sets a kernel's speed besides the amount of work: the sizes that are small."""
 
     @property
     def extras(self) -> list[str]:

@@ -14,12 +14,13 @@ from mlx_steelkit import sim
 from mlx_steelkit.core.chips import Chip, local_chip
 from mlx_steelkit.core.errors import FallbackWarning, UnsupportedError
 from mlx_steelkit.core.quirks.tracers import is_traced
-from mlx_steelkit.runtime import timing, tuning, verdicts
+from mlx_steelkit.runtime import budget, timing, tuning, verdicts
 from mlx_steelkit.runtime.binder import executor
 from mlx_steelkit.runtime.check import check
 from mlx_steelkit.runtime.context import Route, Session
 from mlx_steelkit.runtime.plan import Plan, Problem, scheduled
 from mlx_steelkit.runtime.registry import family_of
+from mlx_steelkit.runtime.waiting import announced
 
 _warned: set[tuple[tuple[str, str], ...]] = set()
 
@@ -126,7 +127,8 @@ def _failure(plan: Plan, session: Session) -> verdicts.Verdict | None:
     """None if the plan's kernel passed its check, or in a dry run has not had it yet."""
     verdict = verdicts.recall(verdicts.key_for(plan, session.run, "check"))
     if verdict is None and not session.dry:
-        verdict = check_and_record(plan, session.run)
+        with announced(f"compiling and checking the kernel for {plan.problem.label}"):
+            verdict = check_and_record(plan, session.run)
     return verdict if verdict and verdict["failure"] else None
 
 
@@ -140,12 +142,17 @@ def _summary(failure: verdicts.Verdict) -> str:
 
 
 def _timing_key(plan: Plan) -> str:
-    return verdicts.key_for(plan, None, "time", plan.problem.size_class)
+    assert plan.chip is not None
+    return verdicts.key_for(plan, None, "time", budget.timing_class(plan.problem, plan.chip))
 
 
 def timings(plan: Plan) -> verdicts.Verdict | None:
     """As first use measured them."""
     return verdicts.recall(_timing_key(plan)) if plan.schedule else None
+
+
+def awaits_first_use(plan: Plan) -> bool:
+    return plan.schedule is not None and timings(plan) is None
 
 
 def _faster(plan: Plan, session: Session) -> Plan:
@@ -156,10 +163,13 @@ def _faster(plan: Plan, session: Session) -> Plan:
         if session.dry:
             return plan
         try:
-            times = verdicts.record(key, _race(plan))
+            with announced(f"timing {plan.problem.label}"):
+                times = verdicts.record(key, _race(plan))
         except RuntimeError as error:
             return plan.as_stock(f"timing failed: {error}")
     measured = "kit {kit_us:.0f} us, stock {stock_us:.0f} us".format(**times)
+    if times.get("problem", str(plan.problem)) != str(plan.problem):
+        measured += f", on {times['problem']}"
     if times["kit_us"] <= times["stock_us"]:
         return dataclasses.replace(plan, reason=f"{plan.reason}; {measured}")
     return plan.as_stock(f"stock is faster here: {measured}")
@@ -167,14 +177,17 @@ def _faster(plan: Plan, session: Session) -> Plan:
 
 def _race(plan: Plan) -> verdicts.Verdict:
     """A lazy array hides its layout, so the times are those of the layout least kind to the kit."""
-    plans, arguments, scratch = family_of(plan.problem).trial(plan)
+    assert plan.chip is not None
+    plans, arguments, scratch = family_of(plan.problem).trial(plan, budget.most_work(plan.chip))
     kernels = [executor(each) for each in plans]
     contestants = {
         "kit_us": kernels[0] if len(plans) == 1 else lambda *xs: [each(*xs) for each in kernels],
         "stock_us": executor(plans[-1].as_stock("the baseline")),
     }
+    problem = plans[-1].problem
     # In a gradient rule MLX keeps every call's intermediates, so calls are evaluated one by one.
-    room = 0 if is_traced(mx.zeros(1)) else timing.MEMORY_BUDGET
-    races = (timing.in_turns(contestants, [each], room=room, scratch=scratch) for each in arguments)
+    calls = 1 if is_traced(mx.zeros(1)) else budget.calls_at_once(problem, plan.chip, scratch)
+    races = (timing.in_turns(contestants, [x], calls=calls, until_clear=True) for x in arguments)
     seconds = max(races, key=lambda times: times["kit_us"] / times["stock_us"])
-    return {name: round(1e6 * value, 1) for name, value in seconds.items()}
+    times = {name: round(1e6 * value, 1) for name, value in seconds.items()}
+    return times | {"problem": str(problem), "size": problem.size_class}

@@ -1,5 +1,6 @@
 """What families build their checks and trials from."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -8,9 +9,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_steelkit.core.chips import Chip
+from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import Shape, ceil_div
 from mlx_steelkit.core.quantized import NVFP4_RANGE, Format
 
+_PERIOD = 65521  # a prime, so that no two lines of a matrix are alike
 PITCH = 16  # stored lines start at multiples of this many elements
 
 
@@ -79,3 +82,15 @@ def on_cpu(function: Callable[..., int], *first: Any) -> Callable[[Any], int]:
             return function(*first, results)
 
     return judge
+
+
+def repeating(values: Callable[[Shape], Any], shape: Shape, dtype: str) -> mx.array:
+    """An array of any size from a short run of `values`, so that making it takes no more memory."""
+    size = math.prod(shape)
+    run = mx.array(values((min(size, _PERIOD),))).astype(dtype_named(dtype))
+    return (run if size <= _PERIOD else mx.tile(run, ceil_div(size, _PERIOD))[:size]).reshape(shape)
+
+
+def uniform(random: np.random.Generator, bound: float, shape: Shape) -> mx.array:
+    """Every value is a bfloat16, so that TF32 products of them are exact."""
+    return mx.array(random.uniform(-bound, bound, shape).astype(np.float32)).astype(mx.bfloat16)

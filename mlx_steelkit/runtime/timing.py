@@ -13,9 +13,8 @@ from mlx.utils import tree_reduce
 Name = TypeVar("Name")
 Arguments = Sequence[Sequence[mx.array]]
 
-# What a timing may allocate: this for its operands and one result, and as much again for results.
-MEMORY_BUDGET = 512 * 2**20
-_MAX_CALLS = 32
+
+_FEWEST_ROUNDS = 3
 
 
 def in_turns(
@@ -23,14 +22,16 @@ def in_turns(
     arguments: Arguments,
     rounds: int = 7,
     around: Callable[[Name], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
-    room: int = MEMORY_BUDGET,
-    scratch: int = 0,
+    room: int = 512 * 2**20,
+    calls: int | None = None,
+    until_clear: bool = False,
 ) -> dict[Name, float]:
     """Median seconds per call. The functions take turns, so that all see the same clocks.
 
-    A round evaluates many independent calls at once, cycling through `arguments`, so it measures
-    the slower of the host and the GPU. `around` gives a context for each function's turn, and
-    a round's results, with `scratch` more bytes for each call, take at most `room` bytes.
+    A round evaluates several independent `calls` at once, cycling through `arguments`, so it
+    measures the slower of the host and the GPU. By default there are up to 32, whose results take
+    at most `room` bytes. `around` gives a context for each function's turn. With `until_clear`, it
+    stops once one function's slowest round is quicker than any round of the others.
     """
     feed = itertools.cycle(arguments)
 
@@ -41,17 +42,22 @@ def in_turns(
             return (time.perf_counter() - start) / calls
 
     names = list(functions)
-    with around(names[0]):
-        results = functions[names[0]](*arguments[0])
-    result_bytes = tree_reduce(lambda total, x: total + x.nbytes, results, 0)
-    calls = max(len(arguments[:2]), min(_MAX_CALLS, room // max(1, result_bytes + scratch)))
+    if calls is None:
+        with around(names[0]):
+            results = functions[names[0]](*arguments[0])
+        result_bytes = tree_reduce(lambda total, x: total + x.nbytes, results, 1)
+        calls = max(len(arguments[:2]), min(32, room // result_bytes))
+    for name in names:  # it compiles and allocates
+        timed(name, calls)
     samples: dict[Name, list[float]] = {name: [] for name in names}
     # Clocks fall as a chip heats, so no function may always follow the same one.
-    for order in itertools.islice(itertools.cycle(_orders(names)), rounds + 1):
+    for order in itertools.islice(itertools.cycle(_orders(names)), 1, rounds + 1):
         for name in order:
             samples[name].append(timed(name, calls))
-    # The first round compiles and allocates.
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+        best, *rest = sorted(samples.values(), key=min)
+        if until_clear and len(best) >= _FEWEST_ROUNDS and max(best) < min(map(min, rest)):
+            break
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def _orders(names: list[Name]) -> list[list[Name]]:

@@ -10,9 +10,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mlx_steelkit as sk
-from mlx_steelkit.runtime import routing
 from tests.support.harness import assert_product, normal, on
-from tests.support.machines import a_mac
 
 
 class Named(nn.Linear):
@@ -264,21 +262,3 @@ def test_mlx_nns_own_attention():
     with sk.simulate() as run:
         assert mx.allclose(layer(X, X, X, mask="causal"), expected, rtol=1e-4, atol=1e-5)
     assert "attention" in [launch.plan.kernel for launch in run.launches]
-
-
-@pytest.mark.parametrize(
-    ("kit_us", "stock_us", "launches"), [(10, 85, 0), (10, 95, 2), (100, 105, 0), (100, 110, 2)]
-)
-def test_a_few_rows_take_the_kit_only_if_that_pays_for_its_python(
-    kit_us, stock_us, launches, monkeypatch
-):
-    monkeypatch.setattr(routing, "_race", lambda *_: {"kit_us": kit_us, "stock_us": stock_us})
-    layer = nn.Linear(32, 24)
-    sk.patch(layer)
-    with a_mac("m3-max"), sk.policy("auto"):
-        layer(X[0, :1])
-        with sk.sim.Run() as run:
-            layer(X[0, :1]), layer(X[1, :1])
-            assert len(run.launches) == launches
-            layer(mx.tile(X, (1, 4, 1)))
-            assert len(run.launches) > launches

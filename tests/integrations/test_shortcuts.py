@@ -52,7 +52,7 @@ def quantized(module):
 
 @pytest.fixture
 def kit_pays(monkeypatch):
-    monkeypatch.setattr(routing, "_race", lambda *_: {"kit_us": 10, "stock_us": 100})
+    monkeypatch.setattr(routing, "_race", lambda *_: {"kit_us": 10, "stock_us": 1e6})
     with a_mac(checked=False) as run, sk.policy("auto"):
         yield run
 

@@ -15,10 +15,10 @@ import pytest
 import mlx_steelkit as sk
 from mlx_steelkit.codegen import source
 from mlx_steelkit.core import cache
-from mlx_steelkit.core.chips import local_chip
-from mlx_steelkit.families.gemm import trials
+from mlx_steelkit.core.chips import local_chip, parse_chip
+from mlx_steelkit.families.gemm import planner, trials
 from mlx_steelkit.families.gemm.problem import Gemm
-from mlx_steelkit.runtime import routing, timing, verdicts
+from mlx_steelkit.runtime import budget, routing, verdicts
 from mlx_steelkit.runtime.check import check
 from mlx_steelkit.runtime.plan import footprint
 from tests.support.harness import assert_product, needs_gpu, normal
@@ -197,8 +197,8 @@ def test_probes_leave_the_random_stream_alone():
     ids=str,
 )
 def test_races_use_bounded_memory(problem):
-    small = trials.bounded(problem)
-    assert footprint(small) <= timing.MEMORY_BUDGET
+    small = trials.bounded(planner.plans(problem, parse_chip("m1"))[0])
+    assert footprint(small) <= budget.MEMORY / 4
     for axis in "mnk":
         assert getattr(small, axis) > 0
         assert getattr(small, axis) % 512 == getattr(problem, axis) % 512

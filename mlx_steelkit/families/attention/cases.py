@@ -16,7 +16,7 @@ from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.source import variant_of
 from mlx_steelkit.families.attention.unfused import Unfused
 from mlx_steelkit.runtime.family import Case
-from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.plan import Plan, footprint
 from mlx_steelkit.runtime.samples import Storage, on_cpu, require_bytes, small_chip, stored_as
 
 # How the arrays lie, whether the mask is causal, and its window.
@@ -49,7 +49,7 @@ def cases(plan: Plan[Attention], run: sim.Run | None) -> Iterator[Case]:
 
 def random_cases(plan: Plan[Attention]) -> list[Case]:
     """Where it can, it verifies only the last queries, which bounds the reference's memory."""
-    require_bytes(2 * samples.footprint(plan.problem), plan.problem)
+    require_bytes(2 * (footprint(plan.problem) + samples.scratch(plan.problem)), plan.problem)
     plan, arrays, _ = _posed(plan)
     mx.eval(arrays)
     problem, judge = plan.problem, functools.partial(count_wrong, plan.problem, arrays)

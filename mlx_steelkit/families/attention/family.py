@@ -1,5 +1,6 @@
 """Attention, as the runtime and the commands see it."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -60,10 +61,10 @@ class Attentions(Family[Attention]):
 
         return cases(plan, run)
 
-    def trial(self, plan: Plan[Attention]) -> Trial:
+    def trial(self, plan: Plan[Attention], limit: float = math.inf) -> Trial:
         from mlx_steelkit.families.attention.samples import trial
 
-        return trial(plan)
+        return trial(plan, limit)
 
     def random_cases(self, plan: Plan[Attention]) -> list[Case]:
         from mlx_steelkit.families.attention.cases import random_cases

@@ -101,14 +101,25 @@ class Attention:
     def visible_scores(self) -> int:
         """That causality and the window leave."""
         behind, ahead = self.reach
-        places = range(self.keys - self.queries, self.keys)
-        rows = (min(at + ahead + 1, self.keys) - max(at - behind, 0) for at in places)
-        return self.batch * self.heads * sum(max(count, 0) for count in rows)
+
+        def before(end: int) -> int:
+            """The sum of clamp(i, 0, keys) over all i < end."""
+            ramp = max(0, min(end, self.keys))
+            return ramp * (ramp - 1) // 2 + max(0, end - self.keys) * self.keys
+
+        def edges(shift: int) -> int:
+            return before(self.keys + shift) - before(self.keys - self.queries + shift)
+
+        return self.batch * self.heads * (edges(ahead + 1) - edges(-behind))
 
     @property
     def flops(self) -> int:
         """Of the forward pass's two products."""
         return 2 * self.visible_scores * (self.dim + self.extra_dim + self.value_dim)
+
+    @property
+    def touched(self) -> "Attention":
+        return replace(self, keys=self.visible_keys, mask=None)
 
     @property
     def blind(self) -> int:
@@ -123,6 +134,12 @@ class Attention:
     def size_class(self) -> str:
         """Each size to within a factor of two."""
         sizes = (self.batch * self.kv_heads, self.group, self.queries, self.keys, self.visible_keys)
+        powers = "x".join(str(power_of_two_from(size)) for size in sizes)
+        return powers + "-causal" * self.causal + "-window" * bool(self.window)
+
+    @property
+    def shape_class(self) -> str:
+        sizes = self.group, min(self.queries, 32), self.keys // max(1, self.visible_keys)
         powers = "x".join(str(power_of_two_from(size)) for size in sizes)
         return powers + "-causal" * self.causal + "-window" * bool(self.window)
 

@@ -60,10 +60,7 @@ def _trains_slower(plan: Plan[Attention]) -> bool:
     times = routing.timings(planner.plans(backward, plan.chip)[0])
     if not times or times["stock_us"] >= forward["kit_us"] + times["kit_us"] + _RULES_US:
         return False
-    from mlx_steelkit.families.attention import samples  # it needs NumPy
-
-    # The times add up only if both passes were timed at one size.
-    return samples.bounded(backward).size_class == samples.bounded(problem).size_class
+    return times["size"] == forward["size"]  # or else they would not add up
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,51 +1,57 @@
 """Made-up operands for attention's checks and timings. They leave MLX's random stream alone."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_steelkit.core.dtypes import dtype_named
+from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.families.attention import gradients, stock
 from mlx_steelkit.families.attention.flex.block_mask import sort_blocks
-from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.attention.problem import Attention, Function
 from mlx_steelkit.families.attention.unfused import Unfused
-from mlx_steelkit.runtime import routing, timing
+from mlx_steelkit.runtime import budget, routing
 from mlx_steelkit.runtime.context import Route, Session
 from mlx_steelkit.runtime.family import Trial
-from mlx_steelkit.runtime.plan import Plan
-from mlx_steelkit.runtime.samples import quantized_part
+from mlx_steelkit.runtime.plan import Plan, footprint
+from mlx_steelkit.runtime.samples import quantized_part, repeating, uniform
 
-_PATTERN = 1021  # a table repeats after so many entries
+_MAX_TABLE = 2**20  # entries
+_LEAST_KEYS, _LEAST_QUERIES = 512, 256
 _STOCK_BYTES_PER_SCORE = 12
 _KEPT_BYTES_PER_SCORE = 128  # a backward pass is timed in a gradient rule, where MLX frees nothing
 
 
 def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dict[str, mx.array]:
-    """Floats are bfloat16 values, so that TF32 products of them are exact. "row_stats" is zeros."""
-    wanted, random = problem.operands(), np.random.default_rng(0)
-    keys = dict(zip(wanted, mx.random.split(mx.random.key(0), len(wanted)), strict=True))
-    found = {}
-    for role, (shape, dtype) in wanted.items():
+    """A mask has only so many matrices, and "row_stats" is zeros."""
+    random, found = np.random.default_rng(0), {}
+
+    def entries(dtype: str, shape: Shape) -> np.ndarray:
+        return random.integers(0 if dtype == "bool" else 1, 4, shape) / (1 + ("float" in dtype))
+
+    for role, (shape, dtype) in problem.operands().items():
         owner, _, part = role.partition("_")
         format = {"k": problem.key_format, "v": problem.value_format}.get(owner)
         function = problem.functions.get(owner)
+        shape = (*mask_matrices, *shape[2:]) if role == "mask" else shape
         if format and part != "extra":
-            x = mx.array(quantized_part(format, part, shape, random))
+            x = repeating(partial(quantized_part, format, part, random=random), shape, dtype)
         elif function and part == "offset":
             x = mx.arange(shape[0]) % 3 + (problem.keys - problem.queries)
         elif function and int(part) in function.numbers:
             x = function.numbers[int(part)]
         elif function:
-            entries = random.integers(0 if dtype == "bool" else 1, 4, _PATTERN)
-            x = mx.array(np.resize(entries.astype(np.int8), shape))
-            x = x / 2 if "float" in dtype else x
+            x = repeating(partial(entries, dtype), shape, dtype)
         elif role in ("blocks", "row_stats"):
             x = mx.zeros(shape)
+        elif dtype == "bool":
+            x = repeating(lambda shape: random.random(shape) < 0.75, shape, dtype)
         else:
-            shape = (*mask_matrices, *shape[2:]) if role == "mask" else shape
-            x = mx.random.uniform(-2, 2, shape, mx.bfloat16, key=keys[role])
-            x = x > -1 if dtype == "bool" else x
+            x = repeating(partial(uniform, random, 2), shape, dtype)
         found[role] = x.astype(dtype_named(dtype))
     if problem.blocks:
         whole = Unfused(problem, found)
@@ -53,9 +59,9 @@ def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dic
     return found
 
 
-def trial(plan: Plan[Attention]) -> Trial:
+def trial(plan: Plan[Attention], limit: float = math.inf) -> Trial:
     """The kernel for dK and dV is timed with the one for dQ, as stock finds all three at once."""
-    problem = bounded(plan.problem)
+    problem = bounded(plan, limit)
     plans = [replace(plan, problem=problem)]
     if problem.goal == "keys":
         route = Route("auto", Session(plan.chip))
@@ -66,25 +72,37 @@ def trial(plan: Plan[Attention]) -> Trial:
     return Trial(plans, arguments, scratch(problem))
 
 
-def bounded(problem: Attention) -> Attention:
-    """The problem, shrunk until it fits the budget: first its count of matrices, and then those."""
-    while footprint(problem) > timing.MEMORY_BUDGET and problem.keys > 1:
-        if problem.batch > 1:
-            problem = resized(problem, batch=problem.batch // 2)
-        elif problem.kv_heads > 1:
-            count = problem.kv_heads // 2
-            problem = resized(problem, heads=count * problem.group, kv_heads=count)
-        else:
-            queries = problem.queries // (1 + (problem.queries > 256))
-            problem = resized(problem, queries=queries, keys=problem.keys // 2)
-    return problem
+def bounded(plan: Plan[Attention], limit: float = math.inf) -> Attention:
+    tile, grouped = plan.tile, plan.loop == "decode"
+    assert tile is not None
+    plan = replace(plan, problem=resized(plan.problem))
+    return budget.shrunk(plan, limit, _smaller, lambda x: x.tiles(tile.bm, grouped), scratch)
+
+
+def _smaller(problem: Attention) -> Iterator[Attention]:
+    """Each halves the work. Shorter matrices come before fewer, which would leave cores idle."""
+    queries, keys, count = problem.queries, problem.keys // 2, problem.kv_heads // 2
+    if problem.batch > 1:
+        yield resized(problem, batch=problem.batch // 2)
+    if keys >= max(queries, _LEAST_KEYS):
+        yield resized(problem, keys=keys)
+    elif queries >= 2 * _LEAST_QUERIES:
+        yield resized(
+            problem, queries=queries // 2, keys=max(keys, min(problem.keys, _LEAST_QUERIES))
+        )
+    if count:
+        yield resized(problem, heads=count * problem.group, kv_heads=count)
+    elif problem.heads > 8:
+        yield resized(problem, heads=problem.heads // 2)
+    elif keys:
+        yield resized(problem, keys=keys)
 
 
 def resized(problem: Attention, **sizes: int) -> Attention:
-    """With offsets and a block mask to suit."""
+    """With tables, offsets and a block mask to suit."""
     problem = replace(problem, **sizes)  # type: ignore[arg-type]
     score, test = (
-        each and replace(each, offsets=problem.batch if each.offsets > 1 else 1)
+        each and replace(_with_short_tables(each), offsets=problem.batch if each.offsets > 1 else 1)
         for each in (problem.score_mod, problem.mask_mod)
     )
     blocks = problem.blocks and problem.blocks._replace(
@@ -94,17 +112,23 @@ def resized(problem: Attention, **sizes: int) -> Attention:
     return replace(problem, score_mod=score, mask_mod=test, blocks=blocks)
 
 
-def footprint(problem: Attention) -> int:
-    """Of what grows with the sizes, on the kit's route or on stock."""
-    arrays = problem.operands() | problem.results()
-    if mask := arrays.get("mask"):
-        arrays["mask"] = mask._replace(shape=mask.shape[2:])  # a trial's is one matrix
-    total = sum(each.nbytes for role, each in arrays.items() if role not in problem.flex_operands())
-    return total + scratch(problem)
+def _with_short_tables(function: Function) -> Function:
+    """A table's extents are among the function's own numbers, which are then invented too."""
+    if max(function.sizes, default=0) <= _MAX_TABLE:
+        return function
+    inputs = zip(function.sizes, function.program.inputs, strict=True)
+    sizes = tuple(_MAX_TABLE if each.is_table else size for size, each in inputs)
+    return replace(function, sizes=sizes, numbers={})
 
 
 def scratch(problem: Attention) -> int:
-    """The bytes that one call on the stock route takes for its scores."""
+    """Stock's scores, and its copies of the operands: padded, joined, widened or dequantized."""
+    dense = replace(problem, key_format=None, value_format=None)
+    copies = 0 if stock.is_one_call(problem) else 6 if problem.is_quantized else 3
+    return _score_bytes(problem) + copies * footprint(dense)
+
+
+def _score_bytes(problem: Attention) -> int:
     scores = problem.batch * problem.heads * problem.queries * problem.keys
     if problem.goal != "result" and (gradients.takes_chunks(problem) or not mx.cuda.is_available()):
         return _KEPT_BYTES_PER_SCORE * scores

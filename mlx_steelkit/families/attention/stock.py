@@ -63,19 +63,17 @@ def stores_scores(problem: Attention, training: bool = False) -> bool:
 
 def function(problem: Attention, traced: bool, force_fused: bool = False) -> Function:
     """`results`, of the problem's operands."""
-    if not traced and (shortcut := _shortcut(problem, force_fused)):
-        return shortcut
-    return lambda *arrays: results(Unfused.of(problem, arrays), force_fused)
-
-
-def _shortcut(problem: Attention, force_fused: bool) -> Callable[..., list[mx.array]] | None:
-    """Where one call of MLX's is all of it."""
-    is_altered = problem.is_quantized or problem.extra_dim or problem.mask or problem.blind
-    is_padded = _fused_dims(problem) not in (None, (problem.dim, problem.value_dim))
-    if is_altered or is_padded or not is_expressible(problem):
-        return None
+    if traced or not is_one_call(problem):
+        return lambda *arrays: results(Unfused.of(problem, arrays), force_fused)
     attend, mask = _attention(problem, force_fused), "causal" if problem.causal else None
     return lambda q, k, v, sinks=None: [attend(q, k, v, mask=mask, sinks=sinks)]
+
+
+def is_one_call(problem: Attention) -> bool:
+    """Whether one call of MLX's, on the operands as they are, is all of it."""
+    is_altered = problem.is_quantized or problem.extra_dim or problem.mask or problem.blind
+    is_padded = _fused_dims(problem) not in (None, (problem.dim, problem.value_dim))
+    return problem.goal == "result" and is_expressible(problem) and not (is_altered or is_padded)
 
 
 def _attention(problem: Attention, force_fused: bool) -> Callable[..., mx.array]:

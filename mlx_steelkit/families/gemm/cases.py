@@ -13,9 +13,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_steelkit.core.dtypes import dtype_named
-from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.families.gemm import compare, samples, stock, tile_rules
-from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking
+from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking, resized_batch
 from mlx_steelkit.families.gemm.source.variant import variant_of
 from mlx_steelkit.families.gemm.stock import densified
 from mlx_steelkit.runtime.family import Case
@@ -120,10 +119,12 @@ def _miniature(plan: Plan, shared_b: bool) -> Plan:
         # Lines of scales with gaps between them would be decoded, and leave matmul2d's way untried.
         assert problem.format is not None
         k += -k % math.lcm(PITCH * problem.format.group, plan.schedule.tile.bk)
-    batch = _shrunk(problem.batch, 3 if wiring else 2)
+    batch = resized_batch(problem.batch, 3 if wiring else 2)
     if isinstance(wiring, Gathering):
         wiring = replace(
-            wiring, a_batch=_shrunk(wiring.a_batch, 2), b_batch=_shrunk(wiring.b_batch, 4)
+            wiring,
+            a_batch=resized_batch(wiring.a_batch, 2),
+            b_batch=resized_batch(wiring.b_batch, 4),
         )
         if wiring.sorted:
             batch, m = (4 * m,), 1
@@ -143,9 +144,3 @@ def _miniature(plan: Plan, shared_b: bool) -> Plan:
     )
     chip = small_chip(plan.chip, parts, variant.one_tile)
     return Plan(problem, chip, plan.schedule._replace(parts=parts), "the first-use check")
-
-
-def _shrunk(batch: Shape, count: int) -> Shape:
-    """The outermost axis that is longer than 1 stays so."""
-    outermost = next((axis for axis, size in enumerate(batch) if size > 1), None)
-    return tuple(count if axis == outermost else 1 for axis in range(len(batch)))

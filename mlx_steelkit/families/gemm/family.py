@@ -1,5 +1,6 @@
 """Products, as the runtime and the commands see them."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -84,10 +85,10 @@ class Products(Family[Gemm]):
 
         return cases(plan)
 
-    def trial(self, plan: Plan[Gemm]) -> Trial:
+    def trial(self, plan: Plan[Gemm], limit: float = math.inf) -> Trial:
         from mlx_steelkit.families.gemm.trials import trial
 
-        return trial(plan)
+        return trial(plan, limit)
 
     def random_cases(self, plan: Plan[Gemm]) -> list[Case]:
         from mlx_steelkit.families.gemm.trials import random_cases

@@ -16,6 +16,12 @@ SIDES = (("b", "c"), ("up", "up_bias"))
 PARTS = ("scales", "biases", "global", "left", "right")
 
 
+def resized_batch(batch: Shape, count: int) -> Shape:
+    """`count` matrices along the outermost axis that is longer than 1, which keeps the kernel."""
+    outermost = next((axis for axis, size in enumerate(batch) if size > 1), None)
+    return tuple(count if axis == outermost else 1 for axis in range(len(batch)))
+
+
 class LowRank(NamedTuple):
     """The update `left @ right`, with the dtype of each."""
 
@@ -151,6 +157,13 @@ class Gemm:
         return 2 * len(self.sides) * self.outputs * self.depth
 
     @property
+    def touched(self) -> "Gemm":
+        if not isinstance(self.wiring, Gathering) or self.wiring.experts <= max(2, self.matrices):
+            return self
+        b_batch = resized_batch(self.wiring.b_batch, max(2, self.matrices))
+        return replace(self, wiring=replace(self.wiring, b_batch=b_batch))
+
+    @property
     def batches(self) -> list[Shape]:
         """The result's, and those that a gather picks from."""
         if isinstance(self.wiring, Gathering):
@@ -198,6 +211,11 @@ class Gemm:
             str(self.format or ""),
         )
         return "-".join(filter(None, parts))
+
+    @property
+    def shape_class(self) -> str:
+        sizes = min(self.products, 2), min(self.rows, 64), min(self.n, 512), min(self.k, 512)
+        return "x".join(map(str, [*map(power_of_two_from, sizes), math.gcd(self.n, self.k, 64)]))
 
     def row_tiles(self, bm: int) -> int:
         """For sorted indices, an upper bound: the capacity of the tile table."""

@@ -1,20 +1,21 @@
 """Made-up operands, for checks and timings. They leave MLX's random stream alone."""
 
+import functools
 import math
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_steelkit.core.dtypes import dtype_named
+from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm
-from mlx_steelkit.runtime.samples import quantized_part
+from mlx_steelkit.runtime.samples import quantized_part, repeating, uniform
 
 
 def structure(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarray | None:
     """Typical values for masks, indices, segments and quantized arrays. None for other roles."""
     shape, dtype = problem.operands()[role]
-    side, _, part = role.partition("_")
-    if problem.format and side in ("b", "up") and part in ("", "scales", "biases", "global"):
+    if problem.format and (part := _quantized_part(role)) is not None:
         return quantized_part(problem.format, part, shape, random)
     if role.startswith("mask_"):
         live = random.random(shape) < 0.6
@@ -29,20 +30,25 @@ def structure(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarr
     return None
 
 
+def _quantized_part(role: str) -> str | None:
+    side, _, part = role.partition("_")
+    return part if side in ("b", "up") and part in ("", "scales", "biases", "global") else None
+
+
 def random_operands(problem: Gemm) -> list[mx.array]:
-    """Every value is a bfloat16, so that TF32 products of them are exact."""
-    operands, random = problem.operands(), np.random.default_rng(0)
-    keys = mx.random.split(mx.random.key(0), len(operands))
-    arrays = []
-    for (role, (shape, dtype)), key in zip(operands.items(), keys, strict=True):
-        if (values := structure(problem, role, random)) is not None:
-            array = mx.array(values)
-        elif "float" in dtype:
-            array = mx.random.uniform(-1, 1, shape, mx.bfloat16, key=key)
-        else:
-            array = mx.ones(shape)
-        arrays.append(array.astype(dtype_named(dtype)))
-    return arrays
+    random = np.random.default_rng(0)
+
+    def operand(role: str, shape: Shape, dtype: str) -> mx.array:
+        if problem.format and (part := _quantized_part(role)) is not None:
+            values = functools.partial(quantized_part, problem.format, part, random=random)
+            return repeating(values, shape, dtype)
+        if (found := structure(problem, role, random)) is not None:
+            return mx.array(found).astype(dtype_named(dtype))
+        return repeating(
+            functools.partial(uniform, random, 1) if "float" in dtype else np.ones, shape, dtype
+        )
+
+    return [operand(role, *each) for role, each in problem.operands().items()]
 
 
 def deciding_operands(problem: Gemm) -> dict[str, mx.array]:

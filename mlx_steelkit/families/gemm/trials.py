@@ -1,49 +1,73 @@
 """Products at sizes that are safe to time, and operands for them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.families.gemm.compare import count_wrong
-from mlx_steelkit.families.gemm.problem import Gathering, Gemm
+from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Segmenting, resized_batch
 from mlx_steelkit.families.gemm.samples import random_operands
+from mlx_steelkit.runtime import budget
 from mlx_steelkit.runtime.family import Case, Trial
 from mlx_steelkit.runtime.plan import Plan, footprint
 from mlx_steelkit.runtime.samples import require_bytes
-from mlx_steelkit.runtime.timing import MEMORY_BUDGET, Arguments
+from mlx_steelkit.runtime.timing import Arguments
+
+_STEP = 512  # sizes keep their remainders modulo any tile
+_LEAST = 1024  # a shorter axis would change what limits the kernel
 
 
-def bounded(problem: Gemm) -> Gemm:
-    """The problem, shrunk until it fits the budget. Sizes keep their remainders modulo any tile."""
-    tables = tuple((spread, min(length, 2**16)) for spread, length in problem.inputs)
-    problem = replace(problem, inputs=tables)
-    while footprint(problem) > MEMORY_BUDGET:
-        wiring = problem.wiring
-        if isinstance(wiring, Gathering):
-            wiring = replace(
-                wiring, a_batch=_halved(wiring.a_batch), b_batch=_halved(wiring.b_batch)
-            )
-        smaller = replace(problem, batch=_halved(problem.batch), wiring=wiring)
-        if smaller == problem:
-            sizes = {"m": problem.m, "n": problem.n, "k": problem.k}
-            name = max(sizes, key=lambda name: sizes[name])
-            sizes[name] -= math.ceil(sizes[name] / 4096) * 1024
-            smaller = replace(problem, m=sizes["m"], n=sizes["n"], k=sizes["k"])
-        problem = smaller
-    return problem
+def bounded(plan: Plan[Gemm], limit: float = math.inf) -> Gemm:
+    tile = plan.tile
+    assert tile is not None
+    tables = tuple((spread, min(length, 2**16)) for spread, length in plan.problem.inputs)
+    plan = replace(plan, problem=replace(plan.problem.touched, inputs=tables))
+    return budget.shrunk(
+        plan, limit, _smaller, lambda x: x.tiles(tile), lambda x: scratch(x, plan.parts)
+    )
+
+
+def _smaller(problem: Gemm) -> Iterator[Gemm]:
+    """Fewer matrices of the same kind, and else the longest axis by a quarter."""
+    wiring = problem.wiring
+    if isinstance(wiring, Gathering):
+        wiring = replace(wiring, a_batch=_halved(wiring.a_batch), b_batch=_halved(wiring.b_batch))
+    if (fewer := replace(problem, batch=_halved(problem.batch), wiring=wiring)) != problem:
+        yield replace(fewer, k=_less(problem.k, 2)) if isinstance(wiring, Segmenting) else fewer
+    sizes = {"k": problem.k, "n": problem.n, "m": problem.m}
+    for axis, size in sorted(sizes.items(), key=lambda each: -each[1]):
+        if size >= _LEAST + _STEP:
+            shorter: dict[str, Any] = {axis: min(_less(size, 4), size - _STEP)}
+            yield replace(problem, **shorter)
+
+
+def _less(size: int, share: int) -> int:
+    return size - size // share // _STEP * _STEP
+
+
+def scratch(problem: Gemm, parts: int = 1) -> int:
+    """Float32 sums, any steps after them that do not fuse, and stock's copies of operands."""
+    steps = min(len(problem.program.nodes), 4) if problem.program else 0
+    sums = 4 * problem.outputs * (parts + 2 * len(problem.sides) + steps)
+    is_decoded = problem.format is not None and problem.format.bits == 1
+    copies = 8 if is_decoded else 3 if problem.out_dtype or problem.wiring else 0
+    return sums + copies * footprint(replace(problem, format=None) if is_decoded else problem)
 
 
 def _halved(batch: Shape) -> Shape:
     count = math.prod(batch)
-    return (max(2, count // 2), *(1,) * (len(batch) - 1)) if count > 2 else batch
+    return resized_batch(batch, max(2, count // 2)) if count > 2 else batch
 
 
-def trial(plan: Plan[Gemm]) -> Trial:
-    plan = replace(plan, problem=bounded(plan.problem))
-    return Trial([plan], _arguments(plan.problem))
+def trial(plan: Plan[Gemm], limit: float) -> Trial:
+    problem = bounded(plan, limit)
+    return Trial(
+        [replace(plan, problem=problem)], _arguments(problem), scratch(problem, plan.parts)
+    )
 
 
 def random_cases(plan: Plan[Gemm]) -> list[Case]:

@@ -9,11 +9,13 @@ import pytest
 
 import mlx_steelkit as sk
 from mlx_steelkit import sim
+from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.attention import planner, samples, stock
-from mlx_steelkit.runtime import routing, timing
+from mlx_steelkit.runtime import budget, routing, timing
 from mlx_steelkit.runtime.binder import executor
 from mlx_steelkit.runtime.check import Failure, check
+from mlx_steelkit.runtime.plan import footprint
 from tests.support.attention_cases import (
     BOOLEAN,
     CAPPED,
@@ -193,6 +195,10 @@ def test_the_first_use_check_passes_a_kernel_and_fails_a_wrong_one(target, probl
     assert check(plan, run).kind == "result"
 
 
+def first_plan(problem, chip="m3-max"):
+    return planner.plans(problem, parse_chip(chip))[0]
+
+
 def test_auto_steps_down_from_a_kernel_that_fails(monkeypatch):
     def fails_on_nax(plan, run):
         return Failure("result", "made up") if plan.layer == "nax" else None
@@ -208,10 +214,11 @@ def test_auto_steps_down_from_a_kernel_that_fails(monkeypatch):
 @pytest.mark.parametrize("problem", FORMS.values(), ids=FORMS)
 def test_a_timing_fits_its_budget_and_stock_takes_its_operands(problem):
     giant = sized(problem, 8, 32, 8, 2**17, 2**17)
-    assert samples.footprint(samples.bounded(giant)) <= timing.MEMORY_BUDGET
-    plan = sk.Plan(sized(problem, 1, 2, 1, 9, 20), None, None, "")
+    small = samples.bounded(first_plan(giant))
+    assert footprint(small) + samples.scratch(small) <= budget.MEMORY
+    plan = first_plan(sized(problem, 1, 2, 1, 9, 20))
     (plan,), (operands,), _ = samples.trial(plan)
-    assert np.isfinite(wide(executor(plan)(*operands)[0])).all()
+    assert np.isfinite(wide(executor(plan.as_stock(""))(*operands)[0])).all()
 
 
 @pytest.mark.parametrize(("dim", "is_fused"), [(128, True), (192, False), (256, False)])
@@ -225,9 +232,9 @@ def test_a_timing_counts_the_scores_where_mlx_fuses_only_if_forced(dim, is_fused
     monkeypatch.setattr(stock, "_is_fused", stock._is_fused.__wrapped__)
     problem = sized(form("bfloat16", dim), 1, 16, 8, 2048, 8192, causal=True)
     with a_mac():
-        small = samples.bounded(problem)
+        small = samples.bounded(first_plan(problem))
     scores = small.heads * small.queries * small.keys
-    assert small == problem if is_fused else 12 * scores <= timing.MEMORY_BUDGET
+    assert small == problem if is_fused else 12 * scores <= budget.MEMORY
 
 
 def test_a_timing_makes_no_more_calls_at_once_than_their_scores_have_room_for(monkeypatch):
@@ -238,11 +245,12 @@ def test_a_timing_makes_no_more_calls_at_once_than_their_scores_have_room_for(mo
         return q
 
     problem = sized(CAPPED, 1, 2, 1, 2048, 8192)
-    plan = sk.Plan(problem, None, None, "")
-    assert samples.scratch(problem) > timing.MEMORY_BUDGET / 2
+    plan = first_plan(problem, "h100")
+    assert samples.scratch(problem) > budget.MEMORY / 2
     monkeypatch.setattr(routing, "executor", lambda _: contestant)
+    monkeypatch.setattr(timing, "_FEWEST_ROUNDS", 99)
     routing._race(plan)
-    assert len(calls) == 1 + 2 * 8
+    assert len(calls) == 2 * 8
 
 
 @pytest.mark.gpu
@@ -275,7 +283,7 @@ def test_a_traced_call_goes_by_the_time_of_both_passes(stock_us, launches, monke
 
 def test_a_backward_timing_keeps_little_though_mlx_frees_nothing(monkeypatch):
     """It runs inside the gradient rule."""
-    monkeypatch.setattr(timing, "MEMORY_BUDGET", budget := 2**23)
+    monkeypatch.setattr(budget, "MEMORY", most := 2**23)
     monkeypatch.setattr(routing, "check", lambda *_: None)
     q, k = normal((1, 2, 512, 64), mx.bfloat16), normal((1, 1, 512, 64), mx.bfloat16, 1)
     in_turns, peaks = timing.in_turns, []
@@ -290,4 +298,4 @@ def test_a_backward_timing_keeps_little_though_mlx_frees_nothing(monkeypatch):
     monkeypatch.setattr(timing, "in_turns", measured)
     with a_mac(checked=False), sk.policy("auto"):
         mx.grad(lambda q: attend(q, k, k, scale=0.1, mask="causal", softcap=9.0).sum())(q)
-    assert len(peaks) == 2 and budget / 8 < peaks[1] <= 2 * budget
+    assert len(peaks) == 2 and most / 16 < peaks[1] <= most
