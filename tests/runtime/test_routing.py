@@ -20,6 +20,7 @@ from mlx_steelkit.families.gemm import planner, trials
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.runtime import budget, routing, verdicts
 from mlx_steelkit.runtime.check import check
+from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.runtime.plan import footprint
 from tests.support.harness import assert_product, needs_gpu, normal
 from tests.support.machines import (
@@ -171,10 +172,12 @@ def test_the_kit_must_win_in_both_of_bs_layouts(kit, layer):
         assert sk.explain(sk.matmul, X, W.T)[0].layer == layer
 
 
-def test_a_variant_is_checked_once_and_a_size_class_timed_once():
-    with a_mac(), kit_wins() as races, spy_on_checks() as checks:
-        for rows in (70, 71, 100, 300):
-            sk.linear(normal((rows, 40), mx.bfloat16), W)
+def test_a_variant_is_checked_once_and_a_class_timed_once():
+    race = mock.patch.object(routing, "_race", return_value={"kit_us": 1, "stock_us": 2})
+    with a_mac(), race as races, spy_on_checks() as checks:
+        for rows in (70, 71, 300, 50_001):
+            posed = Gemm("linear", rows, 90, 40, "bfloat16", weight=True)
+            assert routing.choose(posed, Route("auto")).layer == "steel"
     assert (checks.call_count, races.call_count) == (1, 2)
 
 

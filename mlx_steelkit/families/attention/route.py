@@ -60,7 +60,7 @@ def _trains_slower(plan: Plan[Attention]) -> bool:
     times = routing.timings(planner.plans(backward, plan.chip)[0])
     if not times or times["stock_us"] >= forward["kit_us"] + times["kit_us"] + _RULES_US:
         return False
-    return times["size"] == forward["size"]  # or else they would not add up
+    return times.get("size") == forward.get("size")  # or else they would not add up
 
 
 @functools.lru_cache(maxsize=256)
