@@ -8,11 +8,11 @@ import mlx.core as mx
 import pytest
 
 import mlx_steelkit as sk
-from mlx_steelkit.cli import main
+from mlx_steelkit.cli import doctor, main
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import FORMATS
 from mlx_steelkit.families import FAMILIES
-from mlx_steelkit.families.gemm import catalogue, examples, planner, schedules, tables
+from mlx_steelkit.families.gemm import examples, planner, schedules, tables
 from mlx_steelkit.families.gemm.tables import QUANTIZED_LOOPS
 from mlx_steelkit.runtime import tuning
 from mlx_steelkit.runtime.warm import forget_plans
@@ -201,7 +201,7 @@ def test_bench_verifies_and_times_attention(steelkit):
 def test_emit_writes_every_row(steelkit, tmp_path):
     chip = parse_chip("m5-max", "27")
     files = steelkit("emit --chip m5-max --macos 27 --json --all", tmp_path / "all")["files"]
-    assert len(set(files)) == len(catalogue.every_kernel(chip))
+    assert len(set(files)) == sum(len(family.catalogue(chip)) for family in FAMILIES)
     for format in FORMATS:
         assert any(file.endswith(f"-{format}.metal") for file in files)
     for layer in ("steel", "nax"):
@@ -211,7 +211,7 @@ def test_emit_writes_every_row(steelkit, tmp_path):
     assert sorted(files) == sorted(map(str, (tmp_path / "all").glob("*.metal")))
 
 
-def test_doctor_checks_every_family(steelkit):
+def test_doctor_checks_every_kind_of_kernel(steelkit):
     with a_mac("m3-max"):
         report = steelkit("doctor --json")
     assert not report["simulated"] and report["machine"]["chip"] == "m3-max"
@@ -245,7 +245,7 @@ def test_doctors_rows_are_distinct(steelkit, chip):
 def test_doctor_reports_a_broken_kernel(steelkit):
     plans = [plan for plan in checklist(parse_chip("m1")) if plan.parts == 1]
     staged = next(plan for plan in plans if plan.loop == "staged")
-    few = mock.patch.object(catalogue, "every_family", lambda _: [plans[0], staged])
+    few = mock.patch.object(doctor, "FAMILIES", [mock.Mock(checklist=lambda _: [plans[0], staged])])
     with no_gpu(), few, edited_header(*WRONG_SUMS):
         printed = steelkit("doctor --chip m1", status=1)
     assert "in the simulator" in printed.out and "1 of 2 checks passed" in printed.out
