@@ -1,5 +1,6 @@
 """MLX frees a compiled graph under a lock, so the graph must not own another compiled function."""
 
+import signal
 import subprocess
 import sys
 import weakref
@@ -21,6 +22,14 @@ def step(x):
 step = mx.compile(step)
 print(step(mx.array(2)).item())
 """
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it may hang instead")
+def test_mlx_aborts_when_a_compiled_graph_is_another_compiled_functions_last_owner(tmp_path):
+    script = OUTLIVING.replace("compiled(mx.negative)", "mx.compile(lambda x: -x)") + "del step"
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, capture_output=True, cwd=tmp_path, timeout=120)
+    assert done.returncode == -signal.SIGABRT and b"deadlock" in done.stderr
 
 
 @pytest.mark.parametrize("ending", ["del step", ""], ids=["freed", "at exit"])

@@ -5,7 +5,27 @@ from concurrent.futures import ThreadPoolExecutor
 import mlx.core as mx
 
 import mlx_steelkit as sk
+from mlx_steelkit.core.quirks.replay import compiled
 from mlx_steelkit.families.gemm import stock
+
+
+def wrong_results(compile):
+    """Of many functions, each freed before the next is made, and each called in another thread."""
+    wrong = 0
+    with ThreadPoolExecutor(1) as other:
+        for n in range(100):
+            function = compile(lambda x, n=n: x + n)
+            wrong += other.submit(lambda f=function: f(mx.array(0)).item()).result() != n
+            del function
+    return wrong
+
+
+def test_mlx_replays_a_freed_functions_graph_in_another_thread():
+    assert wrong_results(mx.compile) > 0
+
+
+def test_the_kits_compile_never_does():
+    assert wrong_results(compiled) == 0
 
 
 def test_a_freed_stock_epilogue_is_never_replayed_in_another_thread():
