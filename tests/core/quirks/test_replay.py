@@ -9,13 +9,18 @@ from mlx_steelkit.core.quirks.replay import compiled
 from mlx_steelkit.families.gemm import stock
 
 
+def of_zero(function):
+    return function(mx.array(0)).item()
+
+
 def wrong_results(compile):
-    """Of many functions, each freed before the next is made, and each called in another thread."""
+    """Of many functions, each freed before the next is made, and each called in two threads."""
     wrong = 0
     with ThreadPoolExecutor(1) as other:
         for n in range(100):
             function = compile(lambda x, n=n: x + n)
-            wrong += other.submit(lambda f=function: f(mx.array(0)).item()).result() != n
+            wrong += other.submit(of_zero, function).result() != n
+            wrong += of_zero(function) != n
             del function
     return wrong
 

@@ -1,4 +1,4 @@
-"""On CUDA, MLX keeps small arrays where the GPU reads them slowly. The CPU shows only the remedy."""
+"""On CUDA, MLX keeps small arrays where the GPU reads slowly. The CPU shows only the remedy."""
 
 from concurrent.futures import ThreadPoolExecutor
 
