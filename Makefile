@@ -7,7 +7,7 @@ BACKEND ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/d
 	| grep -qx '9\.0' && echo cuda,sim || echo cpu)
 BIN := .venv/bin
 
-.PHONY: demo test lint check-mac check-mutants check-hopper check-registers check-install
+.PHONY: demo test test-sweeps lint check-mac check-mutants check-hopper check-registers check-install
 
 demo: .venv/with-lm
 	$(BIN)/steelkit demo $(ARGS)
@@ -15,12 +15,16 @@ demo: .venv/with-lm
 test: .venv/with-dev
 	$(BIN)/python -m pytest -n auto $(ARGS)
 
+# What `make test` only samples: every tile, format, chip and model.
+test-sweeps: .venv/with-dev
+	$(BIN)/python -m pytest -n auto -m sweep $(ARGS)
+
 lint: .venv/with-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-# After `make test`, most of its kernels are compiled already. The stock route needs a real GPU.
+# After those two test targets, most of its kernels are compiled already. The stock route needs a real GPU.
 check-mac: .venv/with-dev
 	$(BIN)/python -m pytest -n auto -m gpu --pretend-mac m3-max \
 		--ignore tests/families/test_stock_layouts.py $(ARGS)

@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import re
 
 import mlx.core as mx
 import pytest
@@ -28,6 +29,29 @@ def pytest_configure(config):
         patch = pytest.MonkeyPatch()
         config.add_cleanup(patch.undo)
         pretended_mac.install(patch, chip)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """`sweep(keep=patterns)` spares the first case whose id matches each pattern.
+
+    It spares the GPU's cases too, since the time goes to compiling for the simulator.
+    """
+    items = yield
+    if isinstance(items, list) and items and (mark := items[0].get_closest_marker("sweep")):
+        simulated = [item for item in items if not item.get_closest_marker("gpu")]
+        kept = {_first_match(each, simulated) for each in mark.kwargs.get("keep", ())}
+        for item in items:
+            if item in kept or item not in simulated:
+                item.own_markers.remove(mark)
+    return items
+
+
+def _first_match(pattern, items):
+    for item in items:
+        if re.search(pattern, item.callspec.id):
+            return item
+    pytest.fail(f"no case of {items[0].originalname} matches {pattern!r}", pytrace=False)
 
 
 def pytest_collection_finish():

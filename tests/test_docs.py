@@ -35,6 +35,7 @@ def anchors(page):
 
 
 # tests/sim/test_docs.py runs the simulator's pages.
+@pytest.mark.sweep(keep=["README"])
 @pytest.mark.parametrize(
     "page",
     [

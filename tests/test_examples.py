@@ -28,6 +28,7 @@ def load(script, name=None):
     return runpy.run_path(str(EXAMPLES / f"{script}.py"), run_name=name)
 
 
+@pytest.mark.sweep(keep=["gemm-m5", "convolution-m5"])
 @pytest.mark.parametrize("layout", ["m5", "m1-m4"])
 @pytest.mark.parametrize("script", STEPS)
 def test_each_step_matches_mlx(script, layout, monkeypatch, capsys):

@@ -34,3 +34,5 @@ jobs:
         if: ${{ !cancelled() }}
       - run: make test
         if: ${{ !cancelled() }}
+      - run: make test-sweeps
+        if: ${{ !cancelled() }}

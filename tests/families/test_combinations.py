@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -60,6 +61,7 @@ def side(data, x, n, format, dtype, indices, seed):
     return w, bias if bias is None else anyhow(data, bias, dtype), lora, sums
 
 
+@pytest.mark.sweep
 @seeded("layers")
 @settings(max_examples=settings.default.max_examples // 2)
 @given(st.data(), targets, formats, st.sampled_from(FLOATS), st.sampled_from(["26.2", "27.0"]))
@@ -124,6 +126,7 @@ def attentions(draw, formats):
     return {role: laid_out(x, draw(layouts)) for role, x in found.items()}, problem.statistics
 
 
+@pytest.mark.sweep
 @seeded("attention")
 @few
 @given(targets, attentions(formats))
@@ -135,6 +138,7 @@ def test_attention(target, case):
     Reference(**found, plans=plans).check(result)
 
 
+@pytest.mark.sweep
 @seeded("gradients")
 @few
 @given(targets, attentions(st.none()))

@@ -66,6 +66,18 @@ def assert_attention(given, cotangent, is_refused_alone):
         assert np.linalg.norm(f64(gradient) - exact) <= 0.1 * max(np.linalg.norm(exact), 30), role
 
 
+@pytest.mark.sweep(
+    keep=[
+        "causal-transposed-q",
+        "ragged-stepped",
+        "window-cache slice-k",
+        "boolean mask-reversed-k",
+        "added mask-one value",
+        "sinks-odd offset",
+        "decoding-shared by heads-k",
+        "unfused-batch inside",
+    ]
+)
 @pytest.mark.parametrize("roles", ["cotangent", "q", "k v mask"])
 @pytest.mark.parametrize("layout", ATTENTION_LAYOUTS)
 @pytest.mark.parametrize("name", PROBLEMS)
@@ -86,6 +98,7 @@ def test_attention(device, name, layout, roles):
         assert_attention(given, cotangent, takes_cudnn and (layout, roles[0]) == ("reversed", "k"))
 
 
+@pytest.mark.sweep(keep=["cpu-linear", "gather both", "segmented", "affine", "gated"])
 @pytest.mark.parametrize("case", EVERY)
 @everywhere
 def test_products(device, case):

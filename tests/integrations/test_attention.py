@@ -80,6 +80,7 @@ class Negated(caches.KVCache):
         return super().update_and_fetch(-k, v)
 
 
+@pytest.mark.sweep(keep=["llama-False"])
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
 def test_a_servers_helper_is_honoured(name, is_first, monkeypatch):
@@ -136,6 +137,7 @@ def test_the_quantized_helper_still_scales_its_callers_queries():
     assert attended(simulation) and mx.array_equal(kept[0][0], kept[0][1] * layer.scale)
 
 
+@pytest.mark.sweep(keep=["gemma2-True", "deepseek_v3-False"])
 @needs_known_release
 @pytest.mark.parametrize("has_cache", [True, False])
 @pytest.mark.parametrize("name", ["gemma2", "deepseek_v3", "glm4_moe_lite", "kimi_linear"])
@@ -161,6 +163,7 @@ def test_in_another_release_latent_attention_keeps_its_own_code(monkeypatch):
     assert ATTENTION in [plan.op for plan in sk.explain(layer, normal((1, 35, 64), mx.float32))]
 
 
+@pytest.mark.sweep(keep=["gemma2"])
 @pytest.mark.parametrize("name", ["gemma2", "deepseek_v3"])
 def test_an_additive_mask_means_what_it_does_to_the_original(name):
     stock, layer = (build(name).layers[1].self_attn for _ in range(2))
@@ -189,6 +192,7 @@ class Rounded(caches.KVCache):
         return super().update_and_fetch(*arrays)
 
 
+@pytest.mark.sweep
 @needs_known_release
 @pytest.mark.parametrize("name", ["gpt_oss", "glm4_moe_lite", "kimi_linear"])
 def test_generating_with_a_4_bit_cache(name):

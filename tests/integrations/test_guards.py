@@ -127,6 +127,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.sweep(keep=["a global", "a closure", "the class"])
 @pytest.mark.parametrize("where", SETTINGS)
 def test_an_mlp_stays_fused_and_right_when_what_it_reads_changes(where, monkeypatch):
     between, change = SETTINGS[where]
@@ -286,6 +287,7 @@ def test_no_model_gets_anothers_activation():
         assert not mx.grad(lambda x: one(x).sum())(X).any()
 
 
+@pytest.mark.sweep
 @needs_known_release
 def test_all_values_of_a_float_attribute_share_a_kernel():
     model, experts = (

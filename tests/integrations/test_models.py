@@ -49,6 +49,7 @@ def pair(target, name):
     return stock, model, 0.05
 
 
+@pytest.mark.sweep(keep=["llama", "qwen3_moe"])
 @on("m3-max")
 @every_model
 @needs_known_release
@@ -70,6 +71,7 @@ def test_logits_through_prefill_and_decoding(target, name):
     assert len(fused) == (2 + (name == "deepseek_v3")) * len(STEPS)
 
 
+@pytest.mark.sweep(keep=["llama", "gpt_oss"])
 @every_model
 def test_with_no_gpu_or_under_stock_nothing_changes(name):
     model, text = build(name), tokens(1, sum(STEPS))
@@ -105,6 +107,7 @@ def lora_gradients(model, text):
     return mx.concatenate([found[path].reshape(-1) for path in sorted(found)])
 
 
+@pytest.mark.sweep(keep=["llama"])
 @on("m3-max")
 @every_model
 @needs_known_release
@@ -124,6 +127,7 @@ def test_lora_gradients(target, name):
     assert any(plan.op != ATTENTION and any(plan.problem.low_ranks) for plan in plans)
 
 
+@pytest.mark.sweep(keep=["llama"])
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
 @needs_known_release
 def test_a_padded_batch_agrees_with_each_sequence_alone(name):
@@ -150,6 +154,7 @@ class Rounded(caches.KVCache):
         return super().update_and_fetch(*rounded)
 
 
+@pytest.mark.sweep(keep=["llama"])
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
 @needs_known_release
 def test_a_quantized_cache(name):
@@ -182,6 +187,7 @@ def test_a_mask_is_called_a_window_only_if_it_is_one(size, window):
             assert masks.keywords(mask, length, keys) == {"mask": mask}
 
 
+@pytest.mark.sweep(keep=["phi3"])
 @pytest.mark.parametrize("name", ["qwen3_moe", "phi3"])
 def test_quantizing_saving_and_loading_after_patching(name, tmp_path):
     stock, model, text = build(name), build(name), tokens(1, 35)
@@ -223,6 +229,7 @@ def test_prompt_caches_and_batched_generation(tmp_path):
     assert list(found.values()) == expected and run.launches
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bits", [None, 4])
 def test_the_real_smollm2(bits):
     try:
@@ -242,6 +249,7 @@ def test_the_real_smollm2(bits):
     assert mx.array_equal(found.argmax(-1)[:, -1], expected.argmax(-1)[:, -1])
 
 
+@pytest.mark.sweep
 @needs_known_release
 def test_two_ranks():
     launch = [Path(sys.executable).with_name("mlx.launch"), "-n", "2", "--backend", "ring"]

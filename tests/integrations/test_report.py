@@ -24,6 +24,7 @@ def assert_all_listed_take_part(model, report):
     assert total
 
 
+@pytest.mark.sweep(keep=["qwen3"])
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "gpt2"])
 def test_what_is_listed_reaches_the_kit(name):
     model = build(name)

@@ -57,6 +57,7 @@ def kit_pays(monkeypatch):
         yield run
 
 
+@pytest.mark.sweep(keep=["llama"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe"])
 def test_a_repeated_call_follows_every_change(name, kit_pays):
     stock = block(name)

@@ -236,6 +236,7 @@ def on_the_cpu():
         yield
 
 
+@pytest.mark.sweep(keep=["0"])
 @pytest.mark.parametrize("seed", range(14))
 @needs_known_release
 def test_a_history_of_changes(seed, monkeypatch):
@@ -246,6 +247,7 @@ def test_a_history_of_changes(seed, monkeypatch):
     assert {"linear", ATTENTION} <= {plan.op for plan in plans}
 
 
+@pytest.mark.sweep
 def test_a_history_of_changes_on_the_kits_kernels(monkeypatch):
     plans = follow(0, 5, [simulated], monkeypatch)
     assert {"gated_linear", "linear", ATTENTION} <= {plan.op for plan in plans}

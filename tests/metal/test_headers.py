@@ -18,6 +18,7 @@ def build(header, source="", **simulation):
         return kernel(inputs=[mx.ones(8)], output_shapes=[(1,)], **launch)[0]
 
 
+@pytest.mark.sweep(keep=["^gemm/mainloop", "^nax/"])
 @pytest.mark.parametrize("name", metal_headers())
 def test_a_header_compiles_alone(name):
     """Only the nax layer may need Metal 4."""
@@ -31,6 +32,7 @@ def test_a_header_states_its_contract(name):
     assert set(re.findall(r"^// (Layout|Bounds): \S", opening, re.M)) == {"Layout", "Bounds"}
 
 
+@pytest.mark.sweep(keep=["24, 32", "nax"])
 @pytest.mark.parametrize(
     ("loop", "tile", "message"),
     [

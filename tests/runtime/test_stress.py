@@ -35,6 +35,7 @@ def test_each_thread_keeps_its_own_policy_chip_and_stream():
     assert layers == [["steel"] * 16, [], ["nax"] * 16, []]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("chip", ["m5-max", "h100"])
 def test_ten_thousand_lengths_share_a_few_kernels_and_leave_nothing_behind(chip):
     w = mx.zeros((1024, 1024), mx.bfloat16)

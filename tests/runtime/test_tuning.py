@@ -68,6 +68,7 @@ RELEASED = [
 ]
 
 
+@pytest.mark.sweep(keep=["None-steel-staged", "affine4g64-steel-gemv"])
 @pytest.mark.parametrize(("format", "layer", "loop", "tile", "parts"), RELEASED, ids=str)
 def test_a_released_tile_is_still_taken_and_exact(format, layer, loop, tile, parts):
     chip, tile = parse_chip("m5-max"), Tile(*tile)
@@ -127,6 +128,7 @@ def test_an_unusable_schedule_is_named_and_gives_way_to_the_tables(change, polic
     assert len(caught) == 1 and [launch.plan for launch in run.launches] == [usual]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("chip", ["m3-max", "m5-max", "h100"])
 def test_any_tile_that_a_file_can_hold_can_be_checked(chip):
     """A failed check is handled, so nothing on the way to the compiler may raise."""

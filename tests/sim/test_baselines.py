@@ -92,6 +92,7 @@ def kinds(ways):
     return " ".join(dict.fromkeys(way.name.split()[0] for way in ways))
 
 
+@pytest.mark.sweep(keep=["-gemv$", "qmv_fast", "gather_mm$"])
 @pytest.mark.parametrize(("chip", "p", "kernels"), PRODUCTS, ids=str)
 def test_products(chip, p, kernels):
     ways, arrays = baselines(p, parse_chip(chip)), operands(p)
@@ -105,6 +106,7 @@ def test_products(chip, p, kernels):
             assert_within(result, exact, UNIT_ROUNDOFF[mx.bfloat16] * abs(exact))
 
 
+@pytest.mark.sweep(keep=["steel"])
 @pytest.mark.parametrize(
     ("chip", "p", "kernels"),
     [

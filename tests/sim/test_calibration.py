@@ -18,6 +18,7 @@ def operands(m, n, k, dtype):
     return normal((m, k), dtype), normal((k, n), dtype, 1)
 
 
+@pytest.mark.sweep(keep=["bfloat16-nt-True", "bfloat16-nt-False"])
 @pytest.mark.parametrize(
     ("dtype", "layout", "checked"),
     [
@@ -49,6 +50,7 @@ def test_split_k():
     assert_product(dense.split_k(sim.Run(), a, b, (16, 16, 16, 2, 2), 4, "nt"), a, b)
 
 
+@pytest.mark.sweep(keep=["bfloat16"])
 @pytest.mark.parametrize(
     ("dtype", "layout", "macos"),
     [(mx.bfloat16, "nt", "26.2"), (mx.float16, "tn", "27")],
@@ -102,6 +104,7 @@ def test_wide_matrix_vector():
     assert_product(dense.gemv_wide(sim.Run(), a, b), a, b)
 
 
+@pytest.mark.sweep(keep=["3-70-300"])
 @pytest.mark.parametrize(("m", "n", "k"), [(67, 131, 45), (20, 35, 600), (3, 70, 300)])
 def test_unchecked_kit_kernels_give_the_checked_bits(m, n, k):
     """Unchecked kernels are optimised, batched and scheduled differently."""
@@ -158,6 +161,7 @@ def test_signature_is_mlxs(inputs, outputs, values, extras, attributes, header, 
     assert [ours.name, ours.text] == exported[:2]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("checked", [True, False], ids=["checked", "unchecked"])
 def test_arm64_computes(on_arm64, checked):
     test_steel_gemm(mx.bfloat16, "nt", checked)

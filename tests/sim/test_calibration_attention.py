@@ -34,6 +34,7 @@ def assert_right(run, chip, problem):
     return choice.algorithm
 
 
+@pytest.mark.sweep(keep=["^steel", "^vector"])
 @pytest.mark.parametrize(("algorithm", "chip", "problem"), CASES, ids=str)
 def test_stock_attention(algorithm, chip, problem):
     assert assert_right(sim.Run(), chip, problem) == algorithm

@@ -63,6 +63,7 @@ def assert_within_limit(plan, theirs):
         assert 0 < kit.mma_flops <= LIMIT * mlx.mma_flops, "MMA work"
 
 
+@pytest.mark.sweep(keep=["^gemm", "^qmv_fast"])
 @pytest.mark.parametrize(("kernel", "chip", "posed"), CASES, ids=str)
 def test_default_plan(kernel, chip, posed):
     chip = parse_chip(chip)
@@ -71,6 +72,7 @@ def test_default_plan(kernel, chip, posed):
     assert_within_limit(plan_for(posed, chip), theirs)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @pytest.mark.parametrize(("chip", "posed", "tile"), UNEVEN, ids=str)
 def test_uneven_work(chip, posed, tile):
     loop = ("nax", "fragments") if chip == "m5-max" else ("steel", "staged")
@@ -98,6 +100,7 @@ def weight(n, k, format):
     return exact_weight(format, (n, k)).quantized(mx.bfloat16) if format else zeros(n, k)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @pytest.mark.parametrize(
     ("chip", "gated", "format"),
     [("m3-max", False, None), ("m5-max", False, Q4), ("m5-max", True, None), ("m3-max", True, Q4)],
@@ -128,6 +131,7 @@ def share_of_dense_work(chip, block):
     return launch.counters.mma_flops / (2 * m * n * k)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @pytest.mark.parametrize(("chip", "block"), [("m3-max", 64), ("m5-max", 32)])
 def test_masked_blocks_are_not_multiplied(chip, block):
     assert 0 < share_of_dense_work(chip, block) <= 0.3
@@ -138,6 +142,7 @@ def test_a_kernel_that_skips_no_block_shows():
         assert share_of_dense_work("m3-max", 64) == 1
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @pytest.mark.parametrize(
     ("chip", "rows", "format"),
     [*(("m3-max", rows, Q4) for rows in (1, 4, 32)), ("m5-max", 17, MXFP4), ("m5-max", 32, MXFP4)],

@@ -200,6 +200,7 @@ def test_uninitialised_local_is_nan():
     assert mx.isnan(launch("float forgotten; out[0] = forgotten;")).item()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name",
     ["read past the end", "local index", "local pointer", "misaligned vector", "write after read",

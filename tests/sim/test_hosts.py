@@ -32,6 +32,7 @@ def mach_o_symbols(library, cpu):
     return defined, needed
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("cpu", ["aarch64", "x86_64"])
 def test_macos_libraries_build_and_lack_no_symbol(cpu):
     target = toolchain.Target(cpu, "macos")

@@ -27,6 +27,7 @@ def elementwise(source, x, *, ensure_row_contiguous=True, **arguments):
     return out
 
 
+@pytest.mark.sweep(keep=["bool", "bfloat16", "complex64"])
 @pytest.mark.parametrize(
     "dtype",
     [mx.bool_, mx.uint8, mx.int8, mx.uint16, mx.int16, mx.uint32, mx.int32, mx.uint64, mx.int64,

@@ -74,6 +74,7 @@ def rms(x):
     return x * mx.rsqrt((x * x).mean(-1, keepdims=True) + EPS)
 
 
+@pytest.mark.sweep(keep=["step-bf16"])
 @each_dtype
 @pytest.mark.parametrize(
     "kernel", ["step", "step_mask", "step_vec", "step_vec_mask", "step_xtree", "step_packed"]
@@ -155,6 +156,7 @@ def test_sinkhorn():
     assert_close(result, wanted)
 
 
+@pytest.mark.sweep(keep=["rope-bf16"])
 @each_dtype
 @pytest.mark.parametrize("kernel", ["qk_norm", "qk_norm_rope"])
 def test_head_norms(kernel, dtype):

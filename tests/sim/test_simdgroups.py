@@ -202,6 +202,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.sweep(keep=["plain", "nested", "left early"])
 @pytest.mark.parametrize("name", LOOPS)
 def test_sums_carried_by_unchecked_loops(name):
     loop, s, t = LOOPS[name]
@@ -259,6 +260,7 @@ def test_loop_with_more_sums_than_slots():
     assert mx.array_equal(out.reshape(140, 8, 8), 3 * x @ x + mx.arange(140).reshape(-1, 1, 1))
 
 
+@pytest.mark.sweep(keep=["kit-x86_64"])
 @pytest.mark.parametrize("cpu", ["x86_64", "aarch64"])
 @pytest.mark.parametrize(
     "product",
@@ -320,6 +322,7 @@ def test_gather_hook_runs_a_collective_once(run, scope, width):
     assert not run.checked or run.launches[0].counters.mma_flops == 64
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("checked", [True, False], ids=["checked", "unchecked"])
 def test_arm64_computes(on_arm64, checked):
     test_all_lanes(sim.Run(checked=checked))

@@ -107,6 +107,7 @@ def test_any_legal_path_can_hold_the_cache(name, tmp_path, monkeypatch):
     assert len(list((tmp_path / name / "simulator").glob("*.so"))) == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["endless loop", "recursion", "huge local", "trap"])
 def test_arm64_turns_signals_into_faults(on_arm64, name):
     test_disaster_is_an_exception(*DISASTERS[name], checked=True)

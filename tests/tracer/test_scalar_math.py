@@ -204,6 +204,7 @@ def as_dtype(function, dtype):
     return piece
 
 
+@pytest.mark.sweep(keep=["int32"])
 @on("m3-max")
 @pytest.mark.parametrize("dtypes", ["int8 uint16", "int32 uint32", "int64 uint64"])
 def test_integers_give_mlxs_bits(target, dtypes):
@@ -334,6 +335,7 @@ def evaluated(expression, leaves):
     return mx.clip((UNARY | BINARY | {"where": mx.where})[name](*args), -11, 11)
 
 
+@pytest.mark.sweep
 @on("m3-max", gpu=False)
 def test_random_expressions(target):
     random, count = np.random.default_rng(0), 8

@@ -75,6 +75,9 @@ DECODING = {
 }
 
 
+@pytest.mark.sweep(
+    keep=["plain-m3-max", "plain-m5-max", "plain.*m1-m4", "every option-m3-max", "^4 bits-m5-max"]
+)
 @every_layer
 @pytest.mark.parametrize("problem", PREFILL.values(), ids=PREFILL)
 def test_prefill(target, problem):
@@ -83,6 +86,7 @@ def test_prefill(target, problem):
     assert_right(target, sized(problem, 1, 1, 1, 133, 66, causal=True), seed=2)
 
 
+@pytest.mark.sweep(keep=["one row", "two queries, 4 bits", "two tiles"])
 @decoding_layers
 @pytest.mark.parametrize("case", DECODING.values(), ids=DECODING)
 def test_decoding(target, case):
@@ -93,6 +97,7 @@ def test_decoding(target, case):
     assert_right(target, replace(problem, batch=1, causal=True, window=window), seed=1)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @every_layer
 def test_few_tiles_of_queries_over_many_keys(target):
     """Under causality the parts differ in length. Masks and sinks count once across them."""
@@ -101,6 +106,7 @@ def test_few_tiles_of_queries_over_many_keys(target):
     assert assert_right(target, sized(EVERYTHING, 1, 2, 1, 11, 1100)).parts > 1
 
 
+@pytest.mark.sweep
 @decoding_layers
 def test_more_parts_than_one_burst(target):
     plan = assert_right(target, sized(WITH_LSE, 1, 1, 1, 1, 18001))
@@ -115,12 +121,14 @@ def test_parts_with_no_visible_key(target):
     assert assert_right(target, problem, mask=mask).parts > 1
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max", "m5-max:m1-m4", gpu=False)
 def test_float32(target):
     plan = assert_right(target, sized(form("float32", 64), 2, 2, 1, 70, 99, causal=True))
     assert ("TF32" in plan.reason) == (plan.layer == "nax")
 
 
+@pytest.mark.sweep(keep=["20"])
 @on("m5-max", gpu=False)
 @pytest.mark.parametrize("queries", [1, 20])
 def test_strict_float32_on_an_m5(target, queries):
@@ -140,6 +148,7 @@ def tallies(seen, dim, dtype):
     return given | {"v": mx.array(marks).astype(dtype)[None, None], "scale": 1.0}, counts
 
 
+@pytest.mark.sweep(keep=["7-129-True-m3-max", "33-33-True-m3-max", "130-63-True-m5-max"])
 @every_layer
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
@@ -165,6 +174,7 @@ STRIDED = {
 }
 
 
+@pytest.mark.sweep(keep=["^prefill-m3-max", "two quantized rows-m3-max"])
 @each_layer
 @pytest.mark.parametrize("problem", STRIDED.values(), ids=STRIDED)
 def test_strides_change_no_bit(target, problem):
@@ -206,6 +216,7 @@ def test_joining_the_heads_afterwards_is_free(target, queries):
     assert np.array(by_token, copy=False).flags.c_contiguous
 
 
+@pytest.mark.sweep(keep=["added-m3-max"])
 @each_layer
 @pytest.mark.parametrize("problem", [BOOLEAN, EVERYTHING], ids=["boolean", "added"])
 def test_masks_broadcast(target, problem):
@@ -216,6 +227,7 @@ def test_masks_broadcast(target, problem):
     assert_right(target, sized(problem, 1, 1, 1, 65, 5), mask=random_mask((5,), problem.mask))
 
 
+@pytest.mark.sweep
 @each_layer
 def test_added_masks_of_integers_and_of_the_lowest_float(target):
     problem = sized(EVERYTHING, 1, 2, 1, 66, 35)
@@ -232,6 +244,7 @@ def test_sinks_far_from_the_logits(target, sink):
     assert_right(target, problem, sinks=mx.array([sink, 1.0], mx.float16))
 
 
+@pytest.mark.sweep(keep=["falling-1-1-.*m3-max", "rising-1-70-.*m3-max", "rising-1-70-.*m5-max"])
 @each_layer
 @pytest.mark.parametrize(("heads", "queries", "keys"), [(1, 1, 203), (11, 8, 70), (1, 70, 141)])
 @pytest.mark.parametrize("trend", [-1, 1], ids=["falling", "rising"])
@@ -252,6 +265,7 @@ def test_a_softcap_saturates(target):
         assert_right(target, sized(EVERYTHING, 1, 1, 1, 65, 40, scale=scale, softcap=cap))
 
 
+@pytest.mark.sweep(keep=["^0.0-m3-max"])
 @each_layer
 @pytest.mark.parametrize("scale", [0.0, 1e-38, -1e-38])
 def test_a_vanishing_scale_still_hides_keys(target, scale):
@@ -286,6 +300,7 @@ def test_one_head_of_extra_keys_serves_all(target):
     Reference(**given | {"qk_extra": (q_extra, mx.repeat(k_extra[:, :1], 2, 1))}).check(result)
 
 
+@pytest.mark.sweep(keep=["2-m3-max", "70-m5-max"])
 @each_layer
 @pytest.mark.parametrize("queries", [2, 70])
 def test_a_cache_that_mlx_quantized(target, queries):
@@ -316,6 +331,7 @@ def problems(draw):
     )
 
 
+@pytest.mark.sweep
 @every_layer
 @pytest.mark.parametrize("stream", range(2))
 def test_random_problems_agree_with_float64_and_mlx(target, stream):

@@ -98,6 +98,7 @@ def assert_flex(target, given, options, written, **simulation):
     Reference(**given, **known | written, plans=plans).check(result)
 
 
+@pytest.mark.sweep(keep=["relative bias-m3-max"])
 @every_layer
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 def test_examples_forward_and_backward(target, variant):
@@ -114,6 +115,7 @@ def test_examples_on_stock(variant):
     assert_gradients(None, given, True, sk.flex_attention, **written)
 
 
+@pytest.mark.sweep(keep=["dense"])
 @on("m3-max")
 @pytest.mark.parametrize("problem", [WITH_LSE, QUANTIZED], ids=["dense", "4 bits"])
 @pytest.mark.parametrize(("heads", "queries"), [(2, 1), (6, 5)])
@@ -130,12 +132,14 @@ def test_decoding_with_each_batch_at_its_own_place(target, problem, heads, queri
     assert_flex(target, given, options | {"score_mod": leaning}, written)
 
 
+@pytest.mark.sweep(keep=["m5-max"])
 @each_layer
 def test_a_mask_function_alone_with_sinks_and_a_quantized_cache(target):
     given = factors(QUANTIZED, 1, 2, 1, 70, 50) | {"sinks": normal((2,), mx.bfloat16)}
     assert_flex(target, given, {"mask_mod": causal, "q_offset": -7}, {})
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @each_layer
 @pytest.mark.parametrize("size", [8, 64, 4096])
 def test_block_sizes(target, size):
@@ -144,6 +148,7 @@ def test_block_sizes(target, size):
     assert_flex(target, factors(WITH_LSE, 2, 2, 1, 131, 150), options, written)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("chip", ["m3-max", "m5-max"])
 def test_empty_blocks_are_skipped_in_both_passes_and_full_ones_read_no_mask(chip):
     given = factors(WITH_LSE, 1, 1, 1, 512, 512)
@@ -171,6 +176,7 @@ def test_empty_blocks_are_skipped_in_both_passes_and_full_ones_read_no_mask(chip
     Reference(**given).check(result)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max")
 def test_an_index_outside_an_operand_is_clamped(target):
     def far(s, b, h, i, j, t):
@@ -185,6 +191,7 @@ def test_an_index_outside_an_operand_is_clamped(target):
         assert_flex(where, factors(WITH_LSE, 1, 2, 1, 66, 70), options, {"score_mod": written})
 
 
+@pytest.mark.sweep
 @each_layer
 def test_a_logit_of_minus_infinity_hides_its_key_and_a_nan_slope_there_is_harmless(target):
     def hiding(xp):
@@ -218,6 +225,7 @@ NOT_FINITE_WHERE_HIDDEN = {
 }
 
 
+@pytest.mark.sweep(keep=["traced-None", "hides.*None", "stops.*None"])
 @pytest.mark.parametrize(
     "target", [None, Target("m3-max"), pytest.param(GPU, marks=needs_gpu)], ids=str
 )
@@ -270,6 +278,7 @@ def test_scores_are_float32_on_stock_too(options):
         assert mx.array_equal(sk.flex_attention(q * 200, q * 200, q, **options), q)
 
 
+@pytest.mark.sweep
 @each_layer
 def test_captured_arrays_have_gradients_over_several_chunks(target, monkeypatch):
     monkeypatch.setattr(gradients, "_CHUNK_SCORES", 1)
@@ -285,6 +294,7 @@ def test_captured_arrays_have_gradients_over_several_chunks(target, monkeypatch)
     np.testing.assert_allclose(wide(found), wide(expected), rtol=1e-5)
 
 
+@pytest.mark.sweep
 @each_layer
 def test_stop_gradient_is_honoured(target):
     given = factors(WITH_LSE, 1, 2, 1, 66, 40)
@@ -298,6 +308,7 @@ def test_stop_gradient_is_honoured(target):
     assert_backward_ran(target, plans)
 
 
+@pytest.mark.sweep(keep=["checkpoint"])
 @lazily
 @pytest.mark.parametrize(
     "transform",
@@ -356,6 +367,7 @@ def test_a_function_that_cannot_be_fused_is_stocks_or_is_refused():
     Reference(**given).check(result)
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("error::mlx_steelkit.FallbackWarning")
 @pytest.mark.parametrize("name", ["ALiBi", "relative bias", "packed documents"])
 def test_the_first_use_check_passes(name):

@@ -40,6 +40,7 @@ FORMS = {
 }
 
 
+@pytest.mark.sweep(keep=["lse-m3-max", "lse-m5-max"])
 @every_layer
 @pytest.mark.parametrize("problem", FORMS.values(), ids=FORMS)
 def test_gradients(target, problem):
@@ -48,18 +49,21 @@ def test_gradients(target, problem):
     assert_gradients(target, arguments(banded, 1), problem.statistics)
 
 
+@pytest.mark.sweep(keep=["133-66-m3-max", "133-66-m5-max"])
 @each_layer
 @pytest.mark.parametrize(("queries", "keys"), [(133, 66), (129, 1), (1, 129), (3, 1030)])
 def test_rows_with_no_key_and_mostly_padded_tiles(target, queries, keys):
     assert_gradients(target, arguments(sized(WITH_LSE, 1, 2, 1, queries, keys, causal=True)), True)
 
 
+@pytest.mark.sweep
 @each_layer
 def test_no_row_has_a_key(target):
     given = arguments(sized(BOOLEAN, 1, 2, 1, 70, 40)) | {"mask": mx.array(False)}
     assert not any(wide(x).any() for x in assert_gradients(target, given, True).values())
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @each_layer
 def test_padded_dims_and_strides(target):
     given = arguments(sized(replace(WITH_LSE, dim=57, value_dim=63), 1, 2, 2, 66, 40))
@@ -69,6 +73,7 @@ def test_padded_dims_and_strides(target):
         assert_gradients(target, {role: laid_out(x, layout) for role, x in given.items()}, True)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @each_layer
 @pytest.mark.parametrize("shape", [(35,), (150, 1), (2, 1, 150, 35)])
 def test_a_broadcast_masks_gradient_over_several_chunks(target, shape, monkeypatch):
@@ -77,11 +82,13 @@ def test_a_broadcast_masks_gradient_over_several_chunks(target, shape, monkeypat
     assert_gradients(target, given | {"mask": random_mask(shape, "float16")}, True)
 
 
+@pytest.mark.sweep
 @on("m3-max", "m5-max", gpu=False)
 def test_float32(target):
     assert_gradients(target, arguments(sized(form("float32", 32), 1, 2, 1, 40, 70, causal=True)))
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @each_layer
 def test_the_queries_gradient_through_a_quantized_cache(target):
     assert_gradients(target, arguments(sized(QUANTIZED, 1, 2, 1, 65, 70, causal=True)))
@@ -168,6 +175,7 @@ def curvature(q, k, v):
     return mx.grad(lambda q: mx.grad(loss, 1)(q, k, v).astype(mx.float32).square().sum())(q)
 
 
+@pytest.mark.sweep(keep=["tangent"])
 @pytest.mark.parametrize("derivative", [tangent, curvature])
 def test_other_derivatives_are_stocks_or_are_refused(derivative):
     with sk.simulate() as run:
@@ -198,6 +206,7 @@ def test_packed_codes_have_no_derivative():
         mx.vjp(of_codes, [given["k"].packed], [normal(given["q"].shape, mx.bfloat16)])
 
 
+@pytest.mark.sweep(keep=["plain-kit"])
 @pytest.mark.parametrize("policy", ["kit", "auto"])
 @pytest.mark.parametrize("op", ["plain", "flex"])
 def test_explain_lists_the_plans_of_both_passes(op, policy):

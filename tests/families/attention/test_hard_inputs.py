@@ -35,6 +35,7 @@ def giant(target, shape, corner):
     return mx.pad(corner, [(shape[0] - rows, 0), (0, shape[1] - width)])
 
 
+@pytest.mark.sweep
 @each_layer
 def test_mask_offset_past_2_to_the_31(target):
     """The simulator runs the first threadgroup, which has the last rows."""
@@ -59,11 +60,13 @@ def test_key_offset_past_2_to_the_31(target, queries):
     Reference(**given).check(result)
 
 
+@pytest.mark.sweep
 @each_layer
 def test_lengths_past_2_to_the_16(target):
     assert_right(target, sized(WITH_LSE, 1, 1, 1, 65, 70001, causal=True, window=100))
 
 
+@pytest.mark.sweep(keep=["boolean"])
 @decoding_layers
 @pytest.mark.parametrize("hidden", [False, -np.inf], ids=["boolean", "added"])
 def test_a_row_with_no_visible_key_is_zero(target, hidden):
@@ -83,6 +86,7 @@ def test_no_row_has_a_visible_key(target):
     assert not wide(out).any() and (wide(lse) == -np.inf).all()
 
 
+@pytest.mark.sweep
 @decoding_layers
 def test_each_batch_decodes_as_if_alone(target):
     given = arguments(sized(form("bfloat16", 128), 2, 32, 4, 1, 8192))
@@ -92,6 +96,7 @@ def test_each_batch_decodes_as_if_alone(target):
     Reference(**given | {"q": given["q"].reshape(2, 4, 8, 128)}).check(out.reshape(2, 4, 8, 128))
 
 
+@pytest.mark.sweep(keep=["1-m3-max", "70-m3-max", "70-m5-max"])
 @every_layer
 @pytest.mark.parametrize("queries", [1, 6, 70])
 def test_nothing_past_a_causal_tail_is_read(target, queries):
@@ -100,6 +105,7 @@ def test_nothing_past_a_causal_tail_is_read(target, queries):
     assert_right(target, problem, **{role: laid_out(given[role], "cache slice") for role in "kv"})
 
 
+@pytest.mark.sweep(keep=["m5-max"])
 @each_layer
 def test_permuted_views(target):
     q, k, v = (normal((84, 3, 3, 64), mx.bfloat16, seed).swapaxes(1, 2) for seed in range(3))
@@ -141,6 +147,7 @@ def test_a_scale_past_float32_is_infinite_as_in_mlx(target):
     assert np.isnan(wide(attend(target, given)[0])).all()
 
 
+@pytest.mark.sweep(keep=["2-1-70-bool"])
 @decoding_layers
 @pytest.mark.parametrize("mask", ["bool", "additive"])
 @pytest.mark.parametrize(

@@ -178,6 +178,7 @@ CHECKED = {
 }
 
 
+@pytest.mark.sweep(keep=["plain-m3-max"])
 @each_layer
 @pytest.mark.parametrize("problem", CHECKED.values(), ids=CHECKED)
 def test_the_first_use_check_passes_a_kernel_and_fails_a_wrong_one(target, problem, monkeypatch):
@@ -256,6 +257,7 @@ def test_auto_times_both_passes_on_the_gpu():
     assert "kit" in plan.reason and " us" in plan.reason
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("stock_us", "launches"), [(415, 0), (425, 3)])
 def test_a_traced_call_goes_by_the_time_of_both_passes(stock_us, launches, monkeypatch):
     """The kit wins each pass alone, but stock's backward time includes its forward pass."""
@@ -272,6 +274,7 @@ def test_a_traced_call_goes_by_the_time_of_both_passes(stock_us, launches, monke
             assert len(run.launches) > before
 
 
+@pytest.mark.sweep
 def test_a_backward_timing_keeps_little_though_mlx_frees_nothing(monkeypatch):
     """It runs inside the gradient rule."""
     monkeypatch.setattr(timing, "MEMORY_BUDGET", budget := 2**23)

@@ -52,6 +52,7 @@ def by_role(given):
     return found | dict(zip(("q_extra", "k_extra"), given.get("qk_extra", ()), strict=False))
 
 
+@pytest.mark.sweep(keep=["m5-max:m1-m4 queries"])
 @pytest.mark.parametrize(
     ("target", "problem", "schedule"),
     [
@@ -95,6 +96,7 @@ def test_tile(target, problem, schedule):
         expected[role].rounded(cotangent.dtype).check(found.swapaxes(1, 2))
 
 
+@pytest.mark.sweep(keep=["m5-max", "h100"])
 @pytest.mark.parametrize("name", ["m1", "m3-max", "m5", "m5-max", "h100"])
 def test_every_head_dim_has_a_plan_on_the_best_layer(name):
     chip, dims = parse_chip(name), range(8, 257, 8)
@@ -130,6 +132,7 @@ def test_lengths_share_a_bounded_set_of_tiles(name):
         assert len(tiles) <= 7  # five to decode, of 1 to 32 rows, and two to prefill
 
 
+@pytest.mark.sweep(keep=["plain-7"])
 @pytest.mark.parametrize(("heads", "rows"), [(2, 2), (3, 4), (7, 8), (20, 32)])
 @pytest.mark.parametrize(
     "form", [PLAIN, QUANTIZED, EVERYTHING], ids=["plain", "4-bit", "everything"]
@@ -145,6 +148,7 @@ def test_each_kind_of_decoding_tile_takes_any_strides(form, heads, rows):
         reference.check(result)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "dim", "format"),
     [

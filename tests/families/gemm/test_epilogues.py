@@ -145,6 +145,7 @@ def run_with_every_spread(route, storage):
     assert_exact(result, lambda *xs: mixed(sums(*xs[:count]), *xs[count:]), *arrays, *operands)
 
 
+@pytest.mark.sweep(keep=["^fused-m3-max", "^fused-m5-max", "^split_k-m3-max"])
 @on("m3-max", "m5-max")
 @pytest.mark.parametrize("route", ROUTES)
 def test_every_spread_and_stride_on_every_route(target, route):
@@ -170,6 +171,7 @@ def test_the_stock_routes_compiled_tail(target, route):
     assert plans[0].layer == "stock"
 
 
+@pytest.mark.sweep(keep=["gemv"])
 @pytest.mark.parametrize("route", ["gemv", "gated_sorted_gather"])
 def test_a_fused_kernel_passes_its_first_use_check(route):
     with Target("m3-max").kit() as plans, sk.policy("auto"):
@@ -214,6 +216,7 @@ def test_operands_that_are_reversed_broadcast_or_tiny(target):
             assert_exact(result, lambda a, b, *xs: epilogue(a @ b, *xs), a, b, *operands)
 
 
+@pytest.mark.sweep(keep=["a1"])
 @pytest.mark.parametrize(
     ("a", "b"), [((9,), (9,)), ((9,), (2, 9, 9)), ((2, 9, 9), (9,)), ((9, 9), (9,))]
 )
@@ -240,6 +243,7 @@ def test_empty_products(m, k, policy):
     assert [x.sum().item() for x in gradients] == [0, 0, 10 * m]
 
 
+@pytest.mark.sweep(keep=["None"])
 @on("m3-max")
 @pytest.mark.parametrize("out_dtype", [None, mx.float32, mx.bfloat16])
 def test_sums_and_operands_are_float32_and_round_once(target, out_dtype):
@@ -306,6 +310,7 @@ LOOK_UPS = [
 ]
 
 
+@pytest.mark.sweep(keep=["indices"])
 @on("m3-max")
 @pytest.mark.parametrize("cases", LOOK_UPS, ids=["indices", "tables", "views"])
 def test_look_ups_and_views_of_small_arrays(target, cases):
@@ -379,6 +384,7 @@ def test_the_most_operands_fit_metals_buffers(route):
     assert len(set(re.findall(r"\bx\d+_operand", plan.source))) == MAX_ARRAYS + 2
 
 
+@pytest.mark.sweep(keep=["m3-max-gather"])
 @pytest.mark.parametrize(
     ("target", "route"),
     [
@@ -400,6 +406,7 @@ def test_the_most_operands_are_read_right(target, route):
     assert_exact(result, lambda *xs: weighted(sums(*xs[:count]), *xs[count:]), *arrays, *operands)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @pytest.mark.parametrize("chip", ["m3-max", "m5-max"])
 def test_a_fused_call_is_one_launch_that_writes_only_its_result(chip):
     x, w, bias, residual = whole((70, 24)), whole((72, 24)), whole((72,)), whole((70, 72))

@@ -78,6 +78,16 @@ def test_mlx_packs_the_same_way(format):
     assert_equal(mx.dequantize(*arrays[:6], dtype=mx.float32, stream=mx.cpu), w.values)
 
 
+@pytest.mark.sweep(
+    keep=[
+        "^gemv-affine1",
+        "^strided-gemv-affine2",
+        "^fragments-affine3",
+        "^staged-affine5",
+        "^staged-n-affine6",
+        "^m5-affine8",
+    ]
+)
 @pytest.mark.parametrize(
     ("loop", "format", "dtype"),
     [
@@ -112,6 +122,7 @@ def lone_weights(format, transpose):
     return Coded(format, codes.reshape(1, -1), np.arange(256).repeat(length // format.group)[None])
 
 
+@pytest.mark.sweep(keep=["^gemv-mxfp4", "^fragments-mxfp8", "^staged-nvfp4"])
 @pytest.mark.parametrize(
     ("loop", "format", "dtype"),
     [
@@ -137,6 +148,7 @@ def test_every_small_float_as_element_and_as_scale(loop, format, dtype):
     np.testing.assert_array_equal(result, expected)
 
 
+@pytest.mark.sweep(keep=["gemv"])
 @pytest.mark.parametrize(
     ("loop", "format", "dtype"),
     [case(loop, NVFP4, mx.float16) for loop in ("gemv", "staged-n", "m5", "gpu")],

@@ -38,6 +38,7 @@ def windows(shape, strides, dtype):
     return mx.as_strided(normal((span,), dtype), shape, strides)
 
 
+@pytest.mark.sweep(keep=["stacked-m3-max"])
 @on("m3-max", "m5-max")
 @pytest.mark.parametrize("batch_stride", [128, 1], ids=["stacked", "batched"])
 def test_element_count_past_2_to_the_31(target, batch_stride):
@@ -50,6 +51,7 @@ def test_element_count_past_2_to_the_31(target, batch_stride):
     assert_product(result[-2:], a[-2:], b, plan=plans[0])
 
 
+@pytest.mark.sweep(keep=["1-m3-max"])
 @on("m3-max", "m5-max")
 @pytest.mark.parametrize("columns", [1, 24])
 def test_row_offset_past_2_to_the_31(target, columns, monkeypatch):
@@ -73,6 +75,7 @@ def test_empty_k_gives_beta_c(target):
         assert sk.matmul(a, b).tolist() == [[0, 0], [0, 0]]
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on(*EVERY_CHIP)
 def test_either_side_of_mlxs_dispatch_threshold(target):
     w = windows((4096, 12288), (8, 1), mx.bfloat16)
@@ -83,6 +86,7 @@ def test_either_side_of_mlxs_dispatch_threshold(target):
         assert_product(result[-1:, -8:], x[-1:], w[-8:].T)
 
 
+@pytest.mark.sweep
 @on("m5-max", gpu=False)
 def test_float32_loses_precision_only_where_mlx_would(target):
     a, b = normal((8, 256), mx.float32), normal((256, 1024), mx.float32)
@@ -95,6 +99,7 @@ def test_float32_loses_precision_only_where_mlx_would(target):
         assert_product(relaxed, a, b)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max")
 def test_the_stride_of_a_length_one_axis_is_ignored(target):
     b = normal((64, 40), mx.float16)
@@ -104,6 +109,7 @@ def test_the_stride_of_a_length_one_axis_is_ignored(target):
             assert_product(sk.matmul(a, b), a, b)
 
 
+@pytest.mark.sweep(keep=["32-m3-max"])
 @on("m3-max", "m5-max")
 @pytest.mark.parametrize("rows", [1, 31, 32])
 def test_bfloat16_is_never_narrowed_to_float16(target, rows):
@@ -120,6 +126,7 @@ def test_permuted_batch_views(target):
         assert_product(sk.matmul(a, b), a, b)
 
 
+@pytest.mark.sweep
 @on("m3-max", "m5-max")
 def test_one_kernel_name_at_two_dtypes_in_one_eval(target):
     cases = [(normal((40, 24), dtype), normal((24, 40), dtype)) for dtype in target.dtypes]
@@ -130,6 +137,7 @@ def test_one_kernel_name_at_two_dtypes_in_one_eval(target):
         assert_product(result, a, b, plan=plan)
 
 
+@pytest.mark.sweep
 @on("m3-max", "m5-max")
 def test_sizes_past_16_bits(target):
     for m, n, k in ((65541, 5, 3), (5, 65541, 3), (5, 5, 65541)):
@@ -138,6 +146,7 @@ def test_sizes_past_16_bits(target):
             assert_product(sk.matmul(a, b), a, b)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max")
 def test_nan_and_infinity_stay_in_their_rows_and_columns(target):
     a, b = normal((21, 37), mx.float16), normal((37, 45), mx.float16)
@@ -148,6 +157,7 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(target):
     assert np.isnan(f64(result[20])).all() and np.isinf(f64(result[:20, 44])).all()
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max")
 def test_beta_zero_ignores_nan_in_c(target):
     a, b = normal((9, 8), mx.float16), normal((8, 9), mx.float16)
@@ -156,6 +166,7 @@ def test_beta_zero_ignores_nan_in_c(target):
     assert_product(result, a, b, alpha=2.0)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max")
 @pytest.mark.parametrize("sizes", [(70, 70, 20), (1, 70, 20), (40, 40, 700)])
 def test_threadgroups_take_several_tiles_when_the_grid_is_capped(target, sizes):
@@ -167,6 +178,7 @@ def test_threadgroups_take_several_tiles_when_the_grid_is_capped(target, sizes):
     assert not variant_of(plans[0]).one_tile
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max")
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (2, 3, 1), (1, 1, 5000), (2, 1, 3)])
 @pytest.mark.parametrize("batch", [(), (2,)])

@@ -81,6 +81,7 @@ def strided(shape, strides):
     return view[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in strides)]
 
 
+@pytest.mark.sweep(keep=["linear-fragments", "linear-whole_tile"])
 @on(*M5, gpu=False)
 @both_loops
 @pytest.mark.parametrize("weight", [False, True], ids=["matmul", "linear"])
@@ -93,6 +94,7 @@ def test_any_strides(target, schedule, weight):
                 assert_product(sk.linear(x, w) if weight else sk.matmul(x, w.T), x, w.T)
 
 
+@pytest.mark.sweep(keep=["65535"])
 @pytest.mark.parametrize(("stride", "reads"), [(65535, 1), (65536, 2)])
 def test_the_whole_tile_loop_reads_each_element_once_unless_it_falls_back(stride, reads):
     x, w = strided((32, 64), (stride, 1)), normal((64, 64), mx.bfloat16)
@@ -109,6 +111,7 @@ def test_the_whole_tile_loop_reads_each_element_once_unless_it_falls_back(stride
     assert counters.threadgroup_written == 0
 
 
+@pytest.mark.sweep
 @on("m5-max", gpu=False)
 @both_loops
 def test_offsets_past_2_gib_with_strides_that_a_tensor_takes(target, schedule):
@@ -145,6 +148,7 @@ struct Listed {
 """
 
 
+@pytest.mark.sweep(keep=["FragmentLoop"])
 @pytest.mark.parametrize("loop", ["FragmentLoop", "TileLoop"])
 def test_any_spans_and_an_epilogue_that_reads_only_inside(loop):
     source = f"""
@@ -186,6 +190,7 @@ def test_any_spans_and_an_epilogue_that_reads_only_inside(loop):
             assert (f64(out) == (a * live) @ b + c).all()
 
 
+@pytest.mark.sweep(keep=["fragments"])
 @on(*M5, gpu=False)
 @both_loops
 def test_inputs_small_enough_for_constant_memory(target, schedule):

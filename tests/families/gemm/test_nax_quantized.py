@@ -53,6 +53,7 @@ def product(format, m, n, k, dtype=mx.float16, transpose=True):
     return stored(x, dtype), w.quantized(dtype), x @ (w.values.T if transpose else w.values)
 
 
+@pytest.mark.sweep(keep=["affine4g64-nt"])
 @pytest.mark.parametrize("transpose", [True, False], ids=["nt", "nn"])
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_every_format_with_ragged_edges(format, transpose):
@@ -68,6 +69,7 @@ def relaid(array, storage):
     return stored_as(values, storage, array.dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("transpose", [True, False], ids=["nt", "nn"])
 def test_any_strides(transpose):
     n, k = (67, 256) if transpose else (256, 77)
@@ -86,6 +88,7 @@ def test_any_strides(transpose):
 both_loops = pytest.mark.parametrize(("loop", "format"), [("decoded", Q3), ("block_scaled", MXFP4)])
 
 
+@pytest.mark.sweep
 @both_loops
 def test_split_k_keeps_float32_partials(loop, format):
     x, w, expected = product(format, 9, 40, 1792)
@@ -93,6 +96,7 @@ def test_split_k_keeps_float32_partials(loop, format):
     assert wide.counters.device_written == 4 * wide.plan.parts * expected.size
 
 
+@pytest.mark.sweep(keep=["^sorted_gather-block_scaled"])
 @both_loops
 @pytest.mark.parametrize("is_sorted", [False, True], ids=["gather", "sorted_gather"])
 def test_experts(loop, format, is_sorted):
@@ -108,6 +112,7 @@ def test_experts(loop, format, is_sorted):
     )
 
 
+@pytest.mark.sweep
 @both_loops
 @pytest.mark.parametrize("rows", [21, 67])
 def test_gated_with_an_epilogue(loop, format, rows):
@@ -128,6 +133,7 @@ def test_gated_with_an_epilogue(loop, format, rows):
     )
 
 
+@pytest.mark.sweep(keep=["decoded"])
 @pytest.mark.parametrize(
     ("loop", "format", "rows", "transpose"),
     [
@@ -180,6 +186,7 @@ def test_sources_mention_only_what_their_loop_needs(macos):
         assert bool(re.search(r"mpp::|metal_tensor", plan.source)) == (plan.layer == "nax"), plan
 
 
+@pytest.mark.sweep(keep=["mxfp4"])
 @pytest.mark.parametrize("format", [MXFP4, MXFP8], ids=str)
 def test_block_scaling_takes_every_code_and_scale(format):
     """Rows of the identity pick weights out, and most of them are beyond float16."""
@@ -212,6 +219,7 @@ MISSES = {
 }
 
 
+@pytest.mark.sweep(keep=["nothing", "codes off"])
 @pytest.mark.parametrize("miss", MISSES)
 def test_a_block_scaled_kernel_decodes_what_misses_the_rules(miss):
     x, w, expected = product(MXFP4, 67, 70, 256)
@@ -241,6 +249,7 @@ WRONG_PIECE = ("nax/decoding_loop.h", "k, col + n * kSide)", "0, col + n * kSide
 NO_PLANES = ("nax/block_scaled_loop.h", "metal::tensor_plane_scales", "metal::no_such_plane")
 
 
+@pytest.mark.sweep(keep=["None"])
 @pytest.mark.parametrize(
     ("edits", "loop", "kind"),
     [
@@ -263,6 +272,7 @@ def test_first_use_steps_down(edits, loop, kind):
     assert [kind in str(each.message) for each in caught] == ([True] if kind else [])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("edit", "k"), [(WRONG_PLANE, 2048), (WRONG_PIECE, 256)], ids=["plane", "piece"]
 )

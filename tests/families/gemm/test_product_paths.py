@@ -83,6 +83,9 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sweep(
+    keep=["steel-gemv-dense", "steel-fragments-dense", "steel-staged-dense", "nax-thin"]
+)
 @each_loop
 def test_each_array_in_each_layout_with_a_lone_last_row_and_column(schedule, format):
     usual, expected = operands(schedule, format, schedule.tile.bm + 1, schedule.tile.bn + 1)
@@ -91,6 +94,7 @@ def test_each_array_in_each_layout_with_a_lone_last_row_and_column(schedule, for
         assert_exact(schedule, format, [*usual[:i], layout(usual[i]), *usual[i + 1 :]], expected)
 
 
+@pytest.mark.sweep(keep=["33-m3-max"])
 @on("m3-max", "m5-max")
 @pytest.mark.parametrize("k", [33, 65])
 def test_a_lone_last_row_column_or_step_does_not_change_the_layout(target, k):
@@ -103,6 +107,7 @@ def test_a_lone_last_row_column_or_step_does_not_change_the_layout(target, k):
         assert [plan.kernel for plan in plans] == ["fused", "masked"]
 
 
+@pytest.mark.sweep(keep=["general-steel-gemv-dense", "short-steel-staged-dense"])
 @with_offsets
 @pytest.mark.parametrize(
     ("lines", "stride"), [(1027, REACH - 1), (19, 2**27)], ids=["short", "general"]
@@ -122,6 +127,7 @@ def plan_for(schedule, format, chip=M5.chip):
     return Plan(problem, chip, schedule, "a test")
 
 
+@pytest.mark.sweep(keep=["steel-staged-dense", "nax-thin"])
 @each_loop
 def test_a_threadgroup_takes_several_tiles(schedule, format):
     plan = plan_for(schedule, format, dataclasses.replace(M5.chip, max_threadgroups=1))
@@ -136,6 +142,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.sweep(keep=["short-steel-gemv-dense"])
 @with_offsets
 @pytest.mark.parametrize("path", DAMAGE)
 def test_the_first_use_check_takes_both_paths(schedule, format, path):
@@ -145,6 +152,7 @@ def test_the_first_use_check_takes_both_paths(schedule, format, path):
     assert failure is not None and failure.kind == "result"
 
 
+@pytest.mark.sweep(keep=["gemv"])
 @pytest.mark.parametrize(
     ("layer", "loop", "refused", "taken"),
     [

@@ -13,6 +13,7 @@ scales = st.sampled_from([(1.0, 1.0), (0.5, -2.0), (0.0, 1.0), (1.0, 0.0)])
 every_op = pytest.mark.parametrize("op", ["matmul", "addmm", "linear"])
 
 
+@pytest.mark.sweep
 @on("m1", "m3-max")
 @every_op
 @pytest.mark.parametrize("stream", range(3))
@@ -20,6 +21,7 @@ def test_products_agree_with_float64_and_mlx(target, op, stream):
     assert_agreement(target, op, stream)
 
 
+@pytest.mark.sweep
 @on(*M5, gpu=False)
 @every_op
 def test_nax_products_agree_under_both_layouts(target, op):

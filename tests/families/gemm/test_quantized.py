@@ -154,6 +154,7 @@ def assert_agreement(kit, x, w, transpose, options):
             assert_within(result, wide(mlx_in_float32(x, w, transpose, options)), 2 * bound)
 
 
+@pytest.mark.sweep
 @on("m3-max", "m5-max", gpu=False)
 @pytest.mark.parametrize("op", [products, gathers])
 def test_products_agree_with_float64_and_mlx(target, op):
@@ -207,6 +208,7 @@ def assert_exact(target, x, w, transpose=True, arrays=None, **options):
     return plan
 
 
+@pytest.mark.sweep(keep=["3-True-m3-max"])
 @on("m3-max", "m5-max")
 @pytest.mark.parametrize(("rows", "transpose"), [(3, True), (9, True), (9, False)])
 def test_each_array_in_each_layout(target, rows, transpose):
@@ -223,6 +225,7 @@ def test_each_array_in_each_layout(target, rows, transpose):
         assert_exact(target, x, w, transpose, (arrays[0], sk.Quantized(*arrays[1:], 32, 3)))
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max", gpu=False)
 @pytest.mark.parametrize(
     ("format", "x", "w", "transpose"),
@@ -241,6 +244,7 @@ def test_arrays_of_under_eight_elements(target, format, x, w, transpose):
     assert_exact(target, integers(x), exact_weight(format, w), transpose)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max", gpu=False)
 @pytest.mark.parametrize("x", [(64,), (3, 64)], ids=str)
 def test_a_lone_x_meets_every_matrix(target, x):
@@ -260,6 +264,7 @@ def test_empty_products(target, format, x, n):
         assert_equal(result, np.zeros((2, x[-2], n)))
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max", gpu=False)
 @pytest.mark.parametrize(
     ("format", "rows", "k", "transpose"),
@@ -274,6 +279,7 @@ def test_split_k_cuts_between_groups(target, format, rows, k, transpose):
 UNEVEN = np.repeat([0, 2, 3, 5], [70, 1, 0, 9]).astype(np.uint32)
 
 
+@pytest.mark.sweep(keep=["True-m3-max", "False-m3-max"])
 @on("m3-max", "m5-max")
 @pytest.mark.parametrize("is_sorted", [True, False])
 def test_uneven_experts_and_indices_out_of_range(target, is_sorted):
@@ -300,6 +306,7 @@ def test_a_false_promise_of_order_stays_in_bounds(target):
     assert plans[0].kernel == "sorted_gather"
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max")
 def test_both_indices_untransposed(target):
     w, x = exact_weight(MXFP8, (2, 2, 37, 96)), integers((3, 9, 37))
@@ -307,6 +314,7 @@ def test_both_indices_untransposed(target):
     assert assert_exact(target, x, w, False, lhs_indices=lhs, rhs_indices=rhs).kernel == "gather"
 
 
+@pytest.mark.sweep
 @on("m3-max", "m5-max")
 def test_a_ragged_size_past_2_to_the_15(target):
     w, x = exact_weight(Q4, (4, 64, 64)), integers((32802, 1, 64))
@@ -319,6 +327,7 @@ def test_a_ragged_size_past_2_to_the_15(target):
     assert_equal(result, every[indices, range(len(indices)), None])
 
 
+@pytest.mark.sweep
 @on("m3-max", "m5-max")
 @pytest.mark.parametrize("format", [Format("affine", 4, 32), MXFP4], ids=str)
 def test_a_k_tail_under_sorted_indices(target, format):
@@ -328,17 +337,20 @@ def test_a_k_tail_under_sorted_indices(target, format):
         assert plan.kernel == "sorted_gather"
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max")
 def test_n_below_or_just_past_a_tile(target):
     for n in (4, 33):
         assert_exact(target, integers((4096,)), exact_weight(Q4, (n, 4096)))
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max")
 def test_a_split_smaller_than_a_tile(target):
     assert_exact(target, integers((32, 64)), exact_weight(NVFP4, (64, 64)))
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max")
 def test_an_untransposed_grid_is_rounded_up(target):
     for n in (32, 96):
@@ -346,6 +358,7 @@ def test_an_untransposed_grid_is_rounded_up(target):
         assert_exact(target, integers((1, 1024)), w, False)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max")
 def test_bfloat16_is_never_narrowed_to_float16(target):
     w = exact_weight(MXFP4, (6, 64, 96))

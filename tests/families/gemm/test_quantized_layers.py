@@ -102,6 +102,7 @@ def by_target(cases, **chosen):
     return pytest.mark.parametrize(("target", "case"), params)
 
 
+@pytest.mark.sweep(keep=["m3-max-affine", "m5-max-dense"])
 @by_target(LINEAR, m5=["dense", "affine", "sorted"], gpu=["dense", "affine", "split", "sorted"])
 def test_bias_lora_and_epilogue_join_the_products_launch(target, case):
     plan = assert_linear(target.kit, case)
@@ -113,6 +114,7 @@ def test_linear_on_the_stock_route(case):
     assert assert_linear(stock_route, case).layer == "stock"
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", gpu=False)
 @pytest.mark.parametrize("rows", [(), (2, 1), (5,)], ids=str)
 def test_a_lora_that_is_tiny_broadcast_or_strided(target, rows):
@@ -157,6 +159,7 @@ def assert_gated(kit, case):
     return plan
 
 
+@pytest.mark.sweep(keep=["m3-max-gemv"])
 @by_target(GATED, m5=["affine", "sorted"], gpu=["affine", "sorted"])
 def test_both_gated_sides_are_one_product(target, case):
     assert assert_gated(target.kit, case).kernel == GATED[case][0]
@@ -191,6 +194,7 @@ def test_split_gives_views_that_keep_the_format():
             large.split(count)
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @on("m3-max", "m5-max")
 def test_moe_on_quantized_experts(target):
     gate, up, down = (exact_weight(Q2, (4, 32, 32), seed) for seed in range(3))
@@ -224,6 +228,7 @@ def assert_as_the_module(layer, x, indices=None):
     return result, 2 * bound
 
 
+@pytest.mark.sweep(keep=["affine"])
 @pytest.mark.parametrize("format", [Format("affine", 6, 64), NVFP4], ids=str)
 def test_from_mlxs_modules(format):
     mode, bits, group = format
@@ -236,6 +241,7 @@ def test_from_mlxs_modules(format):
             assert_within(result, wide(own(stored(x, F32))), bound)
 
 
+@pytest.mark.sweep(keep=["affine"])
 @pytest.mark.parametrize(("format", "scaled"), [(Q4, False), (NVFP4, True)], ids=str)
 def test_from_mlx_lms_experts(format, scaled):
     switch_layers = pytest.importorskip("mlx_lm.models.switch_layers")
@@ -264,6 +270,7 @@ def auto_route():
         yield plans
 
 
+@pytest.mark.sweep(keep=["gemv"])
 @pytest.mark.parametrize("case", ["sorted", "gemv"])
 def test_auto_checks_and_takes_the_kernel(case):
     assert assert_linear(auto_route, case).layer == assert_gated(auto_route, case).layer == "steel"

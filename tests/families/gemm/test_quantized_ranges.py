@@ -59,6 +59,7 @@ def times(w, exponent):
     return w._replace(scales=w.scales + exponent)
 
 
+@pytest.mark.sweep(keep=["gemv-affine4g64.*bf", "fragments-affine4g64.*float16"])
 @cases
 def test_sums_are_exact_at_the_ends_of_the_range(loop, format, dtype):
     """Each pair is the exponents of x and of the scales."""
@@ -76,6 +77,7 @@ def test_sums_are_exact_at_the_ends_of_the_range(loop, format, dtype):
             assert format == NVFP4 and of_x == 119
 
 
+@pytest.mark.sweep(keep=["gemv-affine4g64.*bf", "fragments-affine4g64.*float16"])
 @cases
 def test_the_largest_activation_does_not_overflow(loop, format, dtype):
     w = times(exact_weight(format, (N, K)), -10)
@@ -84,6 +86,7 @@ def test_the_largest_activation_does_not_overflow(loop, format, dtype):
     assert_equal(product(loop, x, w, dtype), x @ w.values.T)
 
 
+@pytest.mark.sweep(keep=["gemv"])
 @pytest.mark.parametrize("loop", ["gemv", "fragments"])
 def test_full_float32_precision_reaches_the_floor(loop):
     x, w = np.zeros((LOOPS[loop][1], K)), exact_weight(Q4, (N, K))
@@ -94,6 +97,7 @@ def test_full_float32_precision_reaches_the_floor(loop):
         assert_equal(product(loop, x, w, mx.float32), x @ w.values.T)
 
 
+@pytest.mark.sweep(keep=["inf-gemv-affine4g64.*bf", "nan-fragments-affine4g64.*float16"])
 @cases
 @pytest.mark.parametrize("value", [np.inf, np.nan])
 def test_infinity_and_nan_reach_their_own_results_and_no_others(loop, format, dtype, value):

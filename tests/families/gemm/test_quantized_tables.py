@@ -54,6 +54,7 @@ def rows():
     return params
 
 
+@pytest.mark.sweep(keep=["gemv"])
 @pytest.mark.parametrize(("target", "layer", "row", "turn"), rows())
 def test_every_row_is_exact_in_every_layout(target, layer, row, turn):
     """Rows take turns at the formats, and at being transposed where they can be either."""
@@ -108,6 +109,7 @@ def test_the_benchmarks_comparison_sees_one_wrong_result(format):
 GROUPS = [NVFP4, Format("affine", 3, 32), Q4, Format("affine", 5, 128)]
 
 
+@pytest.mark.sweep(keep=["m3-max-1-.*affine4", "m3-max-31-True.*affine4"])
 @pytest.mark.parametrize("format", GROUPS, ids=str)
 @pytest.mark.parametrize(
     ("chip", "rows", "transpose", "splits"),

@@ -42,6 +42,7 @@ def rows_on_every_target():
     ]
 
 
+@pytest.mark.sweep(keep=["gemv", "whole_tile", "staged.*-3$"])
 @pytest.mark.parametrize(("target", "schedule"), rows_on_every_target())
 @pytest.mark.parametrize("whole", [False, True])
 def test_every_row_is_exact_in_every_layout(target, schedule, whole):
@@ -97,12 +98,14 @@ SWEEPS = [
 ]
 
 
+@pytest.mark.sweep(keep=["^m-"])
 @on("m3-max")
 @pytest.mark.parametrize(("axis", "sizes", "limit"), SWEEPS)
 def test_both_sides_of_every_threshold(target, axis, sizes, limit):
     assert_both_sides(target, axis, sizes, limit)
 
 
+@pytest.mark.sweep
 @on("m5-max", gpu=False)
 @pytest.mark.parametrize(
     ("axis", "sizes", "limit"),
@@ -117,6 +120,7 @@ def test_both_sides_of_every_nax_threshold(target, axis, sizes, limit):
     assert_both_sides(target, axis, sizes, limit)
 
 
+@pytest.mark.sweep
 @on("m3-max")
 def test_both_sides_of_a_short_rows_threshold(target):
     assert_both_sides(target, "n", (1, 0, 24), 1100, weight=False)
@@ -133,6 +137,7 @@ def assert_both_sides(target, axis, sizes, limit, weight=True):
         assert plans == planner.plans(each, target.chip)[:1]
 
 
+@pytest.mark.sweep
 @on("m2-ultra", gpu=False)
 def test_both_sides_of_an_ultras_large_result(target):
     tiles = set()

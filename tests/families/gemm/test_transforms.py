@@ -34,6 +34,7 @@ from tests.support.transforms import (
 )
 
 
+@pytest.mark.sweep(keep=["^linear", "^epilogue", "^gather sorted"])
 @on("m3-max")
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_through_kernels(target, case):
@@ -50,6 +51,7 @@ def test_explain_lists_the_plans_that_a_gradient_runs(case):
     assert len(plans) > 1 and foreseen == plans
 
 
+@pytest.mark.sweep(keep=["affine-"])
 @on("m3-max")
 @pytest.mark.parametrize("case", ["affine", "affine sorted"])
 def test_quantized_gradients_through_kernels(target, case):
@@ -58,6 +60,7 @@ def test_quantized_gradients_through_kernels(target, case):
     assert [plan.problem.weight for plan in plans if plan.problem.format] == [True, False]
 
 
+@pytest.mark.sweep
 @on("m3-max", gpu=False)
 @pytest.mark.parametrize("case", ["global scales", "gated lora"])
 def test_more_quantized_gradients_through_kernels(target, case):
@@ -104,18 +107,29 @@ def test_quantized_gradients_of_no_rows(target, case, rows):
     assert [x.shape for x in found] == shapes and not any(f64(x).any() for x in found)
 
 
+@pytest.mark.sweep(keep=["linear"])
 @on("m3-max")
 @pytest.mark.parametrize("case", ["linear", "addmm", "epilogue"])
 def test_jvp_through_kernels(target, case):
     assert len(assert_same(target, jvps, case)) >= 6
 
 
+@pytest.mark.sweep
 @on("m3-max")
 def test_second_derivatives_and_checkpoint_through_kernels(target):
     assert len(assert_same(target, second, "matmul")) >= 5
     assert len(assert_same(target, TRANSFORMS["checkpoint"], "epilogue")) >= 3
 
 
+@pytest.mark.sweep(
+    keep=[
+        "^grad-linear-kit",
+        "^jvp-epilogue-kit",
+        "^checkpoint-gated-kit",
+        "^grad_of_grad-experts-kit",
+        "^grad_of_jvp-affine-stock",
+    ]
+)
 @lazily
 @every_case
 @pytest.mark.parametrize("transform", TRANSFORMS)
@@ -129,6 +143,7 @@ def jvp_by_transposing(function, primals, tangents):
     return mx.vjp(lambda g: mx.vjp(function, primals, [g])[1], [mx.zeros_like(y)], tangents)
 
 
+@pytest.mark.sweep(keep=["linear-kit", "experts-stock"])
 @lazily
 @every_case
 def test_jvp_of_grad(target, case):
@@ -165,6 +180,7 @@ def test_the_simulator_says_that_it_has_to_evaluate(transform, epilogue):
         transform(lambda a, b: sk.matmul(a, b, epilogue=epilogue))(a, b)
 
 
+@pytest.mark.sweep(keep=["epilogue"])
 @on("m3-max")
 @pytest.mark.parametrize("case", ["matmul", "epilogue"])
 def test_the_policy_is_bound_into_the_gradient(target, case):
@@ -345,6 +361,7 @@ def test_a_wide_results_gradients_stay_on_16_bit_kernels(target, case):
             np.testing.assert_array_equal(f64(result), f64(wanted))
 
 
+@pytest.mark.sweep(keep=["None"])
 @on("m3-max")
 @pytest.mark.parametrize("epilogue", [None, mx.abs])
 @pytest.mark.parametrize(("value", "loss_scale"), [(1.0, 2.0**-26), (2.0**-14, 2.0**17)])
@@ -359,6 +376,7 @@ def test_a_wide_results_cotangent_is_not_narrowed_to_float16(target, epilogue, v
     assert gradient.dtype == mx.float16 and (f64(gradient) == 256 * value * loss_scale).all()
 
 
+@pytest.mark.sweep(keep=["^lora-as on CUDA"])
 @pytest.mark.parametrize(
     "target",
     [LAZY, Target("m3-max"), pytest.param(GPU, marks=needs_gpu)],

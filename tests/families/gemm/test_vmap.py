@@ -47,6 +47,17 @@ BIAS_ALONE = {
 }
 
 
+@pytest.mark.sweep(
+    keep=[
+        "linear-kit",
+        "epilogue-stock",
+        "gated-kit",
+        "masked-kit",
+        "segmented-kit",
+        "affine-kit",
+        "moe-kit",
+    ]
+)
 @lazily
 @every_case
 def test_vmap_over_each_operand_and_all(target, case):
@@ -76,6 +87,7 @@ def assert_vmap_of_grad(target, case):
     assert_same(target, transform, case, [(3, *shape) for shape in shapes])
 
 
+@pytest.mark.sweep(keep=["linear-kit", "experts-stock"])
 @lazily
 @every_case
 def test_vmap_of_grad(target, case):

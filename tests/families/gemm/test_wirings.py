@@ -67,6 +67,7 @@ def assert_close(result, plans, formula, arrays, depth, kernels, stock=None):
             assert_within(result, f64(stock(*wide)), bound + summing)
 
 
+@pytest.mark.sweep
 @everywhere
 @pytest.mark.parametrize("stream", range(2))
 def test_masked_products(target, stream):
@@ -104,6 +105,7 @@ def test_masked_products(target, stream):
     agree()
 
 
+@pytest.mark.sweep
 @everywhere
 def test_gathered_products(target):
     @seeded(f"gather {target}")
@@ -138,6 +140,7 @@ def test_gathered_products(target):
     agree()
 
 
+@pytest.mark.sweep
 @everywhere
 def test_sorted_experts(target):
     counts = st.lists(st.sampled_from([0, 0, 1, 5, 17, 64, 150]), min_size=1, max_size=5)
@@ -165,6 +168,7 @@ def test_sorted_experts(target):
     agree()
 
 
+@pytest.mark.sweep
 @everywhere
 def test_segmented_products(target):
     @seeded(f"segmented {target}")
@@ -196,6 +200,7 @@ def test_segmented_products(target):
     agree()
 
 
+@pytest.mark.sweep
 @everywhere
 def test_gated_products(target):
     """With the activation gate - 2 up, whose error has the bound of a product."""
@@ -274,12 +279,16 @@ def checks():
     ]
 
 
+@pytest.mark.sweep(
+    keep=["gated_fused steel", "masked nax", "sorted_gather steel", "gather steel gemv"]
+)
 @pytest.mark.parametrize(("target", "plan"), checks())
 def test_every_wiring_is_exact_in_every_loop_and_layout(target, plan):
     run = None if target is GPU else sk.sim.Run(fragment_layout=target.fragment_layout)
     assert check(plan, run) is None
 
 
+@pytest.mark.sweep(keep=["False-90-m5-max"])
 @everywhere
 @pytest.mark.parametrize("rows", [2, 90])
 @pytest.mark.parametrize("weighted", [False, True])
@@ -312,6 +321,7 @@ def test_moe_is_mlx_lms_switch_glu(target, rows, weighted):
     assert_within(result, expected, 2.0**-9 * abs(expected).max())
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @everywhere
 def test_a_false_block_hides_even_nan(target):
     a, b = mx.ones((128, 128), mx.float16), mx.ones((128, 64), mx.float16)
@@ -321,6 +331,7 @@ def test_a_false_block_hides_even_nan(target):
     assert (result[:64] == 64).all() and (result[64:] == 128).all()
 
 
+@pytest.mark.sweep(keep=["kit-m3-max", "stock-m3-max"])
 @everywhere
 @pytest.mark.parametrize("policy", ["kit", "stock"])
 def test_each_matrix_of_a_batch_masks_a_shared_operand_alone(target, policy):
@@ -330,6 +341,7 @@ def test_each_matrix_of_a_batch_masks_a_shared_operand_alone(target, policy):
     assert result[:, 0, 0].tolist() == [0, 5]
 
 
+@pytest.mark.sweep
 @everywhere
 def test_masks_over_more_blocks_than_a_simdgroup_has_lanes(target):
     live = np.zeros((5, 70), bool)
@@ -340,6 +352,7 @@ def test_masks_over_more_blocks_than_a_simdgroup_has_lanes(target):
     assert result[::32, 0].tolist() == (32 * live @ (np.arange(70) % 7)).tolist()
 
 
+@pytest.mark.sweep(keep=["rows-m5-max"])
 @everywhere
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 def test_nan_beside_a_segment_stays_out(target, layout):
@@ -351,6 +364,7 @@ def test_nan_beside_a_segment_stays_out(target, layout):
     assert [np.unique(f64(each)).tolist() for each in result] == [[190], [2], [0], [0]]
 
 
+@pytest.mark.sweep(keep=["kit-m3-max", "stock-m3-max"])
 @everywhere
 @pytest.mark.parametrize("policy", ["kit", "stock"])
 def test_segments_are_clamped_to_k(target, policy):
@@ -360,6 +374,7 @@ def test_segments_are_clamped_to_k(target, policy):
         assert sk.segmented_mm(a, b, segments)[:, 3, 4].tolist() == [10, 10, 0]
 
 
+@pytest.mark.sweep(keep=["False-m3-max", "True-m3-max"])
 @everywhere
 @pytest.mark.parametrize("is_sorted", [False, True])
 def test_an_index_out_of_range_gives_nan_rows(target, is_sorted):
@@ -377,6 +392,7 @@ def test_an_index_out_of_range_gives_nan_rows(target, is_sorted):
     assert mx.isnan(result[:2]).all() and mx.isnan(result[-2:]).all() and (result[2:-2] == 17).all()
 
 
+@pytest.mark.sweep(keep=["4-m3-max"])
 @everywhere
 @pytest.mark.parametrize("experts", [4, 700])
 def test_falsely_sorted_indices_stay_in_bounds(target, experts):
@@ -411,6 +427,7 @@ def test_a_mask_in_the_place_of_the_block_size_is_refused():
         sk.block_masked_mm(ones(4, 4), ones(4, 4), mx.array([[False]]))
 
 
+@pytest.mark.sweep
 @everywhere
 def test_the_stride_of_an_axis_of_length_one(target):
     x, w = mx.expand_dims(normal((2, 64), mx.float16), 1), normal((4, 64, 128), mx.float16)
@@ -421,6 +438,7 @@ def test_the_stride_of_an_axis_of_length_one(target):
         assert_close(result, plans, reference.gathered, arrays, 64, {"gather", "sorted_gather"})
 
 
+@pytest.mark.sweep(keep=["32-m3-max"])
 @everywhere
 @pytest.mark.parametrize("rows", [31, 32])
 def test_gathered_operands_are_not_narrowed_to_float16(target, rows):
@@ -431,6 +449,7 @@ def test_gathered_operands_are_not_narrowed_to_float16(target, rows):
     assert_close(result, plans, reference.gathered, arrays, 64, {"sorted_gather"})
 
 
+@pytest.mark.sweep
 @on("m3-max")
 def test_sorted_rows_past_2_to_the_15(target):
     x, w = normal((32802, 1, 64), mx.bfloat16), normal((4, 64, 64), mx.bfloat16)
@@ -511,6 +530,7 @@ def test_a_bad_argument_is_named(call, message):
         call()
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @pytest.mark.parametrize("chip", ["m3-max", "m5-max"])
 def test_masked_blocks_are_neither_loaded_nor_multiplied(chip):
     a, b = mx.ones((256, 512), mx.float16), mx.ones((512, 128), mx.float16)
@@ -526,6 +546,7 @@ def test_masked_blocks_are_neither_loaded_nor_multiplied(chip):
         assert launch.counters.buffers[name][0] == dense.launches[0].counters.buffers[name][0] / 4
 
 
+@pytest.mark.sweep(keep=["1-m3-max"])
 @pytest.mark.parametrize("chip", ["m3-max", "m5-max"])
 @pytest.mark.parametrize("rows", [1, 100])
 def test_a_fused_call_is_one_launch_that_writes_only_its_result(chip, rows):
