@@ -139,7 +139,9 @@ def test_any_tile_that_a_file_can_hold_can_be_checked(chip):
     for _ in range(150):
         layer = random.choice(list(LOOPS))
         tile = Tile(*random.choices([1, 3, 8, 20, 64, 1024], k=5))
-        schedule = Schedule(layer, random.choice(list(LOOPS[layer])), tile, random.choice([1, 999]))
+        schedule = Schedule(
+            layer, random.choice(sorted(LOOPS[layer])), tile, random.choice([1, 999])
+        )
         plan = planner.plans(random.choice(problems), chip, schedule)[0]
         with mock.patch.object(check, "executor", side_effect=RuntimeError("refused")):
             assert routing.check_and_record(plan, None)["failure"] == "launch"
