@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from mlx_steelkit.cli import problems
-from mlx_steelkit.cli.demo_models import ChatModel, Reciter, Speaker
+from mlx_steelkit.cli.demo_models import ChatModel, DemoModel, Reciter
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.core.chips import local_chip
 from mlx_steelkit.integrations import models
@@ -47,33 +47,33 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     with _kit_kernels(simulated):
         pass  # A bad chip is refused before the download.
 
-    speaker = _speaker(arguments, terminal)
+    demo = _demo_model(arguments, terminal)
     if local and local.is_hopper and not simulated:
-        models.narrow_float32(speaker.model)
+        models.narrow_float32(demo.model)
     if format:
         terminal.note(f"Quantizing to {format}")
-        models.quantize(speaker.model, format)
-        mx.eval(speaker.model.parameters())
-    patched = patch(speaker.model)
+        models.quantize(demo.model, format)
+        mx.eval(demo.model.parameters())
+    patched = patch(demo.model)
     if not patched.patched:
-        raise ValueError(f"nothing in {speaker.name} can run on the kit: {patched}")
+        raise ValueError(f"nothing in {demo.name} can run on the kit: {patched}")
     if patched.skipped:
         terminal.note(str(patched))
 
     start = time.perf_counter()
     with _kit_kernels(simulated) as plans:
-        tokens, logits = _generate(speaker, arguments.max_tokens, terminal)
+        tokens, logits = _generate(demo, arguments.max_tokens, terminal)
     seconds = time.perf_counter() - start
 
     terminal.note("Running the same tokens through stock MLX")
-    unpatch(speaker.model)
-    error = _logit_error(logits, speaker.replay(tokens))
+    unpatch(demo.model)
+    error = _logit_error(logits, demo.replay(tokens))
 
     where = f"Metal kernels for {simulated}, simulated on the CPU" if simulated else "this GPU"
-    answer = speaker.decode(tokens)
-    name = f"{speaker.name} in {format}" if format else speaker.name
+    answer = demo.decode(tokens)
+    name = f"{demo.name} in {format}" if format else demo.name
     terminal.say(f"Model:  {name}, {len(patched.patched)} modules on {where}")
-    terminal.say(f"Prompt: {speaker.prompt}\nAnswer: {answer}\n")
+    terminal.say(f"Prompt: {demo.prompt}\nAnswer: {answer}\n")
     terminal.table(("problem", "plan", "calls"), _rows(plans))
     terminal.say(
         "\nLogit error against stock: {relative:.2%} of their norm; at most {largest:.3g}, on "
@@ -88,10 +88,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
         terminal.note("That error is too large for rounding. `steelkit doctor` checks each kernel.")
     return {
         "ok": ok,
-        "model": speaker.name,
+        "model": demo.name,
         "format": str(format) if format else None,
         "simulated": simulated,
-        "prompt": speaker.prompt,
+        "prompt": demo.prompt,
         "answer": answer,
         "seconds": seconds,
         "logit_error": error,
@@ -112,7 +112,7 @@ def _rows(plans: list[Plan]) -> Iterator[tuple[str, str, int]]:
         yield "up to " * (len(set(map(str, group))) > 1) + str(largest), choice, len(group)
 
 
-def _speaker(arguments: argparse.Namespace, terminal: Terminal) -> Speaker:
+def _demo_model(arguments: argparse.Namespace, terminal: Terminal) -> DemoModel:
     terminal.note(f"Loading {arguments.model}")
     try:
         return ChatModel(arguments.model, arguments.prompt)
@@ -131,14 +131,14 @@ def _kit_kernels(simulated: str | None) -> Iterator[list[Plan]]:
             yield session.plans
 
 
-def _generate(speaker: Speaker, limit: int, terminal: Terminal) -> tuple[list[int], mx.array]:
+def _generate(demo: DemoModel, limit: int, terminal: Terminal) -> tuple[list[int], mx.array]:
     """Greedy decoding: the tokens, and the logits that chose each."""
     tokens: list[int] = []
     logits = []
     with terminal.progress("generating", limit) as step:
-        while len(tokens) < limit and not (tokens and speaker.is_last(tokens[-1])):
-            step(repr(speaker.decode(tokens)[-40:]) if tokens else "reading the prompt")
-            logits.append(speaker.next_logits(tokens))
+        while len(tokens) < limit and not (tokens and demo.is_last(tokens[-1])):
+            step(repr(demo.decode(tokens)[-40:]) if tokens else "reading the prompt")
+            logits.append(demo.next_logits(tokens))
             tokens.append(int(logits[-1].argmax()))
     return tokens, mx.stack(logits)
 

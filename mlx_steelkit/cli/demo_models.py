@@ -9,7 +9,7 @@ import mlx.optimizers
 from mlx_steelkit.integrations import models
 
 
-class Speaker(Protocol):
+class DemoModel(Protocol):
     name: str
     prompt: str
     model: nn.Module

@@ -4,7 +4,7 @@ patching     `patch`, which offers each module to the rules, and its report
 layers, mlps, experts, attention, rewritten, masks
              the rules, one for each kind of module
 classes      the subclasses that patched modules get
-hedging      their methods, which choose between the kit and the module's own code
+cost_rule    their methods, which choose between the kit and the module's own code
 survey       what the report says about modules that no rule takes
 
 guards       the facts that a decision rests on, as a function that checks them again
