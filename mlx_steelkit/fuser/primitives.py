@@ -27,7 +27,7 @@ _PLAIN = """Abs Add ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTan2 ArcTanh Ceil Co
 _FUNCTIONS = {name.replace("_", ""): getattr(mx, name) for name in dir(mx)}
 _BITWISE = (mx.bitwise_and, mx.bitwise_or, mx.bitwise_xor, mx.left_shift, mx.right_shift)
 _REDUCTIONS = (mx.all, mx.any, mx.sum, mx.prod, mx.min, mx.max)
-_SCANS = (mx.cummax, mx.cummin, mx.cumsum, mx.cumprod, mx.logcumsumexp)
+_SCANS = (mx.cummax, mx.cummin, mx.cumsum, mx.cumprod)
 _UPDATES = ("maximum", "minimum", "add", "multiply", None)
 
 
@@ -67,8 +67,10 @@ def _rotated(x: mx.array, first: int, second: int) -> mx.array:
 
 
 def _gather(node: Node, x: mx.array, *indices: mx.array) -> mx.array:
-    index, before = _indexed(x, node.arguments[0], indices)
-    return _rotated(x[index], before, indices[0].ndim).reshape(node.output.shape)
+    axes = node.arguments[0]
+    index, before = _indexed(x, axes, indices)
+    found = mx.take(x, indices[0], axes[0]) if len(axes) == 1 else x[index]
+    return _rotated(found, before, indices[0].ndim).reshape(node.output.shape)
 
 
 def _scatter(node: Node, x: mx.array, *others: mx.array) -> mx.array:
@@ -254,7 +256,7 @@ def _results(
     # Indexing puts views round its primitive.
     views = RESHAPES | {"Transpose"} if name in ("Gather", "Scatter") else RESHAPES
     origins, found = {each[0]: each[0] for each in given}, []
-    for event in events[len(parts) - 1 :]:
+    for event in (each for each in events if each["type"] == "primitive"):
         if event["name"] in views:
             source = event["inputs"][0][0]
             origins[event["outputs"][0][0]] = origins.get(source, source)

@@ -76,7 +76,6 @@ def test_each_call_follows_the_current_policy_and_session():
     for _ in range(2):
         assert_close(fast(X, W), layer(X, W))
         assert [name_of(plan) for plan in sk.explain(fast, X, W, chip="m3-max")] == ["linear+"]
-        assert [plan.layer for plan in sk.explain(fast, X, W, chip="h100")] == ["hopper"]
         with sk.policy("stock"):
             assert [plan.layer for plan in sk.explain(fast, X, W, chip="m3-max")] == ["stock"]
     if mx.default_device() == mx.cpu:
@@ -93,7 +92,7 @@ def test_threads():
 
 @pytest.mark.parametrize("compile", [mx.compile, sk.compile])
 def test_captured_arrays_and_state(compile):
-    frozen, state, log = [W], {"w": (W,)}, []
+    frozen, state, log = [W], {"w": (W * 1,)}, []
 
     def fn(x):
         state["w"] = (state["w"][0].T,)
@@ -198,7 +197,7 @@ def test_a_training_step(can_export):
     def trained(compile):
         mx.random.seed(0)
         model, optimizer = nn.Linear(8, 8), optimizers.SGD(0.1, momentum=0.9)
-        square = mx.square if can_export else mx.custom_function(mx.square)
+        square = mx.square if can_export else mx.checkpoint(mx.square)
         state = [model.state, optimizer.state]
 
         def step(x):

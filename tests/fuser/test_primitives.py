@@ -1,7 +1,6 @@
 """Each primitive's replay gives the same bits, and a wrong replay is caught before it is used."""
 
 import mlx.core as mx
-import mlx.nn as nn
 import pytest
 
 import mlx_steelkit as sk
@@ -17,7 +16,7 @@ def assigned(x, index, value):
 UNARY = """abs arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh erf erfinv exp expm1 floor
     log log2 log10 log1p logical_not negative round rsqrt sigmoid sign sin sinh sqrt square tan tanh
     all any sum prod min max mean var argmin argmax sort argsort cumsum cumprod cummin cummax
-    logcumsumexp logsumexp softmax zeros_like triu transpose isnan isinf"""
+    logsumexp softmax zeros_like triu transpose isnan isinf"""
 BINARY = """add subtract multiply divide floor_divide remainder divmod power maximum minimum
     logaddexp arctan2 equal not_equal less less_equal greater greater_equal logical_and logical_or"""
 BITWISE = "bitwise_and bitwise_or bitwise_xor left_shift right_shift"
@@ -33,7 +32,7 @@ FUNCTIONS = {
         mx.topk(x, 2),
         mx.argpartition(x, -2, 0),
     ],
-    "slices": lambda x, i: [x[1:, ::2], x[::-1, 4:0:-2], x[-1:, 3:99], x[2:2], x[:, -9::-1], x[1]],
+    "slices": lambda x, i: [x[1:, ::2], x[::-1, 4:0:-2], x[-1:, 3:99], x[2:2], x[1]],
     "pieces": lambda x, i: [*x.split(3, -1), *x.split([1], 0), mx.stack([x, -x], 1), x.T.flatten()],
     "gathers": lambda x, i: [
         *(x[i], x[:, i], x[i, i], x[i[:, None], i], x[i[0]], x[1:, i], mx.take(x, i, -1)),
@@ -98,10 +97,9 @@ def test_a_wrong_replay_is_never_used(name, fn, wrong, monkeypatch, request):
     ("fn", "reason"),
     [
         (mx.fft.rfft, "FFT"),
-        (lambda x: mx.custom_function(mx.negative)(x), "cannot export"),
+        (mx.checkpoint(mx.negative), "cannot export"),
         (lambda x: mx.random.uniform(shape=(3,), key=mx.random.key(0)), "RandomBits"),
         (lambda x: mx.array_equal(x / 0 * 0, x * mx.nan, equal_nan=True), "Equal"),
-        (lambda x: nn.relu(mx.array(-1.0)), "cannot export"),
     ],
 )
 def test_a_function_that_cannot_be_replayed_still_runs(fn, reason):

@@ -48,8 +48,8 @@ def elementwise(rng, x, other):
 
 def product(rng, x, other):
     w = other[(rng.randrange(N),) * (other.ndim - 2)]
-    indices = mx.array(rng.choices(range(N), k=N))
     experts = other.reshape(-1, N, N).swapaxes(1, 2)
+    indices = mx.array(rng.choices(range(len(experts)), k=N))
     return 0.5 * rng.choice(
         [
             lambda: x @ w.T,

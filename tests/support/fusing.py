@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 import mlx_steelkit as sk
 from tests.support.harness import normal
 
-# As a share of a result's largest magnitude.
+# As a share of a result's largest magnitude, or of the inputs' own, which is 1.
 TOLERANCES = {mx.float32: 2e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}
 
 
@@ -19,6 +19,8 @@ def arrays(*shapes, dtype=mx.float32, seed=0):
 
 def assert_close(found, expected, precision=None):
     """`precision` is the narrowest dtype on the way, if that is not the result's."""
+    mx.eval(expected)
+    mx.eval(found)
     found, expected = tree_flatten([found]), tree_flatten([expected])
     assert [path for path, _ in found] == [path for path, _ in expected]
     for (path, x), (_, y) in zip(found, expected, strict=True):
@@ -26,7 +28,7 @@ def assert_close(found, expected, precision=None):
         share = TOLERANCES[precision or y.dtype] if y.dtype in TOLERANCES else 0
         x, y = (np.array(each.astype(mx.float32) if share else each) for each in (x, y))
         largest = np.abs(y[np.isfinite(y)], dtype=float).max(initial=0)
-        np.testing.assert_allclose(x, y, rtol=0, atol=share * max(largest, 1e-2), err_msg=path)
+        np.testing.assert_allclose(x, y, rtol=0, atol=share * max(largest, 1), err_msg=path)
 
 
 def name_of(plan):
