@@ -1,6 +1,5 @@
 """The `steelkit` command."""
 
-import json
 import re
 from unittest import mock
 
@@ -8,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_steelkit as sk
-from mlx_steelkit.cli import doctor, main
+from mlx_steelkit.cli import doctor
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import FORMATS
 from mlx_steelkit.families import FAMILIES
@@ -25,36 +24,6 @@ WRONG_SUMS = ("gemm/mma.h", "Fragment::of(0.0f, 0.0f)", "Fragment::of(0.0f, 1.0f
 
 def checklist(chip):
     return [plan for family in FAMILIES for plan in family.checklist(chip)]
-
-
-@pytest.fixture
-def steelkit(capsys):
-    """Runs a command line, checks its exit status, and returns what it printed."""
-
-    def run(line, *more, status=0):
-        try:
-            found = main([*line.split(), *map(str, more)])
-        except SystemExit as stop:
-            found = stop.code
-        printed = capsys.readouterr()
-        assert found == status, printed
-        if "--json" in line and status != 2:
-            report = json.loads(printed.out)
-            assert report["ok"] == (status == 0)
-            return report
-        return printed
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def quantized_folder(model_folder, tmp_path_factory):
-    """The same in mxfp4, but for the layer with 48 inputs."""
-    from mlx_lm import convert
-
-    folder = tmp_path_factory.mktemp("quantized") / "model"
-    convert(str(model_folder), str(folder), quantize=True, q_mode="mxfp4")
-    return folder
 
 
 @pytest.mark.parametrize(
