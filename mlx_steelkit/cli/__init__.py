@@ -28,10 +28,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv[:1] == ["lm"]:  # whose flags are mlx-lm's
         return lm.main(argv[1:])
-    arguments = _parser().parse_args(argv)
+    parser, commands = _parsers()
+    if argv and argv[0] in commands:  # only this way may flags stand between optional arguments
+        parser = commands[argv[0]]
+        arguments = parser.parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
+    else:
+        arguments = parser.parse_args(argv)
     terminal = Terminal(quiet=arguments.json)
     try:
         report = {"ok": True} | _COMMANDS[arguments.command].run(arguments, terminal)
+    except argparse.ArgumentError as error:
+        parser.error(str(error))
     except BrokenPipeError:
         # The reader has gone. Keep the interpreter's last flush from raising again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -46,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0 if report["ok"] else 1
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         prog="steelkit",
         description="Inspect, check, profile, time and tune mlx_steelkit's kernels.",
@@ -61,4 +68,4 @@ def _parser() -> argparse.ArgumentParser:
         module.configure(command)
         command.add_argument("--json", action="store_true", help="print one JSON object instead")
     commands.add_parser("lm", help=lm.__doc__.partition("\n")[0])
-    return parser
+    return parser, commands.choices

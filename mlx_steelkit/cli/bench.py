@@ -1,14 +1,15 @@
-"""Time kit kernels beside stock MLX on this machine.
+"""Time kit kernels beside stock MLX on this machine, or a whole model.
 
-Each result is verified first. Times are wall clock for each call, with many calls in flight: the
-median of rounds in which kit and stock take turns.
+--model alone runs a language model patched and unpatched, and says whether it gets faster. For
+shapes, each result is verified first. Times are wall clock for each call, with many calls in
+flight: the median of rounds in which kit and stock take turns.
 """
 
 import argparse
 
 import mlx.core as mx
 
-from mlx_steelkit.cli import problems
+from mlx_steelkit.cli import bench_model, problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.runtime import routing, timing
@@ -19,10 +20,18 @@ from mlx_steelkit.runtime.registry import family_of
 
 _BAR_WIDTH = 48
 
-configure = problems.add_many_problems
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    rows_help = "time --model's linear layers one by one instead, at these token counts"
+    problems.add_many_problems(parser, "run this model", rows_help)
+    bench_model.configure(parser)
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
+    is_by_op = arguments.shapes or arguments.rows or problems.problem_flags(arguments)
+    if arguments.model is not None and not is_by_op:
+        return bench_model.run(arguments, terminal)
+    bench_model.refuse_flags(arguments)
     chip = problems.measurable_chip()
     if not arguments.shapes and arguments.model is None:
         arguments.shapes = problems.named_family(arguments).bench_shapes

@@ -14,15 +14,13 @@ import mlx.core as mx
 
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.demo_models import ChatModel, DemoModel, Reciter
+from mlx_steelkit.cli.logits import MAX_LOGIT_ERROR, logit_error
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.core.chips import local_chip
 from mlx_steelkit.integrations import models
 from mlx_steelkit.integrations.patching import patch, unpatch
 from mlx_steelkit.runtime.context import Route, Session, current_route, routed, simulate
 from mlx_steelkit.runtime.plan import Plan
-
-# Relative to stock's logits, in the 2-norm. Rounding to bfloat16 alone gives about 2%.
-_MAX_LOGIT_ERROR = 0.1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +65,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
 
     terminal.note("Running the same tokens through stock MLX")
     unpatch(demo.model)
-    error = _logit_error(logits, demo.replay(tokens))
+    error = logit_error(logits, demo.replay(tokens))
 
     where = f"Metal kernels for {simulated}, simulated on the CPU" if simulated else "this GPU"
     answer = demo.decode(tokens)
@@ -83,7 +81,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
         f"Stock picks the same token at {error['same_tokens']} of {len(tokens)} steps. "
         f"Generating took {seconds:.1f} s."
     )
-    ok = error["relative"] <= _MAX_LOGIT_ERROR
+    ok = error["relative"] <= MAX_LOGIT_ERROR
     if not ok:
         terminal.note("That error is too large for rounding. `steelkit doctor` checks each kernel.")
     return {
@@ -141,13 +139,3 @@ def _generate(demo: DemoModel, limit: int, terminal: Terminal) -> tuple[list[int
             logits.append(demo.next_logits(tokens))
             tokens.append(int(logits[-1].argmax()))
     return tokens, mx.stack(logits)
-
-
-def _logit_error(kit: mx.array, stock: mx.array) -> Report:
-    kit, stock = kit.astype(mx.float32), stock.astype(mx.float32)
-    return {
-        "relative": float(mx.linalg.norm(kit - stock) / mx.linalg.norm(stock)),
-        "largest": float(mx.abs(kit - stock).max()),
-        "scale": float(mx.abs(stock).max()),
-        "same_tokens": int(mx.sum(mx.equal(kit.argmax(-1), stock.argmax(-1)))),
-    }

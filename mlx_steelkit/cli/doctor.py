@@ -6,17 +6,13 @@ The results replace the first-use verdicts of the kernels checked.
 
 import argparse
 import importlib.util
-import os
-import platform
 
-import mlx.core as mx
-
-import mlx_steelkit
 from mlx_steelkit import sim
 from mlx_steelkit.cli import problems
+from mlx_steelkit.cli.machine import describe_machine
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.core import cache
-from mlx_steelkit.core.chips import MLX_VERSION, Chip, local_chip, parse_chip
+from mlx_steelkit.core.chips import local_chip, parse_chip
 from mlx_steelkit.core.layers import why_no_layer
 from mlx_steelkit.core.schedule import KIT_LAYERS
 from mlx_steelkit.families import FAMILIES
@@ -26,7 +22,6 @@ from mlx_steelkit.runtime.plan import Plan
 from mlx_steelkit.runtime.registry import family_of
 
 _SIMULATED_CHIP = "m5-max"
-_VARIABLES = ("STEELKIT_POLICY", "STEELKIT_CACHE_DIR", "MLX_ENABLE_TF32", "MLX_METAL_GPU_ARCH")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +39,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
             raise ValueError(f"the simulator runs Metal kernels, so it cannot stand in for {name}")
         simulation = sim.Run(chip=chip.name, macos="{}.{}".format(*chip.macos))
 
-    machine = _machine(local)
+    machine = describe_machine(local) | {
+        "cache": str(cache.root()),
+        "tuning results": f"{len(list(tuning.folder().glob('*.json')))} in {tuning.folder()}",
+    }
     layers = {layer: why_no_layer(layer, local) or "available" for layer in KIT_LAYERS}
     for key, value in (machine | {f"{name} layer": text for name, text in layers.items()}).items():
         terminal.say(f"{key:19} {value}")
@@ -78,22 +76,6 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
             terminal.say(f"\n{what}:\n{check['failure']}")
     terminal.say(f"\n{len(checks) - len(failed)} of {len(checks)} checks passed")
     return report | {"ok": not failed, "simulated": simulation is not None, "checks": checks}
-
-
-def _machine(chip: Chip | None) -> dict[str, str]:
-    device = mx.device_info() if mx.is_available(mx.gpu) else {}
-    gpu = ", ".join(str(device[key]) for key in ("device_name", "architecture") if key in device)
-    return {
-        "mlx_steelkit": mlx_steelkit.__version__,
-        "mlx": MLX_VERSION,
-        "python": platform.python_version(),
-        "os": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "gpu": gpu or "none",
-        "chip": chip.name if chip else "none that the kit knows",
-        **({"macos": "{}.{}".format(*chip.macos)} if chip and not chip.is_hopper else {}),
-        "cache": str(cache.root()),
-        "tuning results": f"{len(list(tuning.folder().glob('*.json')))} in {tuning.folder()}",
-    } | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 
 
 def _failure(plan: Plan, simulation: sim.Run | None) -> str | None:

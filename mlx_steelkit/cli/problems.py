@@ -6,6 +6,7 @@ import math
 import re
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from mlx_steelkit.cli.terminal import Report
 from mlx_steelkit.core.chips import MLX_VERSION, Chip, local_chip, parse_chip
@@ -58,19 +59,13 @@ def add_one_problem(
     parser.add_argument("--macos", help="such as 26.2 (default: this machine's, or 26.2)")
 
 
-def add_many_problems(parser: argparse.ArgumentParser) -> None:
+def add_many_problems(parser: argparse.ArgumentParser, model_help: str, rows_help: str) -> None:
     """For commands that measure on this machine."""
     parser.add_argument("shapes", type=shape, nargs="*", metavar="SHAPE", help=_SHAPE_HELP)
     parser.add_argument("--op", choices=_OPS, default="linear", help="(default: %(default)s)")
     _add_options(parser)
-    parser.add_argument("--model", help="also this model's linear layers: a hub name or a folder")
-    parser.add_argument(
-        "--rows",
-        type=counts,
-        default=[1, 16, 512],
-        metavar="M,M,...",
-        help="token counts for --model (default: 1,16,512)",
-    )
+    parser.add_argument("--model", help=f"{model_help}: a hub name or a folder")
+    parser.add_argument("--rows", type=counts, metavar="M,M,...", help=rows_help)
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
@@ -78,8 +73,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         type=canonical_dtype_name,
         choices=ITEM_BYTES,
-        default="bfloat16",
-        help="or bf16, fp16 or fp32 (default: %(default)s)",
+        help="or bf16, fp16 or fp32 (default: bfloat16, or a model's own)",
     )
     add_format(parser)
     for family in FAMILIES:
@@ -127,14 +121,29 @@ def one_problem(arguments: argparse.Namespace, sizes: Shape | None = None) -> Pr
                     raise ValueError(f"{_flag(option)} goes with {family.name}, not {op}")
                 given[option.name] = value
     format = named_format(arguments)
-    return chosen.example(op, sizes or arguments.shape, arguments.dtype, format, **given)
+    dtype = arguments.dtype or "bfloat16"
+    return chosen.example(op, sizes or arguments.shape, dtype, format, **given)
+
+
+def problem_flags(arguments: argparse.Namespace) -> list[str]:
+    """Those of the given flags that describe one op, and so cannot describe a whole model."""
+    options = (option for family in FAMILIES for option in family.options)
+    return [_flag(option) for option in options if getattr(arguments, option.name)]
+
+
+def convert(model: nn.Module, arguments: argparse.Namespace) -> None:
+    """Lazily, to the dtype and the format that the flags name."""
+    if arguments.dtype:
+        models.cast(model, arguments.dtype)
+    if format := named_format(arguments):
+        models.quantize(model, format)
 
 
 def many_problems(arguments: argparse.Namespace) -> list[Problem]:
     found = [one_problem(arguments, sizes) for sizes in arguments.shapes]
     if arguments.model is not None:
         wanted = named_format(arguments)
-        model, _ = models.load(arguments.model, lazy=True)
+        model = models.load_weights(models.locate(arguments.model))
         if wanted:
             models.quantize(model, wanted)
         layers = models.linear_layers(model)
@@ -145,7 +154,7 @@ def many_problems(arguments: argparse.Namespace) -> list[Problem]:
                 "linear", (rows, n, k), dtype, format, bias=bias, lora=arguments.lora or 0
             )
             for n, k, dtype, bias, format in layers
-            for rows in arguments.rows
+            for rows in arguments.rows or (1, 16, 512)
         ]
     return list(dict.fromkeys(found))
 

@@ -15,7 +15,9 @@ from mlx_steelkit.runtime.warm import forget_plans
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    problems.add_many_problems(parser)
+    problems.add_many_problems(
+        parser, "also this model's linear layers", "token counts for --model (default: 1,16,512)"
+    )
     parser.add_argument(
         "--budget",
         type=problems.count,

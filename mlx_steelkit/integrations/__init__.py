@@ -16,4 +16,7 @@ activations  a part of a tape as an epilogue
 bytecode     what a function's code mentions
 
 models       loading, for the commands
+generation   timed and watched runs of mlx-lm's generation loop, for `steelkit bench`
+forecast     what a model would run on a chip, for `steelkit explain`
+launch_count the launches that a lazy graph stands for
 """

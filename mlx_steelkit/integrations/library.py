@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -18,6 +19,16 @@ NATIVE = types.BuiltinFunctionType, _BINDING  # the classes of functions that ar
 # The class of what mx.compile returns, which poses as the function inside.
 COMPILED: Any = type(mx.compile(lambda: None))
 _OP_SIGNATURE = re.compile(r"stream: StreamOrDevice.* -> (list\[)?array\]?$")
+
+
+class Watched:
+    """A library's function while the kit itself notes its calls. It counts as unmodified."""
+
+    def __init__(self, function: Callable[..., Any], noting: Callable[..., Any]) -> None:
+        self.__wrapped__, self._noting = function, noting
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._noting(*args, **kwargs)
 
 
 def stock_class(module: str, name: str) -> Any:
@@ -50,7 +61,7 @@ def is_own(value: Any, name: str) -> bool:
         return _is_library(value.__name__)
     if type(value) in NATIVE or isinstance(value, type):
         return value.__name__ == name and _is_library(value.__module__)
-    return type(value) is _CACHED and is_own(value.__wrapped__, name)
+    return type(value) in (_CACHED, Watched) and is_own(value.__wrapped__, name)
 
 
 _CACHED: Any = type(_is_op)

@@ -3,10 +3,12 @@
 All but the launch happens once for each combination of shapes.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from threading import get_ident
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -25,6 +27,10 @@ class Prepared(NamedTuple):
     function: Function | None  # of the caller's arrays, as `Family.wrap` gives it
 
 
+Watcher = Callable[[Plan, Any], None]
+_watcher: ContextVar[Watcher | None] = ContextVar("steelkit_watcher", default=None)
+
+
 def prepared(
     call: Call, route: Route, arrays: Sequence[mx.array], others: Sequence[mx.array] = ()
 ) -> Prepared:
@@ -39,7 +45,26 @@ def prepared(
             table.add(followed, found)
     if route.session:
         route.session.record(found.plan)
-    return found
+    return _watched(found, watcher) if (watcher := _watcher.get()) else found
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Shows it each call's plan and lazy results. Unlike a session, this changes no route."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def _watched(found: Prepared, watcher: Watcher) -> Prepared:
+    def shown(function: Function, *arrays: mx.array) -> Any:
+        watcher(found.plan, results := function(*arrays))
+        return results
+
+    function = found.function and functools.partial(shown, found.function)
+    return Prepared(found.plan, functools.partial(shown, found.kernel), function)
 
 
 def current_stream() -> mx.Stream:
@@ -55,6 +80,7 @@ def _prepare(call: Call, route: Route, signature: Signature, traced: bool, strea
         kernel = executor(plan, session.run, session.poison)
     else:  # in a dry run stock stands in for the kernel, behind the same gradient rules
         kernel = family.stock(plan.problem, traced)
+        kernel = session.around(plan, kernel) if session.around else kernel
     return Prepared(plan, kernel, family.wrap(call, signature, route, traced, plan, kernel))
 
 

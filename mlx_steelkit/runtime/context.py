@@ -27,6 +27,8 @@ class Session:
     schedule: Schedule | None = None  # in place of the tables' choice
     poison: bool = False
     plans: list[Plan] | None = field(default=None, repr=False)  # one is appended for each call
+    # Wraps the stock composition that a dry run builds for a plan.
+    around: Callable[[Plan, Callable[..., Any]], Callable[..., Any]] | None = None
 
     def record(self, plan: Plan) -> None:
         if self.plans is not None:

@@ -1,7 +1,7 @@
-"""Counts the primitives behind some arrays, however deep their history.
+"""Draws and counts the primitives behind some arrays, however deep their history.
 
 MLX exports a graph by recursion, so a long chain of lazy operations overflows an ordinary stack.
-The count recurses too, but in a thread whose stack holds some millions of them.
+The drawing recurses too, but in a thread whose stack holds some millions of them.
 """
 
 import functools
@@ -15,14 +15,19 @@ from concurrent.futures import Future
 
 import mlx.core as mx
 
-Request = tuple[Sequence[mx.array], "Future[int]"]
+Request = tuple[Sequence[mx.array], "Future[str]"]
 
 _STACK_BYTES = 2**30  # of address space: only the pages that a walk reaches take memory
 _lock = threading.Lock()
 
 
 def count_primitives(arrays: Sequence[mx.array]) -> int:
-    answer: Future[int] = Future()
+    return drawn(arrays).count("shape=rectangle")
+
+
+def drawn(arrays: Sequence[mx.array]) -> str:
+    """What `mx.export_to_dot` writes."""
+    answer: Future[str] = Future()
     with _lock:
         # MLX forgets a compiled function only in the thread that frees it, so the counting thread
         # must not collect the caller's garbage.
@@ -54,10 +59,10 @@ def _serve(requests: "queue.SimpleQueue[Request]") -> None:
         _answer(*requests.get())
 
 
-def _answer(arrays: Sequence[mx.array], answer: "Future[int]") -> None:
+def _answer(arrays: Sequence[mx.array], answer: "Future[str]") -> None:
     try:
         drawing = io.StringIO()
         mx.export_to_dot(drawing, *arrays)
-        answer.set_result(drawing.getvalue().count("shape=rectangle"))
+        answer.set_result(drawing.getvalue())
     except Exception as error:
         answer.set_exception(error)

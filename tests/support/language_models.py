@@ -55,6 +55,22 @@ OTHERS = {
     },
 }
 
+# Llama-3-8B's config, with fewer layers. It is for graphs that are never evaluated.
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5e5,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+}
+
 
 def build(name, **changes):
     """In float32. Its weights are bfloat16 values, and none is left at zero or one."""
