@@ -21,7 +21,7 @@ from mlx_steelkit.core.quirks.replay import compiled
 from mlx_steelkit.core.quirks.tracers import in_transform, is_traced
 from mlx_steelkit.fuser.graph import Obstacle, export
 from mlx_steelkit.fuser.rewrite import Rewritten
-from mlx_steelkit.fuser.trees import Leaves, fill, filled, rebuilt
+from mlx_steelkit.fuser.trees import RANDOM_STATE, Leaves, fill, filled, mapped
 from mlx_steelkit.runtime.calls import current_stream
 from mlx_steelkit.runtime.context import Route, Session, current_route, routed
 from mlx_steelkit.runtime.plan import Plan
@@ -40,7 +40,7 @@ def compile(fn: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> 
     if not callable(fn):
         raise TypeError(f"[compile] fn must be callable, not {type(fn).__name__}")
     for name, state in (("inputs", inputs), ("outputs", outputs)):
-        if not isinstance(state, list | tuple | dict | type(mx.random.state) | None):
+        if not (isinstance(state, list | tuple | dict | None) or state is RANDOM_STATE):
             kind = type(state).__name__
             raise TypeError(f"[compile] {name} must be a list or a dict of arrays, not {kind}")
     return Compiled(fn, inputs, outputs)
@@ -107,16 +107,20 @@ class _Call:
         leaves.add_state(inputs)
 
     def run(self, arrays: Sequence[mx.array]) -> tuple[Any, list[mx.array], Leaves]:
-        """The result; its arrays and then those of `outputs`; and the modules as it left them."""
+        """The result, with blanks; its arrays and those of `outputs`; and the modules after it."""
         # Copies, since `x += 1` would change the array that stands for an input.
         given = map(copy.copy, arrays)
-        args, kwargs = rebuilt(self.arguments, given, keep_modules=True)
+        args, kwargs = mapped(self.arguments, lambda _: next(given), keep_modules=True)
         token = _is_tracing.set(True)
         try:
             with filled([self.modules, self.inputs], given):
-                result = self.fn(*args, **kwargs)
-                found = Leaves().add_state([result, self.outputs])
-                return result, found.arrays, Leaves().add_state(self.modules)
+                found, blank = Leaves(), mx.array(0)
+                result = mapped(self.fn(*args, **kwargs), lambda x: found.add_state(x) and blank)
+                return (
+                    result,
+                    found.add_state(self.outputs).arrays,
+                    Leaves().add_state(self.modules),
+                )
         finally:
             _is_tracing.reset(token)
 
@@ -146,9 +150,9 @@ class _Trace:
             _pending.reset(token)
 
     def trace(self, call: _Call, arrays: Sequence[mx.array]) -> list[mx.array]:
-        with contextlib.nullcontext([]) if self._is_inline else _noting_kit_calls() as own_calls:
-            result, results, modules = call.run(arrays)
-        self._result = rebuilt(result, itertools.repeat(mx.array(0)))
+        with contextlib.ExitStack() as stack:
+            own_calls = [] if self._is_inline else stack.enter_context(_noting_kit_calls())
+            self._result, results, modules = call.run(arrays)
         self._updates = [True] * len(modules.arrays)
         self.is_repeatable = modules.key == call.settings
         try:
@@ -174,7 +178,7 @@ class _Trace:
     def deliver(self, call: _Call, arrays: Sequence[mx.array]) -> Any:
         """Updates the state, and gives the result."""
         found = iter(arrays)
-        result = rebuilt(self._result, found)
+        result = mapped(self._result, lambda _: next(found))
         fill(call.outputs, found, [])
         if any(self._updates):
             fill(call.modules, (next(found) if each else None for each in self._updates), [])
@@ -208,20 +212,20 @@ def _under_transform(call: _Call) -> tuple[_Trace, Sequence[mx.array]]:
     blanks = [mx.zeros(x.shape, x.dtype) for x in call.leaves.arrays]
     _require_plain_derivatives(call, blanks)
     trace = _Trace(call, is_inline=False)
-    key = mx.random.state[0]
+    key = RANDOM_STATE[0]
     try:
         trace.traced(call, blanks)
     except (RuntimeError, ValueError) as error:  # mx.grad alone would let it read a value
         trace.reason = f"it cannot be traced ({error})"
     if trace.rewritten is None:
-        fill(mx.random.state, iter([key]), [])
+        fill(RANDOM_STATE, iter([key]), [])
         raise Obstacle(trace.reason)
     return trace, trace.rewritten(*call.leaves.arrays)
 
 
 def _require_plain_derivatives(call: _Call, blanks: Sequence[mx.array]) -> None:
     try:
-        with _noting_kit_calls() as own_calls, filled(mx.random.state, iter(mx.random.state)):
+        with _noting_kit_calls() as own_calls, filled(RANDOM_STATE, iter(RANDOM_STATE)):
             _, results, modules = call.run(blanks)
     except Exception as error:  # the real call will raise it again, unless zeros were the cause
         raise Obstacle(f"it cannot be traced ({error})") from None

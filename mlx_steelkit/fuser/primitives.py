@@ -101,12 +101,12 @@ def _quantize(node: Node, *arrays: mx.array) -> Any:
 
 
 def _quantized_matmul(node: Node, *arrays: Any) -> mx.array:
-    return mx.quantized_matmul(*arrays, transpose=node.arguments[3], **quantization(node))
+    return mx.quantized_matmul(*arrays, **quantization(node) | {"transpose": node.arguments[3]})
 
 
 def _gather_qmm(node: Node, *arrays: Any) -> mx.array:
     options = {"lhs_indices": arrays[-2], "rhs_indices": arrays[-1], **quantization(node)}
-    return mx.gather_qmm(*arrays[:-2], transpose=node.arguments[3], **options)
+    return mx.gather_qmm(*arrays[:-2], **options | {"transpose": node.arguments[3]})
 
 
 def _norm(function: Callable[..., mx.array]) -> Replay:
@@ -154,7 +154,7 @@ REPLAYS: dict[str, Replay] = {
     **ELEMENTWISE,
     **dict.fromkeys(RESHAPES, lambda node, x: x.reshape(node.output.shape)),
     "AddMM": lambda node, a, b, c: mx.addmm(c, a, b, *node.arguments),
-    "Arange": lambda node: mx.arange(*node.arguments, dtype=node.output.dtype),
+    "Arange": lambda node: mx.arange(*[*node.arguments, node.output.dtype]),
     "ArgPartition": _call(mx.argpartition),
     "ArgReduce": _one_of(*(functools.partial(f, keepdims=True) for f in (mx.argmin, mx.argmax))),
     "ArgSort": _call(mx.argsort),
@@ -162,7 +162,6 @@ REPLAYS: dict[str, Replay] = {
     "Broadcast": lambda node, x: mx.broadcast_to(x, node.output.shape),
     "Concatenate": lambda node, *arrays: mx.concatenate(list(arrays), *node.arguments),
     "Convolution": _convolution,
-    "CrossEntropy": _call(mx.fast.cross_entropy),
     "DivMod": _call(mx.divmod),
     "DynamicSlice": _call(mx.slice),
     "DynamicSliceUpdate": _call(mx.slice_update),
@@ -188,7 +187,7 @@ REPLAYS: dict[str, Replay] = {
         x, node.arguments[1], reverse=node.arguments[2], inclusive=node.arguments[3]
     ),
     "Scatter": _scatter,
-    "ScatterAxis": lambda node, *arrays: mx.put_along_axis(*arrays, node.arguments[1]),
+    "ScatterAxis": lambda node, x, at, update: mx.put_along_axis(x, at, update, node.arguments[1]),
     "Slice": lambda node, x: x[_slices(*node.arguments)],
     "SliceUpdate": lambda node, x, update: _updated(
         x, _slices(*node.arguments[1:]), node.arguments[0], update

@@ -2,14 +2,17 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 _CONSTANTS = (bool, int, float, str, type(None))
-_RandomState = type(mx.random.state)
+_SETTINGS = frozenset((*_CONSTANTS, mx.Dtype))
+_CONTAINERS = (dict, list, tuple)
+RANDOM_STATE: Any = mx.random.state  # acts as a list of one key
 
 Undo = list[tuple[Any, Any, Any]]  # a container, a key, and what was there
 
@@ -29,7 +32,7 @@ class Leaves:
         if isinstance(tree, nn.Module):
             self.key.append(nn.Module)
             self.modules.append(tree)
-        elif isinstance(tree, list | tuple | dict):
+        elif isinstance(tree, _CONTAINERS):
             for item in self._items(tree):
                 self.add_arguments(item)
         elif isinstance(tree, _CONSTANTS):
@@ -46,15 +49,15 @@ class Leaves:
         if isinstance(tree, mx.array):
             self.arrays.append(tree)
             self.key += (tree.shape, tree.dtype)
-        elif isinstance(tree, list | tuple | dict):
+        elif isinstance(tree, _CONTAINERS):
             if isinstance(tree, nn.Module):
                 in_module = True
                 for name, setting in vars(tree).items():
-                    if name != "_no_grad":
+                    if name != "_no_grad":  # each module has its own, and no call reads it
                         self.key += (name, self._setting(setting))
             for item in self._items(tree):
                 self.add_state(item, in_module)
-        elif isinstance(tree, _RandomState):
+        elif tree is RANDOM_STATE:
             self.add_state(tree[0])
         elif in_module:
             self.key.append(self._setting(tree))
@@ -65,23 +68,26 @@ class Leaves:
         return dict.values(tree) if isinstance(tree, dict) else tree
 
     def _setting(self, value: Any) -> Any:
-        if isinstance(value, (*_CONSTANTS, mx.Dtype)):
+        if type(value) in _SETTINGS:
             return repr(value)
         self.named.append(value)
         return id(value)
 
 
-def rebuilt(tree: Any, arrays: Iterator[mx.array], keep_modules: bool = False) -> Any:
-    """A copy that holds the next of `arrays` in the place of each of its own."""
+def mapped(tree: Any, change: Callable[[mx.array], Any], keep_modules: bool = False) -> Any:
+    """A copy in which each array is changed, in order."""
     if isinstance(tree, mx.array):
-        return next(arrays)
-    if isinstance(tree, dict) and not (keep_modules and isinstance(tree, nn.Module)):
-        copied = copy.copy(tree)
-        for name, item in dict.items(tree):
-            copied[name] = rebuilt(item, arrays, keep_modules)
-        return copied
+        return change(tree)
     if isinstance(tree, list | tuple):
-        return _like(tree, [rebuilt(item, arrays, keep_modules) for item in tree])
+        return _like(tree, [mapped(item, change, keep_modules) for item in tree])
+    if isinstance(tree, dict) and not (keep_modules and isinstance(tree, nn.Module)):
+        tree = copy.copy(tree)
+        for name, item in list(dict.items(tree)):
+            tree[name] = mapped(item, change, keep_modules)
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        tree = copy.copy(tree)
+        for each in dataclasses.fields(tree):
+            object.__setattr__(tree, each.name, mapped(getattr(tree, each.name), change))
     return tree
 
 
@@ -93,7 +99,7 @@ def fill(tree: Any, arrays: Iterator[mx.array | None], undo: Undo) -> Any:
     """Puts the next of `arrays` in the place of each of its own. None leaves one as it is."""
     if isinstance(tree, mx.array):
         return tree if (new := next(arrays)) is None else new
-    if isinstance(tree, _RandomState):
+    if tree is RANDOM_STATE:
         undo.append((tree, 0, tree[0]))
         _put(tree, 0, fill(tree[0], arrays, undo))
     elif isinstance(tree, tuple):
@@ -122,7 +128,7 @@ def filled(tree: Any, arrays: Iterator[mx.array]) -> Iterator[None]:
 
 
 def _put(container: Any, key: Any, value: Any) -> None:
-    if isinstance(container, _RandomState):
+    if container is RANDOM_STATE:
         # It takes no assignment. A seed gives it a new array, which nobody else holds.
         mx.random.seed(0)
         container[0][...] = value

@@ -208,7 +208,9 @@ MASKS = {
     "where, then narrowed": lambda s, m: mx.where(m, s.astype(mx.float32), -1e9).astype(s.dtype),
     "plus lowest": lambda s, m: s + addend(s, m, lowest(s)),
     "plus -inf": lambda s, m: s + addend(s, m, -math.inf),
-    "plus lowest twice": lambda s, m: s + addend(s, m, lowest(s)) + addend(s, m[:1, :, :1], lowest(s)),
+    "plus lowest twice": lambda s, m: (
+        s + addend(s, m, lowest(s)) + addend(s, m[:1, :, :1], lowest(s))
+    ),
     "bias, then where": lambda s, m: mx.where(m, s + mx.arange(5).astype(s.dtype), lowest(s)),
     "where, then -inf": lambda s, m: mx.where(m, s, lowest(s)) + addend(s, m[1:, :, :1], -math.inf),
     "two fills": lambda s, m: mx.where(mx.arange(5) > 0, mx.where(m, s, lowest(s)), -math.inf),
@@ -253,7 +255,8 @@ def latent_arrays(dtype=mx.float32):
 def test_latent_attention():
     for dtype in DTYPES:
         (plan,) = check(latent, *latent_arrays(dtype), ops="attention")
-        assert (plan.problem.extra_dim, plan.problem.mask) == (8, "bool")
+        assert plan.problem.extra_dim == 8
+    check_gradients(latent, *latent_arrays())
     check_kernels(latent, *latent_arrays(), ops="attention")
 
 

@@ -1,5 +1,6 @@
 """`sk.compile` keeps mx.compile's contract, and gradients stay right."""
 
+import dataclasses
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,13 @@ def test_trees_constants_and_keywords():
         assert repr(found["scale"]) == repr(scale)
         assert_close(found["y"], [layer(X, W), X])
     assert len(runs) == 7 and fast.reason is None
+
+
+def test_a_dataclass_as_the_result():
+    Result = dataclasses.make_dataclass("Result", ["y", "name"], frozen=True)
+    fast = sk.compile(lambda x: Result(-x, "negated"))
+    for x in (X, 2 * X):
+        assert fast(x).name == "negated" and fast(x).y.tolist() == (-x).tolist()
 
 
 def test_bad_arguments():

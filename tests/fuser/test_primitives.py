@@ -15,10 +15,11 @@ def assigned(x, index, value):
 
 UNARY = """abs arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh erf erfinv exp expm1 floor
     log log2 log10 log1p logical_not negative round rsqrt sigmoid sign sin sinh sqrt square tan tanh
-    all any sum prod min max mean var argmin argmax sort argsort cumsum cumprod cummin cummax
-    logsumexp softmax zeros_like triu transpose isnan isinf"""
+    all any sum prod min max mean var argmin argmax sort argsort cumsum cumprod cummin
+    cummax logsumexp softmax zeros_like triu transpose isnan isinf"""
 BINARY = """add subtract multiply divide floor_divide remainder divmod power maximum minimum
-    logaddexp arctan2 equal not_equal less less_equal greater greater_equal logical_and logical_or"""
+    logaddexp arctan2 equal not_equal less less_equal greater greater_equal logical_and
+    logical_or"""
 BITWISE = "bitwise_and bitwise_or bitwise_xor left_shift right_shift"
 # Of x (4, 6), and of i, which is [2, 0, -1].
 FUNCTIONS = {
@@ -46,7 +47,10 @@ FUNCTIONS = {
         assigned(x * 2, (slice(1, 3), slice(None, None, -2)), 7),
         mx.put_along_axis(x, i[None], x[:, :3], 1),
     ],
-    "dynamic": lambda x, i: [mx.slice(x, i[:1], (1,), (4, 2)), mx.slice_update(x, x[:1], i[:1], (0,))],
+    "dynamic": lambda x, i: [
+        mx.slice(x, i[:1], (1,), (4, 2)),
+        mx.slice_update(x, x[:1], i[:1], (0,)),
+    ],
     "made": lambda x, i: [mx.arange(0.5, 2, 0.3), mx.arange(2**25 + 1, 2**25 + 3), mx.eye(3)],
     "layouts": lambda x, i: [
         *(x.view(mx.uint8), mx.as_strided(x, (3, 2), (2, 5), 1), mx.pad(x, ((1, 0), (2, 3)))),

@@ -70,6 +70,7 @@ def test_tails_and_gates(name):
 def test_promotion_is_mlxs():
     (x, w), (r,) = arrays(X, W, dtype=mx.float16), arrays(Y)
     check(lambda x, w, r: 2 * (x @ w.T) + r, x, w, r, ops="linear+", precision=mx.float16)
+    check(lambda r, w: r @ w[:, :32].T, r, w, ops="linear")
     check(lambda x, w: x.astype(mx.int32) @ w.T, x, w, ops=None)
     check(lambda x, w: (x @ w.T) * 1j, x.astype(mx.float32), w, ops=None)
     check(lambda x, w: nn.relu(x[:0] @ w.T), x, w, ops="")
@@ -168,7 +169,9 @@ def test_other_gathers():
     x, w = arrays((3, 2, 16), (4, 8, 16))
     i, j = mx.array([2, 0, 1]), mx.array([3, 3, 1])
     check(lambda x, w, i, j: -mx.gather_mm(x, w.swapaxes(1, 2), i, j), x, w, i, j, ops="gather_mm+")
-    check(lambda x, w, j: mx.gather_mm(x, w, rhs_indices=j), x, w.swapaxes(1, 2), j, ops="gather_mm")
+    check(
+        lambda x, w, j: mx.gather_mm(x, w, rhs_indices=j), x, w.swapaxes(1, 2), j, ops="gather_mm"
+    )
 
     def two_routes(x, w, i, j):
         first, second = (mx.gather_mm(x, w.swapaxes(1, 2), rhs_indices=each) for each in (i, j))
@@ -217,7 +220,9 @@ def test_a_gate_with_lora_on_kernels():
 
 
 def test_experts_on_kernels():
-    check_kernels(lambda *given: experts(*given, True), *routed_arrays(), ops="gated_linear linear+")
+    check_kernels(
+        lambda *given: experts(*given, True), *routed_arrays(), ops="gated_linear linear+"
+    )
 
 
 def test_patches_on_a_kernel():

@@ -50,17 +50,20 @@ def product(rng, x, other):
     w = other[(rng.randrange(N),) * (other.ndim - 2)]
     experts = other.reshape(-1, N, N).swapaxes(1, 2)
     indices = mx.array(rng.choices(range(len(experts)), k=N))
-    return 0.5 * rng.choice(
-        [
-            lambda: x @ w.T,
-            lambda: mx.sigmoid(x @ w.T) * (x @ (-w).T),
-            lambda: x @ w,
-            lambda: mx.addmm(operand(rng, w), x, w.T),
-            lambda: x @ other,
-            lambda: x @ w.T + 2 * (x @ w[:, :2] @ w[:2]),
-            lambda: mx.gather_mm(x[..., None, :], experts, rhs_indices=indices).squeeze(-2),
-        ]
-    )()
+    return (
+        0.5
+        * rng.choice(
+            [
+                lambda: x @ w.T,
+                lambda: mx.sigmoid(x @ w.T) * (x @ (-w).T),
+                lambda: x @ w,
+                lambda: mx.addmm(operand(rng, w), x, w.T),
+                lambda: x @ other,
+                lambda: x @ w.T + 2 * (x @ w[:, :2] @ w[:2]),
+                lambda: mx.gather_mm(x[..., None, :], experts, rhs_indices=indices).squeeze(-2),
+            ]
+        )()
+    )
 
 
 def attention(rng, pick):

@@ -30,6 +30,7 @@ from mlx_steelkit.fuser.rules.scores import (
     distinct,
     following,
     keeps_rows,
+    part_of,
     quantized_cache,
     readings,
 )
@@ -120,7 +121,7 @@ def _attention(
 ) -> Value | None:
     """The result, with the scores' own leading axes. None if the kit's op cannot express it."""
     (q, k, scale), *extras = scores.terms
-    rows, keys, masks = q.shape[:-1], _stored(k).shape[-2], scores.masks
+    rows, keys, masks = q.shape[:-1], part_of(k).shape[-2], scores.masks
     heads, queries, count = math.prod(rows[:-1]), rows[-1], max(count_of(k), count_of(v))
     if heads % count or count % count_of(k) or count % count_of(v):
         return None
@@ -136,7 +137,7 @@ def _attention(
 
     batch = rows[0] if len(rows) > 2 and count % rows[0] == 0 else 1
     shape = (batch, heads // batch, queries)
-    dtypes = [x.dtype for x in (q, _stored(v, "scales"), *[term.q for term in extras])]
+    dtypes = [x.dtype for x in (q, part_of(v, "scales"), *[term.q for term in extras])]
     dtypes += [each.dtype for each in masks] * is_mixed + ([sinks.dtype] if sinks else [])
     dtype = mx.result_type(*[each for each in dtypes if each in FLOATS])
 
@@ -165,10 +166,6 @@ def _attention(
     return reshape(call.value((*shape, value_dim), dtype, "Attention"), (*rows, value_dim))
 
 
-def _stored(cache: Any, part: str = "packed") -> Value:
-    return getattr(cache, part) if isinstance(cache, Quantized) else cache
-
-
 def _by_head(cache: Any, batch: int, count: int) -> Any:
     """As (batch, heads, S, D), with `count` matrices in all."""
     if isinstance(cache, Quantized):
@@ -185,10 +182,9 @@ def _attend(
     q: mx.array, k: Any, v: Any, masks: Sequence[Mask], fixes_rows: bool, **options: Any
 ) -> mx.array:
     if masks and fixes_rows:
-        options["mask"], is_blank, blank = with_masked_rows(masks)
-        q = mx.where(is_blank, blank.astype(q.dtype), q)
-        if extra := options.get("qk_extra"):
-            options["qk_extra"] = mx.where(is_blank, 0, extra[0]), extra[1]
+        extra = options.get("qk_extra", ())
+        options["mask"], q, *blanked = with_masked_rows(masks, q, *extra[:1])
+        options["qk_extra"] = (*blanked, *extra[1:]) or None
     elif masks:
         options["mask"] = joined(masks)
     return scaled_dot_product_attention(q, k, v, **options)

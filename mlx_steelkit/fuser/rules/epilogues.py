@@ -83,16 +83,15 @@ def longest_tail(sums: Sequence[Value]) -> Tail | None:
     def place_of(value: Value) -> int | None:
         if value in places:
             return places[value]
-        leaf: tuple[str, tuple[int, ...], tuple[Any, ...]]
         if (found := number(value)) is not None and _is_plain(found):
-            leaf = "Number", (), (found,)
+            name, argument = "Number", found
         elif operand := carried(compact(value), value.shape, shape):
             known = [is_same(each, operand) for each in operands]
             operands.extend([operand] * (True not in known))
-            leaf = "Argument", (), (len(sums) + [*known, True].index(True),)
+            name, argument = "Argument", len(sums) + [*known, True].index(True)
         else:
             return None
-        steps.append(Step(*leaf, dtype_name(value.dtype)))
+        steps.append(Step(name, (), (argument,), dtype_name(value.dtype)))
         return len(steps) - 1
 
     while waiting:

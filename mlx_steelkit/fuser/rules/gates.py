@@ -29,21 +29,22 @@ _Meeting = tuple[Call, Call, list[Value]]
 
 
 def _pairs(node: Node, up: Call) -> Iterator[_Meeting]:
-    for other in layers_on(up.args[0]):
-        gate = Call.of(other)
-        if other is not node and is_alike(gate, up):
+    for other in products_of(up.args[0]):
+        if other is node or other.output.shape != node.output.shape:
+            continue
+        if (gate := Call.of(other)).op is linear and is_alike(gate, up):
             yield gate, up, [other.output, node.output]
 
 
-def layers_on(x: Value) -> list[Node]:
-    """The linear layers that have no epilogue yet, and whose input is `x`."""
+def products_of(x: Value) -> list[Node]:
+    """The products that have no epilogue yet, and whose first factor is `x`."""
     found, pending = [], [unreshaped(x)]
     while pending:
         for reader in dict.fromkeys(pending.pop().readers):
             if is_reshape(reader):
                 pending.append(reader.output)
             elif reader.name == "Product" and is_same(reader.inputs[0], x):
-                found += [reader] * (Call.of(reader).op is linear)
+                found.append(reader)
     return found
 
 

@@ -25,6 +25,7 @@ class Mask(NamedTuple):
     array: Any  # a Value, and later its array. It broadcasts to the scores, and has their rank
     fill: float | None
     dtype: mx.Dtype  # of the scores there
+    is_partial: bool = False  # it is on the second product alone, and the first is added to it
 
 
 def swamping(dtype: mx.Dtype) -> float:
@@ -41,7 +42,7 @@ def as_window(masks: Sequence[Mask], queries: int, keys: int) -> int | None:
     if len(masks) != 1:
         return None
     visible = masks[0].array if masks[0].fill is not None else _zeros_of(masks[0].array)
-    return visible and causal_window(visible, queries, keys)
+    return causal_window(visible, queries, keys) if visible else None
 
 
 def _zeros_of(addend: Value) -> Value | None:
@@ -70,7 +71,8 @@ def _zeros_of(addend: Value) -> Value | None:
 
 
 def is_boolean(masks: Sequence[Mask]) -> bool:
-    return masks[0].fill is not None and all(each.fill == masks[0].fill for each in masks)
+    fill = masks[0].fill
+    return fill is not None and all(each.fill == fill and not each.is_partial for each in masks)
 
 
 def joined(masks: Sequence[Mask]) -> mx.array:
@@ -78,7 +80,7 @@ def joined(masks: Sequence[Mask]) -> mx.array:
     if is_boolean(masks):
         return _visible(masks)
     total = None
-    for array, fill, dtype in masks:
+    for array, fill, dtype, _ in masks:
         if fill is None:
             total = array if total is None else total + array
         else:
@@ -92,19 +94,25 @@ def _visible(masks: Sequence[Mask]) -> mx.array:
     return math.prod(conditions[1:], start=conditions[0])
 
 
-def with_masked_rows(masks: Sequence[Mask]) -> tuple[mx.array, mx.array, mx.array]:
-    """The mask, the rows whose queries are to be replaced, and what with."""
+def with_masked_rows(masks: Sequence[Mask], q: mx.array, *extra: mx.array) -> list[mx.array]:
+    """The mask, and the queries of each product."""
     mask = joined(masks)
     if is_boolean(masks):
         is_blank = ~mask.any(-1, keepdims=True)
-        return mask | is_blank, is_blank, mx.array(math.nan if masks[0].fill == -math.inf else 0.0)
+        blank = math.nan if masks[0].fill == -math.inf else 0
+        return [mask | is_blank, *[mx.where(is_blank, blank, each) for each in (q, *extra)]]
 
     top = mx.stop_gradient(mask.max(-1, keepdims=True))
     is_void, wide = top == -math.inf, top.astype(mx.float32)
-    is_blank = wide <= max(swamping(each.dtype) for each in masks)
-    # What swamps a float32 score needs no help, and then the query keeps MLX's gradient.
-    is_added = mx.where(_visible(masks), mask, -math.inf).max(-1, keepdims=True) == top
-    is_blank &= is_void | ~(is_added & (wide <= swamping(mx.float32)))
+    is_swamped = wide <= max(swamping(each.dtype) for each in masks)
+
+    def blanked(q: mx.array, own: Sequence[Mask]) -> mx.array:
+        # An addend that swamps a float32 score needs no help, and leaves the query its gradient.
+        is_added = mx.where(_visible(own), mask, -math.inf).max(-1, keepdims=True) == top
+        is_blank = is_void | (is_swamped & ~(is_added & (wide <= swamping(mx.float32))))
+        return mx.where(is_blank, mx.where(is_void, math.nan, 0).astype(q.dtype), q)
+
+    q = blanked(q, [each for each in masks if not each.is_partial])
     # A kernel may multiply by log2(e), which the lowest number does not survive.
-    mask = mx.where(is_void, 0, mask - mx.where(wide < -1e37, top / 2, 0))
-    return mask, is_blank, mx.where(is_void, math.nan, 0.0)
+    raised = mx.where(is_void, 0, mask - mx.where(wide < -1e37, top / 2, 0))
+    return [raised, q, *[blanked(each, masks) for each in extra]]

@@ -14,7 +14,7 @@ from mlx_steelkit.families.gemm.ops.layers import linear
 from mlx_steelkit.families.gemm.ops.quantized import quantized_matmul
 from mlx_steelkit.fuser.graph import Node, Value, make, replace
 from mlx_steelkit.fuser.primitives import quantization
-from mlx_steelkit.fuser.views import FLOATS, compact, is_reshape, matrices, reshape, swapped
+from mlx_steelkit.fuser.views import FLOATS, cast, compact, is_reshape, matrices, reshape, swapped
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,10 @@ class Call:
 
     def _mapped(self, change: Callable[[Value], Any]) -> "Call":
         def mapped(item: Any) -> Any:
-            if isinstance(item, tuple):
-                return getattr(item, "_make", tuple)(map(mapped, item))
-            return change(item) if isinstance(item, Value) else item
+            if type(item) is Value:
+                return change(item)
+            is_tuple = isinstance(item, tuple)
+            return getattr(item, "_make", tuple)(map(mapped, item)) if is_tuple else item
 
         args = mapped(self.args)
         return Call(self.op, args, {name: mapped(item) for name, item in self.keywords.items()})
@@ -65,6 +66,9 @@ def install(node: Node, call: Call) -> None:
 
 def stored_weight(b: Value) -> Value | None:
     """The (out, in) array that `b` is the transpose of. Layer ops are fast only on such a one."""
+    if promotion := b.made_by("AsType"):
+        narrow = stored_weight(promotion.inputs[0])
+        return narrow and cast(narrow, b.dtype)
     w = swapped(b)
     return w if b.made_by("Transpose") and not w.made_by("Transpose") else None
 

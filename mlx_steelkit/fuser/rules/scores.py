@@ -14,7 +14,7 @@ import mlx.core as mx
 
 from mlx_steelkit.core.quantized import Quantized
 from mlx_steelkit.fuser.graph import Node, Value, make
-from mlx_steelkit.fuser.rules.masks import HIDDEN, Mask, negated, swamping
+from mlx_steelkit.fuser.rules.masks import HIDDEN, Mask, negated
 from mlx_steelkit.fuser.rules.products import is_eligible, packed_weight
 from mlx_steelkit.fuser.views import (
     FLOATS,
@@ -86,11 +86,11 @@ def _sum(node: Node, depth: int) -> Iterator[Scores]:
 
 def added(main: Scores, extra: Scores) -> Scores | None:
     """Latent attention adds the scores of its rotary dims, which may be masked already."""
-    terms, masks = main.terms + extra.terms, extra.masks
+    terms = main.terms + extra.terms
     if len(terms) != 2 or main.softcap or extra.softcap or main.masks:
         return None
-    is_swamped = all(each.fill is None or each.fill <= swamping(each.dtype) for each in masks)
-    return Scores(terms, None, masks) if is_swamped and isinstance(terms[1].k, Value) else None
+    masks = tuple(each._replace(is_partial=True) for each in extra.masks)
+    return Scores(terms, None, masks) if isinstance(terms[1].k, Value) else None
 
 
 def _source(node: Node) -> Value | None:
@@ -139,8 +139,8 @@ def _cast(inner: Scores, node: Node) -> Scores:
 
     def rounded(mask: Mask) -> Mask:
         if mask.fill is None:
-            return Mask(cast(mask.array, dtype), None, dtype)
-        return Mask(mask.array, float(mx.array(mask.fill).astype(dtype)), dtype)
+            return mask._replace(array=cast(mask.array, dtype), dtype=dtype)
+        return mask._replace(fill=float(mx.array(mask.fill).astype(dtype)), dtype=dtype)
 
     return inner if dtype == mx.float32 else inner._replace(masks=tuple(map(rounded, inner.masks)))
 
@@ -229,4 +229,8 @@ def quantized_cache(node: Node) -> Quantized | None:
 
 
 def count_of(cache: Any) -> int:
-    return matrices(cache.packed if isinstance(cache, Quantized) else cache)
+    return matrices(part_of(cache))
+
+
+def part_of(cache: Any, part: str = "packed") -> Value:
+    return getattr(cache, part) if isinstance(cache, Quantized) else cache
