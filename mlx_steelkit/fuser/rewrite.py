@@ -15,7 +15,7 @@ class Rewritten:
     def __init__(self, graph: Graph) -> None:
         nodes = graph.nodes()
         for node in nodes:
-            if node.output.dtype == mx.float64:
+            if mx.float64 in [value.dtype for value in (node.output, *node.inputs)]:
                 raise Obstacle("it computes in float64, on a stream that its graph does not name")
             require_replayable(node)
         for stage in STAGES:

@@ -257,20 +257,28 @@ def test_latent_attention():
         (plan,) = check(latent, *latent_arrays(dtype), ops="attention")
         assert plan.problem.extra_dim == 8
     check_gradients(latent, *latent_arrays())
-    check_kernels(latent, *latent_arrays(), ops="attention")
+
+
+def over_a_quantized_cache(q, k, v):
+    from mlx_lm.models.base import quantized_scaled_dot_product_attention
+
+    return quantized_scaled_dot_product_attention(q * 1, k, v, 0.125, "causal")
+
+
+def quantized_arrays():
+    q, k, v = arrays((2, 4, 3, 64), (2, 2, 5, 64), (2, 2, 5, 64))
+    return q, mx.quantize(k, bits=8), mx.quantize(v, bits=8)
 
 
 def test_quantized_caches():
-    from mlx_lm.models.base import quantized_scaled_dot_product_attention
-
-    def fn(q, k, v):
-        return quantized_scaled_dot_product_attention(q * 1, k, v, 0.125, "causal")
-
-    q, k, v = arrays((2, 4, 3, 64), (2, 2, 5, 64), (2, 2, 5, 64))
-    given = q, mx.quantize(k, bits=8), mx.quantize(v, bits=8)
-    (plan,) = check(fn, *given, ops="attention")
+    (plan,) = check(over_a_quantized_cache, *quantized_arrays(), ops="attention")
     assert plan.problem.is_quantized and plan.problem.causal and plan.problem.group == 2
-    check_kernels(fn, *given, ops="attention")
+
+
+@pytest.mark.sweep
+def test_latent_and_quantized_attention_on_kernels():
+    check_kernels(latent, *latent_arrays(), ops="attention")
+    check_kernels(over_a_quantized_cache, *quantized_arrays(), ops="attention")
 
 
 def test_multi_head_attention_with_its_causal_mask():

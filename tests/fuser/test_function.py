@@ -226,8 +226,12 @@ def test_gradients_use_the_fused_ops():
     fast = sk.compile(layer)
     plans = sk.explain(gradients, fast, X, W, chip="m3-max")
     assert name_of(plans[0]) == "linear+" and len(plans) > 2
+
+
+@pytest.mark.sweep
+def test_gradients_on_kernels():
     with sk.simulate(checked=False) as run:
-        assert_close(gradients(fast, X, W), gradients(layer, X, W))
+        assert_close(gradients(sk.compile(layer), X, W), gradients(layer, X, W))
     assert len(run.launches) > 2
 
 

@@ -16,7 +16,9 @@ def test_a_transformer_encoder():
 
 
 @needs_known_release
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name != "llama")) for name in MODELS]
+)
 def test_language_models(name):
     model = build(name)
     found = Counter(map(name_of, check(model, tokens(2, 20), ops=None)))

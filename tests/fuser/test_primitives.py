@@ -101,6 +101,7 @@ def test_a_wrong_replay_is_never_used(name, fn, wrong, monkeypatch, request):
     ("fn", "reason"),
     [
         (mx.fft.rfft, "FFT"),
+        (lambda x: x.astype(mx.float64, mx.cpu).astype(mx.float32, mx.cpu), "float64"),
         (mx.checkpoint(mx.negative), "cannot export"),
         (lambda x: mx.random.uniform(shape=(3,), key=mx.random.key(0)), "RandomBits"),
         (lambda x: mx.array_equal(x / 0 * 0, x * mx.nan, equal_nan=True), "Equal"),

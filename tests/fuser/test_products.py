@@ -212,6 +212,7 @@ def test_layers_of_a_kind_share_a_kernel():
     assert first.source == second.source
 
 
+@pytest.mark.sweep
 def test_a_gate_with_lora_on_kernels():
     def mlp(x, w, a, b, r):
         return r + nn.gelu(adapted(x, w, a, b)) * adapted(x, -w, a, 2 * b)
@@ -219,12 +220,14 @@ def test_a_gate_with_lora_on_kernels():
     check_kernels(mlp, *arrays(X, W, (64, 4), (4, 32), Y), ops="matmul gated_linear")
 
 
+@pytest.mark.sweep
 def test_experts_on_kernels():
     check_kernels(
         lambda *given: experts(*given, True), *routed_arrays(), ops="gated_linear linear+"
     )
 
 
+@pytest.mark.sweep
 def test_patches_on_a_kernel():
     fn = lambda x, w, b: mx.conv2d(x, w, stride=2) + b  # noqa: E731
     check_kernels(fn, *arrays((2, 5, 6, 4), (8, 2, 2, 4), (8,)), ops="linear+")

@@ -99,7 +99,9 @@ def longest_tail(sums: Sequence[Value]) -> Tail | None:
         waiting.remove(node)
         if is_reshape(node):
             places[node.output] = places[node.inputs[0]]
-        elif node.name in ELEMENTWISE and not any(map(_is_exotic, (node.output, *node.inputs))):
+        elif node.name in ELEMENTWISE and all(
+            x.dtype != mx.complex64 for x in (*node.outputs, *node.inputs)
+        ):
             inputs = [place_of(value) for value in node.inputs]
             if None in inputs or len(operands) > MAX_OPERANDS or len(steps) > MAX_STEPS:
                 break
@@ -118,7 +120,3 @@ def longest_tail(sums: Sequence[Value]) -> Tail | None:
 def _is_plain(number: float) -> bool:
     """-0.0 would make a step that equals 0.0's, and NaN one that equals no other."""
     return repr(number) not in ("-0.0", "nan") if type(number) is float else abs(number) < 2**31
-
-
-def _is_exotic(value: Value) -> bool:
-    return value.dtype in (mx.complex64, mx.float64)
