@@ -10,6 +10,15 @@ from tests.support.fusing import arrays, check, check_gradients, check_kernels
 X, W, BIAS, Y = (2, 3, 64), (32, 64), (32,), (2, 3, 32)
 
 
+# mlx.nn's are compiled, which on a CPU takes a second for each layout.
+def silu(x):
+    return x * mx.sigmoid(x)
+
+
+def relu(x):
+    return mx.maximum(x, 0)
+
+
 def qmm(x, w, **format):
     return mx.quantized_matmul(x, *w, **format)
 
@@ -20,9 +29,9 @@ TAILS = {
     "activation": (lambda x, w, b: nn.gelu(mx.addmm(b, x, w.T)), [X, W, BIAS], "linear+"),
     "residual": (lambda x, w, r: r + x @ w.T, [X, W, Y], "linear+"),
     "modulation": (lambda x, w, r, g: r + g[:, None] * (x @ w.T), [X, W, Y, (2, 32)], "linear+"),
-    "untransposed": (lambda x, w: nn.silu(x @ w), [X, (64, 32)], "matmul+"),
+    "untransposed": (lambda x, w: silu(x @ w), [X, (64, 32)], "matmul+"),
     "batched": (lambda a, b: mx.tanh(a @ b), [(2, 1, 3, 8), (4, 8, 5)], "matmul+"),
-    "vector": (lambda x, w, b: nn.relu(x @ w.T + b), [(64,), W, BIAS], "linear+"),
+    "vector": (lambda x, w, b: relu(x @ w.T + b), [(64,), W, BIAS], "linear+"),
     "dot": (lambda a, b: mx.exp(a @ b / 8), [(8,), (8,)], "matmul+"),
     "scaled": (lambda x, w, c: abs(mx.addmm(c, x, w.T, 0.5, 2)), [X, W, Y], "addmm+"),
     "column addend": (lambda x, w, c: mx.addmm(c, x, w.T), [(32, 64), W, (32, 1)], "addmm"),
@@ -31,23 +40,23 @@ TAILS = {
     "transposed": (lambda x, w, s: (x @ w.T).T * s, [(32, 64), W, BIAS], "linear"),
     "enlarged": (lambda x, w, r: x @ w.T + r, [(3, 64), W, Y], "linear"),
     "reduced": (lambda x, w: (y := x @ w.T) - y.mean(), [X, W], "linear"),
-    "returned": (lambda x, w: (y := x @ w.T, nn.relu(y)), [X, W], "linear"),
-    "shared later": (lambda x, w: (y := 2 * (x @ w.T), nn.relu(y)), [X, W], "linear+"),
+    "returned": (lambda x, w: (y := x @ w.T, relu(y)), [X, W], "linear"),
+    "shared later": (lambda x, w: (y := 2 * (x @ w.T), relu(y)), [X, W], "linear+"),
     "two inputs": (lambda x, z, w: x @ w.T + z @ w.T, [X, X, W], "linear linear+"),
     "chained": (lambda x, w: (y := x @ w.T) + y @ w[:, :32].T, [X, W], "linear linear+"),
     "many operands": (lambda x, w, *r: sum(r, x @ w.T), [X, W, *[Y] * 14], "linear+"),
-    "swiglu": (lambda x, g, u: nn.silu(x @ g.T) * (x @ u.T), [X, W, W], "gated_linear"),
+    "swiglu": (lambda x, g, u: silu(x @ g.T) * (x @ u.T), [X, W, W], "gated_linear"),
     "geglu with biases": (
         lambda x, g, u, b, c: nn.gelu(mx.addmm(b, x, g.T)) * (x @ u.T + c),
         [X, W, W, BIAS, BIAS],
         "gated_linear",
     ),
     "one weight for both": (
-        lambda x, w, b: (y := mx.split(mx.addmm(b, x, w.T), 2, -1))[1] * nn.silu(y[0]),
+        lambda x, w, b: (y := mx.split(mx.addmm(b, x, w.T), 2, -1))[1] * silu(y[0]),
         [X, W, BIAS],
         "gated_linear",
     ),
-    "one half": (lambda x, w: nn.silu(mx.split(x @ w.T, 2, -1)[0]), [X, W], "linear"),
+    "one half": (lambda x, w: silu(mx.split(x @ w.T, 2, -1)[0]), [X, W], "linear"),
     "rows split": (lambda x, w: mx.multiply(*mx.split(x @ w.T, 2, 0)), [X, W], "linear"),
     "gate returned": (
         lambda x, g, u: (y := x @ g.T, y * (x @ u.T)),
@@ -73,7 +82,7 @@ def test_promotion_is_mlxs():
     check(lambda r, w: r @ w[:, :32].T, r, w, ops="linear")
     check(lambda x, w: x.astype(mx.int32) @ w.T, x, w, ops=None)
     check(lambda x, w: (x @ w.T) * 1j, x.astype(mx.float32), w, ops=None)
-    check(lambda x, w: nn.relu(x[:0] @ w.T), x, w, ops="")
+    check(lambda x, w: relu(x[:0] @ w.T), x, w, ops="")
 
 
 def steps(x, w):
@@ -93,9 +102,9 @@ def test_quantized(format):
     x, g, u, r = arrays(X, W, W, Y)
     g, u = mx.quantize(g, **format), mx.quantize(u, **format)
     check(lambda x, w, r: r + qmm(x, w, **format), x, g, r, ops="linear+")
-    check(lambda x, w: nn.relu(qmm(x[None], w, **format)), x, g, ops="linear+")
+    check(lambda x, w: relu(qmm(x[None], w, **format)), x, g, ops="linear+")
     check(lambda x, w: -qmm(x, w, transpose=False, **format), r, g, ops="quantized_matmul+")
-    gated = lambda x, g, u: nn.silu(qmm(x, g, **format)) * qmm(x, u, **format)  # noqa: E731
+    gated = lambda x, g, u: silu(qmm(x, g, **format)) * qmm(x, u, **format)  # noqa: E731
     check(gated, x, g, u, ops="gated_linear")
     check(lambda x, w: mx.multiply(*qmm(x, w, **format).split(2, -1)), x, g, ops="gated_linear")
     check_gradients(lambda x: gated(x, g, u), x)
@@ -122,7 +131,7 @@ def test_lora():
     check(lambda x, w, a, b: x @ w.T + x @ a.T @ b.T, x, w, a.T, b.T, ops="linear linear")
 
     def mlp(x, w, a, b):
-        return nn.silu(adapted(x, w, a, b)) * adapted(x, -w, a, 2 * b)
+        return silu(adapted(x, w, a, b)) * adapted(x, -w, a, 2 * b)
 
     check(mlp, x, w, a, b, ops="matmul gated_linear")
 
@@ -144,7 +153,7 @@ def experts(x, indices, weights, gate, up, down, sort=False):
     if sort:
         order = mx.argsort(indices.flatten())
         rows, routed = x[:, None][order // indices.shape[1]], indices.flatten()[order]
-    y = layer(nn.silu(layer(rows, gate)) * layer(rows, up), down)
+    y = layer(silu(layer(rows, gate)) * layer(rows, up), down)
     if sort:
         y = mx.unflatten(y[mx.argsort(order)], 0, indices.shape)
     return (y.squeeze(-2) * weights[..., None]).sum(-2)
@@ -206,7 +215,7 @@ def test_convolutions(x, w, options, ops):
 
 def test_layers_of_a_kind_share_a_kernel():
     def two(x, w, scale):
-        return nn.relu((nn.relu(x @ w.T * scale)) @ w.T * 0.25)
+        return relu((relu(x @ w.T * scale)) @ w.T * 0.25)
 
     first, second = sk.explain(sk.compile(two), *arrays(X, (64, 64)), 0.5, chip="m3-max")
     assert first.source == second.source
