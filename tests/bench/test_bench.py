@@ -40,7 +40,7 @@ def test_the_gradient_check_passes_the_kit_and_fails_a_lost_key():
     assert count_wrong(24) == 0 < count_wrong(23)
 
 
-@pytest.mark.sweep(keep=["prefill"])
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", [models.CASES[i] for i in (1, 4, 5)], ids=lambda case: case.name)
 def test_a_model_row_fails_without_kit_kernels(case, monkeypatch):
     small = dict.fromkeys(("hidden_size", "intermediate_size", "head_dim"), 64)

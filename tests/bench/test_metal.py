@@ -96,6 +96,7 @@ def holding(count):
     ])  # fmt: skip
 
 
+@pytest.mark.sweep(keep=["150-128"])
 @needs_ptxas
 @pytest.mark.parametrize(
     ("words", "threads", "spills"), [(100, 128, False), (150, 128, True), (100, 1024, True)]
@@ -107,6 +108,7 @@ def test_spills_are_seen(words, threads, spills):
     assert len(report.of_registers([{"name": "row", "launches": [launch]}]).misses) == spills
 
 
+@pytest.mark.sweep
 def test_slots_on_both_layers(capsys):
     found = printed(capsys, "--slots", *ONE_ROW)["rows"]
     assert [row["chip"] for row in found] == ["m3-max", "m5-max"]
@@ -119,6 +121,7 @@ def test_a_miss_sets_the_exit_status(capsys, monkeypatch):
     assert re.search("^MISS: .* 1.00 times the streamed_bytes", capsys.readouterr().out, re.M)
 
 
+@pytest.mark.sweep
 def test_a_backward_pass_is_set_beside_the_forward_one_that_it_leaves_out():
     forward = attention(LLAMA._replace(heads=2, kv_heads=1, head_dim=64), 128, 128)
     row = judging.slots(Row("", forward.toward("keys", False)), parse_chip("m3-max"))

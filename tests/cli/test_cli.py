@@ -198,6 +198,7 @@ def test_bench_verifies_and_times_attention(steelkit):
     assert row["kit_tflops"] * row["kit_us"] * 1e6 == pytest.approx(32 * sum(range(12, 21)))
 
 
+@pytest.mark.sweep
 def test_emit_writes_every_row(steelkit, tmp_path):
     chip = parse_chip("m5-max", "27")
     files = steelkit("emit --chip m5-max --macos 27 --json --all", tmp_path / "all")["files"]
@@ -211,6 +212,7 @@ def test_emit_writes_every_row(steelkit, tmp_path):
     assert sorted(files) == sorted(map(str, (tmp_path / "all").glob("*.metal")))
 
 
+@pytest.mark.sweep
 def test_doctor_checks_every_kind_of_kernel(steelkit):
     with a_mac("m3-max"):
         report = steelkit("doctor --json")
@@ -274,6 +276,7 @@ def test_bench_takes_a_models_shapes(steelkit, model_folder):
     assert sizes == {"1x32x32", "1x48x32", "1x32x48", "1x40x32"}
 
 
+@pytest.mark.sweep
 def test_bench_takes_a_quantized_models_layers(steelkit, model_folder, quantized_folder):
     with a_mac() as run, kit_wins():
         rows = steelkit("bench --json --rows 1 --model", quantized_folder)["rows"]
@@ -286,6 +289,7 @@ def test_bench_takes_a_quantized_models_layers(steelkit, model_folder, quantized
     assert any("mxfp4" in launch.kernel for launch in run.launches)
 
 
+@pytest.mark.sweep
 def test_tune_searches_quantized_kernels(steelkit):
     """Each candidate passes its check, and is a little faster than the last."""
     line = "linear 12x40x128 --bits 4"
@@ -378,6 +382,7 @@ def test_the_demo_runs_a_model_from_a_folder(steelkit, model_folder):
         assert "too large for rounding" in steelkit(*line, status=1).err
 
 
+@pytest.mark.sweep
 def test_the_demo_runs_quantized_models(steelkit, model_folder, quantized_folder):
     line = "demo --json --chip m1 --max-tokens 2 --prompt w5"
     saved = steelkit(f"{line} --model", quantized_folder)
@@ -391,6 +396,7 @@ def test_the_demo_runs_quantized_models(steelkit, model_folder, quantized_folder
     )
 
 
+@pytest.mark.sweep(keep=["bfloat16"])
 @pytest.mark.parametrize(("flags", "product"), [("", "bfloat16 "), ("--bits 4", "affine4g64")])
 def test_the_demo_with_no_network(steelkit, flags, product):
     from huggingface_hub.errors import LocalEntryNotFoundError

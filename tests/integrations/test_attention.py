@@ -137,7 +137,7 @@ def test_the_quantized_helper_still_scales_its_callers_queries():
     assert attended(simulation) and mx.array_equal(kept[0][0], kept[0][1] * layer.scale)
 
 
-@pytest.mark.sweep(keep=["gemma2-True", "deepseek_v3-False"])
+@pytest.mark.sweep(keep=["gemma2-True"])
 @needs_known_release
 @pytest.mark.parametrize("has_cache", [True, False])
 @pytest.mark.parametrize("name", ["gemma2", "deepseek_v3", "glm4_moe_lite", "kimi_linear"])

@@ -127,7 +127,7 @@ def test_lora_gradients(target, name):
     assert any(plan.op != ATTENTION and any(plan.problem.low_ranks) for plan in plans)
 
 
-@pytest.mark.sweep(keep=["llama"])
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
 @needs_known_release
 def test_a_padded_batch_agrees_with_each_sequence_alone(name):
@@ -203,6 +203,7 @@ def test_quantizing_saving_and_loading_after_patching(name, tmp_path):
         sk.patch(model)
 
 
+@pytest.mark.sweep
 def test_prompt_caches_and_batched_generation(tmp_path):
     from mlx_lm.generate import BatchGenerator, generate_step
 
@@ -282,6 +283,7 @@ def test_steelkit_lm_generates_and_chats(model_folder, capsys, monkeypatch):
     assert main(["lm", "convert"]) == 2 and main(["lm", "--help"]) == 0
 
 
+@pytest.mark.sweep
 def test_steelkit_lm_trains(model_folder, tmp_path, capsys):
     for part in ("train", "valid"):
         (tmp_path / f"{part}.jsonl").write_text(json.dumps({"text": "w5 w6 w7 w8"}) + "\n")

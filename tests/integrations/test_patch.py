@@ -70,6 +70,7 @@ def test_a_patched_layer_runs_a_kit_kernel(target):
     assert [plan.op for plan in plans] == ["linear"]
 
 
+@pytest.mark.sweep(keep=["affine"])
 @on("m3-max")
 @pytest.mark.parametrize(("mode", "name"), [("affine", "affine4g64"), ("mxfp4", "mxfp4")])
 def test_patched_quantized_layers_run_kit_kernels(target, mode, name):
@@ -222,6 +223,7 @@ def test_an_unfamiliar_mlp_is_left_alone_and_listed(model, why):
     assert re.search(why, report.skipped[""]) and list(report.patched) == ["w1", "w2", "w3"]
 
 
+@pytest.mark.sweep(keep=["True", "False"])
 @pytest.mark.parametrize(
     ("activation", "is_fused"),
     [

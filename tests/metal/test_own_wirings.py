@@ -62,6 +62,7 @@ def layouts(names):
     return "Layouts<Layout::{}, Layout::{}>".format(*names.split(", "))
 
 
+@pytest.mark.sweep(keep=["SteelLoop", "FragmentLoop"])
 @pytest.mark.parametrize("expected", LAYOUTS)
 @pytest.mark.parametrize("loop", LOOPS)
 def test_both_operands_can_be_implicit(loop, expected):
@@ -95,6 +96,7 @@ def test_both_operands_can_be_implicit(loop, expected):
         np.testing.assert_array_equal(out, product)
 
 
+@pytest.mark.sweep(keep=["steel"])
 @pytest.mark.parametrize("loop", ["steel.h", "nax.h"])
 def test_the_convolution_pads_by_itself(loop, example):
     for image, filters, stride, padding in CONVOLUTIONS:
@@ -119,6 +121,7 @@ def released_convolution(example, loop):
     return convolve
 
 
+@pytest.mark.sweep(keep=["nax"])
 @pytest.mark.parametrize("loop", ["steel.h", "nax.h"])
 def test_the_released_convolution_still_works(loop, example):
     for image, filters, stride, padding in CONVOLUTIONS:
@@ -129,6 +132,7 @@ def test_the_released_convolution_still_works(loop, example):
         np.testing.assert_array_equal(out, convolved(x, w, stride, padding))
 
 
+@pytest.mark.sweep(keep=["steel"])
 @pytest.mark.parametrize(("loop", "chip"), [("steel.h", "m3-max"), ("nax.h", "m5-max")])
 def test_strided_blocks_cost_what_views_do(loop, chip, example):
     x, w = mx.zeros((1, 10, 58, 64), mx.float16), mx.zeros((64, 3, 3, 64), mx.float16)
@@ -224,6 +228,7 @@ def test_hoppers_producer_stages_the_convolution(tmp_path):
         np.testing.assert_array_equal(out, expected)
 
 
+@pytest.mark.sweep(keep=["Any"])
 @pytest.mark.parametrize(
     ("expected", "tile"),
     list(zip(LAYOUTS, ["64, 32, 64, 4", "128, 16, 64, 8", "32, 128, 128, 4"], strict=True)),

@@ -64,6 +64,7 @@ def random_problem(random):
     return problem(op, (*batch, size(14), size(14), size(9, 64)), "float16", format=format)
 
 
+@pytest.mark.sweep(keep=["m5-max"])
 @pytest.mark.parametrize("chip", ["m1", "m2-ultra", "m5-max", "h100"])
 def test_a_trial_runs_the_plans_own_kernel_within_its_budgets(chip):
     random, shrunk = Random(chip), 0
@@ -105,6 +106,7 @@ GIANTS = {
 }
 
 
+@pytest.mark.sweep(keep=["quantized", "scores"])
 @pytest.mark.parametrize("name", GIANTS)
 def test_a_timings_real_peak_is_within_the_budget(name, monkeypatch):
     """Both contestants are stock, which takes the more memory."""

@@ -241,6 +241,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.sweep(keep=["."])
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_verdict_is_found_again(damage):
     with a_mac(), kit_wins() as races, spy_on_checks() as checks:

@@ -64,6 +64,7 @@ def test_nax_gemm_is_right_under_the_m5_layout_alone(dtype, layout, macos):
         assert_product(dense.gemm(older, a, b, tile, layout, nax=True), a, b)
 
 
+@pytest.mark.sweep
 def test_nax_split_k():
     """In an edge tile, whole and ragged simdgroups run two copies of the loop and its barrier."""
     (a, b), tile = operands(20, 64, 600, mx.float16), (64, 64, 256, 2, 2)
@@ -74,6 +75,7 @@ def test_nax_split_k():
         dense.nax_split_k(sim.Run(), a, b, tile, 2)
 
 
+@pytest.mark.sweep(keep=["m5"])
 @pytest.mark.parametrize("layout", ["m5", "m1-m4"])
 def test_thin_nax_gemm(layout):
     """It asks for its indices. At a K tail it keeps a static k, which a checked run refuses."""
@@ -86,6 +88,7 @@ def test_thin_nax_gemm(layout):
         dense.nax_thin(sim.Run(fragment_layout=layout), a, b, 2)
 
 
+@pytest.mark.sweep(keep=["64-nt"])
 @pytest.mark.parametrize(
     ("n", "layout", "racy"),
     [(64, "nt", None), (64, "nn", None), (70, "nt", "output0"), (8, "nt", "tgp_memory")],
@@ -99,6 +102,7 @@ def test_matrix_vector(n, layout, racy):
         assert (caught.value.kind, caught.value.buffer) == ("race", racy)
 
 
+@pytest.mark.sweep
 def test_wide_matrix_vector():
     a, b = operands(3, 10, 1100, mx.bfloat16)
     assert_product(dense.gemv_wide(sim.Run(), a, b), a, b)

@@ -40,6 +40,7 @@ def test_stock_attention(algorithm, chip, problem):
     assert assert_right(sim.Run(), chip, problem) == algorithm
 
 
+@pytest.mark.sweep
 def test_nax_attention_is_right_under_the_m5_layout_alone():
     with pytest.raises(AssertionError, match="elements are off"):
         assert_right(sim.Run(fragment_layout="m1-m4"), *CASES[2][1:])

@@ -72,7 +72,7 @@ def test_default_plan(kernel, chip, posed):
     assert_within_limit(plan_for(posed, chip), theirs)
 
 
-@pytest.mark.sweep(keep=["m3-max"])
+@pytest.mark.sweep
 @pytest.mark.parametrize(("chip", "posed", "tile"), UNEVEN, ids=str)
 def test_uneven_work(chip, posed, tile):
     loop = ("nax", "fragments") if chip == "m5-max" else ("steel", "staged")

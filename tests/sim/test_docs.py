@@ -10,6 +10,7 @@ from tests.support.processes import python
 DOCS = Path(__file__).parents[2] / "docs"
 
 
+@pytest.mark.sweep(keep=["simulator"])
 @pytest.mark.parametrize("page", ["finding-a-race.md", "simulator.md"])
 def test_page(page, tmp_path):
     text = (DOCS / page).read_text(encoding="utf-8")

@@ -130,6 +130,25 @@ LAWFUL = {
 }
 
 
+@pytest.mark.sweep(
+    keep=[
+        "read past the end",
+        "write past the end",
+        "threadgroup index",
+        "local index",
+        "misaligned vector",
+        "write to an input",
+        "read after write",
+        "write after read",
+        "one output twice",
+        "uninitialised threadg",
+        "uninitialised output",
+        "barrier skipped by lan",
+        "divergent multiply",
+        "division by zero",
+        "wild write",
+    ]
+)
 @pytest.mark.parametrize(
     ("source", "kind", "thread", "buffer", "index"), FAULTS.values(), ids=FAULTS
 )
@@ -142,6 +161,7 @@ def test_fault(source, kind, thread, buffer, index):
     assert "// here" in str(fault)
 
 
+@pytest.mark.sweep(keep=["^barrier", "bytes of a word", "early return"])
 @pytest.mark.parametrize("source", LAWFUL.values(), ids=LAWFUL)
 def test_lawful(source):
     assert not mx.isnan(launch(source, threads=64)).any()

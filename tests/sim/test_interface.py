@@ -48,6 +48,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.sweep(keep=["transposed-checked", "reversed-unchecked"])
 @both_modes
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_views_are_copied_or_come_with_their_strides(view, checked):

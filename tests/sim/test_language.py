@@ -352,7 +352,7 @@ def test_fast_tanh_overflows_and_the_others_do_not(dtype):
     np.testing.assert_allclose(others, [[np.tanh(0.5), 1, 1, -1]] * 2, rtol=mx.finfo(dtype).eps)
 
 
-@pytest.mark.sweep(keep=["^checked"])
+@pytest.mark.sweep
 @both_modes
 def test_arm64_computes(on_arm64, checked):
     test_scalars(checked)

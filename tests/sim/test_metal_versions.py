@@ -53,7 +53,7 @@ def other_cases():
             yield pytest.param(plan, macos, id=f"{metal}-{kind}-{plan.problem.format or 'dense'}")
 
 
-@pytest.mark.sweep(keep=["3.1-steel staged", "3.2-steel-gemv-affine", "4.1-nax thin"])
+@pytest.mark.sweep(keep=["3.1-steel staged", "4.1-nax thin"])
 @pytest.mark.parametrize(("plan", "macos"), [*cases(), *other_cases()])
 def test_kernel_compiles(plan, macos):
     run = sim.Run(macos=macos, threadgroups=lambda grid: [])

@@ -103,6 +103,7 @@ def test_gated_delta(kernel, dtype):
     assert_close([y, state], [wanted, wanted_state])
 
 
+@pytest.mark.sweep(keep=["bf16"])
 @each_dtype
 def test_ssm(dtype):
     x, b, c = (normal(2, 1, *shape, dtype=dtype) for shape in [(4, 8), (2, 64), (2, 64)])
@@ -111,6 +112,7 @@ def test_ssm(dtype):
     assert_close(results, find("models.ssm.ssm_attn")(*wide(*operands)))
 
 
+@pytest.mark.sweep
 @each_dtype
 def test_rwkv7(dtype):
     operands = [normal(1, 3, 2, 32, dtype=dtype, scale=0.3) for _ in "rwkvab"]
@@ -125,6 +127,7 @@ def test_rwkv7(dtype):
     assert_close(results, [mx.stack(steps, 1), state])
 
 
+@pytest.mark.sweep
 @each_dtype
 def test_bitlinear(dtype):
     layer = find("models.bitlinear_layers.BitLinear")(160, 16, bias=False)
@@ -136,6 +139,7 @@ def test_bitlinear(dtype):
     assert_close(simulated("bitlinear_matmul", layer, x), wanted)
 
 
+@pytest.mark.sweep
 @each_dtype
 def test_attention_residuals(dtype):
     blocks = find("models.kimi_k3.ResidualBlocks")(EPS)
@@ -173,6 +177,7 @@ def test_head_norms(kernel, dtype):
     assert_close(results, [0.25 * heads[:, :, :2], heads[:, :, 2:3]], roundings=3)
 
 
+@pytest.mark.sweep
 @each_dtype
 def test_gated_norm(dtype):
     x, gate = normal(2, 3, 2, 48, dtype=dtype), normal(2, 3, 96, dtype=dtype)
@@ -181,6 +186,7 @@ def test_gated_norm(dtype):
     assert_close(result, rms(x).reshape(2, 3, 96) * mx.sigmoid(*wide(gate)))
 
 
+@pytest.mark.sweep
 @each_dtype
 def test_residual_norms(dtype):
     branch, stream, norm = normal(3, 520, dtype=dtype), normal(3, 520), nn.RMSNorm(520, EPS)
@@ -197,6 +203,7 @@ def test_residual_norms(dtype):
     assert_close(normed, norm(stream))
 
 
+@pytest.mark.sweep
 @each_dtype
 def test_expert_combine(dtype):
     experts, weights = normal(3, 2, 200, dtype=dtype), mx.softmax(normal(3, 2), -1)
@@ -207,6 +214,7 @@ def test_expert_combine(dtype):
     assert_close(result, (rms(experts * scale) * weights[..., None]).sum(1), roundings=3)
 
 
+@pytest.mark.sweep(keep=["bf16"])
 @each_dtype
 def test_expert_routing(dtype):
     logits, bias = normal(9, 40, dtype=dtype), normal(40, scale=0.1)
@@ -228,6 +236,7 @@ def js(log_q, log_p):
     return (kl(middle, log_q) + kl(middle, log_p)) / 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("reference", [kl, js])
 def test_losses_match_when_simdgroups_keep_pace(reference):
     name, q, p = reference.__name__, normal(2, 4200, scale=2), normal(2, 4200, scale=2)
@@ -242,6 +251,7 @@ def test_losses_match_when_simdgroups_keep_pace(reference):
     assert_close(results, value_and_gradient(lambda q: reference(*map(nn.log_softmax, (q, p)))))
 
 
+@pytest.mark.sweep(keep=["kl_forward"])
 @pytest.mark.parametrize("kernel", ["kl_forward", "kl_backward", "js_forward", "js_backward"])
 def test_losses_have_a_real_race(kernel):
     """One array carries the maxima and then the sums, with no barrier between the two uses."""

@@ -35,6 +35,7 @@ def profile(source, threads=32, group=32, chip="m3-max", steps=1):
     return found
 
 
+@pytest.mark.sweep(keep=["exp2", "simd_sum"])
 @pytest.mark.parametrize(
     ("value", "issued", "slots"),
     [
@@ -126,6 +127,7 @@ def test_tensor_units_bound_a_large_product_on_an_m5():
     assert "by the model" in str(found)
 
 
+@pytest.mark.sweep(keep=["causal"])
 @pytest.mark.parametrize(
     ("posed", "error"),
     [
@@ -148,6 +150,7 @@ def test_a_sample_agrees_with_the_whole_grid(posed, error, monkeypatch):
 
 
 # From https://github.com/ml-explore/mlx/pull/3863, on an M3 Max.
+@pytest.mark.sweep(keep=["1-129"])
 @pytest.mark.parametrize(
     ("rows", "microseconds"), [(1, 129), (2, 129), (4, 165), (8, 323), (32, 513)]
 )

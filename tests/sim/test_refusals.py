@@ -124,6 +124,16 @@ HEADERS = {
 }
 
 
+@pytest.mark.sweep(
+    keep=[
+        "device to threadgroup",
+        "cast to thread",
+        "write to constant",
+        "thread method",
+        "double",
+        "goto",
+    ]
+)
 @pytest.mark.parametrize(("line", "phrase"), HEADERS.values(), ids=HEADERS)
 def test_header_is_refused(line, phrase):
     with pytest.raises(sim.CompileError, match=phrase) as caught:
@@ -135,6 +145,7 @@ _TENSORS = "#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>\n
 _MATRIX = "tensor<device float, dextents<int, 2>, tensor_inline>"
 
 
+@pytest.mark.sweep(keep=["metal_pack", "texture2d"])
 @pytest.mark.parametrize(
     "header",
     [
@@ -209,6 +220,7 @@ def test_float64_input_is_refused():
         launch("out[0] = 0;", x=mx.zeros(8, mx.float64, stream=mx.cpu))
 
 
+@pytest.mark.sweep(keep=["^int f", "coherent"])
 @pytest.mark.parametrize(
     ("header", "accepts", "refuses"),
     [

@@ -54,6 +54,7 @@ def test_planes_need_macos_27():
     assert "undeclared" in compile_all(body, "26.5")[0] and not compile_all(body, "27")
 
 
+@pytest.mark.sweep(keep=["fp4"])
 @pytest.mark.parametrize(("name", "values"), [("fp4_e2m1", E2M1), ("fp8_e4m3", E4M3)])
 def test_a_slice_is_scaled_by_its_own_part_of_the_plane(name, values):
     random, bits = np.random.default_rng(0), int(name[2])
@@ -99,6 +100,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.sweep(keep=["invalid-argument", "out-of-bounds", "None"])
 @pytest.mark.parametrize(("number", "fault"), list(enumerate(FAULTS.values())), ids=str)
 def test_undefined_behaviour_faults(number, fault):
     cases = "".join(f"\nif (which == {n}) {{ {each} }}" for n, each in enumerate(FAULTS))

@@ -121,6 +121,7 @@ def test_lanes_meet_again_after_diverging(run):
     assert survivors == [20] * 20 + [0] * 12
 
 
+@pytest.mark.sweep(keep=["^checked", "^unchecked"])
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
 def test_matrix_load_multiply_store(run, dtype):
     source = """
@@ -305,6 +306,7 @@ def test_matrix_lane_layout():
     assert launch(source, threads=32, x=mx.arange(64.0)).tolist() == list(8 * row + column + 1)
 
 
+@pytest.mark.sweep(keep=["^checked-simd", "^unchecked-group"])
 @pytest.mark.parametrize(("scope", "width"), [("simd", 32), ("group", 64)])
 def test_gather_hook_runs_a_collective_once(run, scope, width):
     source = f"""

@@ -26,6 +26,9 @@ def healthy(run=None):
     return launch(source, threads=64, group=32, run=run).tolist() == [496] * 32 + [1520] * 32
 
 
+@pytest.mark.sweep(
+    keep=["endless loop-checked", "recursion-checked", "wild pointer-unchecked", "trap-checked"]
+)
 @pytest.mark.parametrize("checked", [True, False], ids=["checked", "unchecked"])
 @pytest.mark.parametrize(("source", "kind"), DISASTERS.values(), ids=DISASTERS)
 def test_disaster_is_an_exception(source, kind, checked):
@@ -97,6 +100,7 @@ def test_missing_compiler_names_the_extra():
     assert "mlx-steelkit[sim]" in printed(script)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ['-"a" $LIB\\ \n\udcff', "~no such user"], ids=["odd", "tilde"])
 def test_any_legal_path_can_hold_the_cache(name, tmp_path, monkeypatch):
     if sys.platform == "darwin":

@@ -115,6 +115,7 @@ ADDED = {
 }
 
 
+@pytest.mark.sweep(keep=["27"])
 @pytest.mark.parametrize("macos", ADDED)
 def test_element_types_follow_the_release(macos):
     releases = list(ADDED)[: list(ADDED).index(macos) + 1]
@@ -126,6 +127,7 @@ def test_element_types_follow_the_release(macos):
     assert {case for n, case in enumerate(cases) if n not in errors} == allowed
 
 
+@pytest.mark.sweep(keep=["OP"])
 @pytest.mark.parametrize(
     ("body", "accepts", "refuses"),
     [
@@ -204,6 +206,7 @@ def run_case(number, statements, macos="26.4"):
     return launch(source, PRELUDE, threads=64, size=256, run=run, x=x, which=mx.array(number))
 
 
+@pytest.mark.sweep(keep=["invalid-argument", "out-of-bounds", "divergent-simdgro"])
 @pytest.mark.parametrize(("number", "case"), list(enumerate(FAULTS.values())), ids=str)
 def test_undefined_behaviour_faults(number, case):
     kinds, phrase = case

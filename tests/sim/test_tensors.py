@@ -14,6 +14,7 @@ def whole_numbers(shape, dtype=mx.float32, low=-3):
     return mx.random.randint(low, 4, shape).astype(dtype)
 
 
+@pytest.mark.sweep(keep=["execution_simdgroup-", "<4>"])
 @pytest.mark.parametrize(
     ("scope", "threads", "tile", "transposes"),
     [
@@ -217,6 +218,7 @@ PACKED = {
 }
 
 
+@pytest.mark.sweep(keep=["int4b", "e4m3"])
 @pytest.mark.parametrize("name", PACKED)
 def test_packed_formats_decode(name):
     bits, values = PACKED[name]

@@ -78,6 +78,7 @@ print(session.plans[0].layer, watched[0]())
 """
 
 
+@pytest.mark.sweep(keep=["inner-cached", "lambda.*traced"])
 @pytest.mark.parametrize("state", ["True", "[True]"], ids=["cached", "traced each time"])
 @pytest.mark.parametrize("epilogue", ["inner", "lambda y: -inner(y)"])
 def test_a_users_compiled_graph_may_be_a_compiled_epilogues_last_owner(state, epilogue):
@@ -125,6 +126,7 @@ print({plan.layer for plan in session.plans}, [each() for each in watched])
 """
 
 
+@pytest.mark.sweep(keep=["epilogue-training", "score-forward"])
 @pytest.mark.parametrize(
     ("transform", "owns_step"),
     [("", False), ("", True), ("mx.value_and_grad", False)],

@@ -148,7 +148,7 @@ def tallies(seen, dim, dtype):
     return given | {"v": mx.array(marks).astype(dtype)[None, None], "scale": 1.0}, counts
 
 
-@pytest.mark.sweep(keep=["7-129-True-m3-max", "33-33-True-m3-max", "130-63-True-m5-max"])
+@pytest.mark.sweep(keep=["7-129-True-m3-max", "130-63-True-m5-max"])
 @every_layer
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(

@@ -79,6 +79,7 @@ def test_a_row_with_no_visible_key_is_zero(target, hidden):
     Reference(**given).check((out, lse))
 
 
+@pytest.mark.sweep(keep=["m3-max"])
 @every_layer
 def test_no_row_has_a_visible_key(target):
     given = arguments(sized(BOOLEAN, 1, 2, 1, 70, 40)) | {"mask": mx.array(False)}

@@ -176,6 +176,7 @@ def test_block_scaling_is_planned_only_where_its_rules_can_hold():
         assert loops(**change) == loops(tuned=tuned, **change) == ["decoded", "staged"], change
 
 
+@pytest.mark.sweep(keep=["27"])
 @pytest.mark.parametrize("macos", ["26.5", "27"])
 def test_sources_mention_only_what_their_loop_needs(macos):
     chip = parse_chip("m5-max", macos)
@@ -187,7 +188,7 @@ def test_sources_mention_only_what_their_loop_needs(macos):
         assert bool(re.search(r"mpp::|metal_tensor", plan.source)) == (plan.layer == "nax"), plan
 
 
-@pytest.mark.sweep(keep=["mxfp4"])
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", [MXFP4, MXFP8], ids=str)
 def test_block_scaling_takes_every_code_and_scale(format):
     """Rows of the identity pick weights out, and most of them are beyond float16."""
@@ -230,6 +231,7 @@ def test_a_block_scaled_kernel_decodes_what_misses_the_rules(miss):
     assert_runs(lambda: multiply(x, w), expected, "block_scaled", path=path, layouts=LAYOUTS[:1])
 
 
+@pytest.mark.sweep
 def test_each_matrix_of_a_batch_takes_the_path_that_its_address_allows():
     x, w = integers((2, 16, 256)), exact_weight(MXFP4, (2, 64, 256))
     words, *rest = w.quantized(mx.float16)

@@ -166,6 +166,7 @@ def test_products_agree_with_float64_and_mlx(target, op):
     agree()
 
 
+@pytest.mark.sweep(keep=["products"])
 @pytest.mark.parametrize("op", [products, gathers])
 def test_the_stock_route_agrees(op):
     """In float32, where MLX's rounding is within a kit kernel's."""

@@ -56,6 +56,7 @@ def test_every_row_is_exact_in_every_layout(target, schedule, whole):
     assert check(Plan(problem, target.chip, schedule, "a table row"), run) is None
 
 
+@pytest.mark.sweep
 def test_every_metal_row_can_be_reached():
     sizes = (1, 2, 4, 8, 16, 32, 100, 600, 2000, 8192, 16384)
     reached = set()

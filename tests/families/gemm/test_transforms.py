@@ -172,6 +172,7 @@ def test_compile(target, case):
     assert_same(target, compiled(gradient), case)
 
 
+@pytest.mark.sweep(keep=["None-compile"])
 @pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
 @pytest.mark.parametrize("epilogue", [None, mx.exp])
 def test_the_simulator_says_that_it_has_to_evaluate(transform, epilogue):
