@@ -42,6 +42,7 @@ def test_the_text_shows_the_figures_of_the_json(capsys):
     assert max(map(len, text.splitlines())) <= 80
 
 
+@pytest.mark.sweep
 def test_mlx_gets_its_best_kernel(capsys):
     """Its own choice for 8 rows is qmv_wide."""
     report = json.loads(printed(capsys, "linear 8x4096x4096 --bits 4 --json").out)

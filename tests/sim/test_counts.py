@@ -63,7 +63,7 @@ def assert_within_limit(plan, theirs):
         assert 0 < kit.mma_flops <= LIMIT * mlx.mma_flops, "MMA work"
 
 
-@pytest.mark.sweep(keep=["^gemm", "^qmv_fast"])
+@pytest.mark.sweep(keep=["^qmv_fast"])
 @pytest.mark.parametrize(("kernel", "chip", "posed"), CASES, ids=str)
 def test_default_plan(kernel, chip, posed):
     chip = parse_chip(chip)
@@ -82,6 +82,7 @@ def test_uneven_work(chip, posed, tile):
     assert_within_limit(Plan(posed, chip, schedule, ""), theirs)
 
 
+@pytest.mark.sweep
 def test_the_limit_can_be_passed():
     """In bytes, by a tile that is too short for the rows. In MMA work, by twice the rows."""
     chip, short = parse_chip("m3-max"), Schedule("steel", "staged", Tile(16, 32, 32, 1, 2))

@@ -118,6 +118,7 @@ def test_too_few_simdgroups_bound_the_same_on_an_empty_one():
     assert found.seconds == pytest.approx(2.75 * found.slots / 1.4e9)
 
 
+@pytest.mark.sweep
 def test_tensor_units_bound_a_large_product_on_an_m5():
     x = mx.zeros((2048, 2048), mx.bfloat16)
     (found,) = sk.profile(sk.linear, x, x, chip="m5-max")

@@ -49,8 +49,8 @@ def test_timeout_is_for_each_threadgroup():
 def test_ctrl_c_stops_a_launch():
     script = (
         "import os, signal, threading, time\n"
-        "from sim.harness import launch\n"
-        "from sim.test_survival import healthy\n"
+        "from tests.support.probes import launch\n"
+        "from tests.sim.test_survival import healthy\n"
         "def interrupt():\n"
         "    while threading.active_count() < 3: time.sleep(0.05)\n"
         "    os.kill(os.getpid(), signal.SIGINT)\n"
@@ -68,7 +68,7 @@ def test_launches_from_several_threads():
 
 
 def test_cache_is_reused_and_survives_damage(tmp_path, monkeypatch):
-    script = "from sim.test_survival import healthy; print(healthy())"
+    script = "from tests.sim.test_survival import healthy; print(healthy())"
     assert printed(script, STEELKIT_CACHE_DIR=str(tmp_path)) == "True"
     for damage in (lambda data: data[: len(data) // 2], lambda data: data[:64].ljust(len(data))):
         entries = [file for file in tmp_path.glob("simulator/*") if file.suffix != ".crc"]
@@ -93,7 +93,7 @@ def test_import_is_light():
 def test_missing_compiler_names_the_extra():
     script = (
         "import sys; sys.modules['ziglang'] = None\n"
-        "from sim.harness import launch\n"
+        "from tests.support.probes import launch\n"
         "try: launch('out[0] = 1;')\n"
         "except ImportError as error: print(error)"
     )
@@ -106,7 +106,7 @@ def test_any_legal_path_can_hold_the_cache(name, tmp_path, monkeypatch):
     if sys.platform == "darwin":
         name = name.replace("\udcff", "é")  # its file names are UTF-8
     monkeypatch.chdir(tmp_path)
-    script = "from sim.harness import launch; print(launch('out[0] = 3;').item())"
+    script = "from tests.support.probes import launch; print(launch('out[0] = 3;').item())"
     assert printed(script, STEELKIT_CACHE_DIR=name) == "3.0"
     assert len(list((tmp_path / name / "simulator").glob("*.so"))) == 2
 

@@ -115,7 +115,7 @@ ADDED = {
 }
 
 
-@pytest.mark.sweep(keep=["27"])
+@pytest.mark.sweep
 @pytest.mark.parametrize("macos", ADDED)
 def test_element_types_follow_the_release(macos):
     releases = list(ADDED)[: list(ADDED).index(macos) + 1]

@@ -317,6 +317,7 @@ def test_a_captured_arrays_history_is_not_traced():
         assert_equal(fused(functools.partial(scale_by, factor)), Y * np.array(factor))
 
 
+@pytest.mark.sweep
 def test_a_history_that_cannot_be_cut_off_is_too_long_to_fuse_until_it_is_evaluated():
     class Settings:
         factor = columns(1)

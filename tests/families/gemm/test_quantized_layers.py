@@ -194,7 +194,7 @@ def test_split_gives_views_that_keep_the_format():
             large.split(count)
 
 
-@pytest.mark.sweep(keep=["m3-max"])
+@pytest.mark.sweep
 @on("m3-max", "m5-max")
 def test_moe_on_quantized_experts(target):
     gate, up, down = (exact_weight(Q2, (4, 32, 32), seed) for seed in range(3))
@@ -333,6 +333,7 @@ def test_bad_arguments_are_named():
             call()
 
 
+@pytest.mark.sweep
 def test_a_call_fits_metals_buffers_or_is_refused():
     """With each count of operands up to the first that is refused, the source is generated."""
     formats, tight = (None, Q4, NVFP4), 0
