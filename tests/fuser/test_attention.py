@@ -6,11 +6,17 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-import mlx_steelkit as sk
 from mlx_steelkit.fuser.graph import Graph, Node, Value, make, replace
 from mlx_steelkit.fuser.rewrite import evaluate
 from mlx_steelkit.fuser.rules import attention
-from tests.support.fusing import arrays, assert_close, check, check_gradients, check_kernels
+from tests.support.fusing import (
+    arrays,
+    assert_close,
+    check,
+    check_gradients,
+    check_kernels,
+    plans_of,
+)
 
 Q, KV, GROUPED = (2, 4, 3, 16), (2, 4, 5, 16), (2, 2, 5, 16)
 SCORES = (2, 4, 3, 5)
@@ -312,7 +318,7 @@ def test_the_gpus_primitive(mask, has_sinks):
     replace(stand_in, result)
 
     attention.from_primitive(result.maker)
-    (plan,) = sk.explain(evaluate, graph, graph.nodes(), given, chip="m3-max")
+    (plan,) = plans_of(evaluate, graph, graph.nodes(), given)
     assert plan.problem.extra_dim == 16 * (mask == "latent")
     plain = q2 @ k2 if mask == "latent" else masks[0] if masks else mask
     options = {"mask": plain, "window_size": window, "sinks": sinks if has_sinks else None}

@@ -12,7 +12,7 @@ import pytest
 
 import mlx_steelkit as sk
 from mlx_steelkit.fuser.function import MAX_TRACES
-from tests.support.fusing import arrays, assert_close, gradients, name_of, uncompiled
+from tests.support.fusing import arrays, assert_close, gradients, name_of, plans_of, uncompiled
 from tests.support.processes import printed
 
 X, W = arrays((3, 8), (8, 8))
@@ -83,7 +83,7 @@ def test_each_call_follows_the_current_policy_and_session():
     fast = sk.compile(layer)
     for _ in range(2):
         assert_close(fast(X, W), layer(X, W))
-        assert [name_of(plan) for plan in sk.explain(fast, X, W, chip="m3-max")] == ["linear+"]
+        assert [name_of(plan) for plan in plans_of(fast, X, W)] == ["linear+"]
         with sk.policy("stock"):
             assert [plan.layer for plan in sk.explain(fast, X, W, chip="m3-max")] == ["stock"]
     if mx.default_device() == mx.cpu:
@@ -179,7 +179,7 @@ def test_as_a_methods_decorator_and_nested():
     model = Model()
     model.w = W
     assert_close(model(X), X @ W.T)
-    plans = sk.explain(sk.compile(lambda model, x: -model(x)), model, X, chip="m3-max")
+    plans = plans_of(sk.compile(lambda model, x: -model(x)), model, X)
     assert list(map(name_of, plans)) == ["linear+"] and Model.__call__.__doc__ == "Its doc."
 
 
@@ -187,7 +187,7 @@ def test_a_function_that_calls_the_kit_itself():
     fast = sk.compile(lambda x, w: sk.linear(x, w) @ w)
     assert_close(fast(X, W), X @ W.T @ W)
     for _ in range(2):
-        assert list(map(name_of, sk.explain(fast, X, W, chip="m3-max"))) == ["linear"]
+        assert list(map(name_of, plans_of(fast, X, W))) == ["linear"]
     assert fast.reason == "it calls the kit itself"
 
 
@@ -224,7 +224,7 @@ def test_a_training_step(can_export):
 
 def test_gradients_use_the_fused_ops():
     fast = sk.compile(layer)
-    plans = sk.explain(gradients, fast, X, W, chip="m3-max")
+    plans = plans_of(gradients, fast, X, W)
     assert name_of(plans[0]) == "linear+" and len(plans) > 2
 
 

@@ -5,7 +5,7 @@ import mlx.nn as nn
 import pytest
 
 import mlx_steelkit as sk
-from tests.support.fusing import arrays, check, check_gradients, check_kernels
+from tests.support.fusing import arrays, check, check_gradients, check_kernels, plans_of
 
 X, W, BIAS, Y = (2, 3, 64), (32, 64), (32,), (2, 3, 32)
 
@@ -217,7 +217,7 @@ def test_layers_of_a_kind_share_a_kernel():
     def two(x, w, scale):
         return relu((relu(x @ w.T * scale)) @ w.T * 0.25)
 
-    first, second = sk.explain(sk.compile(two), *arrays(X, (64, 64)), 0.5, chip="m3-max")
+    first, second = plans_of(sk.compile(two), *arrays(X, (64, 64)), 0.5)
     assert first.source == second.source
 
 

@@ -31,6 +31,11 @@ def assert_close(found, expected, precision=None):
         np.testing.assert_allclose(x, y, rtol=0, atol=share * max(largest, 1), err_msg=path)
 
 
+def plans_of(fn, *args):
+    with sk.policy("kit"):
+        return sk.explain(fn, *args, chip="m3-max")
+
+
 def name_of(plan):
     """Its op, with "+" if a linear layer or a product has an epilogue."""
     assert plan.layer != "stock", plan.reason
@@ -52,7 +57,7 @@ def check(fn, *args, ops, precision=None):
     with uncompiled():
         assert_close(fast(*args), fn(*args), precision)
     assert fast.reason is None
-    plans = sk.explain(fast, *args, chip="m3-max")
+    plans = plans_of(fast, *args)
     assert ops is None or sorted(map(name_of, plans)) == sorted(ops.split())
     return plans
 
