@@ -149,3 +149,10 @@ def test_any_tile_that_a_file_can_hold_can_be_checked(chip):
             plan = replace(plan, schedule=schedule)
         with mock.patch("mlx_steelkit.runtime.check.executor", side_effect=RuntimeError("refused")):
             assert routing.check_and_record(plan, None)["failure"] == "launch"
+
+
+def test_a_giant_tile_is_refused_before_its_check_allocates():
+    posed = problem("linear", (16, 128, 1024), "bfloat16")
+    giant = Schedule("nax", "thin", Tile(64, 1024, 1024, 1, 1024))
+    failure = check(sk.Plan(posed, parse_chip("m5-max"), giant, ""))
+    assert "no small problem suits" in failure.message

@@ -17,8 +17,9 @@ from mlx_steelkit.families.gemm import compare, samples, stock, tile_rules
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking, resized_batch
 from mlx_steelkit.families.gemm.source.variant import variant_of
 from mlx_steelkit.families.gemm.stock import densified
+from mlx_steelkit.runtime import budget
 from mlx_steelkit.runtime.family import Case
-from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.plan import Plan, footprint
 from mlx_steelkit.runtime.samples import PITCH, Storage, on_cpu, small_chip, stored_as
 
 # A's and B's, covering each stride branch of every loader.
@@ -42,7 +43,8 @@ def cases(plan: Plan[Gemm]) -> Iterator[Case]:
     random = np.random.default_rng(0)
     for index, (of_a, of_b) in enumerate(_STORAGES):
         small = _miniature(plan, shared_b=index % 2 == 0)
-        if variant_of(small) != variant_of(plan):
+        # A tuning file can name any tile. NumPy's values take several times their footprint.
+        if variant_of(small) != variant_of(plan) or footprint(small.problem) > budget.MEMORY / 16:
             raise ValueError(f"no small problem suits the tile {plan.tile}")
         problem = small.problem
         values = {role: _values(problem, role, random) for role in problem.operands()}
