@@ -16,6 +16,7 @@ from bench.support import cuda_peer, race
 from bench.support.attention_variants import HEADS, KV_HEADS, LENGTH, Variant, normal, shapes
 from bench.support.limits import Aim
 from bench.support.race import Function
+from mlx_steelkit.core.quirks import replay
 from mlx_steelkit.runtime.context import current_route
 
 DIM, CACHE = 128, 32768
@@ -138,7 +139,7 @@ def quantized_decode(bits: int, target: float | None) -> race.Case:
 
 def compiled(function: Function) -> Function:
     """Once for each policy, which a compiled graph would not notice changing."""
-    for_route = functools.cache(lambda _: compiled(function))
+    for_route = functools.cache(lambda _: replay.compiled(function))
     return lambda *arrays: for_route(current_route())(*arrays)
 
 

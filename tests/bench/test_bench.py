@@ -57,6 +57,14 @@ def test_a_model_row_fails_without_kit_kernels(case, monkeypatch):
     assert "no kit kernel" in result.misses() and "result" not in result.misses()
 
 
+def test_every_row_builds_its_graphs():
+    """Nothing is evaluated, so this needs no GPU."""
+    for case in (*every.OPS, *held_out.CASES):
+        operands = case.operands()
+        with sk.policy("kit"):
+            assert sk.explain(case.kit, *operands, chip="h100"), case.name
+
+
 def test_floors_follow_from_flops_and_bytes():
     def floor(name):
         case = next(case for case in (*every.OPS, *held_out.CASES) if case.name.startswith(name))
