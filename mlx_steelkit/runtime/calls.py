@@ -40,7 +40,8 @@ def prepared(
     found = table.get(followed)
     if found is None:
         signature, traced = signature_of(call, arrays), is_followed(*followed)
-        found = _prepare(call, route, signature, traced, str(current_stream()))
+        prepare = _prepare_traced if traced else _prepare_untraced
+        found = prepare(call, route, signature, traced, str(current_stream()))
         if not traced:
             table.add(followed, found)
     if route.session:
@@ -71,7 +72,6 @@ def current_stream() -> mx.Stream:
     return mx.default_stream(mx.default_device())
 
 
-@functools.lru_cache(maxsize=2048)
 def _prepare(call: Call, route: Route, signature: Signature, traced: bool, stream: str) -> Prepared:
     """`stream` names the current one, since MLX hashes streams by identity."""
     family, session = family_of(call), route.session or Session()
@@ -84,5 +84,8 @@ def _prepare(call: Call, route: Route, signature: Signature, traced: bool, strea
     return Prepared(plan, kernel, family.wrap(call, signature, route, traced, plan, kernel))
 
 
-forget_traced_plans = _prepare.cache_clear
-warm.forgetters.append(_prepare.cache_clear)
+# An untraced function keeps a graph with its kernels' text, and decoding makes one for each token.
+_prepare_untraced = functools.lru_cache(maxsize=256)(_prepare)
+_prepare_traced = functools.lru_cache(maxsize=2048)(_prepare)
+forget_traced_plans = _prepare_traced.cache_clear
+warm.forgetters += [_prepare_untraced.cache_clear, forget_traced_plans]

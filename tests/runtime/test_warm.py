@@ -1,5 +1,7 @@
 """A repeated call takes a short cut, which must never serve another call than its own."""
 
+import weakref
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -56,6 +58,23 @@ def test_a_warm_call_still_has_its_rules():
         for _ in range(3):
             assert (sk.addmm(c, a, a, 3.0) == 6).all()
             assert (mx.jvp(lambda x: sk.addmm(c, x, a, 3.0), [a], [a])[1][0] == 6).all()
+
+
+def test_long_decoding_keeps_few_functions(monkeypatch):
+    """Each would hold a graph with some 100 KB of source."""
+    kept = weakref.WeakSet()
+
+    def executor(*_):
+        kept.add(kernel := lambda q, k, v: [q])
+        return kernel
+
+    monkeypatch.setattr("mlx_steelkit.runtime.calls.executor", executor)
+    q = mx.zeros((1, 1, 1, 64), BF16)
+    with routed(Route("kit", Session(parse_chip("m3-max")))):
+        for length in range(1, 400):
+            cache = mx.zeros((1, 1, length, 64), BF16)
+            sk.scaled_dot_product_attention(q, cache, cache, scale=1.0)
+    assert 0 < len(kept) <= 256
 
 
 def calls():
