@@ -5,7 +5,9 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+from mlx_steelkit.core.quirks.lifetimes import uncollected
 
 PATIENCE_SECONDS = 1.0
 
@@ -39,13 +41,22 @@ def announced(step: str) -> Iterator[None]:
             step,
         )
 
-    timer = threading.Timer(_wait.began + PATIENCE_SECONDS - now, tell)
-    if not _wait.is_told:
-        timer.start()
+    left = _wait.began + PATIENCE_SECONDS - now
     try:
-        yield
+        with contextlib.nullcontext() if _wait.is_told else _after(left, tell):
+            yield
     finally:
-        timer.cancel()
-        if not _wait.is_told:
-            timer.join()
         _wait.ended, _wait.is_told = time.monotonic(), _wait.is_told or told.is_set()
+
+
+@contextlib.contextmanager
+def _after(seconds: float, function: Callable[[], None]) -> Iterator[None]:
+    """Calls it from another thread, if the block lasts that long."""
+    with uncollected():
+        timer = threading.Timer(seconds, function)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()

@@ -5,7 +5,6 @@ The drawing recurses too, but in a thread whose stack holds some millions of the
 """
 
 import functools
-import gc
 import io
 import os
 import queue
@@ -14,6 +13,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 import mlx.core as mx
+
+from mlx_steelkit.core.quirks.lifetimes import uncollected
 
 Request = tuple[Sequence[mx.array], "Future[str]"]
 
@@ -28,17 +29,9 @@ def count_primitives(arrays: Sequence[mx.array]) -> int:
 def drawn(arrays: Sequence[mx.array]) -> str:
     """What `mx.export_to_dot` writes."""
     answer: Future[str] = Future()
-    with _lock:
-        # MLX forgets a compiled function only in the thread that frees it, so the counting thread
-        # must not collect the caller's garbage.
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            _requests(os.getpid()).put((arrays, answer))
-            return answer.result()
-        finally:
-            if was_collecting:
-                gc.enable()
+    with _lock, uncollected():
+        _requests(os.getpid()).put((arrays, answer))
+        return answer.result()
 
 
 @functools.cache

@@ -7,8 +7,10 @@ the lock again, and the process aborts.
 
 import contextlib
 import functools
+import gc
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -45,3 +47,24 @@ def release() -> None:
         while _dropped:
             if keeper := _dropped.pop().keeper():
                 vars(keeper).clear()
+
+
+_pausing = threading.RLock()
+_pauses: list[bool] = []  # for each that is under way, whether the collector ran before the first
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """For as long as a thread of the kit's runs, which must not collect the caller's garbage.
+
+    MLX forgets a compiled function only in the thread that frees it.
+    """
+    with _pausing:
+        _pauses.append(_pauses[0] if _pauses else gc.isenabled())
+        gc.disable()
+    try:
+        yield
+    finally:
+        with _pausing:
+            if _pauses.pop() and not _pauses:
+                gc.enable()
