@@ -43,12 +43,18 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
         with terminal.progress(str(problem), arguments.budget) as step:
             found = tuner.search(problem, chip, arguments.budget, step)
         assert found.plan.schedule is not None
-        path = tuning.store(problem, chip, found.plan.schedule, found.microseconds)
+        measured = {"problem": str(found.timed), **found.microseconds}
+        path = tuning.store(problem, chip, found.plan.schedule, measured)
         forget_plans()
         mx.clear_cache()
-        results.append(problems.plan_report(found.plan) | found.microseconds | {"file": str(path)})
+        results.append(
+            problems.plan_report(found.plan)
+            | found.microseconds
+            | {"timed": str(found.timed), "file": str(path)}
+        )
         times = (f"{value:.1f}" for value in found.microseconds.values())
-        rows.append((f"{problem.op} {problem}", found.plan.schedule, *times))
+        note = f", timed as {found.timed}" * (str(found.timed) != str(problem))
+        rows.append((f"{problem.op} {problem}{note}", found.plan.schedule, *times))
 
     terminal.say(problems.hardware(chip) + "\n")
     terminal.table(("problem", "winner", "winner us", "default us", "stock us"), rows)

@@ -42,17 +42,18 @@ def shrunk(
     smaller: Callable[[Posed], Iterable[Posed]],
     tiles: Callable[[Posed], int],
     scratch: Callable[[Posed], int],
+    memory: int | None = None,
 ) -> Posed:
     """The plan's problem, made to fit in memory, and in `limit` as far as it still fills the chip.
 
     `smaller` gives the steps that could be taken, best first. `scratch` is as in a Trial.
     """
     assert plan.chip is not None
-    problem = plan.problem
+    problem, memory = plan.problem, memory or MEMORY
     enough = min(tiles(problem), _TILES_PER_CORE * plan.chip.cores / plan.parts)
     while True:
         size = footprint(problem)
-        fits = size <= MEMORY / 4 and size + scratch(problem) <= MEMORY * 7 / 8
+        fits = size <= memory / 4 and size + scratch(problem) <= memory * 7 / 8
         if fits and work(problem) <= limit:
             return problem
         steps = list(smaller(problem))

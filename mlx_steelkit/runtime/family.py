@@ -117,8 +117,8 @@ class Family(ABC, Generic[Posed]):
         """Small problems that between them take every path through the plan's kernels."""
 
     @abstractmethod
-    def trial(self, plan: Plan[Posed], limit: float = math.inf) -> Trial:
-        """`limit` is the most `budget.work` that a call should take."""
+    def trial(self, plan: Plan[Posed], limit: float = math.inf, memory: int | None = None) -> Trial:
+        """`limit` is the most `budget.work` for a call. `memory` replaces `budget.MEMORY`."""
 
     # Tuning. A family that names no loops has nothing to tune.
 

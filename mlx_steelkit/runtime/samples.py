@@ -14,6 +14,7 @@ from mlx_steelkit.core.operands import Shape, ceil_div
 from mlx_steelkit.core.quantized import NVFP4_RANGE, Format
 
 _PERIOD = 65521  # a prime, so that no two lines of a matrix are alike
+_MAX_AXIS = 2**31 - 1
 PITCH = 16  # stored lines start at multiples of this many elements
 
 
@@ -85,8 +86,13 @@ def on_cpu(function: Callable[..., int], *first: Any) -> Callable[[Any], int]:
 
 
 def repeating(values: Callable[[Shape], Any], shape: Shape, dtype: str) -> mx.array:
-    """An array of any size from a short run of `values`, so that making it takes no more memory."""
+    """An array of any size from a short run of `values`, so that making it takes little memory."""
     size = math.prod(shape)
+    if size > _MAX_AXIS - _PERIOD:  # it could not be flat, so it is joined from two parts
+        axis = next(axis for axis, length in enumerate(shape) if length > 1)
+        lengths = shape[axis] // 2, ceil_div(shape[axis], 2)
+        parts = [repeating(values, (*shape[:axis], n, *shape[axis + 1 :]), dtype) for n in lengths]
+        return mx.concatenate(parts, axis)
     run = mx.array(values((min(size, _PERIOD),))).astype(dtype_named(dtype))
     return (run if size <= _PERIOD else mx.tile(run, ceil_div(size, _PERIOD))[:size]).reshape(shape)
 

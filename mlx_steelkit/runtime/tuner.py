@@ -13,17 +13,20 @@ from mlx_steelkit.runtime.registry import family_of
 
 # A smaller gain than this is within the noise of a wall clock.
 _MIN_GAIN = 1.02
+# More than first use may take, as the best tile depends on the very sizes.
+_MEMORY = 2 * 2**30
 
 
 class Found(NamedTuple):
     plan: Plan
     microseconds: dict[str, float]  # of the winner, the tables' choice and stock, in one race
+    timed: Problem  # it is smaller than the plan's, if that would not fit
 
 
 def search(problem: Problem, chip: Chip, budget: int, step: Callable[[str], None]) -> Found:
     """Tries up to `budget` schedules. `step` hears of each one."""
     family = family_of(problem)
-    (bounded,), arguments, _ = family.trial(family.plans(problem, chip)[0])
+    (bounded,), arguments, _ = family.trial(family.plans(problem, chip)[0], memory=_MEMORY)
     starts = family.starting_points(family.plans(bounded.problem, chip))
     queue = list(starts)
     tried: set[Schedule] = set()
@@ -54,4 +57,4 @@ def search(problem: Problem, chip: Chip, budget: int, step: Callable[[str], None
     if best is first or final["winner_us"] > final["default_us"]:
         best, final["winner_us"] = first, final["default_us"]
     microseconds = {name: round(1e6 * value, 1) for name, value in final.items()}
-    return Found(dataclasses.replace(best, problem=problem), microseconds)
+    return Found(dataclasses.replace(best, problem=problem), microseconds, bounded.problem)

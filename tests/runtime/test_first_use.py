@@ -1,5 +1,6 @@
 """What first use spends, what it shares, and what it says."""
 
+import gc
 import itertools
 import logging
 import threading
@@ -8,6 +9,7 @@ from random import Random
 from unittest import mock
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import mlx_steelkit as sk
@@ -20,6 +22,7 @@ from mlx_steelkit.families.gemm.examples import problem
 from mlx_steelkit.runtime import budget, routing, timing, waiting
 from mlx_steelkit.runtime.plan import footprint
 from mlx_steelkit.runtime.registry import family_of
+from mlx_steelkit.runtime.samples import repeating
 from tests.support.harness import normal
 from tests.support.machines import a_mac, kit_wins
 
@@ -81,6 +84,22 @@ def test_a_trial_runs_the_plans_own_kernel_within_its_budgets(chip):
         if footprint(posed) < 2**31:  # or else its kernel may loop over tiles
             assert replace(plan, problem=small).source == plan.source, posed
     assert shrunk > 10
+
+
+@pytest.mark.parametrize("chip", ["m2-ultra", "m5-max", "h100"])
+@pytest.mark.parametrize("goal", ["result", "keys"])
+def test_every_query_of_a_trial_still_sees_a_key(chip, goal):
+    for length, heads in itertools.product((500, 3499, 16384), (1, 4, 8)):
+        posed = replace(attention(length, length, heads=heads, kv_heads=1, causal=True), goal=goal)
+        plan = plan_for(posed, chip)
+        small = samples.bounded(plan, budget.most_work(plan.chip))
+        assert not small.blind, posed
+        assert footprint(small) + samples.scratch(small) <= budget.MEMORY, posed
+
+
+def test_an_operand_may_have_more_elements_than_an_axis_can():
+    for shape in ((256, 4096, 2048), (1, 3, 2**30)):
+        assert repeating(np.ones, shape, "bfloat16").shape == shape
 
 
 def with_a_table(posed):
@@ -167,6 +186,27 @@ def test_a_long_wait_is_announced_once_while_it_lasts(warnings_logged, monkeypat
         assert waiting._wait.is_told
     (message,) = warnings_logged()
     assert "is compiling" in message and "once" in message
+
+
+def test_the_announcing_thread_collects_no_garbage(warnings_logged, monkeypatch):
+    """A compiled function that it freed would leave its graph for the next one at that address."""
+    monkeypatch.setattr(waiting, "PATIENCE_SECONDS", 0)
+    heard, collectors = threading.Event(), set()
+
+    def allocate(record):
+        if record.levelname == "WARNING":
+            _ = [[] for _ in range(10 * gc.get_threshold()[0])]
+            heard.set()
+        return True
+
+    monkeypatch.setattr(waiting._log, "filters", [allocate])
+    gc.callbacks.append(lambda *_: collectors.add(threading.get_ident()))
+    try:
+        with waiting.announced("compiling"):
+            assert heard.wait(30)
+    finally:
+        gc.callbacks.pop()
+    assert collectors <= {threading.get_ident()} and gc.isenabled()
 
 
 def test_a_short_wait_only_logs_its_steps(warnings_logged, caplog, monkeypatch):

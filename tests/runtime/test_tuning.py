@@ -11,10 +11,10 @@ import pytest
 import mlx_steelkit as sk
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.schedule import Schedule, Tile
-from mlx_steelkit.families.gemm import planner
+from mlx_steelkit.families.gemm import planner, trials
 from mlx_steelkit.families.gemm.examples import problem
 from mlx_steelkit.families.gemm.tables import LOOPS
-from mlx_steelkit.runtime import routing, tuning
+from mlx_steelkit.runtime import routing, tuner, tuning
 from mlx_steelkit.runtime.check import check
 from tests.support.formats import MXFP4, Q4
 from tests.support.harness import assert_product, normal
@@ -149,3 +149,15 @@ def test_any_tile_that_a_file_can_hold_can_be_checked(chip):
             plan = replace(plan, schedule=schedule)
         with mock.patch("mlx_steelkit.runtime.check.executor", side_effect=RuntimeError("refused")):
             assert routing.check_and_record(plan, None)["failure"] == "launch"
+
+
+@pytest.mark.parametrize(("size", "is_whole"), [(8192, True), (32768, False)])
+def test_a_search_times_the_very_problem_or_names_the_smaller_one(size, is_whole, monkeypatch):
+    timed = set()
+    monkeypatch.setattr(trials, "_arguments", lambda problem: [()])
+    monkeypatch.setattr(routing, "check", lambda *_: None)
+    monkeypatch.setattr(tuner, "executor", lambda plan: timed.add(plan.problem))
+    monkeypatch.setattr(tuner.timing, "in_turns", lambda names, *_: dict.fromkeys(names, 1.0))
+    posed = problem("linear", (size, size, size), "bfloat16")
+    found = tuner.search(posed, parse_chip("h100"), 2, lambda _: None)
+    assert timed == {found.timed} and (found.timed == posed) == is_whole

@@ -61,10 +61,12 @@ class Attentions(Family[Attention]):
 
         return cases(plan, run)
 
-    def trial(self, plan: Plan[Attention], limit: float = math.inf) -> Trial:
+    def trial(
+        self, plan: Plan[Attention], limit: float = math.inf, memory: int | None = None
+    ) -> Trial:
         from mlx_steelkit.families.attention.samples import trial
 
-        return trial(plan, limit)
+        return trial(plan, limit, memory)
 
     def random_cases(self, plan: Plan[Attention]) -> list[Case]:
         from mlx_steelkit.families.attention.cases import random_cases

@@ -59,9 +59,9 @@ def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dic
     return found
 
 
-def trial(plan: Plan[Attention], limit: float = math.inf) -> Trial:
+def trial(plan: Plan[Attention], limit: float = math.inf, memory: int | None = None) -> Trial:
     """The kernel for dK and dV is timed with the one for dQ, as stock finds all three at once."""
-    problem = bounded(plan, limit)
+    problem = bounded(plan, limit, memory)
     plans = [replace(plan, problem=problem)]
     if problem.goal == "keys":
         route = Route("auto", Session(plan.chip))
@@ -72,11 +72,13 @@ def trial(plan: Plan[Attention], limit: float = math.inf) -> Trial:
     return Trial(plans, arguments, scratch(problem))
 
 
-def bounded(plan: Plan[Attention], limit: float = math.inf) -> Attention:
+def bounded(plan: Plan[Attention], limit: float = math.inf, memory: int | None = None) -> Attention:
     tile, grouped = plan.tile, plan.loop == "decode"
     assert tile is not None
     plan = replace(plan, problem=resized(plan.problem))
-    return budget.shrunk(plan, limit, _smaller, lambda x: x.tiles(tile.bm, grouped), scratch)
+    return budget.shrunk(
+        plan, limit, _smaller, lambda x: x.tiles(tile.bm, grouped), scratch, memory
+    )
 
 
 def _smaller(problem: Attention) -> Iterator[Attention]:
@@ -95,7 +97,8 @@ def _smaller(problem: Attention) -> Iterator[Attention]:
     elif problem.heads > 8:
         yield resized(problem, heads=problem.heads // 2)
     elif keys:
-        yield resized(problem, keys=keys)
+        # Queries that outnumbered the keys would see none, and would change stock's route.
+        yield resized(problem, queries=queries if queries <= keys else queries // 2 or 1, keys=keys)
 
 
 def resized(problem: Attention, **sizes: int) -> Attention:

@@ -85,10 +85,10 @@ class Products(Family[Gemm]):
 
         return cases(plan)
 
-    def trial(self, plan: Plan[Gemm], limit: float = math.inf) -> Trial:
+    def trial(self, plan: Plan[Gemm], limit: float = math.inf, memory: int | None = None) -> Trial:
         from mlx_steelkit.families.gemm.trials import trial
 
-        return trial(plan, limit)
+        return trial(plan, limit, memory)
 
     def random_cases(self, plan: Plan[Gemm]) -> list[Case]:
         from mlx_steelkit.families.gemm.trials import random_cases

@@ -21,13 +21,13 @@ _STEP = 512  # sizes keep their remainders modulo any tile
 _LEAST = 1024  # a shorter axis would change what limits the kernel
 
 
-def bounded(plan: Plan[Gemm], limit: float = math.inf) -> Gemm:
+def bounded(plan: Plan[Gemm], limit: float = math.inf, memory: int | None = None) -> Gemm:
     tile = plan.tile
     assert tile is not None
     tables = tuple((spread, min(length, 2**16)) for spread, length in plan.problem.inputs)
     plan = replace(plan, problem=replace(plan.problem.touched, inputs=tables))
     return budget.shrunk(
-        plan, limit, _smaller, lambda x: x.tiles(tile), lambda x: scratch(x, plan.parts)
+        plan, limit, _smaller, lambda x: x.tiles(tile), lambda x: scratch(x, plan.parts), memory
     )
 
 
@@ -36,7 +36,8 @@ def _smaller(problem: Gemm) -> Iterator[Gemm]:
     wiring = problem.wiring
     if isinstance(wiring, Gathering):
         wiring = replace(wiring, a_batch=_halved(wiring.a_batch), b_batch=_halved(wiring.b_batch))
-    if (fewer := replace(problem, batch=_halved(problem.batch), wiring=wiring)) != problem:
+    fewer = replace(problem, batch=_halved(problem.batch), wiring=wiring)
+    if fewer.batches != problem.batches:
         yield replace(fewer, k=_less(problem.k, 2)) if isinstance(wiring, Segmenting) else fewer
     sizes = {"k": problem.k, "n": problem.n, "m": problem.m}
     for axis, size in sorted(sizes.items(), key=lambda each: -each[1]):
@@ -63,8 +64,8 @@ def _halved(batch: Shape) -> Shape:
     return resized_batch(batch, max(2, count // 2)) if count > 2 else batch
 
 
-def trial(plan: Plan[Gemm], limit: float) -> Trial:
-    problem = bounded(plan, limit)
+def trial(plan: Plan[Gemm], limit: float, memory: int | None) -> Trial:
+    problem = bounded(plan, limit, memory)
     return Trial(
         [replace(plan, problem=problem)], _arguments(problem), scratch(problem, plan.parts)
     )
