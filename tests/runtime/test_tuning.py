@@ -161,3 +161,10 @@ def test_a_search_times_the_very_problem_or_names_the_smaller_one(size, is_whole
     posed = problem("linear", (size, size, size), "bfloat16")
     found = tuner.search(posed, parse_chip("h100"), 2, lambda _: None)
     assert timed == {found.timed} and (found.timed == posed) == is_whole
+
+
+def test_a_giant_tile_is_refused_before_its_check_allocates():
+    posed = problem("linear", (16, 128, 1024), "bfloat16")
+    giant = Schedule("nax", "thin", Tile(64, 1024, 1024, 1, 1024))
+    failure = check(sk.Plan(posed, parse_chip("m5-max"), giant, ""))
+    assert "no small problem suits" in failure.message
