@@ -8,7 +8,7 @@
 #include <steelkit/hopper/wgmma.h>
 #include <steelkit/hopper/pipeline.h>
 #include <steelkit/core/tile.h>
-#include <steelkit/gemm/transforms.h>
+#include <steelkit/gemm/reductions.h>
 
 namespace steelkit::hopper {
 
@@ -86,6 +86,32 @@ struct WarpStore {
     }
     if (sizeof(U) == 4 || rows <= 0) {
       cols = 0;
+    }
+  }
+
+  // A reducing epilogue needs no staging: a lane has a quarter of two rows, and nothing waits.
+  template <int Count, typename Work, typename Transform, typename Reduction>
+  STEELKIT_FUNC void take(
+      float (&sums)[Count], const Work& tile, int top, ReduceRows<Transform, Reduction> epilogue) {
+    static_assert(2 * Count == N, "a gated product takes no reducing epilogue");
+    STEELKIT_UNROLL
+    for (int left = 0; left < N; left += kChunk) {
+      if (left > 0 && tile.cols <= left) {
+        break;
+      }
+      STEELKIT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        RowPart<kChunk, ShuffledLanes<1, 2>, Work::kAxes> row;
+        STEELKIT_UNROLL
+        for (int i = 0; i < row.kCount; ++i) {
+          const int sum = i / 2 * 4 + 2 * half + i % 2;
+          row.values[i] = sums[left / 2 + sum];
+          row.offsets[i] = col_of(sum);
+        }
+        const GridCell start = {top + row_of(2 * half), left};
+        reduce_row<Aligned<false, false, false>>(
+            epilogue, row, tile.origin, tile.rows, tile.cols, start);
+      }
     }
   }
 

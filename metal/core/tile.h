@@ -72,6 +72,7 @@ struct Span {
 template <typename T, typename U, int Axes, int Sides = 1, typename Right = View<T>>
 struct Tile {
   using Result = U;
+  STEELKIT_CONST int kAxes = Axes;
 
   View<T> a;
   Right b[Sides];

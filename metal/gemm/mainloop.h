@@ -78,7 +78,9 @@ struct SteelTile {
     }
 
     const Output<typename Wiring::Work::Result> out = {tile.out.at(top, 0), tile.out.row_stride};
-    if (Fast && is_whole) {
+    if constexpr (Reduces<Epilogue>::kValue) {
+      mma.template reduce_rows<Whole>(rows, cols, epilogue, tile.origin.moved(top, 0));
+    } else if (Fast && is_whole) {
       mma.store_result(out, epilogue, tile.origin);
     } else {
       mma.store_result_safe(out, rows, cols, epilogue, tile.origin.moved(top, 0));

@@ -9,7 +9,7 @@
 #include <metal_simdgroup_matrix>
 #include <steelkit/core/tile.h>
 #include <steelkit/gemm/loader.h>
-#include <steelkit/gemm/transforms.h>
+#include <steelkit/gemm/reductions.h>
 
 namespace steelkit {
 
@@ -78,6 +78,36 @@ struct BlockMMA {
     store<true>(out, rows, cols, epilogue, origin);
   }
 
+  // This lane's sums, for i under kSums: each one's place in the tile, and its value.
+  STEELKIT_CONST int kSums = 2 * TM * TN;
+
+  STEELKIT_FUNC GridCell cell(int i) const thread {
+    return {row + i / 2 / TN * Fragment::kSize, col + i / 2 % TN * Fragment::kSize + i % 2};
+  }
+
+  STEELKIT_FUNC float get(int i) thread { return holder(i).thread_elements()[i % 2]; }
+  STEELKIT_FUNC void set(int i, float y) thread { holder(i).thread_elements()[i % 2] = y; }
+
+  // In place of a store, for a tile of `rows` x `cols`. Every thread of the simdgroup must call it.
+  template <typename Whole = Aligned<false, false, false>, typename Epilogue, int Axes>
+  STEELKIT_FUNC void
+  reduce_rows(int rows, int cols, Epilogue epilogue, Position<Axes> origin) thread {
+    static_assert(Shape::kSides == 1, "a gated product takes no reducing epilogue");
+    using Row = RowPart<TN * Fragment::kSize, ShuffledLanes<1, 8>, Axes>;
+    const int within = uint(col) % Fragment::kSize;
+    STEELKIT_UNROLL
+    for (int m = 0; m < TM; ++m) {
+      Row part = {};
+      STEELKIT_UNROLL
+      for (int i = 0; i < Row::kCount; ++i) {
+        part.values[i] = get(m * Row::kCount + i);
+        part.offsets[i] = within + i / 2 * Fragment::kSize + i % 2;
+      }
+      const GridCell start = {row + m * Fragment::kSize, col - within};
+      reduce_row<Whole>(epilogue, part, origin, rows, cols, start);
+    }
+  }
+
  private:
   STEELKIT_CONST int kARow = padded<T>(Shape::BK);
   STEELKIT_CONST int kBRow = TransposeB ? 1 : padded<T>(Shape::BN);
@@ -90,6 +120,10 @@ struct BlockMMA {
   int col;
   int a_offset;
   int b_offset;
+
+  STEELKIT_FUNC thread Fragment::Matrix& holder(int i) thread {
+    return sums[i / 2 / TN * kAcross + i / 2 % TN];
+  }
 
   STEELKIT_FUNC void
   step(const threadgroup T* a_tile, const threadgroup T* b_tile, float scale) thread {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <steelkit/nax/blocks.h>
+#include <steelkit/nax/reductions.h>
 
 namespace steelkit {
 namespace nax {
@@ -38,6 +39,14 @@ struct SimdgroupPart {
       write_result<Whole, Shape::kSides>(
           tile, epilogue, cell, sums[0].values[i], sums[Shape::kSides - 1].values[i]);
     });
+  }
+
+  template <typename Totals, typename Work, typename Transform, typename Reduction>
+  STEELKIT_FUNC void store(
+      const thread Totals (&sums)[Shape::kSides], Work tile,
+      ReduceRows<Transform, Reduction> epilogue) const thread {
+    static_assert(Shape::kSides == 1, "a gated product takes no reducing epilogue");
+    reduce_sums<Whole>(sums[0], epilogue, tile.origin, tile.rows, tile.cols, first);
   }
 };
 

@@ -21,6 +21,7 @@ _QUANTIZED_NAMES = _NAMES | {"a": "x"} | _side_names("b", "w", "", "")
 # How the ops that take weights name their arguments.
 _LAYER_NAMES = {
     "linear": {"a": "x", "c": "bias", "rhs": "indices"} | _side_names("b", "w", "w.", "lora"),
+    "linear_cross_entropy": {"a": "x", "c": "bias"} | _side_names("b", "w", "w.", ""),
     "gated_linear": {"a": "x", "c": "gate_bias", "rhs": "indices"}
     | _side_names("b", "w_gate", "w_gate.", "gate_lora")
     | _side_names("up", "w_up", "w_up.", "up_lora"),
@@ -41,6 +42,7 @@ class Call(NamedTuple):
     sorted: bool = False
     out_dtype: mx.Dtype | None = None
     wide: bool = False  # the result's cotangent may hold values that float16 cannot
+    unrounded: bool = False  # the program gets float32 sums on the stock route too
     program: Program | None = None
     format: Format | None = None
     function: Callable[..., mx.array] | None = None  # one known to be pure, in a program's place

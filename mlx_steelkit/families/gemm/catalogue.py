@@ -8,7 +8,7 @@ from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.operands import ITEM_BYTES
 from mlx_steelkit.core.quantized import FORMATS, Format
 from mlx_steelkit.core.schedule import Layer, Schedule
-from mlx_steelkit.families.gemm import examples, planner, tables, tile_rules
+from mlx_steelkit.families.gemm import examples, planner, reduction, tables, tile_rules
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.schedules import table_rows, table_schedules
 from mlx_steelkit.runtime.plan import Plan, scheduled
@@ -90,8 +90,18 @@ def every_quantized_wiring(chip: Chip, dtype: str = "bfloat16") -> list[Plan]:
     return [plan for each in problems for plan in planner.plans(each, chip)]
 
 
+def every_reduction(chip: Chip) -> list[Plan]:
+    """The loss's forward pass on each layer, with a dense head and a quantized one."""
+    problems = [
+        examples.problem("linear_cross_entropy", (131, 195, 128), "bfloat16", True, format=format)
+        for format in (None, FORMATS[0])
+        if reduction.has_kernel(format, chip)
+    ]
+    return [plan for each in problems for plan in planner.plans(each, chip)]
+
+
 def every_kernel(chip: Chip) -> list[Plan]:
-    groups = (every_row, every_wiring, every_quantized_row, every_quantized_wiring)
+    groups = (every_row, every_wiring, every_quantized_row, every_quantized_wiring, every_reduction)
     return [plan for group in groups for plan in group(chip)]
 
 
@@ -103,7 +113,7 @@ def checklist(chip: Chip) -> list[Plan]:
             problem = dataclasses.replace(plan.problem, alpha=1)
             key = (plan.layer, plan.loop, plan.kernel, problem.dtype)
             families[key] = dataclasses.replace(plan, problem=problem)
-    others = (every_wiring, _quantized_families)
+    others = (every_wiring, _quantized_families, every_reduction)
     return [*families.values(), *(plan for group in others for plan in group(chip))]
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import Shape
-from mlx_steelkit.families.gemm import compare, samples, stock, tile_rules
+from mlx_steelkit.families.gemm import compare, reduction, samples, stock, tile_rules
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking
 from mlx_steelkit.families.gemm.source.variant import variant_of
 from mlx_steelkit.families.gemm.stock import densified
@@ -35,6 +35,7 @@ _STORAGES = (
 _WEIGHTS = ("b", "b_scales", "up", "up_biases")  # the rest lie as A does
 # A traced function's operations differ from MLX's in their last places.
 _FUNCTION_TOLERANCE = 1e-3
+_REDUCTION_TOLERANCE = 2e-5
 # A floor or a comparison can make a whole step of that, so a result may match any of these.
 _NUDGES = (0, -4e-6, 4e-6)
 
@@ -65,6 +66,9 @@ def _values(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarray
         if role in ("lhs", "rhs") and values.size > 2:
             values.flat[-1 if role == "rhs" else 0] = 100  # names no matrix
         return values
+    if problem.reduces and role == "a":
+        # In a row of large logits only the peak counts. In a row of small ones, every one does.
+        return random.integers(-2, 3, shape) * 0.5 ** (5 * np.arange(problem.m)[:, None] % 13)
     return random.integers(1 if role in problem.input_roles else -2, 3, shape)
 
 
@@ -79,19 +83,21 @@ def _count_wrong(problem: Gemm, values: dict[str, np.ndarray], result: mx.array)
     }
     sums = stock.sums(*densified(problem, arrays), mx.float32)
     is_lost = mx.array(lost)[..., None, None]
-    if problem.program is None:
+    if problem.program is None and not problem.reduces:
         exact = mx.where(is_lost, math.nan, sums[0]).astype(result.dtype)
         return int(mx.sum(~(mx.equal(result, exact) | (mx.isnan(result) & mx.isnan(exact)))))
 
     # One 16-bit step of the function may round the other way.
-    narrow = any(
-        node.dtype in ("float16", "bfloat16") and node.args for node in problem.program.nodes
-    )
-    tolerance = 2.0**-6 if narrow else _FUNCTION_TOLERANCE
+    nodes = problem.program.nodes if problem.program else ()
+    narrow = any(node.dtype in ("float16", "bfloat16") and node.args for node in nodes)
+    tolerance = 2.0**-6 if narrow else _FUNCTION_TOLERANCE if nodes else _REDUCTION_TOLERANCE
     inputs = [arrays[role] for role in problem.input_roles]
     wrong = mx.array(True)
     for nudge in _NUDGES:
-        reference = mx.where(is_lost, math.nan, problem.program.evaluate(sums, inputs, nudge))
+        reference = problem.program.evaluate(sums, inputs, nudge) if problem.program else sums[0]
+        reference = mx.where(is_lost, math.nan, reference)
+        if problem.reduces:
+            reference = reduction.terms(reference, arrays["targets"])
         wrong &= compare.apart(result, reference, tolerance * (1 + mx.abs(reference)))
         if not wrong.any():
             break

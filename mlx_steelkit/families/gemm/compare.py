@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlx_steelkit.core.dtypes import dtype_named, is_floating
-from mlx_steelkit.families.gemm import stock
+from mlx_steelkit.families.gemm import reduction, stock
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.stock import densified
 
@@ -36,6 +36,9 @@ def _count_wrong(problem: Gemm, result: mx.array, arrays: dict[str, mx.array]) -
             for shift in (-error, error):
                 moved = [y + shift if i == side else y for i, y in enumerate(sums)]
                 slack += mx.abs(problem.program.evaluate(moved, inputs) - reference)
+    if problem.reduces:
+        reference = reduction.terms(reference, arrays["targets"])
+        slack = slack.max(-1, keepdims=True) + 1e-5 * (1 + mx.abs(reference))
     return int(apart(result, reference, slack).sum())
 
 

@@ -74,7 +74,7 @@ def _with_epilogue(
 ) -> mx.array:
     signature = signature_of(call, arrays)
     problem, shape, _ = describe(call, signature)
-    _require_broadcastable(call, operands, shape)
+    require_broadcastable(call, operands, shape)
     traced, arguments = traced_function(call, signature, function, operands)
     dtype = dtype_named(problem.result_dtype)
 
@@ -102,7 +102,7 @@ def _with_epilogue(
     return fused(*with_fixed_codes(call, arrays), *arguments)
 
 
-def _require_broadcastable(call: Call, operands: Sequence[mx.array], shape: Shape) -> None:
+def require_broadcastable(call: Call, operands: Sequence[mx.array], shape: Shape) -> None:
     for i, x in enumerate(operands):
         if x.shape != shape[len(shape) - x.ndim :] and broadcast(x.shape, shape) != shape:
             raise ValueError(

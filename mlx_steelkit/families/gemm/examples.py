@@ -8,15 +8,17 @@ import mlx.core as mx
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import ceil_div
 from mlx_steelkit.core.quantized import FORMATS, Format, Quantized
-from mlx_steelkit.families.gemm.ops import dense, layers, quantized, sparse
+from mlx_steelkit.families.gemm.ops import dense, layers, loss, quantized, sparse
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.runtime.context import explain, policy
 
 _LAYER_OPS = ("linear", "gated_linear")
 _QUANTIZED_OPS = ("quantized_matmul", "gather_qmm")
+_LOSS = "linear_cross_entropy"
 OPS = (
     *("matmul", "addmm", *_LAYER_OPS, "block_masked_mm", "gather_mm", "segmented_mm"),
     *_QUANTIZED_OPS,
+    _LOSS,
 )
 
 
@@ -34,12 +36,13 @@ def problem(
     """`sizes` are M, N and K, perhaps after a count B. `rank` is a LoRA's.
 
     B is a batch, except that segmented_mm has B segments, and that the gathers have B experts for
-    their M sorted rows. block_masked_mm has a boolean mask on its left operand.
+    their M sorted rows. block_masked_mm has a boolean mask on its left operand. For
+    linear_cross_entropy it is the first block of logits.
     """
     for flags, given, ops in (
-        ("--bias goes", bias, _LAYER_OPS),
+        ("--bias goes", bias, (*_LAYER_OPS, _LOSS)),
         ("--lora goes", rank, _LAYER_OPS),
-        ("--bits, --group-size and --mode go", format, _LAYER_OPS + _QUANTIZED_OPS),
+        ("--bits, --group-size and --mode go", format, (*_LAYER_OPS, *_QUANTIZED_OPS, _LOSS)),
         ("--untransposed goes", not transposed, _QUANTIZED_OPS),
     ):
         if given and op not in ops:
@@ -82,6 +85,9 @@ def problem(
                 return layers.gated_linear(
                     a, w, w, gate_bias=c, up_bias=c, gate_lora=lora, up_lora=lora
                 )
+            case "linear_cross_entropy":
+                targets = blank(*batch, m, dtype="int32")
+                return loss.linear_cross_entropy(a, w, targets, c, epilogue=epilogue)
             case "block_masked_mm":
                 mask = blank(ceil_div(m, 64), ceil_div(k, 64), dtype="bool")
                 return sparse.block_masked_mm(a, b, mask_lhs=mask, **options)

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.core.operands import Shape, ceil_div
 from mlx_steelkit.core.quirks.residency import lasting
+from mlx_steelkit.families.gemm import reduction
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.source.kernels import REDUCER_THREADS, kernels
 from mlx_steelkit.families.gemm.source.variant import launched_tiles, variant_of
@@ -41,13 +42,14 @@ def launches(plan: Plan[Gemm]) -> Launches:
     def launch(source: KernelSource, output: str) -> Launch:
         arrays = source.inputs.keys() - source.constants
         views = {name: _steps(name, shapes[name], source, plan) for name in arrays}
-        return Launch(source, grids[output], {output: shapes[output]}, views)
+        outputs = reduction.outputs(plan) if problem.reduces else {output: shapes[output]}
+        return Launch(source, grids[output], outputs, views)
 
     scales = struct.pack("ff", problem.alpha, problem.beta)
     return Launches(
         operands=list(operands),
         launches=list(map(launch, kernels(variant), grids)),
-        results=operator.itemgetter("result"),
+        results=reduction.merged if problem.reduces else operator.itemgetter("result"),
         constants={"scales": _scales(scales)} if problem.scaled else {},
     )
 

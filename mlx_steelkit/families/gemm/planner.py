@@ -8,7 +8,7 @@ from mlx_steelkit.core.layers import MAX_EXTENT, METAL_BUFFERS, layers_by_precis
 from mlx_steelkit.core.operands import ITEM_BYTES, ceil_div
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Layer, Loop, Schedule
-from mlx_steelkit.families.gemm import tables
+from mlx_steelkit.families.gemm import reduction, tables
 from mlx_steelkit.families.gemm.problem import Gemm, Masking
 from mlx_steelkit.families.gemm.tables import DENSE_LOOPS, QUANTIZED_LOOPS, Row
 from mlx_steelkit.runtime.plan import Plan, scheduled
@@ -42,6 +42,8 @@ def why_unsupported(problem: Gemm, chip: Chip) -> str | None:
     """None if some layer of `chip` takes the problem."""
     if obstacle := why_not_dtype(problem.dtype, chip):
         return obstacle
+    if problem.reduces and not reduction.has_kernel(problem.format, chip):
+        return "the hopper layer reduces only dense products"
     if problem.result_dtype not in ITEM_BYTES:
         return f"no kit kernel writes {problem.result_dtype}"
     if chip.is_hopper and max(len(problem.batch), problem.batch_axes) > MAX_HOPPER_BATCH_AXES:
@@ -62,8 +64,9 @@ def _least_buffers(problem: Gemm) -> int:
         role for role in roles if role not in problem.input_roles and not role.endswith("_left")
     ]
     shapes = 4 + len(roles.keys() & {"lhs", "segments"})
+    outputs = 1 + problem.reduces
     # Sorted indices arrive as a table, with no strides.
-    return len(roles) + len(strided) + shapes + problem.scaled - bool(problem.sorting) + 1
+    return len(roles) + len(strided) + shapes + problem.scaled - bool(problem.sorting) + outputs
 
 
 def takes(problem: Gemm, chip: Chip, schedule: Schedule) -> bool:
@@ -92,6 +95,8 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
     """Whether the problem's wiring can run on this schedule at all."""
     tile, wiring = schedule.tile, problem.wiring
     if schedule.parts > 1 and (wiring or problem.gated):
+        return False
+    if problem.reduces and (schedule.parts > 1 or schedule[:2] not in reduction.LOOPS):
         return False
     if schedule[:2] == ("steel", "fragments"):
         # A lane's run of bk / 4 codes has one scale.
@@ -166,6 +171,8 @@ def _plan(problem: Gemm, chip: Chip, layer: Layer, row: Row, parts: int) -> Plan
 def _parts(problem: Gemm, chip: Chip, row: Row, splitting: Splitting) -> int:
     # With a shorter K, the partials would outweigh the operands.
     if problem.k < max(problem.rows, problem.n) or problem.wiring or problem.gated:
+        return 1
+    if problem.reduces:
         return 1
     to_fill = chip.cores * splitting.threadgroups_per_core // problem.tiles(row.tile)
     return max(1, min(to_fill, problem.k // splitting.min_depth, splitting.max_parts))

@@ -80,10 +80,11 @@ class Gemm:
     up_addend: Spread | None = None
     program: Program | None = None
     inputs: tuple[tuple[Spread, int], ...] = ()  # the program's; the number is a table's length
-    out_dtype: str | None = None  # where it is not `dtype`
+    out_dtype: str | None = None  # where it is not `dtype`, or the sums must stay float32
     format: Format | None = None  # B's groups run along its last stored axis
     global_scales: tuple[bool, bool] = (False, False)  # for each side
     low_ranks: tuple[LowRank | None, LowRank | None] = (None, None)
+    reduces: bool = False  # one matrix's rows become their log-sum-exps and their targets' values
 
     @property
     def sides(self) -> tuple[tuple[str, str], ...]:
@@ -101,7 +102,7 @@ class Gemm:
     def is_plain(self) -> bool:
         """Whether it is no more than `mx.matmul` or `mx.addmm`."""
         extras = (self.wiring, self.program, self.out_dtype, self.format, *self.low_ranks)
-        return not any(extras)
+        return not (any(extras) or self.reduces)
 
     @property
     def result_dtype(self) -> str:
@@ -175,7 +176,7 @@ class Gemm:
         dense = "split_k" if parts > 1 else "fused"
         if loop == "gemv":
             dense = "gemv_split_k" if parts > 1 else "gemv"
-        return "gated_" * self.gated + (self.wiring_name or dense)
+        return "gated_" * self.gated + (self.wiring_name or dense) + "_loss" * self.reduces
 
     @property
     def is_empty(self) -> bool:
@@ -194,6 +195,7 @@ class Gemm:
             "x".join(map(str, sizes)),
             None if unit == 64 else "by8" if unit >= 8 else "even" if unit > 1 else "odd",
             "gated" if self.gated else None,
+            "loss" if self.reduces else None,
             self.wiring_name,
             str(self.format or ""),
         )
@@ -236,13 +238,15 @@ class Gemm:
         for side, (role, _) in enumerate(self.sides):
             parts = self._parts_of_side(side, b_batch + b)
             found |= {f"{role}_{part}": operand for part, operand in parts.items()}
+        found |= {"targets": Operand((self.m,), "int32")} if self.reduces else {}
         for i, (spread, length) in enumerate(self.inputs):
             assert self.program is not None
             found[f"x{i}"] = Operand(self.shape_of(spread, length), self.program.inputs[i].dtype)
         return found
 
     def results(self) -> dict[str, Operand]:
-        return {"result": Operand((*self.batch, self.m, self.n), self.result_dtype)}
+        cols = 2 if self.reduces else self.n
+        return {"result": Operand((*self.batch, self.m, cols), self.result_dtype)}
 
     def _parts_of_side(self, side: int, b: Shape) -> dict[str, Operand]:
         """`b` is the shape that B stands for."""

@@ -19,6 +19,8 @@ def structure(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarr
     if role.startswith("mask_"):
         live = random.random(shape) < 0.6
         return live if dtype == "bool" else live * random.choice([0.5, 1, -2], shape)
+    if role == "targets":
+        return random.integers(-1, problem.n + 1, shape)
     if role == "segments":
         cuts = np.linspace(0, min(problem.k, np.iinfo(dtype).max), problem.matrices + 1).astype(int)
         return np.stack([cuts[:-1], cuts[1:]], -1).reshape(shape)
@@ -51,5 +53,5 @@ def deciding_operands(problem: Gemm) -> dict[str, mx.array]:
     return {
         role: mx.array(np.asarray(structure(problem, role, random))).astype(dtype_named(dtype))
         for role, (_, dtype) in problem.operands().items()
-        if role in ("lhs", "rhs", "segments", "mask_out", "mask_lhs", "mask_rhs")
+        if role in ("lhs", "rhs", "segments", "targets", "mask_out", "mask_lhs", "mask_rhs")
     }

@@ -7,7 +7,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlx_steelkit.core.arguments import Signature, broadcast
-from mlx_steelkit.core.dtypes import dtype_name
+from mlx_steelkit.core.dtypes import dtype_name, dtype_named
 from mlx_steelkit.core.operands import Operand, Shape
 from mlx_steelkit.core.quantized import Format, mismatch
 from mlx_steelkit.families.gemm.call import Call
@@ -86,6 +86,7 @@ class _Arguments:
             format=call.format,
             global_scales=("b_global" in shapes, "up_global" in shapes),
             low_ranks=(self._low_rank("b", n), self._low_rank("up", n)),
+            reduces="targets" in shapes,
         )
         spread = problem.operands()
         for role in shapes:
@@ -100,7 +101,7 @@ class _Arguments:
             self._steps(role, spread[role].shape, operand)
             for role, operand in problem.operands().items()
         ]
-        return Form(problem, self.result, steps)
+        return Form(problem, (m, 2) if problem.reduces else self.result, steps)
 
     def _check_quantized(self, format: Format) -> None:
         shapes = self.shapes
@@ -113,7 +114,7 @@ class _Arguments:
     def _check_ranks(self) -> None:
         shapes, op = self.shapes, self.call.op
         a, b = shapes["a"], shapes["b"]
-        is_layer = op in ("linear", "gated_linear") and self.call.weight
+        is_layer = op in ("linear", "gated_linear", "linear_cross_entropy") and self.call.weight
         if op == "gather_qmm" and len(a) < 2 and shapes.keys() & {"lhs", "rhs"}:
             raise self.refuse("with indices, {a} must have at least two dimensions")
         if "segments" in shapes and (len(a), len(b)) != (2, 2):
@@ -166,7 +167,8 @@ class _Arguments:
 
     def _out_dtype(self, dtype: str) -> str | None:
         wanted = self.call.out_dtype
-        return None if wanted is None or dtype_name(wanted) == dtype else dtype_name(wanted)
+        is_usual = wanted == dtype_named(dtype) and not self.call.unrounded
+        return None if wanted is None or is_usual else dtype_name(wanted)
 
     def _wiring(self, dtype: str) -> tuple[Masking | Gathering | Segmenting | None, Shape]:
         """And the result's batch."""

@@ -13,6 +13,7 @@ from mlx_steelkit.core.operands import ITEM_BYTES
 from mlx_steelkit.core.quantized import NVFP4_RANGE, dequantized
 from mlx_steelkit.core.quirks.cuda import grouped, on_cuda, packed
 from mlx_steelkit.core.quirks.replay import compiled
+from mlx_steelkit.families.gemm import reduction
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking, Segmenting
 
 
@@ -42,6 +43,8 @@ def composition(problem: Gemm) -> Callable[..., mx.array]:
     """Takes the problem's operands."""
     if problem.is_plain:
         return dense(problem)
+    if problem.reduces:
+        return reduction.after(composition(replace(problem, reduces=False)), problem)
     roles, dtype = list(problem.operands()), dtype_named(problem.result_dtype)
     working = dtype_named(working_dtype(problem))
     if problem.format and replace(problem, format=None).is_plain and _has_kernel(problem):

@@ -50,12 +50,17 @@ def linear(
 
 
 def linear_call(
-    w: Weight, bias: mx.array | None, lora: LoRA | None, indices: mx.array | None, is_sorted: bool
+    w: Weight,
+    bias: mx.array | None,
+    lora: LoRA | None,
+    indices: mx.array | None,
+    is_sorted: bool,
+    op: str = "linear",
 ) -> tuple[Call, list[mx.array]]:
     """And the arrays that follow `x`."""
-    stored, format, parts = _side("linear", "b", "w", w, "lora", lora)
+    stored, format, parts = _side(op, "b", "w", w, "lora", lora)
     roles, arrays = given(rhs=indices, c=bias)
-    call = weighted("linear", ("a", "b", *roles, *parts), True, bool(is_sorted), format)
+    call = weighted(op, ("a", "b", *roles, *parts), True, bool(is_sorted), format)
     return call, [stored, *arrays, *parts.values()]
 
 

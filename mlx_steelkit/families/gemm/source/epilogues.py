@@ -4,6 +4,7 @@ from mlx_steelkit.codegen.expressions import expression, held_as
 from mlx_steelkit.codegen.source import Draft
 from mlx_steelkit.core.layers import METAL_BUFFERS
 from mlx_steelkit.families.gemm.problem import Gathering, Spread
+from mlx_steelkit.families.gemm.reduction import part_width
 from mlx_steelkit.families.gemm.source.variant import Variant
 from mlx_steelkit.tracer.program import Node, Program
 
@@ -83,6 +84,7 @@ def declare_epilogue(draft: Draft[Variant], batch: str, rows: str, cols: str) ->
         return kind, value
 
     stages = [before_function(index) for index in range(len(form.sides))]
+    reduction = _cross_entropy(draft, cols) if form.reduces else None
     if form.program is not None:
         # Strides take a buffer each. When Metal has none to spare, an input is made contiguous.
         names = []
@@ -99,9 +101,23 @@ def declare_epilogue(draft: Draft[Variant], batch: str, rows: str, cols: str) ->
         kind, value = f"Transform{'Gated' if form.gated else 'Chain'}<{kinds}>", f"{{{values}}}"
     if isinstance(form.wiring, Gathering):
         kind, value = f"TransformChosen<{kind}>", f"{{{value}}}"
+    if reduction:
+        kind, value = f"ReduceRows<{kind}, CrossEntropy>", f"{{{value}, {reduction}}}"
     draft.alias(Epilogue=kind)
     draft.body.append(f"const config::Epilogue epilogue = {value};")
     return by_row
+
+
+def _cross_entropy(draft: Draft[Variant], cols: str) -> str:
+    draft.take("targets")
+    draft.includes.append("gemm/reductions.h")
+    width = part_width(draft.variant.layer, draft.variant.tile)
+    draft.body.append(
+        "const steelkit::CrossEntropy reduction = {\n"
+        f"    {{{{result, steelkit::ceil_div({cols}, {width})}}}},\n"
+        f"    {{targets, targets_strides[0]}}, {cols} - 1, picked}};"
+    )
+    return "reduction"
 
 
 def _struct(program: Program) -> list[str]:

@@ -72,7 +72,9 @@ def _product(variant: Variant) -> KernelSource:
     kind = form.wiring_name or ("split_k" if variant.ways else "fused")
     name = "{}{}_{}_{}x{}x{}".format("gated_" * form.gated, kind, variant.loop, *tile[:3])
     name += f"_{form.format}" if form.format else ""
+    name += "_loss" * form.reduces
     draft = Draft(variant, name, {"result": form.result_dtype})
+    draft.outputs |= {"picked": "float32"} if form.reduces else {}
     if variant.loop == "tma":
         draft.reserve_maps(2 + form.gated)
 

@@ -1,0 +1,139 @@
+"""The loss's derivative and vmap rules.
+
+A rule is not told which of its gradients are wanted. Elsewhere that is harmless, as MLX never
+evaluates the others. Here each block waits for all of the last block's products, so an unwanted
+gradient would be computed. So every array has a witness: a zero that is added to the loss, and
+whose own rule MLX calls only if that array's gradient is wanted.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import mlx.core as mx
+
+from mlx_steelkit.core.derivatives import gradients_of, tangents_of, with_rules
+from mlx_steelkit.core.dtypes import is_floating
+from mlx_steelkit.families.gemm import reduction
+from mlx_steelkit.families.gemm.loss.backward import Backward
+from mlx_steelkit.families.gemm.loss.forward import Logits, forward
+from mlx_steelkit.families.gemm.product import product
+from mlx_steelkit.runtime.calls import current_stream
+from mlx_steelkit.tracer.graph import Unfusable
+
+Arrays = Sequence[mx.array]
+
+
+def differentiable(logits: Logits, stream: mx.Stream, *given: mx.array) -> mx.array:
+    """`forward`, of the targets and then the arrays. Only its losses have derivatives."""
+    wanted: set[int] = set()
+
+    def vjp(primals: Arrays, cotangent: mx.array, result: mx.array) -> tuple[mx.array, ...]:
+        with mx.stream(stream):
+            found = _gradients(logits, sorted(wanted), result, cotangent[:, 0], *primals)
+        # Should MLX use one that had no witness, it is NaN, and not silently zero.
+        return tuple(
+            found[i].astype(x.dtype)
+            if i in found
+            else _filled(x, math.nan if is_floating(x) else 0)
+            for i, x in enumerate(primals, -1)
+        )
+
+    def jvp(primals: Arrays, tangents: Arrays) -> mx.array:
+        with mx.stream(stream):
+            (change,) = tangents_of(functools.partial(_unchunked, logits), primals, tangents)
+        return mx.stack([change, mx.zeros_like(change)], axis=-1)
+
+    def vmap(inputs: Arrays, axes: Sequence[int | None]) -> tuple[mx.array, int]:
+        results = [differentiable(logits, stream, *each) for each in _unstacked(inputs, axes)]
+        return mx.stack(results), 0
+
+    with mx.stream(stream):
+        result = with_rules(functools.partial(forward, logits), vjp, jvp, vmap)(*given)
+        stopped = mx.stop_gradient(result)
+        for i, x in enumerate(given[1:]):
+            # Coming after the result puts a witness's rule before the result's.
+            result = result + _witness(functools.partial(wanted.add, i))(x, stopped)
+        return result
+
+
+def _filled(x: mx.array, value: float) -> mx.array:
+    return mx.broadcast_to(mx.array(value, x.dtype), x.shape)
+
+
+def _witness(note: Callable[[], None]) -> Callable[..., mx.array]:
+    def vjp(primals: Arrays, *_: Any) -> tuple[mx.array, ...]:
+        note()
+        return tuple(_filled(x, 0) for x in primals)
+
+    def zero(*_: Any) -> mx.array:
+        return mx.array(0.0)
+
+    def vmap(inputs: Arrays, axes: Sequence[int | None]) -> tuple[mx.array, int]:
+        return mx.zeros(_count(inputs, axes)), 0
+
+    return with_rules(zero, vjp, zero, vmap)
+
+
+def _gradients(
+    logits: Logits, wanted: Sequence[int], result: mx.array, weights: mx.array, *given: mx.array
+) -> dict[int, mx.array]:
+    """By their places among the arrays, which follow the targets in `given`."""
+    call, stream = logits.call, current_stream()
+    for role in (call.roles[i] for i in wanted if i < len(call.roles)):
+        if call.format and role.startswith("b"):
+            raise ValueError(
+                f"[{call.op}] a quantized head has no gradient in {call.name(role)}: freeze it, "
+                "or pass it through mx.stop_gradient"
+            )
+    wanted = [i for i in wanted if is_floating(given[1 + i])]
+    if not wanted:
+        return {}
+    if logits.epilogue:
+        logits.epilogue.require_unchanged()
+
+    def gradients(
+        result: mx.array, weights: mx.array, targets: mx.array, *arrays: mx.array
+    ) -> list[mx.array]:
+        try:
+            found = Backward(logits, targets, arrays, result, weights, wanted).gradients()
+        except Unfusable:
+            function = functools.partial(_unchunked, logits, targets)
+            found = dict(enumerate(gradients_of(function, arrays, [weights])))
+        return [found[i] for i in wanted]
+
+    def vmap(inputs: Arrays, axes: Sequence[int | None]) -> tuple[list[mx.array], list[int]]:
+        with mx.stream(stream):
+            each = [ruled(*arrays) for arrays in _unstacked(inputs, axes)]
+            return [mx.stack(list(same)) for same in zip(*each, strict=True)], [0] * len(wanted)
+
+    def refuse(*_: Any) -> NoReturn:
+        raise ValueError(f"[{call.op}] has no second derivative")
+
+    def ruled(*arrays: mx.array) -> list[mx.array]:
+        return with_rules(gradients, refuse, refuse, vmap)(*arrays)
+
+    return dict(zip(wanted, ruled(result, weights, *given), strict=True))
+
+
+def _unchunked(logits: Logits, targets: mx.array, *arrays: mx.array) -> mx.array:
+    """The losses from stored logits, for MLX to differentiate."""
+    count = len(logits.call.roles)
+    y = product(logits.call, logits.route, current_stream(), *arrays[:count])
+    if traced := logits.epilogue:
+        traced.require_unchanged()
+        y = traced(y.reshape(logits.shape), *arrays[count:]).astype(mx.float32).reshape(y.shape)
+    return reduction.losses(y, targets)
+
+
+def _count(inputs: Arrays, axes: Sequence[int | None]) -> int:
+    return next(x.shape[axis] for x, axis in zip(inputs, axes, strict=True) if axis is not None)
+
+
+def _unstacked(inputs: Arrays, axes: Sequence[int | None]) -> list[list[mx.array]]:
+    pairs = list(zip(inputs, axes, strict=True))
+    return [
+        [x if axis is None else mx.moveaxis(x, axis, 0)[i] for x, axis in pairs]
+        for i in range(_count(inputs, axes))
+    ]

@@ -1,0 +1,62 @@
+"""A product whose rows become the two terms of a cross-entropy: (log-sum-exp, target's value)."""
+
+from collections.abc import Callable, Mapping
+
+import mlx.core as mx
+
+from mlx_steelkit.core.chips import Chip
+from mlx_steelkit.core.operands import Shape, ceil_div
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.core.schedule import Layer, Tile
+from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.runtime.plan import Plan
+
+# Those in which one simdgroup ends up with whole sums for a run of columns.
+LOOPS = {
+    ("steel", "staged"),
+    ("nax", "fragments"),
+    ("nax", "decoded"),
+    ("hopper", "tma"),
+    ("hopper", "cp_async"),
+}
+
+
+def has_kernel(format: Format | None, chip: Chip | None) -> bool:
+    """Hopper's quantized loop computes the transposed product, so a warp has little of any row."""
+    return not (format and chip and chip.is_hopper)
+
+
+def part_width(layer: Layer, tile: Tile) -> int:
+    """The columns that become one value: `RowPart::kWidth`."""
+    return min(tile.bn, 64) if layer == "hopper" else tile.bn // tile.wn
+
+
+def outputs(plan: Plan[Gemm]) -> dict[str, Shape]:
+    assert plan.tile is not None
+    m, parts = plan.problem.m, ceil_div(plan.problem.n, part_width(plan.layer, plan.tile))
+    return {"result": (m, parts), "picked": (m,)}
+
+
+def merged(arrays: Mapping[str, mx.array]) -> mx.array:
+    """From the kernel's outputs."""
+    return mx.stack([mx.logsumexp(arrays["result"], axis=-1), arrays["picked"]], axis=-1)
+
+
+def terms(logits: mx.array, targets: mx.array) -> mx.array:
+    """From stored logits. Targets are clamped, as a kernel's are."""
+    places = mx.stop_gradient(mx.clip(targets, 0, logits.shape[-1] - 1))[..., None]
+    picked = mx.take_along_axis(logits, places, axis=-1)
+    return mx.concatenate([mx.logsumexp(logits, axis=-1, keepdims=True), picked], axis=-1)
+
+
+def losses(logits: mx.array, targets: mx.array) -> mx.array:
+    if not logits.size:  # which mx.logsumexp refuses
+        return logits.sum(-1)
+    both = terms(logits, targets)
+    return both[..., 0] - both[..., 1]
+
+
+def after(logits: Callable[..., mx.array], problem: Gemm) -> Callable[..., mx.array]:
+    """Takes the problem's operands, and gives `logits` all but the targets."""
+    at = list(problem.operands()).index("targets")
+    return lambda *arrays: terms(logits(*arrays[:at], *arrays[at + 1 :]), arrays[at])
