@@ -7,7 +7,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlx_steelkit.core.arguments import Signature, broadcast
-from mlx_steelkit.core.dtypes import dtype_name, dtype_named
+from mlx_steelkit.core.dtypes import dtype_name
 from mlx_steelkit.core.operands import Operand, Shape
 from mlx_steelkit.core.quantized import Format, mismatch
 from mlx_steelkit.families.gemm.call import Call
@@ -167,8 +167,9 @@ class _Arguments:
 
     def _out_dtype(self, dtype: str) -> str | None:
         wanted = self.call.out_dtype
-        is_usual = wanted == dtype_named(dtype) and not self.call.unrounded
-        return None if wanted is None or is_usual else dtype_name(wanted)
+        if wanted is None or (dtype_name(wanted) == dtype and not self.call.unrounded):
+            return None
+        return dtype_name(wanted)
 
     def _wiring(self, dtype: str) -> tuple[Masking | Gathering | Segmenting | None, Shape]:
         """And the result's batch."""
