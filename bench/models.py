@@ -165,7 +165,7 @@ def decoding(context: int, cache_bits: int | None, model: Any) -> Job:
     return Job(run, lambda: logits(first))
 
 
-def lora_step(length: int, model: Any) -> Job:
+def lora_step(length: int, model: Any, loss: Any = None) -> Job:
     """mlx-lm's defaults: rank 8 on every linear layer of a block, Adam, and a compiled step."""
     from mlx_lm.tuner.trainer import default_loss
     from mlx_lm.tuner.utils import linear_to_lora_layers
@@ -177,7 +177,10 @@ def lora_step(length: int, model: Any) -> Job:
         sk.patch(model)
     batch, optimizer = (_tokens(model, length + 1), mx.array([[0, length]])), optimizers.Adam(1e-5)
     optimizer.init(model.train().trainable_parameters())
-    gradients, state = nn.value_and_grad(model, default_loss), [model.state, optimizer.state]
+    gradients, state = (
+        nn.value_and_grad(model, loss or default_loss),
+        [model.state, optimizer.state],
+    )
 
     @functools.partial(mx.compile, inputs=state, outputs=state)
     def step(*batch: mx.array) -> mx.array:

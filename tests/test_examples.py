@@ -15,6 +15,7 @@ STEPS = {
     "epilogue": ("gelu_residual", {"steel"}),
     "nax": ("gelu_residual", {"nax"}),
     "convolution": ("conv2d", {"steel", "nax"}),
+    "logsumexp": ("logsumexp", {"steel", "nax"}),
 }
 
 

@@ -79,7 +79,7 @@ def side(way: Baseline, chip: Chip, programs: dict[str, str]) -> Data:
         results = [located(result, "output") for result in way.launch(run, arrays)]
     return {
         "name": way.name,
-        "problem": _described(way.problem),
+        "problem": _described(way.problem) | {"columns": results[0]["shape"][-1]},
         "buffers": buffers,
         "operands": operands,
         "launches": launches,

@@ -37,6 +37,8 @@ def expected(problem: Data, operands: Operands, results: int) -> list[torch.Tens
     if "q" in operands:
         return _attention(problem, operands)
     sides = [_product(problem, operands, side) for side in ("b", "up") if side in operands]
+    if "targets" in operands:
+        return _reduced(sides[0], operands["targets"], problem["columns"])
     return sides if len(sides) == results else [torch.nn.functional.silu(sides[0]) * sides[1]]
 
 
@@ -46,6 +48,12 @@ def error(result: torch.Tensor, wanted: torch.Tensor) -> float:
     typical = squares.mean(-1, keepdim=True).clamp(min=float(squares.mean())).sqrt()
     errors = (result.float().reshape(wanted.shape) - wanted).abs() / (wanted.abs() + typical)
     return float(errors.nan_to_num(math.inf).max())
+
+
+def _reduced(logits: torch.Tensor, targets: torch.Tensor, parts: int) -> list[torch.Tensor]:
+    """The log-sum-exp of each of a row's equal parts, and its value at its clamped target."""
+    places = targets.long().clamp(0, logits.shape[-1] - 1)[:, None]
+    return [logits.unflatten(-1, (parts, -1)).logsumexp(-1), logits.gather(-1, places)[:, 0]]
 
 
 def _dense(operands: Operands, role: str, format: list[Any] | None) -> torch.Tensor:

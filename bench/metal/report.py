@@ -10,6 +10,7 @@ Data = dict[str, Any]
 LIMIT = 1.05
 MEAN_LIMIT = 0.9  # of the slots' geometric mean
 BACKWARD_LIMIT = 3.5  # attention's backward pass, over the kit's own forward pass
+REDUCTION_LIMIT = 1.1  # the loss's product, over the kit's own product that stores its logits
 
 
 class Table(NamedTuple):
@@ -60,9 +61,12 @@ def of_slots(rows: list[Data]) -> Table:
         if rival:
             ratios = dict(_ratios(kit, rival))
             limits = {"slots": BACKWARD_LIMIT} if row["backward"] else dict.fromkeys(ratios, LIMIT)
+            if is_loss := row["group"] == "loss":
+                limits = {"slots": REDUCTION_LIMIT}
             over = (key for key, limit in limits.items() if round(ratios[key], 2) > limit)
             misses += [f"{name}: {ratios[key]:.2f} times the {key}" for key in over]
-            by_chip.setdefault(row["chip"], []).extend([ratios["slots"]] * (not row["backward"]))
+            is_mlx = not (row["backward"] or is_loss)
+            by_chip.setdefault(row["chip"], []).extend([ratios["slots"]] * is_mlx)
             keys = ("slots", "mma_flops", "streamed_bytes")
             cells[:3] = [f"{ratios[key]:.2f}" if key in ratios else "-" for key in keys]
             cells[4:] = f"{1e6 * rival['seconds']:.1f}", rival["name"]

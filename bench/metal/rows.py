@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from bench.metal.report import BACKWARD_LIMIT
+from bench.metal.report import BACKWARD_LIMIT, REDUCTION_LIMIT
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.gemm.examples import problem
@@ -34,6 +34,7 @@ class Row(NamedTuple):
         text = str(posed).replace(" bfloat16", "")
         if isinstance(posed, Attention):
             return text + " causal" * posed.causal + " backward" * self.is_backward
+        text += " loss" * posed.reduces
         return text + " SwiGLU" * posed.gated + f" {posed.wiring_name}" * bool(posed.wiring)
 
 
@@ -105,6 +106,13 @@ def _flash(model: Model) -> Iterator[Row]:
     yield Row("backward", replace(forward, goal="keys"), 1 / BACKWARD_LIMIT)
 
 
+def _loss() -> Iterator[Row]:
+    """One block of 8192 tokens' logits in Qwen3-4B."""
+    for format in (None, Q4):
+        block = problem("linear_cross_entropy", (4096, 4096, 2560), "bfloat16", format=format)
+        yield Row("loss", block, 1 / REDUCTION_LIMIT)
+
+
 def tuned() -> list[Row]:
     return [
         *_products(LLAMA, _OTHER_FORMATS),
@@ -114,6 +122,7 @@ def tuned() -> list[Row]:
         *_attention(QWEN_MOE),
         *_flash(LLAMA),
         *_flash(LLAMA._replace(head_dim=64)),
+        *_loss(),
     ]
 
 

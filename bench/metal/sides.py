@@ -10,7 +10,8 @@ from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.families.attention import launches
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.gemm.baselines.choices import Operands
-from mlx_steelkit.runtime.binder import executor
+from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.runtime.binder import bind, executor
 from mlx_steelkit.runtime.family import Baseline
 from mlx_steelkit.runtime.plan import Plan, Problem
 from mlx_steelkit.runtime.profiling import as_baseline
@@ -27,14 +28,28 @@ def plan_for(problem: Problem, chip: Chip) -> Plan:
 def kit(row: Row, chip: Chip) -> Baseline:
     if isinstance(row.problem, Attention) and row.is_backward:
         return _backward(row.problem, chip)
+    if isinstance(row.problem, Gemm) and row.problem.reduces:
+        return _unmerged(plan_for(row.problem, chip))
     return as_baseline(plan_for(row.problem, chip))
 
 
 def rivals(row: Row, chip: Chip) -> list[Baseline]:
-    """MLX's kernels. The wheel has no header for a backward pass, which gets the kit's forward."""
+    """MLX's kernels. The wheel has no header for a backward pass, which gets the kit's forward.
+
+    The loss gets the kit's own product, which shows what the reduction adds.
+    """
     if isinstance(row.problem, Attention) and row.is_backward:
         return [as_baseline(plan_for(replace(row.problem, goal="result"), chip))]
+    if isinstance(row.problem, Gemm) and row.group == "loss":
+        return [as_baseline(plan_for(replace(row.problem, reduces=False, out_dtype=None), chip))]
     return family_of(row.problem).baselines(row.problem, chip)
+
+
+def _unmerged(plan: Plan) -> Baseline:
+    """The kernel's own outputs. MLX merges them, and neither instrument sees its launches."""
+    data = family_of(plan.problem).launches(plan)
+    data = replace(data, results=lambda arrays: [arrays["result"], arrays["picked"]])
+    return Baseline(plan.choice, plan.problem, lambda run, x: bind(data, plan, run)(*x.values()))
 
 
 def _backward(problem: Attention, chip: Chip) -> Baseline:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from mlx_steelkit.integrations.patching import patch
+from mlx_steelkit.integrations.training import with_fused_loss
 
 COMMANDS = ("generate", "chat", "server", "lora")
 # What the commands call to get a model, and to give the one that they pass new layers.
@@ -34,6 +35,8 @@ def main(argv: Sequence[str]) -> int:
         for name in (*_LOADERS, *_CONVERTERS)
         if hasattr(command, name)
     }
+    if command.__name__ == "mlx_lm.lora":
+        changes |= {name: with_fused_loss(getattr(command, name)) for name in ("train", "evaluate")}
     with _having(command, changes), _having(sys, {"argv": [f"steelkit lm {argv[0]}", *argv[1:]]}):
         command.main()
     return 0

@@ -8,7 +8,7 @@ import pytest
 
 import mlx_steelkit as sk
 from bench import all as every
-from bench import held_out, host, models, quantized
+from bench import held_out, host, loss, models, quantized
 from bench.support import attention_variants as variants
 from bench.support import limits, race
 from mlx_steelkit.core.chips import local_chip
@@ -103,3 +103,15 @@ def test_host_times_are_those_of_metals_own_route(monkeypatch):
     with mock.patch.object(mx.fast, "metal_kernel", wraps=mx.fast.metal_kernel) as built:
         times = host.measure()
     assert built.call_count == len(times)
+
+
+@pytest.mark.sweep
+def test_the_loss_rows_run(monkeypatch):
+    small = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+    for name, value in {"VOCABULARY": 99, "WIDTH": 64, "ROUNDS": 1}.items():
+        monkeypatch.setattr(loss, name, value)
+    monkeypatch.setattr(loss, "QWEN", loss.QWEN | small)
+    with sk.simulate(checked=False) as run:
+        result = loss.measure(loss.Case("a head", 1e9, lambda: loss.head(40, 4, (0,))))
+    assert result.misses() == ["speed"] and run.launches and "a head" in loss.line(result)
+    assert loss.lora_step(8).distance < loss.TOLERANCE

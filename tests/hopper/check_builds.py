@@ -5,8 +5,10 @@ import itertools
 import re
 import sys
 
+import mlx.core as mx
 import pytest
 
+import mlx_steelkit as sk
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.attention import catalogue as attention
@@ -63,12 +65,28 @@ def quantized_wirings():
     ]
 
 
+def losses():
+    """A block's forward and backward products, plain and with a softcap, and then a small one's."""
+
+    def step(x, w, epilogue):
+        targets = mx.zeros(len(x), mx.int32)
+        return sk.linear_cross_entropy(x, w, targets, epilogue=epilogue).sum()
+
+    x, plans = mx.zeros((4096, 2560), mx.bfloat16), []
+    with sk.policy("kit"):
+        for epilogue in (None, lambda y: 30 * mx.tanh(y / 30)):
+            found = sk.explain(mx.grad(step), x, x, epilogue, chip="h100")
+            plans += found[: 2 if epilogue else 3]
+        return plans + sk.explain(step, x[:9], x[:1001], None, chip="h100")
+
+
 PLANS = [
     *rows(),
     *catalogue.every_wiring(H100),
     *quantized_rows(),
     *largest_stages(),
     *quantized_wirings(),
+    *losses(),
 ]
 
 
@@ -83,7 +101,7 @@ def test_kernel_compiles(plan):
     assert log.count("Compiling entry function") == 1 + bool(plan.parts > 1 or plan.problem.sorting)
     # ptxas says so when it serialises wgmma or ignores setmaxnreg.
     assert "Performance Loss" not in log and "ignored" not in log
-    if plan.op == "linear":
+    if plan.op in ("linear", "linear_cross_entropy"):
         assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
 
 

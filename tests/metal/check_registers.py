@@ -4,10 +4,13 @@
 `ARGS="-k form"` it checks them all, which takes several times as long.
 """
 
+import itertools
 import sys
 
+import mlx.core as mx
 import pytest
 
+import mlx_steelkit as sk
 from bench.metal import defaults, judging, report, rows, sides
 from mlx_steelkit.families.gemm import schedules
 
@@ -36,10 +39,26 @@ def in_turn():
     ]
 
 
+def losses():
+    """The forward pass's kernel and the backward pass's first, with edges, in every tile."""
+    found = {}
+    for m, bits, dtype in itertools.product((7, 15, 31, 1021), (0, 4), (mx.bfloat16, mx.float32)):
+        x, w = mx.zeros((m, 256), dtype), mx.zeros((4001, 256), dtype)
+        w = sk.Quantized(*mx.quantize(w), 64, 4) if bits else w
+        step = mx.grad(lambda x, w: sk.linear_cross_entropy(x, w, mx.arange(len(x))).sum())
+        for chip in defaults.CHIPS:
+            for plan in sk.explain(step, x, w, chip=chip.name)[:2]:
+                if plan.loop == "staged":
+                    key = plan.tile, bits, plan.problem.reduces
+                    found.setdefault(key, (rows.Row("given", plan.problem), chip))
+    return list(found.values())
+
+
 def cases(pairs):
     def name(row, chip):
         plan = planned(row, chip)
         layout = " untransposed" * (plan.op in ("matmul", "quantized_matmul"))
+        layout += " of the loss" * (plan.op == "linear_cross_entropy")
         return f"{row.name}{layout}: {plan.loop} {plan.tile}"
 
     return pytest.mark.parametrize(("row", "chip"), pairs, ids=[name(*pair) for pair in pairs])
@@ -52,7 +71,7 @@ def assert_no_spill(row, chip):
         pytest.fail("; ".join(table.misses), pytrace=False)
 
 
-SAMPLED = benchmarked() + in_turn()
+SAMPLED = benchmarked() + in_turn() + losses()
 
 
 @pytest.mark.parametrize("quantized", [False, True])

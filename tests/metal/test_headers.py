@@ -57,3 +57,22 @@ def test_a_bad_tile_is_refused_in_words(loop, tile, message):
     """
     with pytest.raises(sk.sim.CompileError, match=message):
         build("".join(f"#include <steelkit/{name}>\n" for name in names), source)
+
+
+def test_a_lanes_accumulators_can_be_read_and_written():
+    source = """
+        #include <steelkit/gemm/mma.h>
+        using namespace steelkit;
+        using MMA = BlockMMA<float, TileShape<32, 48, 8, 2, 2>>;
+        MMA mma(simdgroup_index_in_threadgroup, thread_index_in_simdgroup);
+        for (int i = 0; i < MMA::kSums; ++i) {
+          mma.set(i, 48 * mma.cell(i).row + mma.cell(i).col);
+          mma.set(i, mma.get(i) * x[0]);
+        }
+        mma.store_result(Output<float>{out, 48});
+    """
+    launch = {"grid": (128, 1, 1), "threadgroup": (128, 1, 1), "output_dtypes": [mx.float32]}
+    with sk.simulate(macos="14.0"):
+        kernel = sk.kernel("accumulators", ["x"], ["out"], source)
+        (out,) = kernel(inputs=[mx.full(8, 2.0)], output_shapes=[(32 * 48,)], **launch)
+    assert mx.array_equal(out, 2 * mx.arange(32 * 48))
