@@ -7,10 +7,9 @@
 //
 // Layout: a row's part p has the columns from p * Row::kWidth on.
 // Bounds: a part may overhang the result, or lie outside it. has(i) and `records` say so, and
-// `first` is always inside.
+// `first` is inside all the same.
 #pragma once
 
-#include <steelkit/core/math.h>
 #include <steelkit/core/tile.h>
 #include <steelkit/gemm/transforms.h>
 
@@ -93,53 +92,5 @@ STEELKIT_FUNC void reduce_row(
   }
   epilogue.reduction.reduce(row);
 }
-
-// parts[row, part] = log(sum(exp(y))). A row's own is the log-sum-exp of its parts.
-struct LogSumExp {
-  Output<float> parts;
-
-  template <typename Row>
-  STEELKIT_FUNC void reduce(Row row) const thread {
-    float peak = -3.40282347e38f; // finite, so that a part of -inf alone needs no case of its own
-    STEELKIT_UNROLL
-    for (int i = 0; i < Row::kCount; ++i) {
-      row.values[i] = row.has(i) ? row.values[i] : as_type<float>(0xFF800000u);
-      peak = STEELKIT_EXACT(fmax)(peak, row.values[i]);
-    }
-    peak = row.max(peak);
-    float total = 0;
-    STEELKIT_UNROLL
-    for (int i = 0; i < Row::kCount; ++i) {
-      total += metal::fast::exp2((row.values[i] - peak) * 1.44269504f);
-    }
-    total = row.sum(total);
-    if (row.records) {
-      parts.write(row.first.row, row.part(), peak + math::log(total));
-    }
-  }
-};
-
-// The two terms of a cross-entropy: the parts' log-sum-exps, and each row's result at its target.
-// A target is clamped to [0, last], so exactly one lane has it.
-struct CrossEntropy {
-  LogSumExp normalizer;
-  PerColumn<int> targets; // one for each row
-  int last;
-  device float* picked;
-
-  template <typename Row>
-  STEELKIT_FUNC void reduce(Row row) const thread {
-    const int offset = lesser(greater(targets.at(row.first.row), 0), last) - row.first.col;
-    normalizer.reduce(row);
-    if (uint(offset) < uint(lesser(row.cols, Row::kWidth))) { // seldom, in a long row
-      STEELKIT_UNROLL
-      for (int i = 0; i < Row::kCount; ++i) {
-        if (row.offsets[i] == offset) {
-          picked[row.first.row] = row.values[i];
-        }
-      }
-    }
-  }
-};
 
 } // namespace steelkit

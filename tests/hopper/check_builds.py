@@ -101,7 +101,7 @@ def test_kernel_compiles(plan):
     assert log.count("Compiling entry function") == 1 + bool(plan.parts > 1 or plan.problem.sorting)
     # ptxas says so when it serialises wgmma or ignores setmaxnreg.
     assert "Performance Loss" not in log and "ignored" not in log
-    if plan.op in ("linear", "linear_cross_entropy"):
+    if plan.op == "linear" or plan.problem.reduces:
         assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
 
 

@@ -52,11 +52,12 @@ def quantized(module):
 
 @pytest.fixture
 def kit_pays(monkeypatch):
-    monkeypatch.setattr(routing, "_race", lambda *_: {"kit_us": 10, "stock_us": 100})
+    monkeypatch.setattr(routing, "_race", lambda *_: {"kit_us": 10, "stock_us": 1e6})
     with a_mac(checked=False) as run, sk.policy("auto"):
         yield run
 
 
+@pytest.mark.sweep(keep=["llama"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe"])
 def test_a_repeated_call_follows_every_change(name, kit_pays):
     stock = block(name)

@@ -146,7 +146,9 @@ def test_a_model_that_changes_afterwards_gets_its_own_loss(capsys):
 
 
 @pytest.mark.sweep
-def test_the_command_says_so(model_folder, tmp_path, capsys):
+def test_the_command_says_so(model_folder, tmp_path, capsys, request):
+    mx.disable_compile()  # on a CPU, each fused kernel of the step would take a C++ compiler's run
+    request.addfinalizer(mx.enable_compile)
     for name in ("train", "valid", "test"):
         (tmp_path / f"{name}.jsonl").write_text(f"{json.dumps({'text': 'w2 w3 w4 w5'})}\n" * 2)
     line = "lm lora --train --test --iters 2 --batch-size 2 --num-layers 1 --model"

@@ -15,11 +15,12 @@ import pytest
 import mlx_steelkit as sk
 from mlx_steelkit.codegen import source
 from mlx_steelkit.core import cache
-from mlx_steelkit.core.chips import local_chip
-from mlx_steelkit.families.gemm import trials
+from mlx_steelkit.core.chips import local_chip, parse_chip
+from mlx_steelkit.families.gemm import planner, trials
 from mlx_steelkit.families.gemm.problem import Gemm
-from mlx_steelkit.runtime import routing, timing, verdicts
+from mlx_steelkit.runtime import budget, routing, verdicts
 from mlx_steelkit.runtime.check import check
+from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.runtime.plan import footprint
 from tests.support.harness import assert_product, needs_gpu, normal
 from tests.support.machines import (
@@ -150,6 +151,7 @@ def test_the_faster_one_runs(kit, layer):
     assert plan.layer == layer and "stock 2 us" in plan.reason
 
 
+@pytest.mark.sweep(keep=["."])
 @pytest.mark.parametrize(("second", "loop"), [(1e-6, "decoded"), (3e-6, None)])
 def test_a_layers_next_loop_races_when_its_first_is_slow(second, loop):
     x = normal((40, 256), mx.float16)
@@ -171,10 +173,12 @@ def test_the_kit_must_win_in_both_of_bs_layouts(kit, layer):
         assert sk.explain(sk.matmul, X, W.T)[0].layer == layer
 
 
-def test_a_variant_is_checked_once_and_a_size_class_timed_once():
-    with a_mac(), kit_wins() as races, spy_on_checks() as checks:
-        for rows in (70, 71, 100, 300):
-            sk.linear(normal((rows, 40), mx.bfloat16), W)
+def test_a_variant_is_checked_once_and_a_class_timed_once():
+    race = mock.patch.object(routing, "_race", return_value={"kit_us": 1, "stock_us": 2})
+    with a_mac(), race as races, spy_on_checks() as checks:
+        for rows in (70, 71, 300, 50_001):
+            posed = Gemm("linear", rows, 90, 40, "bfloat16", weight=True)
+            assert routing.choose(posed, Route("auto")).layer == "steel"
     assert (checks.call_count, races.call_count) == (1, 2)
 
 
@@ -197,8 +201,8 @@ def test_probes_leave_the_random_stream_alone():
     ids=str,
 )
 def test_races_use_bounded_memory(problem):
-    small = trials.bounded(problem)
-    assert footprint(small) <= timing.MEMORY_BUDGET
+    small = trials.bounded(planner.plans(problem, parse_chip("m1"))[0])
+    assert footprint(small) <= budget.MEMORY / 4
     for axis in "mnk":
         assert getattr(small, axis) > 0
         assert getattr(small, axis) % 512 == getattr(problem, axis) % 512

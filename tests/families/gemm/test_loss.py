@@ -11,6 +11,7 @@ from mlx_steelkit.families.gemm.loss import blocks
 from mlx_steelkit.runtime.check import check, first_failure
 from mlx_steelkit.runtime.registry import family_of
 from tests.support.harness import M5, UNIT_ROUNDOFF, Target, f64, needs_gpu, normal, on
+from tests.support.machines import a_mac, kit_wins
 
 loss = sk.linear_cross_entropy
 sweep = pytest.mark.sweep
@@ -125,6 +126,7 @@ def test_kernels_gradients_in_blocks(target, small_blocks):
     assert "stock" not in {plan.layer for plan in plans}
 
 
+@sweep
 @on("m3-max")
 def test_kernels_gradient_through_a_quantized_head(target):
     x, w, targets, _ = inputs((40,), dtype=mx.bfloat16)
@@ -274,8 +276,6 @@ def test_transforms(stock):
         return loss(x, w, targets, reduction="sum")
 
     mapped = mx.vmap(total, (0, None, 0))
-    assert_near(mx.compile(loss)(x, w, targets), losses)
-    assert_near(mx.compile(mx.grad(total, 1))(x, w, targets), of_w)
     assert_near(mx.grad(mx.compile(total), 1)(x, w, targets), of_w)
     assert_near(mx.grad(mx.checkpoint(total))(x, w, targets), of_x)
     assert_near(mx.vmap(loss, (1, None, 1), 1)(x, w, targets), losses)
@@ -285,6 +285,29 @@ def test_transforms(stock):
     assert_near(mx.grad(lambda w: mapped(x, w, targets).sum())(w), of_w)
     (change,) = mx.jvp(lambda x: total(x, w, targets), [x], [x])[1]
     assert_near(change, (of_x * f64(x)).sum())
+
+
+@sweep
+def test_compile(stock):
+    x, w, targets, _ = inputs((32,), 96)
+    losses, (_, of_w, *_) = exact(x, w, targets)
+    step = mx.compile(mx.value_and_grad(lambda w, x, targets: loss(x, w, targets).sum()))
+    mx.eval(step(2 * w, x, mx.zeros_like(targets)))
+    total, gradient = step(w, x, targets)
+    assert_near(total, losses.sum())
+    assert_near(gradient, of_w)
+
+
+@sweep
+def test_auto_checks_its_kernels_in_a_gradient():
+    x, w, targets, _ = inputs((40,), dtype=mx.bfloat16)
+    step = mx.value_and_grad(lambda x: loss(x, w, targets, reduction="sum"))
+    with a_mac("m3-max"), kit_wins(), sk.policy("auto"):
+        total, gradient = step(x)
+        assert [plan.kernel for plan in sk.explain(step, x)] == ["fused_loss", "fused", "fused"]
+    losses, gradients = exact(x, w, targets)
+    assert_near(total, losses.sum())
+    assert_near(gradient, gradients[0], 2**-7)
 
 
 def test_derivatives_that_it_lacks_are_refused(stock):
@@ -311,19 +334,19 @@ def test_one_row_or_none(stock, rows):
         assert not gradients[1].any()
 
 
-def test_memory_does_not_grow_with_the_logits(monkeypatch):
+@pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(mx.compile, marks=sweep)])
+def test_memory_does_not_grow_with_the_logits(monkeypatch, wrap):
     monkeypatch.setattr(blocks, "LOGITS", 2**16)
     monkeypatch.setattr(blocks, "ROWS", 256)
-    x, w, targets, _ = inputs((1024,), 16384, 4)
+    x, w, targets, _ = inputs((1024,), 8192, 4)
     mx.eval(x, w)
-    with sk.policy("stock"):
+    with sk.policy("stock"), mx.stream(mx.cpu):
         step = mx.value_and_grad(lambda x, w: loss(x, w, targets, reduction="mean"), (0, 1))
-        for each in (step, mx.compile(step)):
-            mx.synchronize()
-            mx.reset_peak_memory()
-            before = mx.get_active_memory()
-            mx.eval(each(x, w))
-            assert mx.get_peak_memory() - before < 4 * 1024 * 16384 / 4
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(wrap(step)(x, w))
+    assert mx.get_peak_memory() - before < 4 * 1024 * 8192 / 8  # an eighth of the logits
 
 
 def test_explain_lists_each_block():

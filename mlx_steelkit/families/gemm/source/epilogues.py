@@ -110,7 +110,7 @@ def declare_epilogue(draft: Draft[Variant], batch: str, rows: str, cols: str) ->
 
 def _cross_entropy(draft: Draft[Variant], cols: str) -> str:
     draft.take("targets")
-    draft.includes.append("gemm/reductions.h")
+    draft.includes.append("gemm/log_sum_exp.h")
     width = part_width(draft.variant.layer, draft.variant.tile)
     draft.body.append(
         "const steelkit::CrossEntropy reduction = {\n"
