@@ -58,8 +58,10 @@ def model() -> bool:
     from mlx_lm.tuner.utils import linear_to_lora_layers
 
     def widened(model: Any, *batch: mx.array) -> Any:
-        """On a CPU, MLX's float32 sum over a vocabulary drops its smallest terms."""
-        return default_loss(lambda tokens: model(tokens).astype(mx.float64), *batch)
+        """The head in float64: a CPU's float32 sums over a vocabulary drop the smallest terms."""
+        table = model.model.embed_tokens
+        w = table(mx.arange(len(table.weight))).astype(mx.float64)
+        return default_loss(lambda tokens: model.model(tokens).astype(w.dtype) @ w.T, *batch)
 
     def step(loss: Callable[..., Any]) -> tuple[float, mx.array]:
         (value, _), found = nn.value_and_grad(model, loss)(model, *batch)

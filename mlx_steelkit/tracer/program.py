@@ -198,6 +198,8 @@ class Program:
                     value = table[mx.stop_gradient(args[0])]
             else:
                 value = OPERATIONS[node.op].function(*args)
+                if nudge and node.op == "Exp":  # MLX's overflows from 88 on a CPU, and not 88.7
+                    value = mx.square(mx.exp(args[0].astype(mx.float32) / 2))
                 if nudge and node.is_float and OPERATIONS[node.op].is_approximate:
                     value = value.astype(mx.float32) * (1 + nudge)
             if on_read and node.is_float and node.op in ("Sum", "Field", "Take"):

@@ -375,6 +375,21 @@ def test_first_use_check(target):
         assert check(plan, None if target.name == "gpu" else run) is None
 
 
+@sweep
+@on("m3-max")
+@pytest.mark.parametrize("bits", [0, 4])
+def test_the_backward_kernels_pass_their_check(target, bits):
+    """Their exponentials overflow on the check's operands, and must do so as the reference's do."""
+    x, w, targets, _ = inputs((512,), 1024, 256, mx.bfloat16)
+    w, epilogue = (quantized(w)[0], None) if bits else (w, lambda y: softcap(y, 30))
+    step = mx.grad(lambda x: loss(x, w, targets, epilogue=epilogue).sum())
+    with target.kit():
+        plans = sk.explain(step, x)
+    assert len(plans) == 3
+    for plan in plans:
+        assert check(plan, None if target.name == "gpu" else sk.sim.Run(chip=target.name)) is None
+
+
 def test_the_check_notices_one_missing_logit():
     plan = catalogue.every_reduction(Target("m3-max").chip)[0]
     case = next(iter(family_of(plan.problem).cases(plan, None)))
