@@ -91,7 +91,9 @@ def head(tokens: int, bits: int | None, wanted: tuple[int, ...], compared: bool 
             return sk.linear_cross_entropy(x, w, targets[: len(x)])
 
     def stock(x: mx.array, w: Any) -> mx.array:
-        logits = mx.quantized_matmul(x, w.packed, w.scales, w.biases, bits=bits) if bits else x @ w.T
+        logits = (
+            mx.quantized_matmul(x, w.packed, w.scales, w.biases, bits=bits) if bits else x @ w.T
+        )
         return mx.fast.cross_entropy(logits, targets[: len(x)])
 
     def run(loss: Callable[..., mx.array], rows: int = tokens) -> list[mx.array]:

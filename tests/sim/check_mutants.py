@@ -21,7 +21,7 @@ from mlx_steelkit.families.attention import catalogue, planner, samples
 from mlx_steelkit.families.attention.cases import count_wrong
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.gemm import examples as products
-from mlx_steelkit.families.gemm.catalogue import every_row, every_wiring
+from mlx_steelkit.families.gemm.catalogue import every_reduction, every_row, every_wiring
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.samples import random_operands
 from mlx_steelkit.runtime import launchers
@@ -31,6 +31,8 @@ from mlx_steelkit.runtime.plan import Plan
 from tests.support.harness import sparse
 
 HARMLESS = {
+    "gemm/log_sum_exp.h: lesser(row.cols, Row::kWidth)": "it only saves work: no value matches",
+    "nax/reductions.h: count < Row::kCount": "in both known layouts, a lane has just that many",
     "core/tile.h: lesser(Band, rows)": "with fewer rows than a band, every index lies in the "
     "first band either way; the clamp only keeps the product small",
     "gemm/gemv.h: i < width": "it only saves work: no later step reads the parts beyond",
@@ -249,8 +251,11 @@ def looping(plan):
 MUTANTS = list(mutants())
 FOR_WEIGHTS = {looping(plan): headers for plan, headers in weight_witnesses().items()}
 FOR_ATTENTION = {looping(plan): headers for plan, headers in attention_witnesses().items()}
+FOR_LOSS = [
+    looping(plan) for plan in every_reduction(parse_chip("m5-max")) if not plan.problem.format
+]
 FOR_ANY = witnesses() + nax_witnesses() + wiring_witnesses() + quantized_witnesses()
-WITNESSES = [*FOR_WEIGHTS, *map(looping, FOR_ANY), *FOR_ATTENTION]
+WITNESSES = [*FOR_WEIGHTS, *map(looping, FOR_ANY), *FOR_ATTENTION, *FOR_LOSS]
 
 
 def first_failure(plan, **settings):
@@ -258,6 +263,8 @@ def first_failure(plan, **settings):
     run = sim.Run(macos="{}.{}".format(*plan.chip.macos), **settings)
     if failure := check(plan, run):
         return failure
+    if plan in FOR_LOSS:
+        return None
     try:
         if plan in FOR_ATTENTION:
             if plan.loop == "decode":
@@ -366,6 +373,8 @@ def run_on_more_experts_than_threads(plan, run):
 
 
 def uses(plan, header):
+    if header.endswith(("reductions.h", "log_sum_exp.h")) != (plan in FOR_LOSS):
+        return False  # every loop includes a reduction's headers, and only the loss runs them
     headers = (FOR_WEIGHTS | FOR_ATTENTION).get(plan, ".*")
     if not re.fullmatch(rf"({headers})\.h", header):
         return False

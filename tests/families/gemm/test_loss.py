@@ -126,7 +126,6 @@ def test_kernels_gradients_in_blocks(target, small_blocks):
     assert "stock" not in {plan.layer for plan in plans}
 
 
-@sweep
 @on("m3-max")
 def test_kernels_gradient_through_a_quantized_head(target):
     x, w, targets, _ = inputs((40,), dtype=mx.bfloat16)
@@ -216,6 +215,20 @@ def test_kernels_take_extreme_logits(target):
     rows = [i for i in range(70) if i != 3]
     assert_near(losses[rows], exact(x[rows], w[130:], targets[rows] - 130, bias[130:])[0])
     assert mx.isnan(losses[3])
+
+
+@sweep
+@on("m3-max", "m5-max")
+@pytest.mark.parametrize(
+    ("rows", "vocabulary", "bits"), [((), 3, 0), ((2, 3), 70, 4), ((64,), 128, 0)], ids=str
+)
+def test_kernels_take_few_rows_and_any_strides(target, rows, vocabulary, bits):
+    x, w = normal((*rows, 128), mx.float16)[..., ::2], normal((64, vocabulary), mx.float16).T / 4
+    targets = (mx.arange(x.size // 64) * 13 % vocabulary).reshape(rows)
+    head, w = quantized(w) if bits else (w, w)
+    with target.kit():
+        losses = loss(x, head, targets)
+    assert_near(losses, exact(x, w.astype(x.dtype), targets)[0])
 
 
 TABLE = mx.array([0.5, 1.0, 2.0])
