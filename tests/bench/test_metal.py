@@ -136,7 +136,13 @@ def by_slots(*ratios, backward=False):
         keys = ("slots", "mma_flops", "streamed_bytes")
         return dict(zip(keys, figures, strict=True), seconds=1, name="")
 
-    shared = {"chip": "m1", "name": "row", "backward": backward, "rival": side((1, 1, 1))}
+    shared = {
+        "chip": "m1",
+        "name": "row",
+        "group": "prefill",
+        "backward": backward,
+        "rival": side((1, 1, 1)),
+    }
     return report.of_slots([shared | {"kit": side(each)} for each in ratios]).misses
 
 

@@ -42,7 +42,7 @@ def problem(
     for flags, given, ops in (
         ("--bias goes", bias, (*_LAYER_OPS, _LOSS)),
         ("--lora goes", rank, _LAYER_OPS),
-        ("--bits, --group-size and --mode go", format, (*_LAYER_OPS, *_QUANTIZED_OPS, _LOSS)),
+        ("--bits, --group-size and --mode go", format, (*_LAYER_OPS, _LOSS, *_QUANTIZED_OPS)),
         ("--untransposed goes", not transposed, _QUANTIZED_OPS),
     ):
         if given and op not in ops:

@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quirks.cuda import into_float16s_range
+from mlx_steelkit.core.quirks.residency import resident
 from mlx_steelkit.families.gemm.call import Call
 from mlx_steelkit.families.gemm.loss import blocks, derivatives
 from mlx_steelkit.families.gemm.loss.forward import Logits
@@ -37,6 +38,7 @@ class Backward:
         self.own, self.arguments = arrays[:count], arrays[count:]
         self.roles = {role for i, role in enumerate(self.call.roles) if i in wanted}
         self.moved = sorted(i - count for i in wanted if i >= count)
+        self.zero, self.one = resident(mx.zeros(())), resident(mx.ones(()))
 
         # Taken from the loss, a confident target's p - 1 keeps its digits.
         by_row = (weights, result[:, 1], weights * mx.expm1(-result[:, 0]), targets)
@@ -75,7 +77,7 @@ class Backward:
                     run, is_last = block.rows, block.cols == col_cuts[-1]
                 call, factors, shape = self._product_for(role, g, x, weight)
                 call = call._replace(out_dtype=dtypes[role] if is_last else mx.float32)
-                total = pieces[role].get(run.start, mx.broadcast_to(mx.zeros(()), shape))
+                total = pieces[role].get(run.start, mx.broadcast_to(self.zero, shape))
                 latest.append(self._added(total, factor, call, *factors))
                 pieces[role][run.start] = latest[-1]
 
@@ -92,11 +94,11 @@ class Backward:
         arrays = (*own, *blocks.inputs(program, inputs, logits.shape, block))
         if logits.dtype != mx.float16:
             call = self.call._replace(program=program, out_dtype=logits.dtype, unrounded=True)
-            return blocks.launch(call, logits.route, *arrays), mx.ones(())
+            return blocks.launch(call, logits.route, *arrays), self.one
         # A mean over a thousand tokens, times a probability of 1e-5, is zero in float16.
         g = blocks.launch(self.call._replace(program=program), logits.route, *arrays)
         factor = into_float16s_range(g)
-        return (g * factor).astype(mx.float16), factor
+        return (g * factor).astype(mx.float16), resident(factor)
 
     def _product_for(
         self, role: str, g: mx.array, x: mx.array, weight: Sequence[mx.array]
