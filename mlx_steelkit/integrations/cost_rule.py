@@ -34,11 +34,12 @@ _MAX_KNOWN = 4096
 _AUTO = Route("auto")
 _ABSENT = object()
 
-_known: dict[Hashable, bool | None] = {}
+_known: dict[Hashable, bool] = {}
 _declined: set[Hashable] = set()
-_calls: Counter[int] = Counter()  # by rows, of those that are waiting to recur
+_waiting: set[Hashable] = set()  # for their rows to recur
+_calls: Counter[int] = Counter()  # by rows
 _is_eager = ContextVar("steelkit_eager", default=False)
-warm.forgetters += [_known.clear, _declined.clear, _calls.clear]
+warm.forgetters += [_known.clear, _declined.clear, _waiting.clear, _calls.clear]
 
 
 def is_allowed() -> bool:
@@ -73,16 +74,19 @@ def pays(
         rows = rows or _rows(x)
         if rows > FEW_ROWS:
             return True
-        if len(_known) > _MAX_KNOWN:
+        if len(_known) + len(_waiting) > _MAX_KNOWN:
             _known.clear()
+            _waiting.clear()
         _calls[rows] += 1
         # Under mx.compile, this one call stands for all later ones.
         may_wait = (
             rows > 1 and _calls[rows] < _RECURRING_CALLS and not (_is_eager.get() or is_followed(x))
         )
-        if may_wait and (key in _known or any(map(routing.awaits_first_use, explain(call)))):
-            return _known.setdefault(key, None)
+        if may_wait and (key in _waiting or any(map(routing.awaits_first_use, explain(call)))):
+            _waiting.add(key)
+            return None
         call()  # checks and times its kernels
+        _waiting.clear()  # other sizes may share them
         known = _known[key] = sum(map(_gain_us, explain(call))) > 0
     return known
 

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.runtime.plan import Plan, Posed, Problem, footprint
 
-MEMORY = 512 * 2**20  # for all of a timing's arrays, of which its operands may take a quarter
+MEMORY = 512 * 2**20  # for all of a timing's arrays, of which its operands may take half
 _CORE_FLOPS = 1.5e8  # some 0.4 ms of an Apple GPU's core
 _FLOPS_PER_BYTE = 35  # a core does about so many in the time that memory takes to bring it a byte
-_TILES_PER_CORE = 12  # with fewer, the last wave would weigh on the time
+# With fewer tiles for each core, the last wave would weigh on the time. Hopper's are the larger.
+_APPLE_TILES, _HOPPER_TILES = 12, 4
 _MAX_CALLS = 32
 
 
@@ -50,10 +51,11 @@ def shrunk(
     """
     assert plan.chip is not None
     problem, memory = plan.problem, memory or MEMORY
-    enough = min(tiles(problem), _TILES_PER_CORE * plan.chip.cores / plan.parts)
+    per_core = _HOPPER_TILES if plan.chip.is_hopper else _APPLE_TILES
+    enough = min(tiles(problem), per_core * plan.chip.cores / plan.parts)
     while True:
         size = footprint(problem)
-        fits = size <= memory / 4 and size + scratch(problem) <= memory * 7 / 8
+        fits = size <= memory / 2 and size + scratch(problem) <= memory * 7 / 8
         if fits and work(problem) <= limit:
             return problem
         steps = list(smaller(problem))

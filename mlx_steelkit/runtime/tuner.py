@@ -14,7 +14,7 @@ from mlx_steelkit.runtime.registry import family_of
 # A smaller gain than this is within the noise of a wall clock.
 _MIN_GAIN = 1.02
 # More than first use may take, as the best tile depends on the very sizes.
-_MEMORY = 2 * 2**30
+_MEMORY = 2**30
 
 
 class Found(NamedTuple):

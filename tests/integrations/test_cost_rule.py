@@ -53,10 +53,10 @@ def test_a_few_rows_wait_for_first_use_until_they_recur(launches, monkeypatch):
 
 
 def test_first_use_can_be_asked_for_at_once(launches):
-    assert launches(2) == 0
+    assert launches(2) == launches(3) == launches(4) == 0
     with cost_rule.eagerly():
-        assert launches(2) > 0
-    assert launches(2) == 1
+        assert launches(3) > 0 and launches(4) > 0
+    assert (launches(2), launches(3), launches(4)) == (0, 1, 1)
 
 
 def test_the_hosts_speed_is_measured():

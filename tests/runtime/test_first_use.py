@@ -79,7 +79,7 @@ def test_a_trial_runs_the_plans_own_kernel_within_its_budgets(chip):
         module = trials if posed.split_axis == "K" else samples
         small = module.bounded(plan, budget.most_work(plan.chip))
         shrunk += small != posed
-        assert footprint(small) <= budget.MEMORY / 4, posed
+        assert footprint(small) <= budget.MEMORY / 2, posed
         assert footprint(small) + module.scratch(small) <= budget.MEMORY, posed
         assert small.flops <= 4 * budget.most_work(plan.chip), posed
         if footprint(posed) < 2**31:  # or else its kernel may loop over tiles

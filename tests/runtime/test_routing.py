@@ -202,7 +202,7 @@ def test_probes_leave_the_random_stream_alone():
 )
 def test_races_use_bounded_memory(problem):
     small = trials.bounded(planner.plans(problem, parse_chip("m1"))[0])
-    assert footprint(small) <= budget.MEMORY / 4
+    assert footprint(small) <= budget.MEMORY / 2
     for axis in "mnk":
         assert getattr(small, axis) > 0
         assert getattr(small, axis) % 512 == getattr(problem, axis) % 512

@@ -53,7 +53,11 @@ def _less(size: int, share: int) -> int:
 def scratch(problem: Gemm, parts: int = 1) -> int:
     """Float32 sums, any steps after them that do not fuse, and stock's copies of operands."""
     steps = min(len(problem.program.nodes), 4) if problem.program else 0
-    sums = 4 * problem.outputs * (parts + 2 * len(problem.sides) + steps)
+    is_one_op = replace(problem, format=None).is_plain and not (
+        problem.addend or any(problem.global_scales)
+    )
+    arrays = 0 if is_one_op else 2 * len(problem.sides) + steps
+    sums = 4 * problem.outputs * (arrays + (parts if parts > 1 else 0))
     is_decoded = problem.format is not None and problem.format.bits == 1
     copies = 8 if is_decoded else 3 if problem.out_dtype or problem.wiring else 0
     return sums + copies * footprint(replace(problem, format=None) if is_decoded else problem)

@@ -13,6 +13,7 @@ from mlx_steelkit.core.schedule import Schedule
 from mlx_steelkit.families.gemm import catalogue, planner, schedules
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.runtime.binder import executor
+from mlx_steelkit.runtime.plan import scheduled
 from tests.support.harness import M5, assert_product, f64, normal, on, sparse_ones, tf32_variable
 
 TILE = sk.Tile(32, 64, 64, 2, 2)
@@ -60,12 +61,11 @@ def test_float32_takes_nax_where_mlx_does(value, layer):
     problem, tuned = Gemm("matmul", 64, 64, 64, "float32"), Schedule("nax", "fragments", TILE)
     with tf32_variable(value):
         half = explained(chip="m5-max")
-        plans = [
-            explained(dtype=mx.float32, chip="m5-max"),
-            planner.plans(problem, parse_chip("m5-max"), tuned)[0],
-        ]
+        plan, chip = explained(dtype=mx.float32, chip="m5-max"), parse_chip("m5-max")
     assert half.layer == "nax" and "TF32" not in half.reason
-    assert [(p.layer, "TF32" in p.reason) for p in plans] == [(layer, layer == "nax")] * 2
+    assert (plan.layer, "TF32" in plan.reason) == (layer, layer == "nax")
+    assert planner.takes(problem, chip, tuned) == (layer == "nax")
+    assert "TF32" in scheduled(problem, chip, tuned, "tuned").reason
 
 
 def test_steel_sources_never_mention_metal_4():

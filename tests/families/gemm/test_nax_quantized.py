@@ -156,8 +156,9 @@ def test_up_to_32_rows_read_each_weight_once(loop, format, rows, transpose):
 
 def loops(macos="27", tuned=None, **changes):
     sizes = {"m": 64, "n": 64, "k": 256, "dtype": "float16", "weight": True, "format": MXFP4}
-    plans = planner.plans(Gemm("linear", **sizes | changes), parse_chip("m5-max", macos), tuned)
-    return [plan.loop for plan in plans]
+    problem, chip = Gemm("linear", **sizes | changes), parse_chip("m5-max", macos)
+    first = [tuned] if tuned and planner.takes(problem, chip, tuned) else []
+    return [each.loop for each in (*first, *planner.plans(problem, chip))]
 
 
 def test_block_scaling_is_planned_only_where_its_rules_can_hold():

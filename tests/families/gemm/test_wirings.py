@@ -562,5 +562,5 @@ def test_a_fused_call_is_one_launch_that_writes_only_its_result(chip, rows):
 
 def test_a_tile_that_does_not_divide_the_block_is_refused_in_words():
     schedule = Schedule("steel", "staged", Tile(64, 64, 16, 2, 2))
-    with Target("m1").kit(schedule), pytest.raises(sk.sim.CompileError, match="BM must divide"):
+    with pytest.raises(sk.sim.CompileError, match="BM must divide"), Target("m1").kit(schedule):
         sk.block_masked_mm(ones(64, 64), ones(64, 64), 32, None, ones(2, 2))
