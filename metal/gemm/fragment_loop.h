@@ -17,7 +17,7 @@
 
 namespace steelkit {
 
-template <typename T, typename Shape, typename Whole>
+template <typename T, typename Shape, typename Whole, typename Prologue = NoPrologue>
 struct FragmentLoop {
   STEELKIT_CONST int kThreads = Shape::kThreads;
   STEELKIT_CONST int kSides = Shape::kSides;
@@ -25,23 +25,24 @@ struct FragmentLoop {
   static_assert(Shape::BM % 8 == 0 && Shape::BN % 8 == 0, "BM and BN must be multiples of 8");
   static_assert(Shape::BK % 32 == 0 && Whole::K, "BK must be a multiple of 32, and divide K");
 
-  using Slices = SlicedK<Shape, Fragment::kSize>;
+  using Slices = SlicedK<Shape, Fragment::kSize, Prologue>;
   using Storage = typename Slices::Storage;
 
   template <typename Wiring, typename Epilogue>
-  static STEELKIT_FUNC void
-  run(Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
+  static STEELKIT_FUNC void run(
+      Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker,
+      Prologue prologue = {}) {
     static_assert(!Wiring::kScaled, "this loop takes no scaled spans");
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const typename Wiring::Work tile = wiring.tile(i);
       if (tile.a.is_near() && lines_of(tile.b[0]).is_near() && lines_of(tile.b[kLast]).is_near()) {
-        run_columns<Shape::BN, true>(wiring, tile, 0, epilogue, storage, worker);
+        run_columns<Shape::BN, true>(wiring, tile, 0, prologue, epilogue, storage, worker);
         continue;
       }
       // Other strides have more to keep, and so get fewer sums at a time.
       STEELKIT_ROLLED
       for (int left = 0; left < tile.cols; left += Fragment::kSize) {
-        run_columns<Fragment::kSize, false>(wiring, tile, left, epilogue, storage, worker);
+        run_columns<Fragment::kSize, false>(wiring, tile, left, prologue, epilogue, storage, worker);
       }
     }
   }
@@ -58,6 +59,7 @@ struct FragmentLoop {
     STEELKIT_CONST int kAcross = kSides * TN;
 
     Fragment::Matrix fragments[TM][kAcross];
+    RowTotals<Prologue, 2 * TM> rows; // a lane has two of each fragment's
 
     STEELKIT_FUNC void add(int m, int n, Fragment::Matrix w, Fragment::Matrix x) thread {
       metal::simdgroup_multiply_accumulate(fragments[m][n], w, x, fragments[m][n]);
@@ -88,10 +90,11 @@ struct FragmentLoop {
   template <int Cols, bool Near, typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void run_columns(
       const thread Wiring& wiring, const thread typename Wiring::Work& tile, int left,
-      Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
+      Prologue prologue, Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
     const auto gate = lines_of(tile.b[0]), up = lines_of(tile.b[kLast]);
     const int top = tile.origin.row, first = tile.origin.col + left;
     Sums<Cols> sums;
+    sums.rows = {prologue, {}};
     STEELKIT_UNROLL
     for (int i = 0; i < TM * Sums<Cols>::kAcross; ++i) {
       sums.fragments[i % TM][i / TM] = Fragment::of(0.0f, 0.0f);
@@ -124,10 +127,11 @@ struct FragmentLoop {
       const int line = n % TN * Fragment::kSize + row;
       weights[n] = (n < TN ? gate : up).template run<2 * kDepth>(line, k + col * kDepth);
     }
-    Run<T, kDepth> x[2 * TM];
+    decltype(sums.rows.take(0, Run<T, kDepth>(), 0)) x[2 * TM];
     STEELKIT_UNROLL
     for (int i = 0; i < 2 * TM; ++i) {
-      x[i] = a.template run<kDepth>(i / 2 * Fragment::kSize + col + i % 2, k + row * kDepth);
+      const int line = i / 2 * Fragment::kSize + col + i % 2, step = k + row * kDepth;
+      x[i] = sums.rows.take(i, a.template run<kDepth>(line, step), step);
     }
 
     STEELKIT_UNROLL
@@ -144,17 +148,21 @@ struct FragmentLoop {
   static STEELKIT_FUNC void
   add_elements(thread Totals& sums, View<T> a, Lines gate, Lines up, int first, int k, int lane) {
     const int row = Fragment::row(lane), col = Fragment::col(lane);
+    float x[2 * TM];
+    STEELKIT_UNROLL
+    for (int i = 0; i < 2 * TM; ++i) {
+      x[i] = sums.rows.take(i, a.element(i / 2 * Fragment::kSize + col + i % 2, k + row), k + row);
+    }
     STEELKIT_UNROLL
     for (int i = 0; i < kSides * TM; ++i) {
       const Lines lines = i < TM ? gate : up;
       const float over = 1 / range_of(lines);
-      const int top = i % TM * Fragment::kSize + col;
       sums.add(
           i % TM, i / TM,
           Fragment::of(
               over * lines.element(first + row, k + col),
               over * lines.element(first + row, k + col + 1)),
-          Fragment::of(a.element(top, k + row), a.element(top + 1, k + row)));
+          Fragment::of(x[i % TM * 2], x[i % TM * 2 + 1]));
     }
   }
 
@@ -173,8 +181,24 @@ struct FragmentLoop {
         storage.sums[worker.simdgroup][i / 2 / TN][Fragment::col(worker.lane) + i % 2][line] =
             sums.fragments[m][i / 2].thread_elements()[i % 2];
       }
+      if constexpr (HasPrologue<Prologue>::kValue) {
+        store_total(sums.rows.parts[2 * m], Fragment::col(worker.lane), storage, worker);
+        store_total(sums.rows.parts[2 * m + 1], Fragment::col(worker.lane) + 1, storage, worker);
+      }
       const GridCell corner = {m * Fragment::kSize, left};
-      Slices::template write<TN * Fragment::kSize>(storage, range, tile, corner, epilogue, worker);
+      Slices::template write<TN * Fragment::kSize>(
+          storage, range, tile, corner, epilogue, worker, sums.rows.prologue);
+    }
+  }
+
+  // The eight lanes down a fragment's column each have a part of that row's total.
+  static STEELKIT_FUNC void
+  store_total(float part, int row, threadgroup Storage& storage, Worker worker) {
+    part += metal::simd_shuffle_xor(part, ushort(2));
+    part += metal::simd_shuffle_xor(part, ushort(4));
+    part += metal::simd_shuffle_xor(part, ushort(16));
+    if (Fragment::row(worker.lane) == 0) {
+      storage.sums[worker.simdgroup][0][row][Shape::BN] = part;
     }
   }
 };

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <steelkit/core/tile.h>
+#include <steelkit/gemm/prologues.h>
 #include <steelkit/gemm/transforms.h>
 
 namespace steelkit {
@@ -35,7 +36,7 @@ STEELKIT_FUNC float reduce_scatter(thread float (&parts)[N], int lane) {
   return parts[0];
 }
 
-template <typename T, typename Shape, typename Expected>
+template <typename T, typename Shape, typename Expected, typename Prologue = NoPrologue>
 struct GemvLoop {
   STEELKIT_CONST int kThreads = Shape::kThreads;
   STEELKIT_CONST int kSimdgroups = Shape::WM * Shape::WN;
@@ -51,16 +52,20 @@ struct GemvLoop {
       "the tile's long side must be a power of two, of 16 to 512 bytes");
   static_assert(Shape::BK % kRun == 0, "BK must be a multiple of 16 bytes");
   static_assert(
-      kSides == 1 || (kFewRows && Expected::B == Layout::ColumnMajor),
-      "a gated product needs few rows, and weights");
+      (kSides == 1 && !HasPrologue<Prologue>::kValue) ||
+          (kFewRows && Expected::B == Layout::ColumnMajor),
+      "a gated product or a prologue needs few rows, and weights");
+
+  using Totals = RowTotals<Prologue, kVectors>;
 
   struct Storage {
     float sums[kSimdgroups][kVectors][kLines];
   };
 
   template <typename Wiring, typename Epilogue>
-  static STEELKIT_FUNC void
-  run(Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
+  static STEELKIT_FUNC void run(
+      Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker,
+      Prologue prologue = {}) {
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const typename Wiring::Work tile = wiring.tile(i);
       View<T> a = tile.a.from(tile.origin.row, 0);
@@ -75,7 +80,7 @@ struct GemvLoop {
       const View<T> vectors = operands[kFewRows ? 0 : 1];
       const View<T> matrix = operands[kFewRows ? 1 : 0];
       if (k_is_contiguous) {
-        dot_products(wiring, tile, vectors, matrix, up.transposed(), epilogue, worker);
+        dot_products(wiring, tile, vectors, matrix, up.transposed(), prologue, epilogue, worker);
       } else {
         scaled_sums(wiring, tile, vectors, matrix.transposed(), epilogue, storage, worker);
       }
@@ -89,6 +94,7 @@ struct GemvLoop {
   template <typename Work, typename Epilogue>
   static STEELKIT_FUNC void write_totals(
       const thread float (&sums)[kVectors][kSides * kOwned],
+      const thread Totals& totals,
       const thread Work& tile,
       Epilogue epilogue,
       Worker worker) {
@@ -96,6 +102,7 @@ struct GemvLoop {
     constexpr int kResults = kVectors * kOwned;
     static_assert(kResults <= kLanes, "a simdgroup can own at most 32 results");
     constexpr int kParts = power_of_two_from(kResults);
+    const float factor = totals.factor(worker.lane / kOwned, tile.a.cols);
     float mine[kSides];
     STEELKIT_UNROLL
     for (int side = 0; side < kSides; ++side) {
@@ -104,7 +111,7 @@ struct GemvLoop {
       for (int i = 0; i < kResults; ++i) {
         parts[i] = sums[i / kOwned][side * kOwned + i % kOwned];
       }
-      mine[side] = reduce_scatter<kParts>(parts, worker.lane);
+      mine[side] = factor * reduce_scatter<kParts>(parts, worker.lane);
     }
     const int line = worker.simdgroup * kOwned + worker.lane % kOwned;
     write(tile, epilogue, worker.lane / kOwned, line, mine[0], mine[kSides - 1]);
@@ -114,6 +121,7 @@ struct GemvLoop {
   template <typename Matrix>
   static STEELKIT_FUNC void add_elements(
       thread float (&sums)[kVectors][kSides * kOwned],
+      thread Totals& totals,
       View<T> vectors,
       Matrix matrix,
       Matrix up,
@@ -121,12 +129,17 @@ struct GemvLoop {
       Span span) {
     STEELKIT_ROLLED
     for (int k = span.begin; k < span.end; k += kLanes) {
+      float x[kVectors];
+      STEELKIT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        x[v] = totals.take(v, vectors.element(v, k), k);
+      }
       STEELKIT_UNROLL
       for (int line = 0; line < kSides * kOwned; ++line) {
         const float w = (line < kOwned ? matrix : up).element(first + line % kOwned, k);
         STEELKIT_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          sums[v][line] += span.scale * vectors.element(v, k) * w;
+          sums[v][line] += span.scale * x[v] * w;
         }
       }
     }
@@ -151,6 +164,7 @@ struct GemvLoop {
       View<T> vectors,
       View<T> matrix,
       View<T> up, // a gated product's second matrix
+      Prologue prologue,
       Epilogue epilogue,
       Worker worker) {
     const int first = worker.simdgroup * kOwned;
@@ -161,6 +175,7 @@ struct GemvLoop {
     const NearView<T> owned[2] = {matrix.near(first), up.near(first)};
 
     float sums[kVectors][kSides * kOwned] = {};
+    Totals totals = {prologue, {}};
     for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
       int rest = span.begin;
       if (is_near && vectors.from(0, rest).template has_runs<kShare>() &&
@@ -169,12 +184,13 @@ struct GemvLoop {
         rest = span.end - uint(span.end - span.begin) % kShare;
         STEELKIT_STREAMING
         for (int k = span.begin + worker.lane * kShare; k < rest; k += kLanes * kShare) {
-          add_runs(sums, vectors.near(0), owned, k, span.scale);
+          add_runs(sums, totals, vectors.near(0), owned, k, span.scale);
         }
       }
-      add_elements(sums, vectors, matrix, up, first, {rest + worker.lane, span.end, span.scale});
+      const Span own = {rest + worker.lane, span.end, span.scale};
+      add_elements(sums, totals, vectors, matrix, up, first, own);
     }
-    write_totals(sums, tile, epilogue, worker);
+    write_totals(sums, totals, tile, epilogue, worker);
   }
 
   // A lane's share of a line, in a step of BK.
@@ -182,6 +198,7 @@ struct GemvLoop {
 
   static STEELKIT_FUNC void add_runs(
       thread float (&sums)[kVectors][kSides * kOwned],
+      thread Totals& totals,
       NearView<T> vectors,
       const thread NearView<T> (&owned)[2],
       int k,
@@ -193,7 +210,7 @@ struct GemvLoop {
     }
     STEELKIT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Run<T, kShare> x = vectors.template run<kShare>(v, k);
+      const auto x = totals.take(v, vectors.template run<kShare>(v, k), k);
       STEELKIT_UNROLL
       for (int i = 0; i < kSides * kOwned * kShare; ++i) {
         sums[v][i / kShare] += scale * x.at(i % kShare) * lines[i / kShare].at(i % kShare);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <metal_tensor>
+#include <steelkit/gemm/prologues.h>
 #include <steelkit/nax/fragments.h>
 #include <steelkit/nax/part.h>
 #include <steelkit/quant/loader.h>
@@ -14,7 +15,9 @@
 namespace steelkit {
 namespace nax {
 
-template <typename T, typename Shape, typename Expected, typename Whole, typename Format>
+template <
+    typename T, typename Shape, typename Expected, typename Whole, typename Format,
+    typename Prologue = NoPrologue>
 struct DecodingLoop {
   using Part = SimdgroupPart<Shape, Whole>;
 
@@ -31,17 +34,19 @@ struct DecodingLoop {
   STEELKIT_CONST int kBlockSize = Loader<true>::kSize;
   STEELKIT_CONST int kStride = Loader<true>::kStride;
 
-  struct alignas(16) Storage {
+  struct alignas(16) Blocks {
     T b[kSides * kBlockSize];
   };
+  using Storage = WithFactors<Blocks, Prologue, Shape::BM>;
 
   static_assert(sizeof(Storage) <= 32768, "the decoded blocks of B exceed 32 KB: lower BK");
 
   template <typename Wiring, typename Epilogue>
-  static STEELKIT_FUNC void
-  run(Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker) {
+  static STEELKIT_FUNC void run(
+      Wiring wiring, Epilogue epilogue, threadgroup Storage& storage, Worker worker,
+      Prologue prologue = {}) {
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
-      run_any_strides(wiring, wiring.tile(i), epilogue, storage, worker);
+      run_any_strides(wiring, wiring.tile(i), epilogue, storage, worker, prologue);
     }
   }
 
@@ -49,26 +54,28 @@ struct DecodingLoop {
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void run_any_strides(
       Wiring wiring, typename Wiring::Work tile, Epilogue epilogue, threadgroup Storage& storage,
-      Worker worker) {
+      Worker worker, Prologue prologue = {}) {
     static_assert(!Wiring::kScaled, "a quantized product takes no scaled spans");
+    const Rows rows = measured<kThreads>(prologue, tile, storage, worker);
     if (tile.a.is_near() && tile.b[0].is_near() && tile.b[kSides - 1].is_near()) {
-      run_tile<true>(wiring, tile, epilogue, storage, worker);
+      run_tile<true>(wiring, tile, rows, epilogue, storage, worker);
     } else {
-      run_tile<false>(wiring, tile, epilogue, storage, worker);
+      run_tile<false>(wiring, tile, rows, epilogue, storage, worker);
     }
   }
 
  private:
   // One operation takes 32 x 32 of B, and as many rows of A as it can: each one reads B again.
   STEELKIT_CONST int kSide = 32;
+  using Rows = MeasuredRows<Prologue>;
   using Square = metal::extents<int, kSide, kSide>;
   using Piece = metal::tensor<threadgroup T, Square, metal::tensor_inline>;
 
   // Strides are tested once, so that the `Fast` copy of the loop holds nothing for the others.
   template <bool Fast, typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void run_tile(
-      Wiring wiring, typename Wiring::Work tile, Epilogue epilogue, threadgroup Storage& storage,
-      Worker worker) {
+      Wiring wiring, typename Wiring::Work tile, Rows rows, Epilogue epilogue,
+      threadgroup Storage& storage, Worker worker) {
     constexpr Layout kOfA = Fast ? Layout::RowMajor : Layout::Any;
     using Step = Atom<T, kOfA, Expected::B, Part::SM % 32 ? 16 : 32, kSide, Piece>;
     const Part part = Part::of(tile, worker);
@@ -89,7 +96,8 @@ struct DecodingLoop {
         }
         metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
         if (part.rows > 0 && part.cols > 0) {
-          add_block<Step>(sums, a, depth, storage, part.first.col);
+          const Rows own = rows.from(part.first.row, span.end - a.cols);
+          add_block<Step>(sums, a, own, depth, storage, part.first.col);
         }
       }
     }
@@ -100,7 +108,7 @@ struct DecodingLoop {
   static STEELKIT_FUNC Loader<Fast> loader_for(
       int side, const thread Work& tile, Span span, threadgroup Storage& storage, Worker worker) {
     const auto b = stored_from<kIsWeight>(tile.b[side], span.begin, tile.origin.col);
-    return Loader<Fast>(b, storage.b + side * kBlockSize, worker.index());
+    return Loader<Fast>(b, storage.own.b + side * kBlockSize, worker.index());
   }
 
   template <typename Decoder>
@@ -116,15 +124,17 @@ struct DecodingLoop {
   // sums += a times the decoded columns from `col` on, for each side.
   template <typename Step, typename Totals>
   static STEELKIT_FUNC void add_block(
-      thread Totals (&sums)[kSides], View<T> a, int depth, threadgroup Storage& storage, int col) {
+      thread Totals (&sums)[kSides], View<T> a, Rows rows, int depth, threadgroup Storage& storage,
+      int col) {
     STEELKIT_ROLLED
     for (int k = 0; k < depth; k += kSide) {
       Fragments<Step, Role::Left, Part::SM, kSide> left;
       left.load(a.from(0, k), Whole::K || k + kSide <= depth);
+      left.transform(rows.from(0, k), Whole::K || k + kSide <= depth);
       STEELKIT_UNROLL
       for (int side = 0; side < kSides; ++side) {
         multiply_add_tensors(sums[side], left, [&](int n) {
-          return piece(storage.b + side * kBlockSize, k, col + n * kSide);
+          return piece(storage.own.b + side * kBlockSize, k, col + n * kSide);
         });
       }
     }

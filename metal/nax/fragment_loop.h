@@ -5,6 +5,7 @@
 // Bounds: nothing outside a tile's views is read, and only its rows and cols are written.
 #pragma once
 
+#include <steelkit/gemm/prologues.h>
 #include <steelkit/nax/fragments.h>
 #include <steelkit/nax/part.h>
 
@@ -39,9 +40,12 @@ STEELKIT_FUNC bool has_near_lines(const thread Work& tile) {
 }
 
 // sums += a b over `depth` steps, for each side. The strided path halves the step, to stay small.
-template <typename Found, bool WholeSteps, typename T, int Rows, int Cols, int Sides>
-STEELKIT_FUNC void
-add_block(thread Sums<T, Rows, Cols> (&sums)[Sides], thread Windows<T>& at, int depth) {
+template <
+    typename Found, bool WholeSteps, typename T, int Rows, int Cols, int Sides,
+    typename Prologue = NoPrologue>
+STEELKIT_FUNC void add_block(
+    thread Sums<T, Rows, Cols> (&sums)[Sides], thread Windows<T>& at, int depth,
+    MeasuredRows<Prologue> rows = {}) {
   using Step = Atom<T, Found::A, Found::B>;
   constexpr int SK = Found::A == Layout::Any ? 16 : 32;
 
@@ -51,6 +55,7 @@ add_block(thread Sums<T, Rows, Cols> (&sums)[Sides], thread Windows<T>& at, int 
     Fragments<Step, Role::Left, Rows, SK> of_a;
     at.a.cols = left;
     of_a.load(at.a, whole);
+    of_a.transform(rows.from(0, depth - left), whole);
     at.a = at.a.from(0, SK);
     STEELKIT_UNROLL
     for (int side = 0; side < Sides; ++side) {

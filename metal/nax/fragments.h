@@ -138,6 +138,14 @@ struct Fragments {
     }
   }
 
+  // From A's elements to a prologue's, by its MeasuredRows. `whole` is as in load().
+  template <typename Measured>
+  STEELKIT_FUNC void transform(Measured rows, bool whole) thread {
+    each([&](int i, GridCell at) {
+      values[i] = rows.value(values[i], at.row, col_of(at.col), whole);
+    });
+  }
+
   // These copy one fragment to and from a cooperative tensor, for the compiler to elide.
   template <typename Cooperative>
   STEELKIT_FUNC void lend(int row, int col, thread Cooperative& tensor) const thread {

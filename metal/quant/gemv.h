@@ -11,15 +11,16 @@
 
 namespace steelkit {
 
-template <typename T, typename Shape, typename Format>
+template <typename T, typename Shape, typename Format, typename Prologue = NoPrologue>
 struct QuantizedGemvLoop {
   STEELKIT_CONST int kThreads = Shape::kThreads;
 
   struct Storage {};
 
   template <typename Wiring, typename Epilogue>
-  static STEELKIT_FUNC void
-  run(Wiring wiring, Epilogue epilogue, threadgroup Storage&, Worker worker) {
+  static STEELKIT_FUNC void run(
+      Wiring wiring, Epilogue epilogue, threadgroup Storage&, Worker worker,
+      Prologue prologue = {}) {
     static_assert(!Wiring::kScaled, "a quantized product takes no scaled spans");
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const typename Wiring::Work tile = wiring.tile(i);
@@ -30,13 +31,14 @@ struct QuantizedGemvLoop {
       const QuantizedView<Format> gate = tile.b[0], up = tile.b[kSides - 1];
 
       float sums[kRows][kSides * kOwned] = {};
+      Totals totals = {prologue, {}};
       if (tile.a.is_near() && gate.is_near() && up.is_near()) {
         const NearView<T> rows = tile.a.near(tile.origin.row);
         const NearQuantizedView<Format> owned[2] = {gate.near(first), up.near(first)};
         for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
           STEELKIT_STREAMING
           for (int k = span.begin + worker.lane * kRun; k < span.end; k += kLanes * kRun) {
-            add_runs(sums, rows, owned, k);
+            add_runs(sums, totals, rows, owned, k);
           }
         }
         STEELKIT_UNROLL
@@ -46,15 +48,16 @@ struct QuantizedGemvLoop {
       } else {
         for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
           const Span own = {span.begin + worker.lane, span.end};
-          Dense::add_elements(sums, tile.a.from(tile.origin.row, 0), gate, up, first, own);
+          Dense::add_elements(sums, totals, tile.a.from(tile.origin.row, 0), gate, up, first, own);
         }
       }
-      Dense::write_totals(sums, tile, epilogue, worker);
+      Dense::write_totals(sums, totals, tile, epilogue, worker);
     }
   }
 
  private:
-  using Dense = GemvLoop<T, Shape, Layouts<Layout::RowMajor, Layout::ColumnMajor>>;
+  using Dense = GemvLoop<T, Shape, Layouts<Layout::RowMajor, Layout::ColumnMajor>, Prologue>;
+  using Totals = typename Dense::Totals;
 
   STEELKIT_CONST int kRows = Shape::BM;
   STEELKIT_CONST int kSides = Shape::kSides;
@@ -70,6 +73,7 @@ struct QuantizedGemvLoop {
   // once for all the lines.
   static STEELKIT_FUNC void add_runs(
       thread float (&sums)[kRows][kSides * kOwned],
+      thread Totals& totals,
       NearView<T> rows,
       const thread NearQuantizedView<Format> (&owned)[2],
       int k) {
@@ -80,7 +84,7 @@ struct QuantizedGemvLoop {
     }
     STEELKIT_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const Run<T, kRun> x = rows.template run<kRun>(row, k);
+      const auto x = totals.take(row, rows.template run<kRun>(row, k), k);
       float total = -0.0f;
       float dots[kSides * kOwned];
       STEELKIT_UNROLL

@@ -22,6 +22,24 @@ def with_rules(function: Function, vjp: Function, jvp: Function, vmap: Function)
     return ruled
 
 
+def with_rules_of(unfused: Function, function: Function) -> Function:
+    """`function`, with the rules of an equal one. Both give an array, or both a list of them."""
+
+    def vjp(primals: Sequence[mx.array], cotangents: Any, _: Any) -> tuple[mx.array, ...]:
+        listed = [cotangents] if isinstance(cotangents, mx.array) else cotangents
+        return tuple(gradients_of(unfused, primals, listed))
+
+    def jvp(primals: Sequence[mx.array], tangents: Sequence[mx.array | None]) -> Any:
+        found = tangents_of(unfused, primals, tangents)
+        return found if len(found) > 1 else found[0]
+
+    def vmap(inputs: Sequence[mx.array], axes: Sequence[int | None]) -> tuple[Any, Any]:
+        found = mx.vmap(unfused, tuple(axes))(*inputs)
+        return found, 0 if isinstance(found, mx.array) else [0] * len(found)
+
+    return with_rules(function, vjp, jvp, vmap)
+
+
 def gradients_of(
     function: Function, primals: Sequence[mx.array], cotangents: Sequence[mx.array]
 ) -> list[mx.array]:

@@ -17,11 +17,13 @@ def _side_names(side: str, weight: str, prefix: str, lora: str) -> dict[str, str
 
 
 _NAMES = {"lhs": "lhs_indices", "rhs": "rhs_indices"}
+_COMMON_NAMES = {"a": "x", "rhs": "indices", "norm": "norm[0]"}
 _QUANTIZED_NAMES = _NAMES | {"a": "x"} | _side_names("b", "w", "", "")
 # How the ops that take weights name their arguments.
 _LAYER_NAMES = {
-    "linear": {"a": "x", "c": "bias", "rhs": "indices"} | _side_names("b", "w", "w.", "lora"),
-    "gated_linear": {"a": "x", "c": "gate_bias", "rhs": "indices"}
+    "linear": _COMMON_NAMES | {"c": "bias"} | _side_names("b", "w", "w.", "lora"),
+    "gated_linear": _COMMON_NAMES
+    | {"c": "gate_bias"}
     | _side_names("b", "w_gate", "w_gate.", "gate_lora")
     | _side_names("up", "w_up", "w_up.", "up_lora"),
     "quantized_matmul": _QUANTIZED_NAMES,
@@ -45,6 +47,7 @@ class Call(NamedTuple):
     format: Format | None = None
     function: Callable[..., mx.array] | None = None  # one known to be pure, in a program's place
     obstacle: str | None = None  # why its function has no program
+    eps: float | None = None  # of a norm before the product
 
     def outranges(self, dtype: str) -> bool:
         """Whether a cotangent may be too large or too small for a product in `dtype`."""

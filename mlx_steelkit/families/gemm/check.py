@@ -1,7 +1,7 @@
 """The cases of a product's first-use check.
 
-Inputs are small whole numbers, so every sum is exact and one wrong element shows. The reference is
-computed on the CPU.
+Inputs are small whole numbers, so every sum is exact and one wrong element shows. After a norm they
+are still much closer than one term. The reference is computed on the CPU.
 """
 
 import itertools
@@ -77,8 +77,12 @@ def _count_wrong(problem: Gemm, values: dict[str, np.ndarray], result: mx.array)
         role: mx.array(values[role]).astype(dtype_named(dtype))
         for role, (_, dtype) in problem.operands().items()
     }
-    sums = stock.sums(*densified(problem, arrays), mx.float32)
+    dense, weights = densified(problem, arrays)
+    sums = stock.sums(dense, weights, mx.float32)
+    errors = compare.norm_errors(dense, weights) if problem.norm else []
     is_lost = mx.array(lost)[..., None, None]
+    if problem.program is None and errors:
+        return int(compare.apart(result, sums[0], errors[0]).sum())
     if problem.program is None:
         exact = mx.where(is_lost, math.nan, sums[0]).astype(result.dtype)
         return int(mx.sum(~(mx.equal(result, exact) | (mx.isnan(result) & mx.isnan(exact)))))
@@ -89,10 +93,10 @@ def _count_wrong(problem: Gemm, values: dict[str, np.ndarray], result: mx.array)
     )
     tolerance = 2.0**-6 if narrow else _FUNCTION_TOLERANCE
     inputs = [arrays[role] for role in problem.input_roles]
-    wrong = mx.array(True)
+    wrong, drift = mx.array(True), compare.drift(problem.program, sums, errors, inputs)
     for nudge in _NUDGES:
         reference = mx.where(is_lost, math.nan, problem.program.evaluate(sums, inputs, nudge))
-        wrong &= compare.apart(result, reference, tolerance * (1 + mx.abs(reference)))
+        wrong &= compare.apart(result, reference, tolerance * (1 + mx.abs(reference)) + drift)
         if not wrong.any():
             break
     return int(wrong.sum())

@@ -1,6 +1,6 @@
 """A kit result against stock MLX's, element by element."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
 
@@ -8,6 +8,9 @@ from mlx_steelkit.core.dtypes import dtype_named, is_floating
 from mlx_steelkit.families.gemm import stock
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.stock import densified
+from mlx_steelkit.tracer.program import Program
+
+Arrays = Sequence[mx.array]
 
 
 def count_wrong(problem: Gemm, result: mx.array, operands: Sequence[mx.array]) -> int:
@@ -27,16 +30,36 @@ def _count_wrong(problem: Gemm, result: mx.array, arrays: dict[str, mx.array]) -
     sums = stock.sums(problem, arrays, mx.float32)
     # Float32 sums of mixed signs, in any order.
     errors = [2.0**-18 * size for size in stock.sums(problem, sizes, mx.float32)]
+    if problem.norm:
+        errors = [x + y for x, y in zip(errors, norm_errors(problem, arrays), strict=True)]
     reference, slack = sums[0], errors[0]
     if problem.program is not None:
         inputs = [arrays[role] for role in problem.input_roles]
         reference = problem.program.evaluate(sums, inputs)
-        slack = 1e-5 * (1 + mx.abs(reference))
-        for side, error in enumerate(errors):
-            for shift in (-error, error):
-                moved = [y + shift if i == side else y for i, y in enumerate(sums)]
-                slack += mx.abs(problem.program.evaluate(moved, inputs) - reference)
+        slack = 1e-5 * (1 + mx.abs(reference)) + drift(problem.program, sums, errors, inputs)
     return int(apart(result, reference, slack).sum())
+
+
+def drift(program: Program, sums: Arrays, errors: Arrays, inputs: Arrays) -> mx.array:
+    """How far errors in the sums can move the program's result."""
+    reference, total = program.evaluate(sums, inputs), mx.array(0.0)
+    for side, error in enumerate(errors):
+        for shift in (-error, error):
+            moved = [y + shift if i == side else y for i, y in enumerate(sums)]
+            total += mx.abs(program.evaluate(moved, inputs) - reference)
+    return total
+
+
+def norm_errors(problem: Gemm, arrays: Mapping[str, mx.array]) -> list[mx.array]:
+    """What rounding normalized rows, to their dtype or to TF32, may do to each side's dense sums.
+
+    Errors that lean one way scale a sum, and the others add up as a random walk.
+    """
+    assert problem.norm is not None
+    unit = max(mx.finfo(dtype_named(problem.dtype)).eps / 2, 2.0**-10)
+    a = stock.normalized(problem.norm.eps, arrays, mx.float32)
+    weights = (arrays[side].astype(mx.float32).T for side, _ in problem.sides)
+    return [unit * (mx.abs(a @ b) + 4 * mx.sqrt(a.square() @ b.square())) for b in weights]
 
 
 def apart(result: mx.array, reference: mx.array, slack: mx.array) -> mx.array:

@@ -20,7 +20,7 @@ from mlx_steelkit.core.arguments import (
 from mlx_steelkit.core.derivatives import gradients_of, tangents_of, with_rules
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import Shape
-from mlx_steelkit.families.gemm import stock
+from mlx_steelkit.families.gemm import norms, stock
 from mlx_steelkit.families.gemm.call import Call, given, with_function
 from mlx_steelkit.families.gemm.forms import normalizing
 from mlx_steelkit.families.gemm.problem import PARTS, SIDES
@@ -55,6 +55,8 @@ def run(
     has_none = type(operands) is tuple and not operands
     checked = () if has_none else checked_operands(call.op, operands)
     route, found = current_route(), None
+    if call.eps is not None and not norms.is_fused(call, arrays, route):
+        call, arrays = norms.apart(call, arrays)
     if not checked and (function is None or is_known_pure(function)):
         found = prepared(call if function is None else with_function(call, function), route, arrays)
         if found.function:
@@ -116,6 +118,8 @@ def _sums(
 ) -> list[mx.array]:
     """The product without the function; two of them if it is gated."""
     call = call._replace(out_dtype=dtype)
+    if call.eps is not None:
+        call, arrays = norms.apart(call, arrays)
     if "up" not in call.roles:
         return [product(call, route, stream, *arrays)]
     named = dict(zip(call.roles, arrays, strict=True))

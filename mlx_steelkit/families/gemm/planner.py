@@ -59,7 +59,9 @@ def _least_buffers(problem: Gemm) -> int:
     """A and B bring a shape, strides and a rank. A program's inputs can do without strides."""
     roles = problem.operands()
     strided = [
-        role for role in roles if role not in problem.input_roles and not role.endswith("_left")
+        role
+        for role in roles
+        if role not in (*problem.input_roles, "norm") and not role.endswith("_left")
     ]
     shapes = 4 + len(roles.keys() & {"lhs", "segments"})
     # Sorted indices arrive as a table, with no strides.
@@ -93,6 +95,8 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
     tile, wiring = schedule.tile, problem.wiring
     if schedule.parts > 1 and (wiring or problem.gated):
         return False
+    if problem.norm and not takes_prologue(problem, schedule):
+        return False
     if schedule[:2] == ("steel", "fragments"):
         # A lane's run of bk / 4 codes has one scale.
         in_group = problem.format is None or tile.bk <= 4 * problem.format.group
@@ -123,6 +127,31 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
     return True
 
 
+def takes_prologue(problem: Gemm, schedule: Schedule) -> bool:
+    """A row's total needs all of K in one threadgroup."""
+    layer, loop, tile, parts = schedule
+    if parts > 1 or problem.wiring or not problem.weight:
+        return False
+    if loop == "gemv":
+        return tile.bm <= tile.bn and not (layer == "hopper" and problem.format)
+    return (layer, loop) in (("steel", "fragments"), ("nax", "thin"), ("nax", "decoded"))
+
+
+def one_launch(problem: Gemm, chip: Chip) -> list[Plan]:
+    """The plans for a norm, or for one of several weights: none unless there are few rows."""
+    found = []
+    for layer in layers(problem, chip) if problem.rows <= tables.FEW_ROWS else ():
+        if layer == "nax" and problem.rows <= (4 if problem.format else 1):
+            continue  # as in plans(), these stay on the ALUs
+        table = tables.one_launch(layer, bool(problem.format), bool(problem.norm))
+        found += [
+            _plan(problem, chip, layer, row, 1)
+            for row in _rows(table, layer, problem, chip)
+            if takes_prologue(problem, Schedule(layer, row.loop, row.tile))
+        ][:1]
+    return found
+
+
 def _rows(table: tuple[Row, ...], layer: Layer, problem: Gemm, chip: Chip) -> list[Row]:
     """Those that match, and whose sums fit in registers."""
     # Only steel scales a block as it loads it. The others sum each block apart.
@@ -146,6 +175,8 @@ def _rows(table: tuple[Row, ...], layer: Layer, problem: Gemm, chip: Chip) -> li
 
 def plans(problem: Gemm, chip: Chip) -> list[Plan]:
     """The tables' choice for each layer, best first."""
+    if problem.norm:
+        return one_launch(problem, chip)
     if chip.is_hopper:
         return [_hopper(problem, chip)]
     gemv = tables.QUANTIZED_GEMV if problem.format else tables.METAL_GEMV

@@ -24,6 +24,13 @@ class LowRank(NamedTuple):
     right: str
 
 
+class Norm(NamedTuple):
+    """An RMS norm of each row of A. Its weight has the role "norm"."""
+
+    eps: float
+    weighted: bool = True
+
+
 @dataclass(frozen=True)
 class Masking:
     """The dtype of each block mask that is given."""
@@ -84,6 +91,7 @@ class Gemm:
     format: Format | None = None  # B's groups run along its last stored axis
     global_scales: tuple[bool, bool] = (False, False)  # for each side
     low_ranks: tuple[LowRank | None, LowRank | None] = (None, None)
+    norm: Norm | None = None  # of A, before the product
 
     @property
     def sides(self) -> tuple[tuple[str, str], ...]:
@@ -100,7 +108,7 @@ class Gemm:
     @property
     def is_plain(self) -> bool:
         """Whether it is no more than `mx.matmul` or `mx.addmm`."""
-        extras = (self.wiring, self.program, self.out_dtype, self.format, *self.low_ranks)
+        extras = (self.wiring, self.program, self.out_dtype, self.format, self.norm, *self.low_ranks)
         return not any(extras)
 
     @property
@@ -194,6 +202,7 @@ class Gemm:
             "x".join(map(str, sizes)),
             None if unit == 64 else "by8" if unit >= 8 else "even" if unit > 1 else "odd",
             "gated" if self.gated else None,
+            "norm" if self.norm else None,
             self.wiring_name,
             str(self.format or ""),
         )
@@ -236,6 +245,8 @@ class Gemm:
         for side, (role, _) in enumerate(self.sides):
             parts = self._parts_of_side(side, b_batch + b)
             found |= {f"{role}_{part}": operand for part, operand in parts.items()}
+        if self.norm and self.norm.weighted:
+            found["norm"] = Operand((self.k,), self.dtype)
         for i, (spread, length) in enumerate(self.inputs):
             assert self.program is not None
             found[f"x{i}"] = Operand(self.shape_of(spread, length), self.program.inputs[i].dtype)
@@ -283,6 +294,7 @@ class Gemm:
     def extras(self) -> list[str]:
         has = {
             "untransposed": self.format and not self.weight,
+            "norm": self.norm,
             "lora": any(self.low_ranks),
             "traced": self.program and not self.gated,
         }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 
 from mlx_steelkit.core.arguments import Signature
-from mlx_steelkit.families.gemm import rules
+from mlx_steelkit.families.gemm import norms, rules
 from mlx_steelkit.families.gemm.call import Call
 from mlx_steelkit.families.gemm.forms import normalizing
 from mlx_steelkit.families.gemm.problem import Gemm
@@ -50,7 +50,7 @@ def wrap(
         return kernel  # one of MLX's functions, which takes the caller's own arrays
     if traced and (plan.schedule or lacks_rules):
         stream = current_stream()
-        kernel = rules.differentiable(
+        kernel = (norms if problem.norm else rules).differentiable(
             kernel, call, problem, lambda inner, *arrays: product(inner, route, stream, *arrays)
         )
     function = normalizing(kernel, form)

@@ -18,6 +18,7 @@ from mlx_steelkit.families.gemm.problem import (
     Gemm,
     LowRank,
     Masking,
+    Norm,
     Segmenting,
     Spread,
 )
@@ -86,6 +87,7 @@ class _Arguments:
             format=call.format,
             global_scales=("b_global" in shapes, "up_global" in shapes),
             low_ranks=(self._low_rank("b", n), self._low_rank("up", n)),
+            norm=self._norm(k),
         )
         spread = problem.operands()
         for role in shapes:
@@ -154,10 +156,10 @@ class _Arguments:
         if format:
             parts = ("scales", "biases") if format.is_affine else ()
             weights = [f"{side}_{part}" for side in weights for part in parts]
-        roles = ("a", *weights, "c", "up_bias")
+        roles = ("a", *weights, "c", "up_bias", "norm")
         dtypes = [self.dtypes[role] for role in roles if role in self.given]
         dtype = mx.result_type(*dtypes, dtypes[0])
-        takes_complex = set(self.call.roles) <= {"a", "b", "c"}
+        takes_complex = set(self.call.roles) <= {"a", "b", "c"} and self.call.eps is None
         if not mx.issubdtype(dtype, mx.inexact if takes_complex else mx.floating):
             wanted = "floating-point or complex" if takes_complex else "real floating-point"
             kinds = ", ".join(map(dtype_name, dtypes))
@@ -235,6 +237,15 @@ class _Arguments:
         if not all("float" in each for each in dtypes):
             raise self.refuse(f"{{{left}}} and {{{right}}} must be real floating-point")
         return LowRank(rank, *(each.replace("float64", "float32") for each in dtypes))
+
+    def _norm(self, k: int) -> Norm | None:
+        if self.call.eps is None:
+            return None
+        if not mx.issubdtype(self.dtypes["a"], mx.floating):
+            raise self.refuse(f"with a norm, {{a}} must be floating-point, not {self.dtypes['a']}")
+        if self.shapes.get("norm", (k,)) != (k,):
+            raise self.refuse(f"{{norm}} must be (in,), here {(k,)}")
+        return Norm(self.call.eps, "norm" in self.shapes)
 
     def _spread(self, role: str) -> Spread:
         """Of an array that broadcasts to the result."""

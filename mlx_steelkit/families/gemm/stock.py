@@ -100,10 +100,17 @@ def sums(
     dtype: mx.Dtype,
 ) -> list[mx.array]:
     """The product with its addend, computed in `dtype`; two of them if it is gated."""
+    if problem.norm:
+        arrays = {**arrays, "a": normalized(problem.norm.eps, arrays, dtype)}
     if problem.wiring and mx.default_device() == mx.cpu and dtype.size == 2:
         # Some of these kernels exist there in float32 alone.
         return [each.astype(dtype) for each in sums(problem, arrays, mx.float32)]
     return [_side(problem, arrays, dtype, *roles) for roles in problem.sides]
+
+
+def normalized(eps: float, arrays: Mapping[str, mx.array], dtype: mx.Dtype) -> mx.array:
+    a, weight = arrays["a"].astype(dtype), arrays.get("norm")
+    return mx.fast.rms_norm(a, None if weight is None else weight.astype(dtype), eps) if a.size else a
 
 
 def _side(

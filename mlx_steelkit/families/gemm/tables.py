@@ -241,6 +241,39 @@ QUANTIZED_HOPPER = (
     Row("a short tile", Tile(64, 128, 256, 1, 8), "tma"),
 )
 
+# Up to this many rows, a norm is part of its product's launch, and so are several weights.
+FEW_ROWS = 32
+
+# Every simdgroup normalizes the row for itself, so here each shares that among more lines.
+_NORMED_GEMV = (
+    _gemv("one row after a norm, gated", Tile(1, 8, 256, 1, 2), max_rows=1, gated=True),
+    _gemv("one row after a norm", Tile(1, 16, 256, 1, 2), max_rows=1),
+)
+_NORMED_QUANTIZED_GEMV = (
+    _gemv("one row after a norm, gated", Tile(1, 8, 1024, 1, 2), max_rows=1, gated=True),
+    _gemv("one row after a norm", Tile(1, 16, 512, 1, 2), max_rows=1),
+)
+# For what would otherwise be staged. Where a tile is too short, the rows take several.
+_STEEL_REST = (
+    _fragments("few rows, gated", Tile(16, 8, 64, 1, 4), gated=True),
+    _fragments("few rows", Tile(16, 16, 64, 1, 4)),
+    _fragments("few rows in short steps, gated", Tile(16, 8, 32, 1, 4), gated=True),
+    _fragments("few rows in short steps", Tile(16, 16, 32, 1, 4)),
+    _gemv("few rows of any length", Tile(4, 8, 256, 1, 4)),
+)
+
+
+def one_launch(layer: Layer, quantized: bool, normed: bool) -> tuple[Row, ...]:
+    """The rows to try for up to FEW_ROWS, where the loop must take a prologue."""
+    if layer == "hopper":
+        return HOPPER_GEMV
+    if layer == "nax":
+        return _DECODED if quantized else (*NAX_THIN, replace(NAX_THIN[0], max_rows=None))
+    first = _NORMED_QUANTIZED_GEMV if quantized else _NORMED_GEMV
+    gemv = QUANTIZED_GEMV if quantized else METAL_GEMV
+    return first * normed + gemv + STEEL_FRAGMENTS + _STEEL_REST
+
+
 QUANTIZED_BY_LAYER: dict[Layer, tuple[Row, ...]] = {
     "steel": QUANTIZED_GEMV + STEEL_FRAGMENTS + QUANTIZED_STEEL,
     "nax": QUANTIZED_NAX,

@@ -6,6 +6,7 @@ from mlx_steelkit.core.arguments import Operands
 from mlx_steelkit.core.quantized import Format, Quantized, format_of
 from mlx_steelkit.families.gemm.call import Call, given, weighted
 from mlx_steelkit.families.gemm.epilogue import run
+from mlx_steelkit.families.gemm.norms import NormArguments, with_norm
 from mlx_steelkit.families.gemm.ops.quantized import quantized_call
 from mlx_steelkit.families.gemm.problem import PARTS, SIDES
 from mlx_steelkit.families.gemm.product import Epilogue
@@ -31,14 +32,17 @@ def linear(
     lora: LoRA | None = None,
     indices: mx.array | None = None,
     sorted_indices: bool = False,
+    norm: NormArguments | None = None,
 ) -> mx.array:
     """`epilogue(x @ w.T + bias, *operands)`. `lora=(x_a, b)` adds `x_a @ b` before the epilogue.
 
     With `indices`, each matrix of `x` (..., M, in) meets the expert that its index picks from `w`,
     from `bias` (experts, out) and from `b` (experts, rank, out). `sorted_indices` promises that
     they never decrease.
+
+    `norm=(weight or None, eps)` first normalizes `x`, as `mx.fast.rms_norm` does.
     """
-    if indices is None and lora is None:  # a model makes hundreds of these calls for each token
+    if indices is lora is norm is None:  # a model makes hundreds of these calls for each token
         if type(w) is mx.array:
             call, inputs = (_LINEAR, [x, w]) if bias is None else (_BIASED, [x, w, bias])
             return run(call, inputs, epilogue, operands, out_dtype)
@@ -46,6 +50,8 @@ def linear(
             call, inputs = quantized_call("linear", x, *w[:6], True)
             return run(call, inputs, epilogue, operands, out_dtype)
     call, arrays = linear_call(w, bias, lora, indices, sorted_indices)
+    if norm is not None:
+        call, arrays = with_norm(call, arrays, norm)
     return run(call, (x, *arrays), epilogue, operands, out_dtype)
 
 
@@ -105,10 +111,11 @@ def gated_linear(
     up_lora: LoRA | None = None,
     indices: mx.array | None = None,
     sorted_indices: bool = False,
+    norm: NormArguments | None = None,
 ) -> mx.array:
     """`activation(gate, up, *operands)` of two linear layers, neither of which is stored.
 
-    The default is SwiGLU: `silu(gate) * up`. `indices` and each LoRA are as in `linear`.
+    The default is SwiGLU: `silu(gate) * up`. `indices`, `norm` and each LoRA are as in `linear`.
     """
     if activation is None and isinstance(operands, tuple | list) and operands:
         raise ValueError(
@@ -116,6 +123,8 @@ def gated_linear(
         )
     sides = (w_gate, gate_bias, gate_lora), (w_up, up_bias, up_lora)
     call, arrays = gated_call(*sides, indices, sorted_indices)
+    if norm is not None:
+        call, arrays = with_norm(call, arrays, norm)
     function = _swiglu if activation is None else activation
     return run(call, (x, *arrays), function, operands, out_dtype)
 

@@ -1,11 +1,13 @@
 """Joins a wiring, a main loop and an epilogue into the header and body of a custom kernel."""
 
 import functools
+from typing import Any
 
 from mlx_steelkit.codegen.source import Draft, KernelSource
 from mlx_steelkit.core.schedule import Layer, Loop
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.source.epilogues import declare_epilogue
+from mlx_steelkit.families.gemm.source.prologues import declare_prologue
 from mlx_steelkit.families.gemm.source.variant import Variant
 from mlx_steelkit.families.gemm.source.wirings import declare_product, declare_wiring
 
@@ -72,21 +74,13 @@ def _product(variant: Variant) -> KernelSource:
     kind = form.wiring_name or ("split_k" if variant.ways else "fused")
     name = "{}{}_{}_{}x{}x{}".format("gated_" * form.gated, kind, variant.loop, *tile[:3])
     name += f"_{form.format}" if form.format else ""
+    name += "_norm" * bool(form.norm)
     draft = Draft(variant, name, {"result": form.result_dtype})
     if variant.loop == "tma":
         draft.reserve_maps(2 + form.gated)
 
-    header, loop = (_QUANTIZED_LOOPS if form.format else _LOOPS)[variant.layer, variant.loop]
-    layouts = ("RowMajor", "RowMajor") if form.format else ("Any", "Any")
-    layouts = ("RowMajor", "ColumnMajor") if form.weight else layouts
     declare_product(draft)
-    draft.includes.append(header)
-    draft.alias(
-        Shape="TileShape<{}, {}, {}, {}, {}, {}>".format(*tile, 1 + form.gated),
-        Expected="Layouts<Layout::{}, Layout::{}>".format(*layouts),
-        Whole="Aligned<{}, {}, {}>".format(*variant.whole).lower().capitalize(),
-        Loop=loop,
-    )
+    declare_loop(draft, variant)
     # The wiring comes before the epilogue is declared, so that its buffers are counted.
     wiring = declare_wiring(draft, form.result_dtype)
     draft.body.append(f"config::Wiring wiring = {wiring};")
@@ -94,8 +88,8 @@ def _product(variant: Variant) -> KernelSource:
     if form.wiring is None:
         stack = " && ".join(f"{operand}.stacks(product.batch)" for operand in by_row)
         draft.body.append(f"wiring.product.stack_rows({stack or 'true'});")
-    maps = ", maps" if "maps" in draft.outputs else ""
-    draft.body.append(f"config::Loop::run(wiring, epilogue, storage, worker{maps});")
+    rest = ", maps" if "maps" in draft.outputs else ", prologue" * bool(form.norm)
+    draft.body.append(f"config::Loop::run(wiring, epilogue, storage, worker{rest});")
 
     threads = 32 * tile.wm * tile.wn
     if variant.is_persistent:
@@ -107,6 +101,24 @@ def _product(variant: Variant) -> KernelSource:
     if draft.is_cuda and variant.loop == "gemv" and tile.bn < tile.bm:
         return draft.finish(threads, resident=2)  # left alone, it spills to fit more
     return draft.finish(threads)
+
+
+def declare_loop(draft: Draft[Any], variant: Variant) -> None:
+    """Names the type `Loop`, and declares the `prologue` that it takes, if any."""
+    form = variant.form
+    header, loop = (_QUANTIZED_LOOPS if form.format else _LOOPS)[variant.layer, variant.loop]
+    layouts = ("RowMajor", "RowMajor") if form.format else ("Any", "Any")
+    layouts = ("RowMajor", "ColumnMajor") if form.weight else layouts
+    draft.includes.append(header)
+    if form.norm:
+        declare_prologue(draft, form.norm)
+        loop = loop.removesuffix(">") + ", Prologue>"
+    draft.alias(
+        Shape="TileShape<{}, {}, {}, {}, {}, {}>".format(*variant.tile, 1 + form.gated),
+        Expected="Layouts<Layout::{}, Layout::{}>".format(*layouts),
+        Whole="Aligned<{}, {}, {}>".format(*variant.whole).lower().capitalize(),
+        Loop=loop,
+    )
 
 
 def _reducer(variant: Variant) -> KernelSource:
