@@ -21,6 +21,7 @@ from mlx_steelkit.families.attention.flex.block_mask import (
 from mlx_steelkit.families.attention.ops import flex_attention, scaled_dot_product_attention
 from mlx_steelkit.families.gemm.ops.dense import addmm, matmul
 from mlx_steelkit.families.gemm.ops.layers import gated_linear, linear
+from mlx_steelkit.families.gemm.ops.linears import linears
 from mlx_steelkit.families.gemm.ops.moe import moe
 from mlx_steelkit.families.gemm.ops.quantized import gather_qmm, quantized_matmul
 from mlx_steelkit.families.gemm.ops.sparse import block_masked_mm, gather_mm, segmented_mm
@@ -50,6 +51,7 @@ __all__ = [
     "gather_qmm",
     "kernel",
     "linear",
+    "linears",
     "matmul",
     "moe",
     "or_masks",

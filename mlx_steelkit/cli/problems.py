@@ -18,7 +18,7 @@ from mlx_steelkit.runtime.family import Family, Option
 from mlx_steelkit.runtime.plan import Plan, Problem
 
 _OPS = {op: family for family in FAMILIES for op in family.ops}
-_SHAPE_HELP = ". ".join(["MxNxK or BxMxNxK", *(family.shape_help for family in FAMILIES)])
+_SHAPE_HELP = ". ".join(["MxNxK or BxMxNxK", *(each.shape_help for each in FAMILIES if each.ops)])
 _CHIP_HELP = "such as m3-max, 'M3 Max' or h100 (default: this machine's)"
 
 

@@ -23,7 +23,7 @@ from mlx_steelkit.runtime.plan import Plan
 from mlx_steelkit.runtime.samples import PITCH, Storage, on_cpu, small_chip, stored_as
 
 # A's and B's, covering each stride branch of every loader.
-_STORAGES = (
+STORAGES = (
     *itertools.product((Storage("rows"), Storage("columns")), repeat=2),
     (Storage("rows", 1), Storage("columns", 2)),
     (Storage("columns", 4), Storage("rows", 1)),
@@ -41,18 +41,28 @@ _NUDGES = (0, -4e-6, 4e-6)
 
 def cases(plan: Plan[Gemm]) -> Iterator[Case]:
     random = np.random.default_rng(0)
-    for index, (of_a, of_b) in enumerate(_STORAGES):
-        small = _miniature(plan, shared_b=index % 2 == 0)
+    for index, (of_a, of_b) in enumerate(STORAGES):
+        small = miniature(plan, shared_b=index % 2 == 0)
         if variant_of(small) != variant_of(plan):
             raise ValueError(f"no small problem suits the tile {plan.tile}")
         problem = small.problem
-        values = {role: _values(problem, role, random) for role in problem.operands()}
-        arrays = [
-            stored_as(values[role], of_b if role in _WEIGHTS else of_a, dtype_named(dtype))
-            for role, (_, dtype) in problem.operands().items()
-        ]
-        judge = on_cpu(_count_wrong, problem, values)
+        values = values_for(problem, random)
+        arrays = list(stored(problem, values, of_a, of_b).values())
+        judge = on_cpu(count_wrong, problem, values)
         yield Case(f"A by {of_a.order}, B by {of_b.order}", small, arrays, judge)
+
+
+def values_for(problem: Gemm, random: np.random.Generator) -> dict[str, np.ndarray]:
+    return {role: _values(problem, role, random) for role in problem.operands()}
+
+
+def stored(
+    problem: Gemm, values: dict[str, np.ndarray], of_a: Storage, of_b: Storage
+) -> dict[str, mx.array]:
+    return {
+        role: stored_as(values[role], of_b if role in _WEIGHTS else of_a, dtype_named(dtype))
+        for role, (_, dtype) in problem.operands().items()
+    }
 
 
 def _values(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarray:
@@ -68,7 +78,7 @@ def _values(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarray
     return random.integers(1 if role in problem.input_roles else -2, 3, shape)
 
 
-def _count_wrong(problem: Gemm, values: dict[str, np.ndarray], result: mx.array) -> int:
+def count_wrong(problem: Gemm, values: dict[str, np.ndarray], result: mx.array) -> int:
     lost = np.zeros(problem.batch, bool)
     for role in values.keys() & {"lhs", "rhs"}:
         lost |= values[role] == 100
@@ -102,7 +112,7 @@ def _count_wrong(problem: Gemm, values: dict[str, np.ndarray], result: mx.array)
     return int(wrong.sum())
 
 
-def _miniature(plan: Plan, shared_b: bool) -> Plan:
+def miniature(plan: Plan, shared_b: bool) -> Plan:
     """The same variant on 2 x 2 tiles and several K blocks, with edges where it has edge code."""
     assert plan.schedule is not None and plan.chip is not None
     variant, problem, wiring = variant_of(plan), plan.problem, plan.problem.wiring

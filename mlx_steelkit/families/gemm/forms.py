@@ -33,17 +33,19 @@ def steps_to(
     return steps
 
 
+def stepped(x: mx.array, steps: list[Step]) -> mx.array:
+    for name, argument in steps:
+        x = getattr(mx, name)(x, argument)
+    return x
+
+
 def normalizing(kernel: Callable[..., mx.array], form: Form) -> Callable[..., mx.array]:
     """From a function of the problem's operands to one of the caller's arrays."""
     if not any(form.steps) and form.result == form.problem.results()["result"].shape:
         return kernel
 
     def function(*given: mx.array) -> mx.array:
-        arrays = list(given)
-        for i, steps in enumerate(form.steps):
-            for name, argument in steps:
-                arrays[i] = getattr(mx, name)(arrays[i], argument)
-        result = kernel(*arrays)
+        result = kernel(*map(stepped, given, form.steps))
         return result if result.shape == form.result else result.reshape(form.result)
 
     return function

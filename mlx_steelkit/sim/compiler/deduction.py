@@ -14,7 +14,8 @@ def protect(source: Source, template: int) -> None:
         return
     stop = template
     while source.text(stop) not in ("{", ";", ""):
-        stop += 1
+        # A default argument may have braces of its own.
+        stop = (source.closer(stop) if source.text(stop) == "(" else stop) + 1
     if "thread" not in source.texts[template:stop]:
         return
     outer = source.outermost(template + 1, stop)

@@ -1,15 +1,14 @@
 """The lines that build a kernel's `product`, and its `wiring` around that."""
 
+from typing import Any
+
 from mlx_steelkit.codegen.source import Draft, format_name, type_name
-from mlx_steelkit.families.gemm.problem import Gathering, Masking, Segmenting
+from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking, Segmenting
 from mlx_steelkit.families.gemm.source.variant import Variant
 
 
-def declare_product(draft: Draft[Variant]) -> None:
-    form, axes = draft.variant.form, draft.variant.axes
-    sides = [side for side, _ in form.sides]
-    for role in ("a", *sides):
-        draft.take(role)
+def declare_operands(draft: Draft[Any], form: Gemm, axes: int) -> None:
+    """Names the type `Operands`, and those that it is made of."""
     draft.alias(T=type_name(form.dtype), Matrices=f"Tensor<T, {axes}>")
     right = "Matrices"
     if form.format:
@@ -19,7 +18,15 @@ def declare_product(draft: Draft[Variant]) -> None:
             Format=format_name(form.format),
             Weights=f"QuantizedTensor<Format, {axes}, {str(form.weight).lower()}>",
         )
-    draft.alias(Operands=f"Product<T, {axes}, {len(sides)}, {right}>")
+    draft.alias(Operands=f"Product<T, {axes}, {len(form.sides)}, {right}>")
+
+
+def declare_product(draft: Draft[Variant]) -> None:
+    form, axes = draft.variant.form, draft.variant.axes
+    sides = [side for side, _ in form.sides]
+    for role in ("a", *sides):
+        draft.take(role)
+    declare_operands(draft, form, axes)
     # A has the result's batch axes, unless it is itself picked or cut.
     shaped = next((role for role in ("lhs", "segments") if role in form.operands()), None)
     batch = f"{{&{shaped}_shape[0], {draft.variant.rank}}}" if shaped else "a_extents"
