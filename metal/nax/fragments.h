@@ -138,6 +138,12 @@ struct Fragments {
     }
   }
 
+  // One element at a time, whole or not.
+  template <typename Map>
+  STEELKIT_FUNC void load(Implicit<Element, Map> source, bool) thread {
+    fill([&](int row, int col) { return source.value(row_of(row), col_of(col)); });
+  }
+
   // From A's elements to a prologue's, by its MeasuredRows. `whole` is as in load().
   template <typename Measured>
   STEELKIT_FUNC void transform(Measured rows, bool whole) thread {
