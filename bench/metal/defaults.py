@@ -1,7 +1,7 @@
 """Problems that between them get every default `steel` plan, for checking registers."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from bench.metal import sides
@@ -11,7 +11,8 @@ from mlx_steelkit.core.operands import ITEM_BYTES
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.gemm import examples
 from mlx_steelkit.families.gemm.catalogue import formats_in_turn
-from mlx_steelkit.families.gemm.problem import Gemm, Masking
+from mlx_steelkit.families.gemm.problem import Gemm, Masking, Norm
+from mlx_steelkit.families.gemm.tables import FEW_ROWS
 
 # One of each class that the tables tell apart, which they do from 33 rows on.
 CHIPS = [parse_chip(name, "15") for name in ("m3-max", "m2", "m2-ultra")]
@@ -31,9 +32,18 @@ Forms = list[tuple[Row, Chip]]
 
 
 def products() -> list[Forms]:
+    return _by_tile(itertools.chain(_products(), _wirings()))
+
+
+def norms() -> list[Forms]:
+    few = ((ragged, each) for ragged, each in _products() if each.weight and each.rows <= FEW_ROWS)
+    return _by_tile((ragged, replace(each, norm=Norm(1e-5))) for ragged, each in few)
+
+
+def _by_tile(problems: Iterable[tuple[bool, Gemm]]) -> list[Forms]:
     """For each tile, dense and quantized, the first problems for which a planner picks it."""
     found: dict[object, dict[object, tuple[Row, Chip]]] = {}
-    for ragged, problem in itertools.chain(_products(), _wirings()):
+    for ragged, problem in problems:
         for chip in CHIPS if problem.rows > 32 else CHIPS[:1]:
             plan = sides.plan_for(problem, chip)
             kernel = (

@@ -93,4 +93,5 @@ def _described(problem: Any) -> Data:
         names = ("scale", "causal", "window", "softcap", "goal")
         return {"format": problem.key_format} | {name: getattr(problem, name) for name in names}
     block = problem.wiring.block if isinstance(problem.wiring, Masking) else 0
-    return {"format": problem.format, "weight": problem.weight, "block": block}
+    eps = problem.norm and problem.norm.eps
+    return {"format": problem.format, "weight": problem.weight, "block": block, "eps": eps}

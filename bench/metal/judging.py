@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from bench.metal import export, ptxas, sides
+from bench.metal.report import BACKWARD_LIMIT, NORM_LIMIT
 from bench.metal.rows import Row
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.runtime.profiling import best_of, profiled
@@ -17,7 +18,9 @@ def slots(row: Row, chip: Chip) -> Data:
     kit, rival = profiled(sides.kit(row, chip), chip), best_of(sides.rivals(row, chip), chip)
     kit = kit._replace(profiles=kit.profiles[row.is_backward :])
     found = {"chip": chip.name, "group": row.group, "name": row.name, "kit": kit.as_dict()}
-    return found | {"rival": rival and rival.as_dict(), "backward": row.is_backward}
+    # A row that is compared with the kit's own kernel has a limit of its own.
+    limit = BACKWARD_LIMIT if row.is_backward else NORM_LIMIT if row.is_normed else None
+    return found | {"rival": rival and rival.as_dict(), "limit": limit}
 
 
 def registers(row: Row, chip: Chip) -> Data:

@@ -71,6 +71,8 @@ def _dense(operands: Operands, role: str, format: list[Any] | None) -> torch.Ten
 def _product(problem: Data, operands: Operands, side: str) -> torch.Tensor:
     a, b = operands["a"].float(), _dense(operands, side, problem["format"])
     b = b.mT if problem["weight"] else b
+    if "norm" in operands:
+        a = a * (a.square().mean(-1, keepdim=True) + problem["eps"]).rsqrt() * operands["norm"]
     if "mask_lhs" in operands:
         mask = operands["mask_lhs"].repeat_interleave(problem["block"], -1)
         a = a * mask.repeat_interleave(problem["block"], -2)[..., : a.shape[-2], : a.shape[-1]]

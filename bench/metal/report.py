@@ -10,6 +10,7 @@ Data = dict[str, Any]
 LIMIT = 1.05
 MEAN_LIMIT = 0.9  # of the slots' geometric mean
 BACKWARD_LIMIT = 3.5  # attention's backward pass, over the kit's own forward pass
+NORM_LIMIT = 1.1  # a one-row product after a norm, over the kit's own without one
 
 
 class Table(NamedTuple):
@@ -59,10 +60,10 @@ def of_slots(rows: list[Data]) -> Table:
         cells = ["-"] * 3 + [f"{1e6 * kit['seconds']:.1f}", "-", "-"]
         if rival:
             ratios = dict(_ratios(kit, rival))
-            limits = {"slots": BACKWARD_LIMIT} if row["backward"] else dict.fromkeys(ratios, LIMIT)
+            limits = {"slots": row["limit"]} if row["limit"] else dict.fromkeys(ratios, LIMIT)
             over = (key for key, limit in limits.items() if round(ratios[key], 2) > limit)
             misses += [f"{name}: {ratios[key]:.2f} times the {key}" for key in over]
-            by_chip.setdefault(row["chip"], []).extend([ratios["slots"]] * (not row["backward"]))
+            by_chip.setdefault(row["chip"], []).extend([ratios["slots"]] * (not row["limit"]))
             keys = ("slots", "mma_flops", "streamed_bytes")
             cells[:3] = [f"{ratios[key]:.2f}" if key in ratios else "-" for key in keys]
             cells[4:] = f"{1e6 * rival['seconds']:.1f}", rival["name"]

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from bench.metal.report import BACKWARD_LIMIT
+from bench.metal.report import BACKWARD_LIMIT, NORM_LIMIT
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.gemm.examples import problem
-from mlx_steelkit.families.gemm.problem import Gathering, Gemm
+from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Norm
 
 Q4, MXFP4 = Format("affine", 4, 64), Format("mxfp4", 4, 32)
 _OTHER_FORMATS = (
@@ -29,11 +29,16 @@ class Row(NamedTuple):
         return isinstance(self.problem, Attention) and self.problem.goal != "result"
 
     @property
+    def is_normed(self) -> bool:
+        return isinstance(self.problem, Gemm) and self.problem.norm is not None
+
+    @property
     def name(self) -> str:
         posed = self.problem
         text = str(posed).replace(" bfloat16", "")
         if isinstance(posed, Attention):
             return text + " causal" * posed.causal + " backward" * self.is_backward
+        text += " after a norm" * self.is_normed
         return text + " SwiGLU" * posed.gated + f" {posed.wiring_name}" * bool(posed.wiring)
 
 
@@ -87,6 +92,15 @@ def _products(model: Model, formats: tuple[Format, ...]) -> Iterator[Row]:
         yield from (Row("prefill", linear(2048, *sizes, format), target) for sizes in (up, down))
 
 
+def _norms(model: Model) -> Iterator[Row]:
+    """The layers that follow a norm. Each is compared with the kit's own product without one."""
+    kv = model.kv_heads * model.head_dim
+    for format in (None, Q4):
+        products = [linear(1, n, model.width, format) for n in (model.hidden, model.width, kv)]
+        for each in (*products, linear(1, model.hidden, model.width, format, gated=True)):
+            yield Row("norm", replace(each, norm=Norm(1e-5)), 1 / NORM_LIMIT)
+
+
 def _experts(model: Model, format: Format) -> Iterator[Row]:
     for down in (False, True)[: 1 + (model.width != model.hidden)]:
         yield Row("one row", experts(model, 1, format, down), 1.0)
@@ -108,6 +122,7 @@ def _flash(model: Model) -> Iterator[Row]:
 def tuned() -> list[Row]:
     return [
         *_products(LLAMA, _OTHER_FORMATS),
+        *_norms(LLAMA),
         *_experts(QWEN_MOE, Q4),
         *_experts(QWEN_MOE, MXFP4),
         *_attention(LLAMA),
@@ -121,6 +136,7 @@ def held_out() -> list[Row]:
     """Two models that nothing was tuned on."""
     return [
         *_products(QWEN, ()),
+        *_norms(QWEN),
         *_experts(GPT_OSS, MXFP4),
         *_attention(QWEN),
         *_attention(GPT_OSS),

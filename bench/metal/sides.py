@@ -10,6 +10,7 @@ from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.families.attention import launches
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.gemm.baselines.choices import Operands
+from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.runtime.binder import executor
 from mlx_steelkit.runtime.family import Baseline
 from mlx_steelkit.runtime.plan import Plan, Problem
@@ -31,7 +32,12 @@ def kit(row: Row, chip: Chip) -> Baseline:
 
 
 def rivals(row: Row, chip: Chip) -> list[Baseline]:
-    """MLX's kernels. The wheel has no header for a backward pass, which gets the kit's forward."""
+    """MLX's kernels. The wheel has no header for a backward pass, which gets the kit's forward.
+
+    A product after a norm gets the kit's product without it.
+    """
+    if isinstance(row.problem, Gemm) and row.is_normed:
+        return [as_baseline(plan_for(replace(row.problem, norm=None), chip))]
     if isinstance(row.problem, Attention) and row.is_backward:
         return [as_baseline(plan_for(replace(row.problem, goal="result"), chip))]
     return family_of(row.problem).baselines(row.problem, chip)

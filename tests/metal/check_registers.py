@@ -13,7 +13,7 @@ from mlx_steelkit.families.gemm import schedules
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs ptxas")
 
-PRODUCTS, ATTENTIONS = defaults.products(), defaults.attentions()
+PRODUCTS, NORMS, ATTENTIONS = defaults.products(), defaults.norms(), defaults.attentions()
 
 
 def planned(row, chip):
@@ -31,7 +31,7 @@ def benchmarked():
 def in_turn():
     """Attention comes nearest to the limit, so it always has its widest head."""
     return [
-        *(forms[turn % len(forms)] for turn, forms in enumerate(PRODUCTS)),
+        *(forms[turn % len(forms)] for turn, forms in enumerate(PRODUCTS + NORMS)),
         *(forms[turn % 3] for turn, forms in enumerate(ATTENTIONS)),
     ]
 
@@ -67,6 +67,6 @@ def test_sampled_form(row, chip):
     assert_no_spill(row, chip)
 
 
-@cases([pair for forms in PRODUCTS + ATTENTIONS for pair in forms if pair not in SAMPLED])
+@cases([pair for forms in PRODUCTS + NORMS + ATTENTIONS for pair in forms if pair not in SAMPLED])
 def test_other_form(row, chip):
     assert_no_spill(row, chip)

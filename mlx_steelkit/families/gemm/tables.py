@@ -244,22 +244,26 @@ QUANTIZED_HOPPER = (
 # Up to this many rows, a norm is part of its product's launch, and so are several weights.
 FEW_ROWS = 32
 
-# Every simdgroup normalizes the row for itself, so here each shares that among more lines.
+# Every simdgroup normalizes the row for itself, so here each has twice as many lines to do it for.
+_normed = partial(_gemv, max_rows=1)
 _NORMED_GEMV = (
-    _gemv("one row after a norm, gated", Tile(1, 8, 256, 1, 2), max_rows=1, gated=True),
-    _gemv("one row after a norm", Tile(1, 16, 256, 1, 2), max_rows=1),
+    _normed("one row after a norm, gated", Tile(1, 8, 256, 1, 2), gated=True),
+    _normed("one row after a norm", Tile(1, 8, 512, 1, 2)),
 )
 _NORMED_QUANTIZED_GEMV = (
-    _gemv("one row after a norm, gated", Tile(1, 8, 1024, 1, 2), max_rows=1, gated=True),
-    _gemv("one row after a norm", Tile(1, 16, 512, 1, 2), max_rows=1),
+    _normed("one row after a norm, gated", Tile(1, 8, 512, 1, 2), gated=True),
+    _normed("one row after a norm, few columns", Tile(1, 8, 1024, 1, 2), max_outputs=1024),
+    _normed("one row after a norm", Tile(1, 16, 512, 1, 2)),
 )
-# For what would otherwise be staged. Where a tile is too short, the rows take several.
-_STEEL_REST = (
-    _fragments("few rows, gated", Tile(16, 8, 64, 1, 4), gated=True),
-    _fragments("few rows", Tile(16, 16, 64, 1, 4)),
-    _fragments("few rows in short steps, gated", Tile(16, 8, 32, 1, 4), gated=True),
-    _fragments("few rows in short steps", Tile(16, 16, 32, 1, 4)),
-    _gemv("few rows of any length", Tile(4, 8, 256, 1, 4)),
+# The rows' totals need registers too, so more than 16 rows take two tiles.
+_ONE_LAUNCH_FRAGMENTS = (
+    *(row for row in STEEL_FRAGMENTS if row.max_rows == 8),
+    _fragments("16 rows at a time, gated", Tile(16, 8, 64, 1, 4), half=True, gated=True),
+    _fragments("16 rows at a time, few columns", Tile(16, 16, 64, 1, 8), half=True, max_cols=8192),
+    _fragments("16 rows at a time", Tile(16, 16, 64, 1, 4), half=True),
+    _fragments("16 rows in short steps, gated", Tile(16, 8, 32, 1, 4), gated=True),
+    _fragments("16 rows in short steps", Tile(16, 16, 32, 1, 4)),
+    _gemv("4 rows at a time, of any length", Tile(4, 8, 256, 1, 4)),
 )
 
 
@@ -268,10 +272,10 @@ def one_launch(layer: Layer, quantized: bool, normed: bool) -> tuple[Row, ...]:
     if layer == "hopper":
         return HOPPER_GEMV
     if layer == "nax":
-        return _DECODED if quantized else (*NAX_THIN, replace(NAX_THIN[0], max_rows=None))
+        taller = replace(NAX_THIN[0], reason="16 rows at a time", max_rows=None)
+        return _DECODED if quantized else (*NAX_THIN, taller)
     first = _NORMED_QUANTIZED_GEMV if quantized else _NORMED_GEMV
-    gemv = QUANTIZED_GEMV if quantized else METAL_GEMV
-    return first * normed + gemv + STEEL_FRAGMENTS + _STEEL_REST
+    return first * normed + (QUANTIZED_GEMV if quantized else METAL_GEMV) + _ONE_LAUNCH_FRAGMENTS
 
 
 QUANTIZED_BY_LAYER: dict[Layer, tuple[Row, ...]] = {
