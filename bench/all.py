@@ -47,6 +47,7 @@ GROUPS = (
     r"^affine\w+ \d",
     "fp[48] ",
     "untransposed",
+    "^norm",
     "softcap$(?<!flex softcap)",
     "^causal|flex causal",
     "^decode",

@@ -7,6 +7,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -17,6 +18,8 @@ from bench.support.limits import Aim
 from bench.support.race import random
 from mlx_steelkit.core.quantized import Format, dequantized
 from mlx_steelkit.families.gemm.compare import count_wrong
+from mlx_steelkit.families.gemm.examples import problem
+from mlx_steelkit.families.gemm.problem import Norm
 
 N, K = 14336, 4096
 FEW_ROWS = 64
@@ -101,6 +104,42 @@ def swiglu(m: int, n: int, k: int) -> race.Case:
     )
 
 
+def norm_and_qkv(widths: tuple[int, int, int], k: int, target: float) -> race.Case:
+    """One row, against stock's four launches."""
+    eps = 1e-5
+
+    def operands() -> tuple[mx.array, ...]:
+        parts = (part for n in widths for part in mx.quantize(random(n, k)))
+        return random(1, k), 1 + random(k), *parts
+
+    def weights(parts: tuple[mx.array, ...]) -> list[sk.Quantized]:
+        return [sk.Quantized(parts[i], parts[i + 1], parts[i + 2], 64, 4) for i in (0, 3, 6)]
+
+    def stock(x: mx.array, scale: mx.array, *parts: mx.array) -> list[mx.array]:
+        x = mx.fast.rms_norm(x, scale, eps)
+        return [mx.quantized_matmul(x, *w[:3]) for w in weights(parts)]
+
+    def wrong(_: sk.Plan, results: list[mx.array], x: mx.array, *others: mx.array) -> int:
+        scale, *parts = others
+        return sum(
+            count_wrong(
+                replace(problem("linear", (1, n, k), "bfloat16", format=FOUR_BITS), norm=Norm(eps)),
+                result,
+                (x, *parts[3 * i : 3 * i + 3], scale),
+            )
+            for i, (n, result) in enumerate(zip(widths, results, strict=True))
+        )
+
+    return race.Case(
+        f"norm, then q, k and v of 1x{k}, {FOUR_BITS}",
+        target,
+        operands,
+        lambda x, scale, *parts: sk.linears(x, weights(parts), norm=(scale, eps)),
+        {"rms_norm, three quantized_matmul": stock},
+        wrong,
+    )
+
+
 def sorted_gather(rows: int, experts: int, n: int, k: int, target: float) -> race.Case:
     def operands() -> tuple[mx.array, ...]:
         indices = mx.sort(mx.random.randint(0, experts, (rows,), mx.uint32))
@@ -127,6 +166,7 @@ CASES = (
         for m, target in {1: 1.5, 4: 5, 16: 1.5, 64: 2, 2048: 2}.items()
     ),
     swiglu(2048, N, K),
+    norm_and_qkv((4096, 1024, 1024), K, 2.5),  # Llama-3-8B
     sorted_gather(16384, 128, 768, 2048, 25),
     *(product(1, format, 1.0) for format in OTHERS),
     *(product(m, FOUR_BITS, 1.0, transpose=False) for m in (1, 2048)),

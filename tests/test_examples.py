@@ -14,6 +14,7 @@ STEPS = {
     "gemm": ("gemm", {"steel"}),
     "epilogue": ("gelu_residual", {"steel"}),
     "nax": ("gelu_residual", {"nax"}),
+    "norm": ("norm_qmm", {"steel"}),
     "convolution": ("conv2d", {"steel", "nax"}),
 }
 

@@ -37,7 +37,7 @@ HEADER = (
     + "|"
 )
 
-Function = Callable[..., mx.array]
+Function = Callable[..., Any]  # it gives an array, or a list of them
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,8 +119,8 @@ def measure(case: Case) -> Result:
     mx.eval(copies)
 
     with sk.policy("kit"):
-        result_bytes = case.kit(*first).nbytes
-        extra = extra_bytes(lambda: [case.kit(*first)])
+        result_bytes = sum(x.nbytes for x in _listed(case.kit(*first)))
+        extra = extra_bytes(lambda: _listed(case.kit(*first)))
         trial = in_turns(case.stock, copies, 3, room=4 * result_bytes)
     baseline = min(trial, key=trial.__getitem__)
     stock = case.stock[baseline]
@@ -155,6 +155,10 @@ def measure(case: Case) -> Result:
     }
     figures = (wall, kernel, extra, least, case.beats_peer, case.aim)
     return Result(case.name, case.target, str(plan), baseline, auto, *figures)
+
+
+def _listed(results: mx.array | list[mx.array]) -> list[mx.array]:
+    return results if isinstance(results, list) else [results]
 
 
 def extra_bytes(function: Callable[[], list[mx.array]]) -> int:

@@ -4,16 +4,18 @@
 // Layout: a threadgroup owns BN lines, and its WN warps take turns along K, 128 steps at a time.
 // Lane (r, q) of 8 x 4 has run q of 32 steps, of row r of A and of every eighth line from r.
 // A sum does not care how K is ordered, so codes pair up in whichever way is cheapest to decode.
+// A prologue's factor waits for the sums, which only bfloat16 has the range for.
 #pragma once
 
 #include <steelkit/hopper/quant/pairs.h>
 #include <steelkit/core/tile.h>
+#include <steelkit/gemm/prologues.h>
 #include <steelkit/gemm/transforms.h>
 #include <steelkit/quant/tensor.h>
 
 namespace steelkit::hopper {
 
-template <typename T, typename Shape, typename Format>
+template <typename T, typename Shape, typename Format, typename Prologue = NoPrologue>
 struct QuantizedGemvLoop {
   STEELKIT_CONST int kThreads = Shape::kThreads;
   STEELKIT_CONST int kSides = Shape::kSides;
@@ -21,28 +23,34 @@ struct QuantizedGemvLoop {
   static_assert(Shape::BM == 8 && Shape::WM == 1 && Shape::BN % 16 == 0 && Shape::BK % 128 == 0,
                 "with quantized weights BM must be 8, WM 1, BN a multiple of 16, and BK of 128");
 
+  STEELKIT_CONST bool kHasPrologue = HasPrologue<Prologue>::kValue;
+  static_assert(!kHasPrologue || kIsBfloat<T>, "this loop takes a prologue only in bfloat16");
+
+  // A last column has the warp's part of the row's total.
   struct Storage {
-    float sums[Shape::WN][Shape::BM][kSides * Shape::BN];
+    float sums[Shape::WN][Shape::BM][kSides * Shape::BN + kHasPrologue];
   };
 
   template <typename Wiring, typename Epilogue>
-  static STEELKIT_FUNC void
-  run(const Wiring& wiring, Epilogue epilogue, Storage& storage, Worker worker) {
+  static STEELKIT_FUNC void run(
+      const Wiring& wiring, Epilogue epilogue, Storage& storage, Worker worker,
+      Prologue prologue = {}) {
     STEELKIT_ROLLED
     for (int i = worker.group; i < wiring.count(); i += worker.groups) {
       const auto tile = wiring.tile(i);
       Sums sums = {};
+      Total total = {prologue, {}};
       const bool regular =
           tile.a.has_aligned_rows(16) && is_regular(tile.b[0]) && is_regular(tile.b[kSides - 1]);
       for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
         int k = span.begin + worker.simdgroup * kTurn;
         if (regular) {
-          k = add_turns<Shape::BK / kTurn, true>(sums, tile, k, span.end, worker.lane);
-          k = add_turns<1, true>(sums, tile, k, span.end, worker.lane);
+          k = add_turns<Shape::BK / kTurn, true>(sums, total, tile, k, span.end, worker.lane);
+          k = add_turns<1, true>(sums, total, tile, k, span.end, worker.lane);
         }
-        add_turns<1, false>(sums, tile, k, span.end, worker.lane);
+        add_turns<1, false>(sums, total, tile, k, span.end, worker.lane);
       }
-      write(sums, tile, epilogue, storage, worker);
+      write(sums, total, tile, epilogue, storage, worker);
     }
   }
 
@@ -58,6 +66,7 @@ struct QuantizedGemvLoop {
 
   using Scale = typename Format::Scale;
   using Sums = float[kLines / 2][4];
+  using Total = RowTotals<Prologue, 1>; // of the lane's row of A
 
   struct Packed {
     uint words[kBits];
@@ -73,7 +82,8 @@ struct QuantizedGemvLoop {
   // The warp's turns from step `k`, `Turns` at a time, with all their loads ahead of their use.
   // Returns where it stopped: `Whole` turns need regular strides, and leave a ragged end.
   template <int Turns, bool Whole, typename Work>
-  static STEELKIT_FUNC int add_turns(Sums& sums, const Work& tile, int k, int end, int lane) {
+  static STEELKIT_FUNC int
+  add_turns(Sums& sums, Total& total, const Work& tile, int k, int end, int lane) {
     constexpr int kStride = Shape::WN * kTurn;
     constexpr int kReach = Whole ? (Turns - 1) * kStride + kTurn : 1;
     if (k + kReach > end) {
@@ -111,6 +121,9 @@ struct QuantizedGemvLoop {
       for (int turn = 0; turn < Turns; ++turn, row = row.from(0, kStride)) {
         uint x[kRun / 2];
         load<Whole>(x, row, valid);
+        if constexpr (kHasPrologue) {
+          apply_prologue(x, total, k + turn * kStride + offset, valid);
+        }
         multiply_add(sums, packed[turn], x);
       }
     }
@@ -152,6 +165,23 @@ struct QuantizedGemvLoop {
         x[i / 2] = i < valid ? __ldg(from) | __ldg(from + row.col_stride) << 16 : 0;
         from += 2 * row.col_stride;
         asm volatile("" : "+l"(from)); // one pointer, not a table of sixteen offsets
+      }
+    }
+  }
+
+  // `x` is the run from step `k`. What is not `valid` stays zero.
+  static STEELKIT_FUNC void apply_prologue(uint (&x)[kRun / 2], Total& total, int k, int valid) {
+    STEELKIT_UNROLL
+    for (int first = 0; first < kRun; first += 8) {
+      if (first < valid) {
+        Run<T, 8> eight;
+        memcpy(&eight, &x[first / 2], sizeof(eight));
+        const Run<float, 8> applied = total.take(0, eight, k + first);
+        STEELKIT_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          eight.values[i] = T(applied.at(i));
+        }
+        memcpy(&x[first / 2], &eight, sizeof(eight));
       }
     }
   }
@@ -207,12 +237,21 @@ struct QuantizedGemvLoop {
 
   // A lane's sums[j][2 h + i] is for line 16 j + 8 h + r, and row 2 q + i.
   template <typename Work, typename Epilogue>
-  static STEELKIT_FUNC void
-  write(const Sums& sums, const Work& tile, Epilogue epilogue, Storage& storage, Worker worker) {
+  static STEELKIT_FUNC void write(
+      const Sums& sums, const Total& total, const Work& tile, Epilogue epilogue, Storage& storage,
+      Worker worker) {
     STEELKIT_UNROLL
     for (int i = 0; i < 2 * kLines; ++i) {
       const int row = worker.lane % 4 * 2 + i % 2;
       storage.sums[worker.simdgroup][row][i / 2 * 8 + worker.lane / 4] = sums[i / 4][i % 4];
+    }
+    if constexpr (kHasPrologue) {
+      float part = total.parts[0];
+      part += metal::simd_shuffle_xor(part, 1);
+      part += metal::simd_shuffle_xor(part, 2);
+      if (worker.lane % 4 == 0) {
+        storage.sums[worker.simdgroup][worker.lane / 4][kSides * Shape::BN] = part;
+      }
     }
     __syncthreads();
     STEELKIT_ROLLED
@@ -223,6 +262,17 @@ struct QuantizedGemvLoop {
       STEELKIT_UNROLL
       for (int j = 0; j < Shape::WN * kSides; ++j) {
         totals[j % kSides] += storage.sums[j / kSides][row][j % kSides * Shape::BN + col];
+      }
+      if constexpr (kHasPrologue) {
+        float of_row = 0;
+        STEELKIT_UNROLL
+        for (int warp = 0; warp < Shape::WN; ++warp) {
+          of_row += storage.sums[warp][row][kSides * Shape::BN];
+        }
+        STEELKIT_UNROLL
+        for (int side = 0; side < kSides; ++side) {
+          totals[side] *= total.prologue.factor(of_row, tile.a.cols);
+        }
       }
       if (col < tile.cols) {
         const auto at = tile.origin.moved(row, col);

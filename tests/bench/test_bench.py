@@ -95,6 +95,20 @@ def test_a_row_is_verified_timed_and_set_against_its_aim(monkeypatch):
     assert race.line(result).count("|") == race.HEADER.partition("\n")[0].count("|")
 
 
+def test_the_norms_row_is_verified_whether_the_norm_is_fused_or_not():
+    case = quantized.norm_and_qkv((64, 16, 16), 512, 2.5)
+    arrays = case.operands()
+    with a_mac(checked=False):
+        assert race.verified(case).kernel == "linears_gemv"
+    x, (scale, *parts) = arrays[0], arrays[1:]
+    normalized = mx.fast.rms_norm(x, scale, 1e-5).astype(mx.float32)
+    weights = (mx.dequantize(*parts[i : i + 3]).astype(mx.float32) for i in (0, 3, 6))
+    q, k, v = ((normalized @ w.T).astype(mx.bfloat16) for w in weights)
+    assert (
+        case.count_wrong(None, [q, k, v], *arrays) == 0 < case.count_wrong(None, [q, v, k], *arrays)
+    )
+
+
 @pytest.mark.skipif(local_chip() is not None, reason="this is the way without a GPU")
 def test_host_times_are_those_of_metals_own_route(monkeypatch):
     monkeypatch.setattr(host, "ROUNDS", 1)

@@ -126,14 +126,14 @@ def test_a_backward_pass_is_set_beside_the_forward_one_that_it_leaves_out():
     assert row["kit"]["mma_flops"] / row["rival"]["mma_flops"] == pytest.approx(3.5, rel=0.1)
 
 
-def by_slots(*ratios, backward=False):
+def by_slots(*ratios, limit=None):
     """Each of `ratios` is a row's slots, MMA work and bytes."""
 
     def side(figures):
         keys = ("slots", "mma_flops", "streamed_bytes")
         return dict(zip(keys, figures, strict=True), seconds=1, name="")
 
-    shared = {"chip": "m1", "name": "row", "backward": backward, "rival": side((1, 1, 1))}
+    shared = {"chip": "m1", "name": "row", "limit": limit, "rival": side((1, 1, 1))}
     return report.of_slots([shared | {"kit": side(each)} for each in ratios]).misses
 
 
@@ -141,8 +141,8 @@ def test_slots_are_judged():
     assert not by_slots((1.05, 1.05, 1.05), (0.7, 1, 1))
     assert len(by_slots((1.06, 1, 1), (0.5, 1.06, 1), (0.5, 1, 1.06))) == 3
     assert by_slots((1, 1, 1), (0.9, 1, 1)) == ["the geometric mean on m1 is 0.95"]
-    assert not by_slots((3.5, 4, 4), (3.5, 4, 4), backward=True)
-    assert by_slots((3.6, 1, 1), backward=True)
+    assert not by_slots((3.5, 4, 4), (3.5, 4, 4), limit=3.5)
+    assert by_slots((3.6, 1, 1), limit=3.5)
 
 
 def by_time(target, *times):

@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,8 @@ from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.attention import catalogue as attention
 from mlx_steelkit.families.gemm import catalogue, examples, planner
+from mlx_steelkit.families.gemm.linears.family import SeveralProducts
+from mlx_steelkit.families.gemm.problem import Norm
 from tests.support.nvrtc import compile_for_hopper
 
 pytestmark = pytest.mark.skipif(
@@ -63,27 +66,46 @@ def quantized_wirings():
     ]
 
 
+def norms():
+    """The matrix-vector loops take one: alone, gated, and with several weights."""
+    normed = (
+        replace(examples.problem(op, sizes, dtype, True, format=format), norm=Norm(1e-5, weighted))
+        for op, sizes, dtype, format, weighted in (
+            ("linear", (1, 131, 131), "float16", None, False),
+            ("gated_linear", (1, 131, 131), "bfloat16", None, True),
+            ("linear", (1, 14336, 4096), "bfloat16", Format("affine", 8, 32), True),
+            ("linear", (3, 131, 384), "bfloat16", Format("nvfp4", 4, 16), False),
+            ("gated_linear", (1, 14336, 4096), "bfloat16", Format("affine", 4, 64), True),
+        )
+    )
+    family = SeveralProducts()
+    qkv = family.example("linears", (1, 4096, 4096), "bfloat16", Format("affine", 4, 64))
+    plans = [plan for each in normed for plan in planner.plans(each, H100)]
+    return [*plans, *family.catalogue(H100), *family.plans(qkv, H100)]
+
+
 PLANS = [
     *rows(),
     *catalogue.every_wiring(H100),
     *quantized_rows(),
     *largest_stages(),
     *quantized_wirings(),
+    *norms(),
 ]
 
 
 def name(plan):
-    return f"{plan.op} {plan.kernel} {plan.schedule} {plan.problem.format or ''}".strip()
+    return f"{plan.op} {plan.kernel} {plan.schedule} {plan.problem.slug}"
 
 
 @pytest.mark.parametrize("plan", PLANS, ids=name)
 def test_kernel_compiles(plan):
     cubin, log = compile_for_hopper(plan.source)
     assert cubin.startswith(b"\x7fELF")
-    assert log.count("Compiling entry function") == 1 + bool(plan.parts > 1 or plan.problem.sorting)
+    assert log.count("Compiling entry function") == 1 + (plan.parts > 1 or "sorted" in plan.kernel)
     # ptxas says so when it serialises wgmma or ignores setmaxnreg.
     assert "Performance Loss" not in log and "ignored" not in log
-    if plan.op == "linear":
+    if plan.op in ("linear", "linears"):
         assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
 
 

@@ -5,10 +5,11 @@ import contextlib
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx.utils import tree_map
 
 import mlx_steelkit as sk
-from mlx_steelkit.families.gemm import stock
 from mlx_steelkit.runtime import calls
+from mlx_steelkit.runtime.registry import family_of
 from tests.support.harness import Target, f64
 from tests.support.transform_cases import (
     EVERY,
@@ -33,13 +34,13 @@ class Lazy:
     @contextlib.contextmanager
     def kit(self):
         def executor(plan, *_):
-            body = stock.composition(plan.problem)
+            body = family_of(plan.problem).stock(plan.problem)
             shapes = [operand.shape for operand in plan.problem.operands().values()]
 
             def launch(*arrays):
                 assert [x.shape for x in arrays] == shapes
                 launched.append(plan)
-                return mx.stop_gradient(body(*map(mx.stop_gradient, arrays)))
+                return tree_map(mx.stop_gradient, body(*map(mx.stop_gradient, arrays)))
 
             return launch
 

@@ -133,7 +133,9 @@ def takes_prologue(problem: Gemm, schedule: Schedule) -> bool:
     if parts > 1 or problem.wiring or not problem.weight:
         return False
     if loop == "gemv":
-        return tile.bm <= tile.bn and not (layer == "hopper" and problem.format)
+        # Hopper's quantized loop rounds A' before it knows the factor, which float16 cannot hold.
+        rounds = layer == "hopper" and problem.format
+        return tile.bm <= tile.bn and not (rounds and problem.dtype == "float16")
     return (layer, loop) in (("steel", "fragments"), ("nax", "thin"), ("nax", "decoded"))
 
 

@@ -114,7 +114,14 @@ class Gemm:
     @property
     def is_plain(self) -> bool:
         """Whether it is no more than `mx.matmul` or `mx.addmm`."""
-        extras = (self.wiring, self.program, self.out_dtype, self.format, self.norm, *self.low_ranks)
+        extras = (
+            self.wiring,
+            self.program,
+            self.out_dtype,
+            self.format,
+            self.norm,
+            *self.low_ranks,
+        )
         return not any(extras)
 
     @property

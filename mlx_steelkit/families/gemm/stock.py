@@ -109,8 +109,10 @@ def sums(
 
 
 def normalized(eps: float, arrays: Mapping[str, mx.array], dtype: mx.Dtype) -> mx.array:
+    """The weight is made contiguous, as it is for the kernels."""
     a, weight = arrays["a"].astype(dtype), arrays.get("norm")
-    return mx.fast.rms_norm(a, None if weight is None else weight.astype(dtype), eps) if a.size else a
+    weight = None if weight is None else mx.contiguous(weight.astype(dtype))
+    return mx.fast.rms_norm(a, weight, eps) if a.size else a
 
 
 def _side(

@@ -270,7 +270,7 @@ _ONE_LAUNCH_FRAGMENTS = (
 def one_launch(layer: Layer, quantized: bool, normed: bool) -> tuple[Row, ...]:
     """The rows to try for up to FEW_ROWS, where the loop must take a prologue."""
     if layer == "hopper":
-        return HOPPER_GEMV
+        return QUANTIZED_HOPPER_GEMV if quantized else HOPPER_GEMV
     if layer == "nax":
         taller = replace(NAX_THIN[0], reason="16 rows at a time", max_rows=None)
         return _DECODED if quantized else (*NAX_THIN, taller)

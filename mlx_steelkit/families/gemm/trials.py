@@ -27,11 +27,11 @@ def bounded(plan: Plan[Gemm], limit: float = math.inf) -> Gemm:
     tables = tuple((spread, min(length, 2**16)) for spread, length in plan.problem.inputs)
     plan = replace(plan, problem=replace(plan.problem.touched, inputs=tables))
     return budget.shrunk(
-        plan, limit, _smaller, lambda x: x.tiles(tile), lambda x: scratch(x, plan.parts)
+        plan, limit, smaller, lambda x: x.tiles(tile), lambda x: scratch(x, plan.parts)
     )
 
 
-def _smaller(problem: Gemm) -> Iterator[Gemm]:
+def smaller(problem: Gemm) -> Iterator[Gemm]:
     """Fewer matrices of the same kind, and else the longest axis by a quarter."""
     wiring = problem.wiring
     if isinstance(wiring, Gathering):

@@ -1,6 +1,5 @@
 """Operands for checks and timings. Each member is judged as a product of its own."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,14 +7,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_steelkit.families.gemm import cases as single
-from mlx_steelkit.families.gemm import compare
+from mlx_steelkit.families.gemm import compare, trials
 from mlx_steelkit.families.gemm.linears.problem import Linears, joined
 from mlx_steelkit.families.gemm.linears.source import most_ragged, variant_of
 from mlx_steelkit.families.gemm.samples import random_operands
+from mlx_steelkit.runtime import budget
 from mlx_steelkit.runtime.family import Case, Trial
-from mlx_steelkit.runtime.plan import Plan, footprint
+from mlx_steelkit.runtime.plan import Plan
 from mlx_steelkit.runtime.samples import on_cpu, small_chip
-from mlx_steelkit.runtime.timing import MEMORY_BUDGET
 
 
 def cases(plan: Plan[Linears]) -> Iterator[Case]:
@@ -60,17 +59,24 @@ def _random_operands(problem: Linears) -> list[mx.array]:
     return arrays
 
 
-def trial(plan: Plan[Linears]) -> Trial:
-    """Shrunk to fit the budget. Sizes keep their remainders modulo any tile."""
-    members = plan.problem.members
-    while footprint(Linears(members)) > MEMORY_BUDGET:
-        most = max(max(each.n, each.k) for each in members)
-        less = most - math.ceil(most / 4096) * 1024
-        members = tuple(
-            replace(each, n=less if each.n == most else each.n, k=less if each.k == most else each.k)
-            for each in members
-        )
-    return Trial([replace(plan, problem=Linears(members))], [_random_operands(Linears(members))])
+def trial(plan: Plan[Linears], limit: float) -> Trial:
+    tile = plan.tile
+    assert tile is not None
+    problem = budget.shrunk(plan, limit, _smaller, lambda x: x.whole.tiles(tile), _scratch)
+    return Trial([replace(plan, problem=problem)], [_random_operands(problem)], _scratch(problem))
+
+
+def _smaller(problem: Linears) -> Iterator[Linears]:
+    """The steps that the widest member could take. Every member of that width or depth follows."""
+    widest = max(problem.members, key=lambda each: each.n)
+    for less in trials.smaller(widest):
+        widths = (less.n if each.n == widest.n else each.n for each in problem.members)
+        members = zip(problem.members, widths, strict=True)
+        yield Linears(tuple(replace(x, batch=less.batch, n=n, k=less.k) for x, n in members))
+
+
+def _scratch(problem: Linears) -> int:
+    return sum(map(trials.scratch, problem.members))
 
 
 def random_cases(plan: Plan[Linears]) -> list[Case]:

@@ -1,5 +1,6 @@
 """Several layers in one launch, as the runtime sees them. No command poses such a problem."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -91,10 +92,10 @@ class SeveralProducts(Family[Linears]):
 
         return cases(plan)
 
-    def trial(self, plan: Plan[Linears]) -> Trial:
+    def trial(self, plan: Plan[Linears], limit: float = math.inf) -> Trial:
         from mlx_steelkit.families.gemm.linears.cases import trial
 
-        return trial(plan)
+        return trial(plan, limit)
 
     def random_cases(self, plan: Plan[Linears]) -> list[Case]:
         from mlx_steelkit.families.gemm.linears.cases import random_cases

@@ -81,6 +81,14 @@ class Linears:
         return self.whole.flops
 
     @property
+    def touched(self) -> "Linears":
+        return self
+
+    @property
+    def shape_class(self) -> str:
+        return self.whole.shape_class
+
+    @property
     def size_class(self) -> str:
         return f"{self.whole.size_class}-{len(self.members)}weights"
 

@@ -11,7 +11,7 @@ from mlx_steelkit.core.schedule import Layer
 from mlx_steelkit.families.gemm.linears.problem import Linears, numbered
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.source import variant as single
-from mlx_steelkit.families.gemm.source.kernels import declare_loop
+from mlx_steelkit.families.gemm.source.kernels import declare_loop, finished
 from mlx_steelkit.families.gemm.source.wirings import declare_operands
 from mlx_steelkit.runtime.binder import Launch, Launches, Step
 from mlx_steelkit.runtime.launchers import (
@@ -83,7 +83,7 @@ def kernel(variant: Variant) -> KernelSource:
             f"    wiring{i}, epilogue{i}, storage, next, {prologue});",
         ]
     assert draft.buffers == variant.form.buffers
-    return draft.finish(32 * loop.tile.wm * loop.tile.wn)
+    return finished(draft, loop)
 
 
 def _weight(draft: Draft[Variant], member: Gemm, i: int) -> str:

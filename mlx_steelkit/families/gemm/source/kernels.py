@@ -90,13 +90,18 @@ def _product(variant: Variant) -> KernelSource:
         draft.body.append(f"wiring.product.stack_rows({stack or 'true'});")
     rest = ", maps" if "maps" in draft.outputs else ", prologue" * bool(form.norm)
     draft.body.append(f"config::Loop::run(wiring, epilogue, storage, worker{rest});")
+    return finished(draft, variant)
 
+
+def finished(draft: Draft[Any], variant: Variant) -> KernelSource:
+    """With the threads that the loop needs, and on CUDA a bound on their registers."""
+    form, tile = variant.form, variant.tile
     threads = 32 * tile.wm * tile.wn
     if variant.is_persistent:
         return draft.finish(threads + _PRODUCER_THREADS, is_persistent=True)
     if form.format and draft.is_cuda:
         # Left alone, the compiler spends the registers that more warps could hide latency with.
-        warps = 28 if tile.bn == 16 and tile.wn <= 4 and not form.gated else 16
+        warps = 28 if tile.bn == 16 and tile.wn <= 4 and not (form.gated or form.norm) else 16
         return draft.finish(threads, resident=max(1, warps // tile.wn))
     if draft.is_cuda and variant.loop == "gemv" and tile.bn < tile.bm:
         return draft.finish(threads, resident=2)  # left alone, it spills to fit more
