@@ -70,6 +70,7 @@ RELEASED = [
 ]
 
 
+@pytest.mark.sweep(keep=["None-steel-staged", "affine4g64-steel-gemv"])
 @pytest.mark.parametrize(("format", "layer", "loop", "tile", "parts"), RELEASED, ids=str)
 def test_a_released_tile_is_still_taken_and_exact(format, layer, loop, tile, parts):
     chip, tile = parse_chip("m5-max"), Tile(*tile)
@@ -129,6 +130,7 @@ def test_an_unusable_schedule_is_named_and_gives_way_to_the_tables(change, polic
     assert len(caught) == 1 and [launch.plan for launch in run.launches] == [usual]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("chip", ["m3-max", "m5-max", "h100"])
 def test_any_tile_that_a_file_can_hold_can_be_checked(chip):
     """A failed check is handled, so nothing on the way to the compiler may raise."""
@@ -139,7 +141,9 @@ def test_any_tile_that_a_file_can_hold_can_be_checked(chip):
     for _ in range(150):
         layer = random.choice(list(LOOPS))
         tile = Tile(*random.choices([1, 3, 8, 20, 64, 1024], k=5))
-        schedule = Schedule(layer, random.choice(list(LOOPS[layer])), tile, random.choice([1, 999]))
+        schedule = Schedule(
+            layer, random.choice(sorted(LOOPS[layer])), tile, random.choice([1, 999])
+        )
         plan = planner.plans(random.choice(problems), chip)[0]
         if planner.takes(plan.problem, chip, schedule):
             plan = replace(plan, schedule=schedule)
