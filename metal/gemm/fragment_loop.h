@@ -148,21 +148,25 @@ struct FragmentLoop {
   static STEELKIT_FUNC void
   add_elements(thread Totals& sums, View<T> a, Lines gate, Lines up, int first, int k, int lane) {
     const int row = Fragment::row(lane), col = Fragment::col(lane);
-    float x[2 * TM];
-    STEELKIT_UNROLL
-    for (int i = 0; i < 2 * TM; ++i) {
-      x[i] = sums.rows.take(i, a.element(i / 2 * Fragment::kSize + col + i % 2, k + row), k + row);
+    if constexpr (HasPrologue<Prologue>::kValue) {
+      STEELKIT_UNROLL
+      for (int i = 0; i < 2 * TM; ++i) {
+        sums.rows.add(i, a.element(i / 2 * Fragment::kSize + col + i % 2, k + row));
+      }
     }
     STEELKIT_UNROLL
     for (int i = 0; i < kSides * TM; ++i) {
       const Lines lines = i < TM ? gate : up;
       const float over = 1 / range_of(lines);
+      const int top = i % TM * Fragment::kSize + col;
       sums.add(
           i % TM, i / TM,
           Fragment::of(
               over * lines.element(first + row, k + col),
               over * lines.element(first + row, k + col + 1)),
-          Fragment::of(x[i % TM * 2], x[i % TM * 2 + 1]));
+          Fragment::of(
+              sums.rows.applied(a.element(top, k + row), k + row),
+              sums.rows.applied(a.element(top + 1, k + row), k + row)));
     }
   }
 

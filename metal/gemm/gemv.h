@@ -129,17 +129,18 @@ struct GemvLoop {
       Span span) {
     STEELKIT_ROLLED
     for (int k = span.begin; k < span.end; k += kLanes) {
-      float x[kVectors];
-      STEELKIT_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        x[v] = totals.take(v, vectors.element(v, k), k);
+      if constexpr (HasPrologue<Prologue>::kValue) {
+        STEELKIT_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          totals.add(v, vectors.element(v, k));
+        }
       }
       STEELKIT_UNROLL
       for (int line = 0; line < kSides * kOwned; ++line) {
         const float w = (line < kOwned ? matrix : up).element(first + line % kOwned, k);
         STEELKIT_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          sums[v][line] += span.scale * x[v] * w;
+          sums[v][line] += span.scale * totals.applied(vectors.element(v, k), k) * w;
         }
       }
     }
@@ -210,10 +211,13 @@ struct GemvLoop {
     }
     STEELKIT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const auto x = totals.take(v, vectors.template run<kShare>(v, k), k);
+      const Run<T, kShare> x = vectors.template run<kShare>(v, k);
+      const auto applied = totals.take(v, x, k);
       STEELKIT_UNROLL
       for (int i = 0; i < kSides * kOwned * kShare; ++i) {
-        sums[v][i / kShare] += scale * x.at(i % kShare) * lines[i / kShare].at(i % kShare);
+        // Read through a copy, CUDA's compiler schedules the plain loop differently.
+        const float a = HasPrologue<Prologue>::kValue ? applied.at(i % kShare) : x.at(i % kShare);
+        sums[v][i / kShare] += scale * a * lines[i / kShare].at(i % kShare);
       }
     }
   }

@@ -88,8 +88,11 @@ struct RowTotals {
     return prologue.apply(x, k);
   }
 
-  STEELKIT_FUNC float take(int row, float x, int k) thread {
-    return take(row, Run<float, 1>{{x}}, k).at(0);
+  // The same for one element, in two halves.
+  STEELKIT_FUNC void add(int row, float x) thread { add(row, Run<float, 1>{{x}}); }
+
+  STEELKIT_FUNC float applied(float x, int k) const thread {
+    return prologue.apply(Run<float, 1>{{x}}, k).at(0);
   }
 
   // Where the simdgroup has added all of K. Every lane must call it, each with a row of its own.

@@ -13,6 +13,7 @@ from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.attention import catalogue as attention
 from mlx_steelkit.families.gemm import catalogue, examples, planner
 from mlx_steelkit.families.gemm.linears.family import SeveralProducts
+from mlx_steelkit.families.gemm.linears.problem import Linears
 from mlx_steelkit.families.gemm.problem import Norm
 from tests.support.nvrtc import compile_for_hopper
 
@@ -81,7 +82,8 @@ def norms():
     family = SeveralProducts()
     qkv = family.example("linears", (1, 4096, 4096), "bfloat16", Format("affine", 4, 64))
     plans = [plan for each in normed for plan in planner.plans(each, H100)]
-    return [*plans, *family.catalogue(H100), *family.plans(qkv, H100)]
+    bare = Linears(tuple(replace(each, norm=None) for each in qkv.members))
+    return [*plans, *family.catalogue(H100), *family.plans(qkv, H100), *family.plans(bare, H100)]
 
 
 PLANS = [

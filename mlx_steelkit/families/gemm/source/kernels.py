@@ -101,7 +101,8 @@ def finished(draft: Draft[Any], variant: Variant) -> KernelSource:
         return draft.finish(threads + _PRODUCER_THREADS, is_persistent=True)
     if form.format and draft.is_cuda:
         # Left alone, the compiler spends the registers that more warps could hide latency with.
-        warps = 28 if tile.bn == 16 and tile.wn <= 4 and not (form.gated or form.norm) else 16
+        warps = 28 if tile.bn == 16 and tile.wn <= 4 and not form.gated else 16
+        warps = 12 if form.norm or len(draft.outputs) > 1 else warps  # these have more to keep
         return draft.finish(threads, resident=max(1, warps // tile.wn))
     if draft.is_cuda and variant.loop == "gemv" and tile.bn < tile.bm:
         return draft.finish(threads, resident=2)  # left alone, it spills to fit more
