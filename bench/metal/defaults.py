@@ -11,6 +11,7 @@ from mlx_steelkit.core.operands import ITEM_BYTES
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.gemm import examples
 from mlx_steelkit.families.gemm.catalogue import formats_in_turn
+from mlx_steelkit.families.gemm.linears.family import SeveralProducts
 from mlx_steelkit.families.gemm.problem import Gemm, Masking, Norm
 from mlx_steelkit.families.gemm.tables import FEW_ROWS
 
@@ -38,6 +39,18 @@ def products() -> list[Forms]:
 def norms() -> list[Forms]:
     few = ((ragged, each) for ragged, each in _products() if each.weight and each.rows <= FEW_ROWS)
     return _by_tile((ragged, replace(each, norm=Norm(1e-5))) for ragged, each in few)
+
+
+def linears() -> list[Forms]:
+    """A norm with q, k and v, for each height of tile."""
+    family = SeveralProducts()
+    return [
+        [
+            (Row("tables", family.example("", (m, 4096, 4096), dtype, format, bias=True)), CHIPS[0])
+            for dtype in ITEM_BYTES
+        ]
+        for m, format in itertools.product((1, 2, 4, 8, 31), (None, Q4))
+    ]
 
 
 def _by_tile(problems: Iterable[tuple[bool, Gemm]]) -> list[Forms]:

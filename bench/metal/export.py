@@ -12,6 +12,7 @@ from mlx_steelkit.core import cache
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.dtypes import dtype_name
 from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.gemm.linears.problem import Linears
 from mlx_steelkit.families.gemm.problem import Masking
 from mlx_steelkit.runtime.context import diverted
 from mlx_steelkit.runtime.family import Baseline
@@ -92,6 +93,8 @@ def _described(problem: Any) -> Data:
     if isinstance(problem, Attention):
         names = ("scale", "causal", "window", "softcap", "goal")
         return {"format": problem.key_format} | {name: getattr(problem, name) for name in names}
+    if isinstance(problem, Linears):  # only its registers are checked
+        return {}
     block = problem.wiring.block if isinstance(problem.wiring, Masking) else 0
     eps = problem.norm and problem.norm.eps
     return {"format": problem.format, "weight": problem.weight, "block": block, "eps": eps}

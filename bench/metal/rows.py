@@ -8,6 +8,7 @@ from bench.metal.report import BACKWARD_LIMIT, NORM_LIMIT
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.gemm.examples import problem
+from mlx_steelkit.families.gemm.linears.problem import Linears
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Norm
 
 Q4, MXFP4 = Format("affine", 4, 64), Format("mxfp4", 4, 32)
@@ -21,7 +22,7 @@ class Row(NamedTuple):
     """`target` is the least speed-up over MLX. A problem with a goal is a whole backward pass."""
 
     group: str
-    problem: Gemm | Attention
+    problem: Gemm | Linears | Attention
     target: float | None = None
 
     @property
@@ -38,6 +39,8 @@ class Row(NamedTuple):
         text = str(posed).replace(" bfloat16", "")
         if isinstance(posed, Attention):
             return text + " causal" * posed.causal + " backward" * self.is_backward
+        if isinstance(posed, Linears):
+            return text + " after a norm" * bool(posed.extras)
         text += " after a norm" * self.is_normed
         return text + " SwiGLU" * posed.gated + f" {posed.wiring_name}" * bool(posed.wiring)
 

@@ -13,7 +13,8 @@ from mlx_steelkit.families.gemm import schedules
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs ptxas")
 
-PRODUCTS, NORMS, ATTENTIONS = defaults.products(), defaults.norms(), defaults.attentions()
+PRODUCTS, ATTENTIONS = defaults.products(), defaults.attentions()
+NORMS = defaults.norms() + defaults.linears()
 
 
 def planned(row, chip):

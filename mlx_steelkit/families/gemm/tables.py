@@ -250,17 +250,20 @@ _NORMED_GEMV = (
     _normed("one row after a norm, gated", Tile(1, 8, 256, 1, 2), gated=True),
     _normed("one row after a norm", Tile(1, 8, 512, 1, 2)),
 )
+_coded = partial(_normed, bits=(3, 4, 5, 6, 8))  # narrower codes would spill
 _NORMED_QUANTIZED_GEMV = (
-    _normed("one row after a norm, gated", Tile(1, 8, 512, 1, 2), gated=True),
-    _normed("one row after a norm, few columns", Tile(1, 8, 1024, 1, 2), max_outputs=1024),
-    _normed("one row after a norm", Tile(1, 16, 512, 1, 2)),
+    _coded("one row after a norm, gated", Tile(1, 8, 512, 1, 2), gated=True),
+    _coded("one row after a norm, few columns", Tile(1, 8, 1024, 1, 2), max_outputs=1024),
+    _coded("one row after a norm", Tile(1, 16, 512, 1, 2)),
 )
-# The rows' totals need registers too, so more than 16 rows take two tiles.
+# The rows' totals need registers too, so more than 16 rows take two tiles. Float32, and codes
+# that straddle words, take shorter steps as well.
+_in_words = partial(_fragments, half=True, bits=(0, 1, 2, 4, 8))
 _ONE_LAUNCH_FRAGMENTS = (
     *(row for row in STEEL_FRAGMENTS if row.max_rows == 8),
-    _fragments("16 rows at a time, gated", Tile(16, 8, 64, 1, 4), half=True, gated=True),
-    _fragments("16 rows at a time, few columns", Tile(16, 16, 64, 1, 8), half=True, max_cols=8192),
-    _fragments("16 rows at a time", Tile(16, 16, 64, 1, 4), half=True),
+    _in_words("16 rows at a time, gated", Tile(16, 8, 64, 1, 4), gated=True),
+    _in_words("16 rows at a time, few columns", Tile(16, 16, 64, 1, 8), max_cols=8192),
+    _in_words("16 rows at a time", Tile(16, 16, 64, 1, 4)),
     _fragments("16 rows in short steps, gated", Tile(16, 8, 32, 1, 4), gated=True),
     _fragments("16 rows in short steps", Tile(16, 16, 32, 1, 4)),
     _gemv("4 rows at a time, of any length", Tile(4, 8, 256, 1, 4)),
