@@ -1,6 +1,5 @@
 """The `steelkit` command."""
 
-import json
 import re
 from unittest import mock
 
@@ -8,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_steelkit as sk
-from mlx_steelkit.cli import doctor, main
+from mlx_steelkit.cli import doctor
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import FORMATS
 from mlx_steelkit.families import FAMILIES
@@ -25,36 +24,6 @@ WRONG_SUMS = ("gemm/mma.h", "Fragment::of(0.0f, 0.0f)", "Fragment::of(0.0f, 1.0f
 
 def checklist(chip):
     return [plan for family in FAMILIES for plan in family.checklist(chip)]
-
-
-@pytest.fixture
-def steelkit(capsys):
-    """Runs a command line, checks its exit status, and returns what it printed."""
-
-    def run(line, *more, status=0):
-        try:
-            found = main([*line.split(), *map(str, more)])
-        except SystemExit as stop:
-            found = stop.code
-        printed = capsys.readouterr()
-        assert found == status, printed
-        if "--json" in line and status != 2:
-            report = json.loads(printed.out)
-            assert report["ok"] == (status == 0)
-            return report
-        return printed
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def quantized_folder(model_folder, tmp_path_factory):
-    """The same in mxfp4, but for the layer with 48 inputs."""
-    from mlx_lm import convert
-
-    folder = tmp_path_factory.mktemp("quantized") / "model"
-    convert(str(model_folder), str(folder), quantize=True, q_mode="mxfp4")
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -198,6 +167,7 @@ def test_bench_verifies_and_times_attention(steelkit):
     assert row["kit_tflops"] * row["kit_us"] * 1e6 == pytest.approx(32 * sum(range(12, 21)))
 
 
+@pytest.mark.sweep
 def test_emit_writes_every_row(steelkit, tmp_path):
     chip = parse_chip("m5-max", "27")
     files = steelkit("emit --chip m5-max --macos 27 --json --all", tmp_path / "all")["files"]
@@ -211,6 +181,7 @@ def test_emit_writes_every_row(steelkit, tmp_path):
     assert sorted(files) == sorted(map(str, (tmp_path / "all").glob("*.metal")))
 
 
+@pytest.mark.sweep
 def test_doctor_checks_every_kind_of_kernel(steelkit):
     with a_mac("m3-max"):
         report = steelkit("doctor --json")
@@ -274,6 +245,7 @@ def test_bench_takes_a_models_shapes(steelkit, model_folder):
     assert sizes == {"1x32x32", "1x48x32", "1x32x48", "1x40x32"}
 
 
+@pytest.mark.sweep
 def test_bench_takes_a_quantized_models_layers(steelkit, model_folder, quantized_folder):
     with a_mac() as run, kit_wins():
         rows = steelkit("bench --json --rows 1 --model", quantized_folder)["rows"]
@@ -286,6 +258,7 @@ def test_bench_takes_a_quantized_models_layers(steelkit, model_folder, quantized
     assert any("mxfp4" in launch.kernel for launch in run.launches)
 
 
+@pytest.mark.sweep
 def test_tune_searches_quantized_kernels(steelkit):
     """Each candidate passes its check, and is a little faster than the last."""
     line = "linear 12x40x128 --bits 4"
@@ -378,6 +351,7 @@ def test_the_demo_runs_a_model_from_a_folder(steelkit, model_folder):
         assert "too large for rounding" in steelkit(*line, status=1).err
 
 
+@pytest.mark.sweep
 def test_the_demo_runs_quantized_models(steelkit, model_folder, quantized_folder):
     line = "demo --json --chip m1 --max-tokens 2 --prompt w5"
     saved = steelkit(f"{line} --model", quantized_folder)
@@ -391,6 +365,7 @@ def test_the_demo_runs_quantized_models(steelkit, model_folder, quantized_folder
     )
 
 
+@pytest.mark.sweep(keep=["bfloat16"])
 @pytest.mark.parametrize(("flags", "product"), [("", "bfloat16 "), ("--bits 4", "affine4g64")])
 def test_the_demo_with_no_network(steelkit, flags, product):
     from huggingface_hub.errors import LocalEntryNotFoundError
