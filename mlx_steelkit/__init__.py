@@ -19,9 +19,9 @@ from mlx_steelkit.families.attention.flex.block_mask import (
     or_masks,
 )
 from mlx_steelkit.families.attention.ops import flex_attention, scaled_dot_product_attention
+from mlx_steelkit.families.gemm.linears.ops import linears
 from mlx_steelkit.families.gemm.ops.dense import addmm, matmul
 from mlx_steelkit.families.gemm.ops.layers import gated_linear, linear
-from mlx_steelkit.families.gemm.ops.linears import linears
 from mlx_steelkit.families.gemm.ops.moe import moe
 from mlx_steelkit.families.gemm.ops.quantized import gather_qmm, quantized_matmul
 from mlx_steelkit.families.gemm.ops.sparse import block_masked_mm, gather_mm, segmented_mm

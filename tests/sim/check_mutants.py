@@ -22,7 +22,8 @@ from mlx_steelkit.families.attention.cases import count_wrong
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.gemm import examples as products
 from mlx_steelkit.families.gemm.catalogue import every_row, every_wiring
-from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.families.gemm.linears.family import SeveralProducts
+from mlx_steelkit.families.gemm.problem import Gemm, Norm
 from mlx_steelkit.families.gemm.samples import random_operands
 from mlx_steelkit.runtime import launchers
 from mlx_steelkit.runtime.binder import executor
@@ -37,6 +38,8 @@ HARMLESS = {
     "gemm/gemv.h: first >= matrix.rows": "it only saves work: lines past the last repeat it",
     "nax/thin_loop.h: k < end": "it only saves work: add_block would take no step",
     "gemm/gemv.h: first < matrix.cols": "it only saves work: add_scaled checks each column",
+    "gemm/prologues.h: lesser(top + row, rows - 1)": "the kit's loops have room for a whole "
+    "tile's factors, and do not store the rows past the last",
     "gemm/mma.h: simdgroup_barrier(mem_none)": "it orders no memory, and only steers the compiler",
     "nax/blocks.h: threadgroup_barrier(mem_none)": "it orders no memory, and only helps the cache",
     "nax/fragment_loop.h: part.rows > 0": "it only saves work: load clamps or checks each row",
@@ -183,6 +186,18 @@ def weight_witnesses():
     }
 
 
+def prologue_witnesses():
+    """The loops that measure rows first, and several weights with a threadgroup for each tile."""
+    chip, tile = parse_chip("m5-max"), Tile(16, 64, 64, 1, 2)
+    dense = Gemm("linear", 19, 35, 176, "bfloat16", weight=True, norm=Norm(1e-5))
+    quantized = dataclasses.replace(dense, format=Format("nvfp4", 4, 16))
+    found = {
+        looping(Plan(problem, chip, Schedule("nax", loop, tile), "a witness")): "gemm/prologues"
+        for problem, loop in ((dense, "thin"), (quantized, "decoded"))
+    }
+    return found | {SeveralProducts().catalogue(chip)[0]: "kernels/in_turn"}
+
+
 def quantized_witnesses():
     """Ragged, on small tiles. The staged one's block leaves half of its threads without a run."""
     nvfp4, mxfp4 = Format("nvfp4", 4, 16), Format("mxfp4", 4, 32)
@@ -250,13 +265,14 @@ MUTANTS = list(mutants())
 FOR_WEIGHTS = {looping(plan): headers for plan, headers in weight_witnesses().items()}
 FOR_ATTENTION = {looping(plan): headers for plan, headers in attention_witnesses().items()}
 FOR_ANY = witnesses() + nax_witnesses() + wiring_witnesses() + quantized_witnesses()
-WITNESSES = [*FOR_WEIGHTS, *map(looping, FOR_ANY), *FOR_ATTENTION]
+FOR_PROLOGUES = prologue_witnesses()
+WITNESSES = [*FOR_WEIGHTS, *FOR_PROLOGUES, *map(looping, FOR_ANY), *FOR_ATTENTION]
 
 
 def first_failure(plan, **settings):
     """The first-use check, then the inputs that are too costly or too rare for it."""
     run = sim.Run(macos="{}.{}".format(*plan.chip.macos), **settings)
-    if failure := check(plan, run):
+    if (failure := check(plan, run)) or plan in FOR_PROLOGUES:
         return failure
     try:
         if plan in FOR_ATTENTION:
@@ -366,7 +382,9 @@ def run_on_more_experts_than_threads(plan, run):
 
 
 def uses(plan, header):
-    headers = (FOR_WEIGHTS | FOR_ATTENTION).get(plan, ".*")
+    if header == "gemm/prologues.h" and plan not in FOR_PROLOGUES:
+        return False  # other kernels include it, but use none of its guards
+    headers = (FOR_WEIGHTS | FOR_PROLOGUES | FOR_ATTENTION).get(plan, ".*")
     if not re.fullmatch(rf"({headers})\.h", header):
         return False
     return any(f'"steelkit/{header}"' in source.header for source in plan.kernels)

@@ -259,6 +259,11 @@ def test_a_pointer_moves_by_a_class_that_converts_to_an_integer():
             launch(f"auto p = x; p += {step}; out[0] = *p;", header, x=mx.arange(8.0))
 
 
+def test_a_templates_default_argument_may_have_braces():
+    header = "template <typename T> T sum(const thread T& x, int more = {}) { return x + more; }\n"
+    assert not failing(["int one = 1; sum(one) == 1 && sum(one, 2) == 3"], header)
+
+
 def test_simd_header_names_metals_own_types():
     header = "#include <simd/simd.h>\n#include <simd/simd.h>\n"
     claims = [
