@@ -19,6 +19,7 @@ from mlx_steelkit.families.attention.flex.block_mask import (
     or_masks,
 )
 from mlx_steelkit.families.attention.ops import flex_attention, scaled_dot_product_attention
+from mlx_steelkit.families.gemm.linears.ops import linears
 from mlx_steelkit.families.gemm.ops.dense import addmm, matmul
 from mlx_steelkit.families.gemm.ops.layers import gated_linear, linear
 from mlx_steelkit.families.gemm.ops.loss import linear_cross_entropy
@@ -52,6 +53,7 @@ __all__ = [
     "kernel",
     "linear",
     "linear_cross_entropy",
+    "linears",
     "matmul",
     "moe",
     "or_masks",

@@ -1,7 +1,7 @@
 """The cases of a product's first-use check.
 
-Inputs are small whole numbers, so every sum is exact and one wrong element shows. The reference is
-computed on the CPU.
+Inputs are small whole numbers, so every sum is exact and one wrong element shows. After a norm they
+are still much closer than one term. The reference is computed on the CPU.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from mlx_steelkit.runtime.plan import Plan, footprint
 from mlx_steelkit.runtime.samples import PITCH, Storage, on_cpu, small_chip, stored_as
 
 # A's and B's, covering each stride branch of every loader.
-_STORAGES = (
+STORAGES = (
     *itertools.product((Storage("rows"), Storage("columns")), repeat=2),
     (Storage("rows", 1), Storage("columns", 2)),
     (Storage("columns", 4), Storage("rows", 1)),
@@ -42,19 +42,29 @@ _NUDGES = (0, -4e-6, 4e-6)
 
 def cases(plan: Plan[Gemm]) -> Iterator[Case]:
     random = np.random.default_rng(0)
-    for index, (of_a, of_b) in enumerate(_STORAGES):
-        small = _miniature(plan, shared_b=index % 2 == 0)
+    for index, (of_a, of_b) in enumerate(STORAGES):
+        small = miniature(plan, shared_b=index % 2 == 0)
         # A tuning file can name any tile. NumPy's values take several times their footprint.
         if variant_of(small) != variant_of(plan) or footprint(small.problem) > budget.MEMORY / 16:
             raise ValueError(f"no small problem suits the tile {plan.tile}")
         problem = small.problem
-        values = {role: _values(problem, role, random) for role in problem.operands()}
-        arrays = [
-            stored_as(values[role], of_b if role in _WEIGHTS else of_a, dtype_named(dtype))
-            for role, (_, dtype) in problem.operands().items()
-        ]
-        judge = on_cpu(_count_wrong, problem, values)
+        values = values_for(problem, random)
+        arrays = list(stored(problem, values, of_a, of_b).values())
+        judge = on_cpu(count_wrong, problem, values)
         yield Case(f"A by {of_a.order}, B by {of_b.order}", small, arrays, judge)
+
+
+def values_for(problem: Gemm, random: np.random.Generator) -> dict[str, np.ndarray]:
+    return {role: _values(problem, role, random) for role in problem.operands()}
+
+
+def stored(
+    problem: Gemm, values: dict[str, np.ndarray], of_a: Storage, of_b: Storage
+) -> dict[str, mx.array]:
+    return {
+        role: stored_as(values[role], of_b if role in _WEIGHTS else of_a, dtype_named(dtype))
+        for role, (_, dtype) in problem.operands().items()
+    }
 
 
 def _values(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarray:
@@ -73,7 +83,7 @@ def _values(problem: Gemm, role: str, random: np.random.Generator) -> np.ndarray
     return random.integers(1 if role in problem.input_roles else -2, 3, shape)
 
 
-def _count_wrong(problem: Gemm, values: dict[str, np.ndarray], result: mx.array) -> int:
+def count_wrong(problem: Gemm, values: dict[str, np.ndarray], result: mx.array) -> int:
     lost = np.zeros(problem.batch, bool)
     for role in values.keys() & {"lhs", "rhs"}:
         lost |= values[role] == 100
@@ -82,8 +92,12 @@ def _count_wrong(problem: Gemm, values: dict[str, np.ndarray], result: mx.array)
         role: mx.array(values[role]).astype(dtype_named(dtype))
         for role, (_, dtype) in problem.operands().items()
     }
-    sums = stock.sums(*densified(problem, arrays), mx.float32)
+    dense, weights = densified(problem, arrays)
+    sums = stock.sums(dense, weights, mx.float32)
+    errors = compare.norm_errors(dense, weights) if problem.norm else []
     is_lost = mx.array(lost)[..., None, None]
+    if problem.program is None and errors:
+        return int(compare.apart(result, sums[0], errors[0]).sum())
     if problem.program is None and not problem.reduces:
         exact = mx.where(is_lost, math.nan, sums[0]).astype(result.dtype)
         return int(mx.sum(~(mx.equal(result, exact) | (mx.isnan(result) & mx.isnan(exact)))))
@@ -94,18 +108,19 @@ def _count_wrong(problem: Gemm, values: dict[str, np.ndarray], result: mx.array)
     tolerance = 2.0**-6 if narrow else _FUNCTION_TOLERANCE if nodes else _REDUCTION_TOLERANCE
     inputs = [arrays[role] for role in problem.input_roles]
     wrong = mx.array(True)
+    drift = compare.drift(problem.program, sums, errors, inputs) if problem.program else 0
     for nudge in _NUDGES:
         reference = problem.program.evaluate(sums, inputs, nudge) if problem.program else sums[0]
         reference = mx.where(is_lost, math.nan, reference)
         if problem.reduces:
             reference = reduction.terms(reference, arrays["targets"])
-        wrong &= compare.apart(result, reference, tolerance * (1 + mx.abs(reference)))
+        wrong &= compare.apart(result, reference, tolerance * (1 + mx.abs(reference)) + drift)
         if not wrong.any():
             break
     return int(wrong.sum())
 
 
-def _miniature(plan: Plan, shared_b: bool) -> Plan:
+def miniature(plan: Plan, shared_b: bool) -> Plan:
     """The same variant on 2 x 2 tiles and several K blocks, with edges where it has edge code."""
     assert plan.schedule is not None and plan.chip is not None
     variant, problem, wiring = variant_of(plan), plan.problem, plan.problem.wiring

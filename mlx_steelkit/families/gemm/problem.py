@@ -30,6 +30,13 @@ class LowRank(NamedTuple):
     right: str
 
 
+class Norm(NamedTuple):
+    """An RMS norm of each row of A. Its weight has the role "norm"."""
+
+    eps: float
+    weighted: bool = True
+
+
 @dataclass(frozen=True)
 class Masking:
     """The dtype of each block mask that is given."""
@@ -91,6 +98,7 @@ class Gemm:
     global_scales: tuple[bool, bool] = (False, False)  # for each side
     low_ranks: tuple[LowRank | None, LowRank | None] = (None, None)
     reduces: bool = False  # one matrix's rows become their log-sum-exps and their targets' values
+    norm: Norm | None = None  # of A, before the product
 
     @property
     def sides(self) -> tuple[tuple[str, str], ...]:
@@ -107,8 +115,8 @@ class Gemm:
     @property
     def is_plain(self) -> bool:
         """Whether it is no more than `mx.matmul` or `mx.addmm`."""
-        extras = (self.wiring, self.program, self.out_dtype, self.format, *self.low_ranks)
-        return not (any(extras) or self.reduces)
+        extras = self.wiring, self.program, self.out_dtype, self.format, self.norm, self.reduces
+        return not (any(extras) or any(self.low_ranks))
 
     @property
     def result_dtype(self) -> str:
@@ -209,6 +217,7 @@ class Gemm:
             None if unit == 64 else "by8" if unit >= 8 else "even" if unit > 1 else "odd",
             "gated" if self.gated else None,
             "loss" if self.reduces else None,
+            "norm" if self.norm else None,
             self.wiring_name,
             str(self.format or ""),
         )
@@ -257,6 +266,8 @@ class Gemm:
             parts = self._parts_of_side(side, b_batch + b)
             found |= {f"{role}_{part}": operand for part, operand in parts.items()}
         found |= {"targets": Operand((self.m,), "int32")} if self.reduces else {}
+        if self.norm and self.norm.weighted:
+            found["norm"] = Operand((self.k,), self.dtype)
         for i, (spread, length) in enumerate(self.inputs):
             assert self.program is not None
             found[f"x{i}"] = Operand(self.shape_of(spread, length), self.program.inputs[i].dtype)
@@ -305,6 +316,7 @@ class Gemm:
     def extras(self) -> list[str]:
         has = {
             "untransposed": self.format and not self.weight,
+            "norm": self.norm,
             "lora": any(self.low_ranks),
             "traced": self.program and not self.gated,
         }

@@ -241,6 +241,46 @@ QUANTIZED_HOPPER = (
     Row("a short tile", Tile(64, 128, 256, 1, 8), "tma"),
 )
 
+# Up to this many rows, a norm is part of its product's launch, and so are several weights.
+FEW_ROWS = 32
+
+# Every simdgroup normalizes the row for itself, so here each has twice as many lines to do it for.
+_normed = partial(_gemv, max_rows=1)
+_NORMED_GEMV = (
+    _normed("one row after a norm, gated", Tile(1, 8, 256, 1, 2), gated=True),
+    _normed("one row after a norm", Tile(1, 8, 512, 1, 2)),
+)
+_coded = partial(_normed, bits=(3, 4, 5, 6, 8))  # narrower codes would spill
+_NORMED_QUANTIZED_GEMV = (
+    _coded("one row after a norm, gated", Tile(1, 8, 512, 1, 2), gated=True),
+    _coded("one row after a norm, few columns", Tile(1, 8, 1024, 1, 2), max_outputs=1024),
+    _coded("one row after a norm", Tile(1, 16, 512, 1, 2)),
+)
+# The rows' totals need registers too, so more than 16 rows take two tiles. Float32, and codes
+# that straddle words, take shorter steps as well.
+_in_words = partial(_fragments, half=True, bits=(0, 1, 2, 4, 8))
+_ONE_LAUNCH_FRAGMENTS = (
+    *(row for row in STEEL_FRAGMENTS if row.max_rows == 8),
+    _in_words("16 rows at a time, gated", Tile(16, 8, 64, 1, 4), gated=True),
+    _in_words("16 rows at a time, few columns", Tile(16, 16, 64, 1, 8), max_cols=8192),
+    _in_words("16 rows at a time", Tile(16, 16, 64, 1, 4)),
+    _fragments("16 rows in short steps, gated", Tile(16, 8, 32, 1, 4), gated=True),
+    _fragments("16 rows in short steps", Tile(16, 16, 32, 1, 4)),
+    _gemv("4 rows at a time, of any length", Tile(4, 8, 256, 1, 4)),
+)
+
+
+def one_launch(layer: Layer, quantized: bool, normed: bool) -> tuple[Row, ...]:
+    """The rows to try for up to FEW_ROWS, where the loop must take a prologue."""
+    if layer == "hopper":
+        return QUANTIZED_HOPPER_GEMV if quantized else HOPPER_GEMV
+    if layer == "nax":
+        taller = replace(NAX_THIN[0], reason="16 rows at a time", max_rows=None)
+        return _DECODED if quantized else (*NAX_THIN, taller)
+    first = _NORMED_QUANTIZED_GEMV if quantized else _NORMED_GEMV
+    return first * normed + (QUANTIZED_GEMV if quantized else METAL_GEMV) + _ONE_LAUNCH_FRAGMENTS
+
+
 QUANTIZED_BY_LAYER: dict[Layer, tuple[Row, ...]] = {
     "steel": QUANTIZED_GEMV + STEEL_FRAGMENTS + QUANTIZED_STEEL,
     "nax": QUANTIZED_NAX,
