@@ -14,7 +14,9 @@ STEPS = {
     "gemm": ("gemm", {"steel"}),
     "epilogue": ("gelu_residual", {"steel"}),
     "nax": ("gelu_residual", {"nax"}),
+    "norm": ("norm_qmm", {"steel"}),
     "convolution": ("conv2d", {"steel", "nax"}),
+    "logsumexp": ("logsumexp", {"steel", "nax"}),
 }
 
 
@@ -28,7 +30,7 @@ def load(script, name=None):
     return runpy.run_path(str(EXAMPLES / f"{script}.py"), run_name=name)
 
 
-@pytest.mark.sweep(keep=["gemm-m5", "convolution-m5"])
+@pytest.mark.sweep(keep=["gemm-m5", "convolution-m5", "norm-m5"])
 @pytest.mark.parametrize("layout", ["m5", "m1-m4"])
 @pytest.mark.parametrize("script", STEPS)
 def test_each_step_matches_mlx(script, layout, monkeypatch, capsys):

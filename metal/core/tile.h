@@ -80,6 +80,7 @@ struct Tile {
   using A = A_;
   using B = B_;
   using Result = U;
+  STEELKIT_CONST int kAxes = Axes;
   STEELKIT_CONST bool kImplicit = IsImplicit<A>::kValue || IsImplicit<B>::kValue;
 
   A a;

@@ -21,6 +21,7 @@ from mlx_steelkit.core.chips import local_chip
 from mlx_steelkit.core.dtypes import dtype_name, is_floating
 from mlx_steelkit.core.layers import why_not_dtype
 from mlx_steelkit.integrations.patching import patch
+from mlx_steelkit.integrations.training import with_fused_loss
 from mlx_steelkit.runtime.context import current_route
 
 PATCHED = (
@@ -56,6 +57,8 @@ def main(argv: Sequence[str]) -> int:
         for name in (*_LOADERS, *_CONVERTERS)
         if verb in PATCHED and hasattr(command, name)
     }
+    if verb == "lora":
+        changes |= {name: with_fused_loss(getattr(command, name)) for name in ("train", "evaluate")}
     with _having(command, changes), _having(sys, {"argv": [f"steelkit lm {verb}", *argv[1:]]}):
         command.main()
     return 0

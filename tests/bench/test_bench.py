@@ -8,7 +8,7 @@ import pytest
 
 import mlx_steelkit as sk
 from bench import all as every
-from bench import held_out, host, models, quantized
+from bench import held_out, host, loss, models, quantized
 from bench.support import attention_variants as variants
 from bench.support import limits, race
 from mlx_steelkit.core.chips import local_chip
@@ -57,6 +57,14 @@ def test_a_model_row_fails_without_kit_kernels(case, monkeypatch):
     assert "no kit kernel" in result.misses() and "result" not in result.misses()
 
 
+def test_every_row_builds_its_graphs():
+    """Nothing is evaluated, so this needs no GPU."""
+    for case in (*every.OPS, *held_out.CASES):
+        operands = case.operands()
+        with sk.policy("kit"):
+            assert sk.explain(case.kit, *operands, chip="h100"), case.name
+
+
 def test_floors_follow_from_flops_and_bytes():
     def floor(name):
         case = next(case for case in (*every.OPS, *held_out.CASES) if case.name.startswith(name))
@@ -96,6 +104,20 @@ def test_a_row_is_verified_timed_and_set_against_its_aim(monkeypatch):
     assert race.line(result).count("|") == race.HEADER.partition("\n")[0].count("|")
 
 
+def test_the_norms_row_is_verified_whether_the_norm_is_fused_or_not():
+    case = quantized.norm_and_qkv((64, 16, 16), 512, 2.5)
+    arrays = case.operands()
+    with a_mac(checked=False):
+        assert race.verified(case).kernel == "linears_gemv"
+    x, (scale, *parts) = arrays[0], arrays[1:]
+    normalized = mx.fast.rms_norm(x, scale, 1e-5).astype(mx.float32)
+    weights = (mx.dequantize(*parts[i : i + 3]).astype(mx.float32) for i in (0, 3, 6))
+    q, k, v = ((normalized @ w.T).astype(mx.bfloat16) for w in weights)
+    assert (
+        case.count_wrong(None, [q, k, v], *arrays) == 0 < case.count_wrong(None, [q, v, k], *arrays)
+    )
+
+
 @pytest.mark.skipif(local_chip() is not None, reason="this is the way without a GPU")
 def test_host_times_are_those_of_metals_own_route(monkeypatch):
     monkeypatch.setattr(host, "ROUNDS", 1)
@@ -104,3 +126,15 @@ def test_host_times_are_those_of_metals_own_route(monkeypatch):
     with mock.patch.object(mx.fast, "metal_kernel", wraps=mx.fast.metal_kernel) as built:
         times = host.measure()
     assert built.call_count == len(times)
+
+
+@pytest.mark.sweep
+def test_the_loss_rows_run(monkeypatch):
+    small = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+    for name, value in {"VOCABULARY": 99, "WIDTH": 64, "ROUNDS": 1}.items():
+        monkeypatch.setattr(loss, name, value)
+    monkeypatch.setattr(loss, "QWEN", loss.QWEN | small)
+    with sk.simulate(checked=False) as run:
+        result = loss.measure(loss.Case("a head", 1e9, lambda: loss.head(40, 4, (0,))))
+    assert result.misses() == ["speed"] and run.launches and "a head" in loss.line(result)
+    assert loss.lora_step(8).distance < loss.TOLERANCE

@@ -8,7 +8,7 @@ from mlx_steelkit.core.layers import MAX_EXTENT, METAL_BUFFERS, layers_by_precis
 from mlx_steelkit.core.operands import ITEM_BYTES, ceil_div
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Layer, Loop, Schedule
-from mlx_steelkit.families.gemm import tables
+from mlx_steelkit.families.gemm import reduction, tables
 from mlx_steelkit.families.gemm.problem import Gemm, Masking
 from mlx_steelkit.families.gemm.tables import DENSE_LOOPS, QUANTIZED_LOOPS, Row
 from mlx_steelkit.runtime.plan import Plan, scheduled
@@ -42,6 +42,8 @@ def why_unsupported(problem: Gemm, chip: Chip) -> str | None:
     """None if some layer of `chip` takes the problem."""
     if obstacle := why_not_dtype(problem.dtype, chip):
         return obstacle
+    if problem.reduces and not reduction.has_kernel(problem.format, chip):
+        return "the hopper layer reduces only dense products"
     if problem.result_dtype not in ITEM_BYTES:
         return f"no kit kernel writes {problem.result_dtype}"
     if chip.is_hopper and max(len(problem.batch), problem.batch_axes) > MAX_HOPPER_BATCH_AXES:
@@ -59,11 +61,14 @@ def _least_buffers(problem: Gemm) -> int:
     """A and B bring a shape, strides and a rank. A program's inputs can do without strides."""
     roles = problem.operands()
     strided = [
-        role for role in roles if role not in problem.input_roles and not role.endswith("_left")
+        role
+        for role in roles
+        if role not in (*problem.input_roles, "norm") and not role.endswith("_left")
     ]
     shapes = 4 + len(roles.keys() & {"lhs", "segments"})
+    outputs = 1 + problem.reduces
     # Sorted indices arrive as a table, with no strides.
-    return len(roles) + len(strided) + shapes + problem.scaled - bool(problem.sorting) + 1
+    return len(roles) + len(strided) + shapes + problem.scaled - bool(problem.sorting) + outputs
 
 
 def takes(problem: Gemm, chip: Chip, schedule: Schedule) -> bool:
@@ -92,6 +97,10 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
     """Whether the problem's wiring can run on this schedule at all."""
     tile, wiring = schedule.tile, problem.wiring
     if schedule.parts > 1 and (wiring or problem.gated):
+        return False
+    if problem.reduces and (schedule.parts > 1 or schedule[:2] not in reduction.LOOPS):
+        return False
+    if problem.norm and not takes_prologue(problem, schedule):
         return False
     if schedule[:2] == ("steel", "fragments"):
         # A lane's run of bk / 4 codes has one scale.
@@ -123,6 +132,33 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
     return True
 
 
+def takes_prologue(problem: Gemm, schedule: Schedule) -> bool:
+    """A row's total needs all of K in one threadgroup."""
+    layer, loop, tile, parts = schedule
+    if parts > 1 or problem.wiring or not problem.weight:
+        return False
+    if loop == "gemv":
+        # Hopper's quantized loop rounds A' before it knows the factor, which float16 cannot hold.
+        rounds = layer == "hopper" and problem.format
+        return tile.bm <= tile.bn and not (rounds and problem.dtype == "float16")
+    return (layer, loop) in (("steel", "fragments"), ("nax", "thin"), ("nax", "decoded"))
+
+
+def one_launch(problem: Gemm, chip: Chip) -> list[Plan]:
+    """The plans for a norm, or for one of several weights: none unless there are few rows."""
+    found = []
+    for layer in layers(problem, chip) if problem.rows <= tables.FEW_ROWS else ():
+        if layer == "nax" and problem.rows <= (4 if problem.format else 1):
+            continue  # as in plans(), these stay on the ALUs
+        table = tables.one_launch(layer, bool(problem.format), bool(problem.norm))
+        found += [
+            _plan(problem, chip, layer, row, 1)
+            for row in _rows(table, layer, problem, chip)
+            if takes_prologue(problem, Schedule(layer, row.loop, row.tile))
+        ][:1]
+    return found
+
+
 def _rows(table: tuple[Row, ...], layer: Layer, problem: Gemm, chip: Chip) -> list[Row]:
     """Those that match, and whose sums fit in registers."""
     # Only steel scales a block as it loads it. The others sum each block apart.
@@ -146,6 +182,8 @@ def _rows(table: tuple[Row, ...], layer: Layer, problem: Gemm, chip: Chip) -> li
 
 def plans(problem: Gemm, chip: Chip) -> list[Plan]:
     """The tables' choice for each layer, best first."""
+    if problem.norm:
+        return one_launch(problem, chip)
     if chip.is_hopper:
         return [_hopper(problem, chip)]
     gemv = tables.QUANTIZED_GEMV if problem.format else tables.METAL_GEMV
@@ -166,6 +204,8 @@ def _plan(problem: Gemm, chip: Chip, layer: Layer, row: Row, parts: int) -> Plan
 def _parts(problem: Gemm, chip: Chip, row: Row, splitting: Splitting) -> int:
     # With a shorter K, the partials would outweigh the operands.
     if problem.k < max(problem.rows, problem.n) or problem.wiring or problem.gated:
+        return 1
+    if problem.reduces:
         return 1
     to_fill = chip.cores * splitting.threadgroups_per_core // problem.tiles(row.tile)
     return max(1, min(to_fill, problem.k // splitting.min_depth, splitting.max_parts))

@@ -13,6 +13,7 @@ from mlx_steelkit.core.operands import ITEM_BYTES
 from mlx_steelkit.core.quantized import NVFP4_RANGE, dequantized
 from mlx_steelkit.core.quirks.cuda import grouped, on_cuda, packed
 from mlx_steelkit.core.quirks.replay import compiled
+from mlx_steelkit.families.gemm import reduction
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking, Segmenting
 
 
@@ -42,6 +43,8 @@ def composition(problem: Gemm) -> Callable[..., mx.array]:
     """Takes the problem's operands."""
     if problem.is_plain:
         return dense(problem)
+    if problem.reduces:
+        return reduction.after(composition(replace(problem, reduces=False)), problem)
     roles, dtype = list(problem.operands()), dtype_named(problem.result_dtype)
     working = dtype_named(working_dtype(problem))
     if problem.format and replace(problem, format=None).is_plain and _has_kernel(problem):
@@ -100,10 +103,19 @@ def sums(
     dtype: mx.Dtype,
 ) -> list[mx.array]:
     """The product with its addend, computed in `dtype`; two of them if it is gated."""
+    if problem.norm:
+        arrays = {**arrays, "a": normalized(problem.norm.eps, arrays, dtype)}
     if problem.wiring and mx.default_device() == mx.cpu and dtype.size == 2:
         # Some of these kernels exist there in float32 alone.
         return [each.astype(dtype) for each in sums(problem, arrays, mx.float32)]
     return [_side(problem, arrays, dtype, *roles) for roles in problem.sides]
+
+
+def normalized(eps: float, arrays: Mapping[str, mx.array], dtype: mx.Dtype) -> mx.array:
+    """The weight is made contiguous, as it is for the kernels."""
+    a, weight = arrays["a"].astype(dtype), arrays.get("norm")
+    weight = None if weight is None else mx.contiguous(weight.astype(dtype))
+    return mx.fast.rms_norm(a, weight, eps) if a.size else a
 
 
 def _side(

@@ -21,22 +21,23 @@ _STEP = 512  # sizes keep their remainders modulo any tile
 _LEAST = 1024  # a shorter axis would change what limits the kernel
 
 
-def bounded(plan: Plan[Gemm], limit: float = math.inf) -> Gemm:
+def bounded(plan: Plan[Gemm], limit: float = math.inf, memory: int | None = None) -> Gemm:
     tile = plan.tile
     assert tile is not None
     tables = tuple((spread, min(length, 2**16)) for spread, length in plan.problem.inputs)
     plan = replace(plan, problem=replace(plan.problem.touched, inputs=tables))
     return budget.shrunk(
-        plan, limit, _smaller, lambda x: x.tiles(tile), lambda x: scratch(x, plan.parts)
+        plan, limit, smaller, lambda x: x.tiles(tile), lambda x: scratch(x, plan.parts), memory
     )
 
 
-def _smaller(problem: Gemm) -> Iterator[Gemm]:
+def smaller(problem: Gemm) -> Iterator[Gemm]:
     """Fewer matrices of the same kind, and else the longest axis by a quarter."""
     wiring = problem.wiring
     if isinstance(wiring, Gathering):
         wiring = replace(wiring, a_batch=_halved(wiring.a_batch), b_batch=_halved(wiring.b_batch))
-    if (fewer := replace(problem, batch=_halved(problem.batch), wiring=wiring)) != problem:
+    fewer = replace(problem, batch=_halved(problem.batch), wiring=wiring)
+    if fewer.batches != problem.batches:
         yield replace(fewer, k=_less(problem.k, 2)) if isinstance(wiring, Segmenting) else fewer
     sizes = {"k": problem.k, "n": problem.n, "m": problem.m}
     for axis, size in sorted(sizes.items(), key=lambda each: -each[1]):
@@ -52,7 +53,11 @@ def _less(size: int, share: int) -> int:
 def scratch(problem: Gemm, parts: int = 1) -> int:
     """Float32 sums, any steps after them that do not fuse, and stock's copies of operands."""
     steps = min(len(problem.program.nodes), 4) if problem.program else 0
-    sums = 4 * problem.outputs * (parts + 2 * len(problem.sides) + steps)
+    is_one_op = replace(problem, format=None).is_plain and not (
+        problem.addend or any(problem.global_scales)
+    )
+    arrays = 0 if is_one_op else 2 * len(problem.sides) + steps
+    sums = 4 * problem.outputs * (arrays + (parts if parts > 1 else 0))
     is_decoded = problem.format is not None and problem.format.bits == 1
     copies = 8 if is_decoded else 3 if problem.out_dtype or problem.wiring else 0
     return sums + copies * footprint(replace(problem, format=None) if is_decoded else problem)
@@ -63,8 +68,8 @@ def _halved(batch: Shape) -> Shape:
     return resized_batch(batch, max(2, count // 2)) if count > 2 else batch
 
 
-def trial(plan: Plan[Gemm], limit: float) -> Trial:
-    problem = bounded(plan, limit)
+def trial(plan: Plan[Gemm], limit: float, memory: int | None) -> Trial:
+    problem = bounded(plan, limit, memory)
     return Trial(
         [replace(plan, problem=problem)], _arguments(problem), scratch(problem, plan.parts)
     )
