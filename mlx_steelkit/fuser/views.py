@@ -12,6 +12,7 @@ from mlx_steelkit.tracer.graph import RESHAPES
 _RESHAPES = RESHAPES - {"Broadcast"}
 # What kernels multiply and write.
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
+SUM, MAX = 2, 5  # among Reduce's kinds
 
 
 def is_reshape(node: Node | None) -> bool:
@@ -104,6 +105,16 @@ def scaling(node: Node | None) -> tuple[Value, float] | None:
             if 1e-6 < (factor := number(other) or 0) < 1e6:
                 return value, factor if node.name == "Multiply" else 1 / factor
     return None
+
+
+def reduced_rows(value: Value, kind: int) -> Value | None:
+    """The array that has one of these totals for each of its rows."""
+    value = compact(value)
+    reduction = unreshaped(value).made_by("Reduce")
+    if not reduction or value.shape != reduction.output.shape:
+        return None
+    is_of_rows = list(reduction.arguments) == [kind, [len(value.shape) - 1]]
+    return reduction.inputs[0] if is_of_rows else None
 
 
 def compact(value: Value) -> Value:

@@ -11,7 +11,7 @@ from tests.support.language_models import MODELS, build, needs_known_release, to
 
 def test_a_transformer_encoder():
     model = nn.TransformerEncoder(2, 32, 2, 64).eval()
-    layer = "linear linear linear attention linear+ linear+ linear+ "
+    layer = "linears attention linear+ linear+ linear+ "
     check(model, *arrays((2, 5, 32), (5, 5)), ops=2 * layer)
 
 

@@ -57,6 +57,8 @@ def product(rng, x, other):
                 lambda: x @ w.T,
                 lambda: mx.sigmoid(x @ w.T) * (x @ (-w).T),
                 lambda: x @ w,
+                lambda: mx.fast.rms_norm(x, w[0], 0.1) @ w.T,
+                lambda: (x @ w.T).swapaxes(0, 1) + (x @ (-w).T).swapaxes(0, -1),
                 lambda: mx.addmm(operand(rng, w), x, w.T),
                 lambda: x @ other,
                 lambda: x @ w.T + 2 * (x @ w[:, :2] @ w[:2]),

@@ -41,7 +41,9 @@ def name_of(plan):
     assert plan.layer != "stock", plan.reason
     if plan.op == "scaled_dot_product_attention":
         return "attention"
-    return plan.op + "+" * (plan.op != "gated_linear" and plan.problem.program is not None)
+    return plan.op + "+" * (
+        plan.op not in ("gated_linear", "linears") and bool(plan.problem.program)
+    )
 
 
 @contextlib.contextmanager

@@ -13,7 +13,9 @@ from mlx_steelkit.fuser.rules import (
     epilogues,
     experts,
     gates,
+    linears,
     lora,
+    norms,
     products,
     softmax,
 )
@@ -33,4 +35,6 @@ STAGES: tuple[dict[str, Callable[[Node], None]], ...] = (
     {"Product": lora.low_rank_update, "Gather": experts.weigh_before_unsorting},
     {"Product": gates.meeting_products},
     {"Product": epilogues.tail},
+    {"Product": linears.shared_input},
+    dict.fromkeys(("Product", "Fused"), norms.before_layers),
 )

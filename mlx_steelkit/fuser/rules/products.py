@@ -12,7 +12,7 @@ from mlx_steelkit.core.quantized import Quantized
 from mlx_steelkit.families.gemm.ops.dense import addmm, matmul
 from mlx_steelkit.families.gemm.ops.layers import linear
 from mlx_steelkit.families.gemm.ops.quantized import quantized_matmul
-from mlx_steelkit.fuser.graph import Node, Value, make, replace
+from mlx_steelkit.fuser.graph import Node, Value, replace
 from mlx_steelkit.fuser.primitives import quantization
 from mlx_steelkit.fuser.views import FLOATS, cast, compact, is_reshape, matrices, reshape, swapped
 
@@ -28,10 +28,16 @@ class Call:
     def with_keywords(self, **more: Any) -> "Call":
         return dataclasses.replace(self, keywords={**self.keywords, **more})
 
+    def node(self, name: str, outputs: list[Value]) -> Node:
+        """It becomes the maker of `outputs`."""
+        node = Node(name, [], outputs, function=self)
+        self._mapped(node.inputs.append)
+        for value in outputs:
+            value.maker = node
+        return node
+
     def value(self, shape: Shape, dtype: mx.Dtype, name: str = "Product") -> Value:
-        inputs: list[Value] = []
-        self._mapped(inputs.append)
-        return make(name, inputs, shape, dtype, function=self)
+        return self.node(name, [Value(shape, dtype)]).output
 
     def __call__(self, *arrays: mx.array) -> Any:
         given = iter(arrays)

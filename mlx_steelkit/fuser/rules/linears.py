@@ -1,0 +1,34 @@
+"""Layers that share an input, such as those of q, k and v, become one call."""
+
+from mlx_steelkit.families.gemm.ops.layers import linear
+from mlx_steelkit.families.gemm.ops.linears import linears
+from mlx_steelkit.fuser.graph import Node, Value, replace
+from mlx_steelkit.fuser.rules.gates import products_of
+from mlx_steelkit.fuser.rules.products import Call
+
+
+def shared_input(node: Node) -> None:
+    x = node.inputs[0]
+    layers = sorted(filter(_is_plain, products_of(x)), key=lambda each: each.place)
+    if len(layers) < 2 or node not in layers:
+        return
+    calls = list(map(Call.of, layers))
+    weights = tuple(call.args[1] for call in calls)
+    biases = tuple(call.keywords.get("bias") for call in calls)
+    results = [Value(each.output.shape, each.output.dtype) for each in layers]
+    Call(linears, (x, weights, biases)).node("Fused", results)
+    for layer, result in zip(layers, results, strict=True):
+        replace(layer.output, result)
+
+
+def _is_plain(node: Node) -> bool:
+    call = Call.of(node)
+    is_plain = call.op is linear and call.keywords.keys() <= {"bias"}
+    return is_plain and all(map(_is_parameter, node.inputs[1:]))
+
+
+def _is_parameter(value: Value) -> bool:
+    """So it cannot depend on another of the layers."""
+    while value.maker and len(value.maker.inputs) == 1:
+        value = value.maker.inputs[0]
+    return value.maker is None
