@@ -34,3 +34,11 @@ def test_a_quantized_mixture_of_experts_on_a_long_prompt():
     routed = [plan for plan in plans if getattr(plan.problem, "wiring", None)]
     assert list(map(name_of, routed)) == ["gated_linear", "linear+"]
     assert all(plan.problem.wiring.sorted and plan.problem.format for plan in routed)
+
+
+@needs_known_release
+def test_one_token_takes_five_calls_a_layer():
+    model = build("llama", num_attention_heads=4, num_key_value_heads=2)
+    nn.quantize(model)
+    layer = "linears attention linear+ gated_linear linear+ "
+    check(model, tokens(2, 1), ops=2 * layer + "linear")

@@ -26,6 +26,7 @@ def qkv(x, g, a, b):
 # With the ops, and how many of them take a norm.
 CASES = {
     "shared input": (lambda x, g, a, b: (x @ a.T, x @ b.T), "linears", 0),
+    "rows in two shapes": (lambda x, g, a, b: (x @ a.T, x.reshape(2, 1, 64) @ b.T), "linears", 0),
     "one with a tail": (lambda x, g, a, b: (x @ a.T, x + x @ b.T), "linear linear+", 0),
     "one feeds the other": (lambda x, g, a, b: (y := x @ b.T, x @ y[0].T), "linear linear", 0),
     "q, k and v": (qkv, "linears", 1),

@@ -32,20 +32,25 @@ def _pairs(node: Node, up: Call) -> Iterator[_Meeting]:
     for other in products_of(up.args[0]):
         if other is node or other.output.shape != node.output.shape:
             continue
-        if (gate := Call.of(other)).op is linear and is_alike(gate, up):
+        gate = Call.of(other)
+        if gate.op is linear and is_same(gate.args[0], up.args[0]) and is_alike(gate, up):
             yield gate, up, [other.output, node.output]
 
 
 def products_of(x: Value) -> list[Node]:
-    """The products that have no epilogue yet, and whose first factor is `x`."""
+    """The products that have no epilogue yet, and whose first factor has the rows of `x`."""
     found, pending = [], [unreshaped(x)]
     while pending:
         for reader in dict.fromkeys(pending.pop().readers):
             if is_reshape(reader):
                 pending.append(reader.output)
-            elif reader.name == "Product" and is_same(reader.inputs[0], x):
+            elif reader.name == "Product" and _has_rows_of(reader.inputs[0], x):
                 found.append(reader)
     return found
+
+
+def _has_rows_of(other: Value, x: Value) -> bool:
+    return other.shape[-1:] == x.shape[-1:] and unreshaped(other) is unreshaped(x)
 
 
 def is_alike(gate: Call, up: Call) -> bool:

@@ -1,10 +1,11 @@
 """Layers that share an input, such as those of q, k and v, become one call."""
 
+from mlx_steelkit.families.gemm.linears.ops import linears
 from mlx_steelkit.families.gemm.ops.layers import linear
-from mlx_steelkit.families.gemm.ops.linears import linears
 from mlx_steelkit.fuser.graph import Node, Value, replace
 from mlx_steelkit.fuser.rules.gates import products_of
 from mlx_steelkit.fuser.rules.products import Call
+from mlx_steelkit.fuser.views import reshape
 
 
 def shared_input(node: Node) -> None:
@@ -15,10 +16,10 @@ def shared_input(node: Node) -> None:
     calls = list(map(Call.of, layers))
     weights = tuple(call.args[1] for call in calls)
     biases = tuple(call.keywords.get("bias") for call in calls)
-    results = [Value(each.output.shape, each.output.dtype) for each in layers]
+    results = [Value((*x.shape[:-1], each.output.shape[-1]), each.output.dtype) for each in layers]
     Call(linears, (x, weights, biases)).node("Fused", results)
     for layer, result in zip(layers, results, strict=True):
-        replace(layer.output, result)
+        replace(layer.output, reshape(result, layer.output.shape))
 
 
 def _is_plain(node: Node) -> bool:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_steelkit.families.gemm.linears.ops import linears
 from mlx_steelkit.families.gemm.ops.layers import gated_linear, linear
-from mlx_steelkit.families.gemm.ops.linears import linears
 from mlx_steelkit.fuser.graph import Node, Value, replace
 from mlx_steelkit.fuser.rules.products import Call
 from mlx_steelkit.fuser.views import (
