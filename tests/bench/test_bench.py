@@ -24,6 +24,7 @@ def test_every_row_is_in_one_group():
     assert every.grouped(models.CASES) == [[case.name] for case in models.CASES]
 
 
+@pytest.mark.sweep
 def test_the_gradient_check_passes_the_kit_and_fails_a_lost_key():
     shapes = variants.shapes(64, 24, 24)
     *qkv, cotangent = (normal(x, mx.bfloat16, i) for i, x in enumerate([*shapes, shapes[0]]))

@@ -62,6 +62,7 @@ def limited_folder(model_folder, tmp_path):
     return folder
 
 
+@pytest.mark.sweep
 def test_a_faster_model(steelkit, model_folder):
     with a_mac(checked=False) as run, timekeeping():
         report = steelkit(f"bench --json {SMALL} --model", model_folder)

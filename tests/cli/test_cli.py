@@ -294,6 +294,7 @@ def test_the_tuner_offers_tiles_that_decode(chip, rows, refused, allowed):
     assert starts == (loops if rows == 1 else loops - for_few_rows)
 
 
+@pytest.mark.sweep
 def test_tune_stores_a_winner_that_calls_then_use(steelkit):
     """On this pretend Mac, time is the number of threadgroup barriers."""
 

@@ -125,7 +125,7 @@ GIANTS = {
 }
 
 
-@pytest.mark.sweep(keep=["quantized", "scores"])
+@pytest.mark.sweep(keep=["scores"])
 @pytest.mark.parametrize("name", GIANTS)
 def test_a_timings_real_peak_is_within_the_budget(name, monkeypatch):
     """Both contestants are stock, which takes the more memory."""

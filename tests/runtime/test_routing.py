@@ -151,7 +151,7 @@ def test_the_faster_one_runs(kit, layer):
     assert plan.layer == layer and "stock 2 us" in plan.reason
 
 
-@pytest.mark.sweep(keep=["."])
+@pytest.mark.sweep
 @pytest.mark.parametrize(("second", "loop"), [(1e-6, "decoded"), (3e-6, None)])
 def test_a_layers_next_loop_races_when_its_first_is_slow(second, loop):
     x = normal((40, 256), mx.float16)

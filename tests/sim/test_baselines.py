@@ -15,6 +15,7 @@ from mlx_steelkit.families.gemm.baselines.choices import baselines
 from mlx_steelkit.families.gemm.examples import problem
 from mlx_steelkit.families.gemm.problem import Gathering, Masking, Segmenting
 from mlx_steelkit.families.gemm.samples import random_operands
+from mlx_steelkit.runtime.registry import family_of
 from tests.support.attention_cases import arguments, form, sized
 from tests.support.attention_reference import Reference
 from tests.support.formats import NVFP4, Coded, integers
@@ -117,7 +118,7 @@ def test_products(chip, p, kernels):
     ids=str,
 )
 def test_attention(chip, p, kernels):
-    ways, given = baselines(p, parse_chip(chip)), arguments(p)
+    ways, given = family_of(p).baselines(p, parse_chip(chip)), arguments(p)
     assert kinds(ways) == kernels
     reference = Reference(**given)
     for way in ways:
@@ -129,5 +130,5 @@ def test_attention(chip, p, kernels):
 
 def test_a_quantized_cache_is_set_beside_a_dense_one():
     dense, chip = sized(form("bfloat16", 64), 1, 4, 1, 1, 300), parse_chip("m3-max")
-    ways = baselines(replace(dense, key_format=Q4, value_format=Q4), chip)
+    ways = family_of(dense).baselines(replace(dense, key_format=Q4, value_format=Q4), chip)
     assert {way.problem for way in ways} == {dense}

@@ -11,11 +11,11 @@ from bench.metal.rows import LLAMA, MXFP4, Q4, QWEN_MOE, attention, experts, lin
 from bench.metal.sides import plan_for
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.schedule import Schedule, Tile
-from mlx_steelkit.families.gemm.baselines.choices import baselines
 from mlx_steelkit.families.gemm.examples import problem
 from mlx_steelkit.families.gemm.problem import Gathering
 from mlx_steelkit.runtime.plan import Plan
 from mlx_steelkit.runtime.profiling import as_baseline, profiled
+from mlx_steelkit.runtime.registry import family_of
 from tests.support.formats import exact_weight
 from tests.support.machines import edited_header
 
@@ -67,7 +67,7 @@ def assert_within_limit(plan, theirs):
 @pytest.mark.parametrize(("kernel", "chip", "posed"), CASES, ids=str)
 def test_default_plan(kernel, chip, posed):
     chip = parse_chip(chip)
-    theirs = baselines(posed, chip)[0]
+    theirs = family_of(posed).baselines(posed, chip)[0]
     assert theirs.name.split()[0] == kernel
     assert_within_limit(plan_for(posed, chip), theirs)
 
@@ -77,7 +77,7 @@ def test_default_plan(kernel, chip, posed):
 def test_uneven_work(chip, posed, tile):
     loop = ("nax", "fragments") if chip == "m5-max" else ("steel", "staged")
     chip, schedule = parse_chip(chip), Schedule(*loop, Tile(*tile))
-    (theirs,) = baselines(posed, chip)
+    (theirs,) = family_of(posed).baselines(posed, chip)
     assert theirs.name.endswith(str(schedule.tile))
     assert_within_limit(Plan(posed, chip, schedule, ""), theirs)
 
@@ -88,9 +88,11 @@ def test_the_limit_can_be_passed():
     chip, short = parse_chip("m3-max"), Schedule("steel", "staged", Tile(16, 32, 32, 1, 2))
     many, few = linear(1024, 4096, 4096), linear(16, 4096, 4096)
     with pytest.raises(AssertionError, match="bytes"):
-        assert_within_limit(Plan(many, chip, short, ""), baselines(many, chip)[0])
+        assert_within_limit(Plan(many, chip, short, ""), family_of(many).baselines(many, chip)[0])
     with pytest.raises(AssertionError, match="MMA work"):
-        assert_within_limit(plan_for(replace(few, m=32), chip), baselines(few, chip)[0])
+        assert_within_limit(
+            plan_for(replace(few, m=32), chip), family_of(few).baselines(few, chip)[0]
+        )
 
 
 def zeros(*shape):

@@ -67,6 +67,7 @@ def test_launches_from_several_threads():
         assert all(pool.map(lambda _: healthy(), range(6)))
 
 
+@pytest.mark.sweep
 def test_cache_is_reused_and_survives_damage(tmp_path, monkeypatch):
     script = "from tests.sim.test_survival import healthy; print(healthy())"
     assert printed(script, STEELKIT_CACHE_DIR=str(tmp_path)) == "True"

@@ -97,7 +97,7 @@ def test_decoding(target, case):
     assert_right(target, replace(problem, batch=1, causal=True, window=window), seed=1)
 
 
-@pytest.mark.sweep(keep=["m3-max"])
+@pytest.mark.sweep
 @every_layer
 def test_few_tiles_of_queries_over_many_keys(target):
     """Under causality the parts differ in length. Masks and sinks count once across them."""
@@ -148,7 +148,7 @@ def tallies(seen, dim, dtype):
     return given | {"v": mx.array(marks).astype(dtype)[None, None], "scale": 1.0}, counts
 
 
-@pytest.mark.sweep(keep=["7-129-True-m3-max", "130-63-True-m5-max"])
+@pytest.mark.sweep(keep=["7-129-True-m3-max"])
 @every_layer
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_padded_dims_and_strides(target):
         assert_gradients(target, {role: laid_out(x, layout) for role, x in given.items()}, True)
 
 
-@pytest.mark.sweep(keep=["m3-max"])
+@pytest.mark.sweep
 @each_layer
 @pytest.mark.parametrize("shape", [(35,), (150, 1), (2, 1, 150, 35)])
 def test_a_broadcast_masks_gradient_over_several_chunks(target, shape, monkeypatch):
@@ -175,7 +175,7 @@ def curvature(q, k, v):
     return mx.grad(lambda q: mx.grad(loss, 1)(q, k, v).astype(mx.float32).square().sum())(q)
 
 
-@pytest.mark.sweep(keep=["tangent"])
+@pytest.mark.sweep
 @pytest.mark.parametrize("derivative", [tangent, curvature])
 def test_other_derivatives_are_stocks_or_are_refused(derivative):
     with sk.simulate() as run:
