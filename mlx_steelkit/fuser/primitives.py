@@ -42,7 +42,7 @@ def _one_of(*functions: Callable[..., Any]) -> Replay:
 
 
 def _slices(starts: Sequence[int], stops: Sequence[int], steps: Sequence[int]) -> tuple[slice, ...]:
-    return tuple(map(slice, starts, [None if stop < 0 else stop for stop in stops], steps))
+    return tuple(map(slice, starts, stops, steps))
 
 
 def _updated(x: mx.array, index: Any, kind: int, update: mx.array) -> mx.array:

@@ -52,6 +52,11 @@ def upcast(q, k, v):
     return mx.softmax(scores.astype(mx.float32), axis=-1).astype(q.dtype) @ v
 
 
+def sunk(q, k, v, sinks):
+    logits = mx.concatenate([q @ t(k) / 4, mx.broadcast_to(sinks, (*Q[:-1], 1))], axis=-1)
+    return mx.softmax(logits, axis=-1)[..., :-1] @ v
+
+
 def latent(q, k, v, q2, k2, mask):
     rotary = mx.where(mask, (q2 * 0.25) @ t(k2), mx.finfo(q.dtype).min)
     return sdpa(q, k, v, scale=0.25, mask=rotary)
@@ -95,6 +100,7 @@ FORMS = {
         [Q, KV, KV, (2, 4, 3, 8), (2, 1, 5, 8)],
         {"extra_dim": 8},
     ),
+    "sinks last": (sunk, [Q, KV, KV, (4, 1, 1)], {"sinks": True}),
     "op": (lambda *qkv: sdpa(*qkv, scale=0.25), [Q, GROUPED, GROUPED], {"group": 2}),
     "op, causal": (
         lambda *qkv: sdpa(*qkv, scale=0.25, mask="causal"),
@@ -239,6 +245,12 @@ def test_a_row_that_is_all_masked_gives_what_a_softmax_does(name):
 def test_masked_rows_on_kernels(dtype):
     for name in MASKS:
         check_kernels(masked(name), *arrays(Q, KV, KV, dtype=dtype), visible(), ops="attention")
+
+
+def test_a_scale_that_float16_queries_would_not_survive():
+    q, k, v = arrays(Q, KV, KV, dtype=mx.float16)
+    fn = lambda q, k, v: mx.softmax(q @ t(k) * 256, axis=-1) @ v  # noqa: E731
+    check(fn, q * 256, k * 2**-16, v, ops="matmul+ matmul")
 
 
 def test_a_wider_mask_widens_the_result():

@@ -34,6 +34,7 @@ FUNCTIONS = {
         mx.argpartition(x, -2, 0),
     ],
     "slices": lambda x, i: [x[1:, ::2], x[::-1, 4:0:-2], x[-1:, 3:99], x[2:2], x[1]],
+    "from the end": lambda x, i: [x[:-1], x[:, -2:-5:-1], assigned(x * 1, slice(-1), 7)],
     "pieces": lambda x, i: [*x.split(3, -1), *x.split([1], 0), mx.stack([x, -x], 1), x.T.flatten()],
     "gathers": lambda x, i: [
         *(x[i], x[:, i], x[i, i], x[i[:, None], i], x[i[0]], x[1:, i], mx.take(x, i, -1)),

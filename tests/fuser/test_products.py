@@ -182,6 +182,8 @@ def test_other_gathers():
         lambda x, w, j: mx.gather_mm(x, w, rhs_indices=j), x, w.swapaxes(1, 2), j, ops="gather_mm"
     )
 
+    check(lambda x, w, j: mx.gather_mm(x[0], w.swapaxes(1, 2), None, j), x, w, j, ops="gather_mm")
+
     def two_routes(x, w, i, j):
         first, second = (mx.gather_mm(x, w.swapaxes(1, 2), rhs_indices=each) for each in (i, j))
         return first * second

@@ -49,6 +49,8 @@ from mlx_steelkit.fuser.views import (
 
 # The largest head dims that kernels take.
 MAX_DIM, MAX_VALUE_DIM = 576, 512
+# The stock route scales the queries, not the scores. Past these, float16 may not hold them.
+_HALF_SCALES = 2**-10, 2**4
 
 
 def from_primitive(node: Node) -> None:
@@ -140,6 +142,9 @@ def _attention(
     dtypes = [x.dtype for x in (q, part_of(v, "scales"), *[term.q for term in extras])]
     dtypes += [each.dtype for each in masks] * is_mixed + ([sinks.dtype] if sinks else [])
     dtype = mx.result_type(*[each for each in dtypes if each in FLOATS])
+    factors = [abs(scale), *[term.scale / (scale or 1) for term in extras]]
+    if dtype == mx.float16 and not all(_HALF_SCALES[0] <= x <= _HALF_SCALES[1] for x in factors):
+        return None
 
     options = {"scale": scale, "softcap": scores.softcap, **options}
     if sinks:

@@ -38,7 +38,7 @@ def _install(node: Node, w: Any, general: Call) -> None:
         return install(node, general.with_keywords(lhs_indices=lhs, rhs_indices=rhs))
     # Sorted indices are no longer so once they are broadcast.
     is_sorted = node.arguments[-1] and compact(rhs).shape == rhs.shape
-    if w is None or len(stored.shape) != 3:
+    if w is None or len(stored.shape) != 3 or len(x.shape) < 3:
         return install(node, general.with_keywords(rhs_indices=rhs, sorted_indices=is_sorted))
     install(node, Call(linear, (x, w), {"indices": rhs, "sorted_indices": is_sorted}))
 
