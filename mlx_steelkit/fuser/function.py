@@ -21,7 +21,7 @@ from mlx_steelkit.core.quirks.replay import compiled
 from mlx_steelkit.core.quirks.tracers import in_transform, is_traced
 from mlx_steelkit.fuser.graph import Obstacle, export
 from mlx_steelkit.fuser.rewrite import Rewritten
-from mlx_steelkit.fuser.trees import RANDOM_STATE, Leaves, fill, filled, mapped
+from mlx_steelkit.fuser.trees import RANDOM_STATE, Leaves, fill, filled, mapped, saved
 from mlx_steelkit.runtime.calls import current_stream
 from mlx_steelkit.runtime.context import Route, Session, current_route, routed
 from mlx_steelkit.runtime.plan import Plan
@@ -29,6 +29,10 @@ from mlx_steelkit.runtime.plan import Plan
 MAX_TRACES = 64
 
 _OWN_CALLS = "it calls the kit itself"
+_CHANGES_MODULE = "it changes more of a module than the values of its arrays"
+
+# A trace puts placeholders in the modules and the state, which other threads' calls may share.
+_lock = threading.RLock()
 
 
 def compile(fn: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> "Compiled":
@@ -54,7 +58,6 @@ class Compiled:
         self.reason: str | None = None
         self._fn, self._inputs, self._outputs = fn, inputs, outputs
         self._traces: OrderedDict[Hashable, _Trace] = OrderedDict()
-        self._lock = threading.Lock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -62,35 +65,42 @@ class Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_tracing.get():  # it becomes part of its caller's graph
             return self._fn(*args, **kwargs)
-        call = _Call(self._fn, (args, kwargs), self._inputs, self._outputs)
-        try:
-            trace, arrays = _under_transform(call) if in_transform() else self._cached(call)
-        except Obstacle as why:
-            self.reason = str(why)
-        else:
-            self.reason = trace.reason
-            return trace.deliver(call, arrays)
-        return self._fn(*args, **kwargs)
+        with _lock:
+            call = _Call(self._fn, (args, kwargs), self._inputs, self._outputs)
+            try:
+                trace, arrays = _under_transform(call) if in_transform() else self._cached(call)
+            except Obstacle as why:
+                self.reason = str(why)
+            else:
+                self.reason = trace.reason
+                return trace.deliver(call, arrays)
+            return self._fn(*args, **kwargs)
 
     def _cached(self, call: "_Call") -> "tuple[_Trace, Sequence[mx.array]]":
         route = current_route()
         # A session has to see every kit call, so there MLX compiles only the plain graph.
         mode = None if route.session else route.policy
         key = (mode, threading.get_ident(), str(current_stream()), *call.leaves.key)
-        with self._lock:
-            trace = self._traces.pop(key, None) or _Trace(call, is_inline=mode is not None)
+        trace = self._traces.pop(key, None) or _Trace(call, is_inline=mode is not None)
         arrays = trace.traced(call, call.leaves.arrays)
-        with self._lock:
-            if trace.is_repeatable:
-                self._traces[key] = trace
-            if len(self._traces) > MAX_TRACES:
-                self._traces.popitem(last=False)
-        if trace.reason == _OWN_CALLS:
-            raise Obstacle(_OWN_CALLS)
-        return trace, trace.rewritten(*call.leaves.arrays) if trace.rewritten else arrays
+        self._traces[key] = trace
+        if len(self._traces) > MAX_TRACES:
+            self._traces.popitem(last=False)
+        if trace.is_abandoned:
+            raise Obstacle(trace.reason)
+        return trace, trace.replayed(call) or arrays
 
 
 _is_tracing = ContextVar("steelkit_is_tracing", default=False)
+
+
+def _owner(fn: Any) -> Any:
+    """What `fn` is a method of, or else itself, through any wrappers that only pass a call on."""
+    if isinstance(fn, functools.partial):
+        return _owner(fn.func)
+    if isinstance(fn, Compiled):
+        return _owner(fn._fn)
+    return fn.__self__ if isinstance(fn, types.MethodType) else fn
 
 
 class _Call:
@@ -99,19 +109,26 @@ class _Call:
     def __init__(self, fn: Callable[..., Any], arguments: Any, inputs: Any, outputs: Any) -> None:
         self.fn, self.arguments, self.inputs, self.outputs = fn, arguments, inputs, outputs
         self.leaves = leaves = Leaves().add_arguments(arguments)
-        owner = fn.__self__ if isinstance(fn, types.MethodType) else fn
+        owner = _owner(fn)
         self.modules = leaves.modules + [owner] * isinstance(owner, nn.Module)
         first, start = len(leaves.arrays), len(leaves.key)
         leaves.add_state(self.modules)
         self.parameters, self.settings = range(first, len(leaves.arrays)), leaves.key[start:]
         leaves.add_state(inputs)
 
+    def saved(self) -> Callable[[], None]:
+        """Undoes a run that is not going to count."""
+        return saved(self.modules, self.inputs, self.outputs, RANDOM_STATE)
+
     def run(self, arrays: Sequence[mx.array]) -> tuple[Any, list[mx.array], Leaves]:
-        """The result, with blanks; its arrays and those of `outputs`; and the modules after it."""
+        """The result, with blanks; its arrays and those of `outputs`; and the modules after it.
+
+        The modules themselves are left as they were.
+        """
         # Copies, since `x += 1` would change the array that stands for an input.
         given = map(copy.copy, arrays)
         args, kwargs = mapped(self.arguments, lambda _: next(given), keep_modules=True)
-        token = _is_tracing.set(True)
+        restore, token = saved(self.modules), _is_tracing.set(True)
         try:
             with filled([self.modules, self.inputs], given):
                 found, blank = Leaves(), mx.array(0)
@@ -123,19 +140,21 @@ class _Call:
                 )
         finally:
             _is_tracing.reset(token)
+            restore()
 
 
 class _Trace:
     """The function for one key. Its Python runs once, inside a trace of mx.compile's.
 
     If `is_inline`, the rewritten graph takes the plain one's place in that trace. Otherwise it is
-    kept as `rewritten`.
+    kept for `replayed`. If `is_transformed`, it must also have the plain one's derivatives.
     """
 
-    def __init__(self, call: _Call, is_inline: bool) -> None:
-        self.rewritten: Rewritten | None = None
+    def __init__(self, call: _Call, is_inline: bool, is_transformed: bool = False) -> None:
+        self._rewritten: Rewritten | None = None
         self.reason: str | None = None
-        self.is_repeatable = False  # it left the modules' structure and settings as they were
+        self.is_abandoned = False  # no graph stands for the call, so its Python has to run
+        self._is_transformed = is_transformed
         self._is_inline, self._named = is_inline, call.leaves.named
         self._result: Any = None  # with blanks for its arrays
         self._updates: list[bool] = []  # whether it replaces each of the modules' arrays
@@ -150,38 +169,51 @@ class _Trace:
             _pending.reset(token)
 
     def trace(self, call: _Call, arrays: Sequence[mx.array]) -> list[mx.array]:
-        with contextlib.ExitStack() as stack:
-            own_calls = [] if self._is_inline else stack.enter_context(_noting_kit_calls())
-            self._result, results, modules = call.run(arrays)
+        with contextlib.ExitStack() as undo:
+            undo.callback(call.saved())
+            with (
+                contextlib.nullcontext([]) if self._is_inline else _noting_kit_calls() as own_calls
+            ):
+                self._result, results, modules = call.run(arrays)
+            if own_calls or modules.key != call.settings:
+                self.is_abandoned, self.reason = True, _OWN_CALLS if own_calls else _CHANGES_MODULE
+                return []
+            undo.pop_all()
         self._updates = [True] * len(modules.arrays)
-        self.is_repeatable = modules.key == call.settings
         try:
-            if own_calls:
-                raise Obstacle(_OWN_CALLS)
+            if self._is_transformed:
+                _require_plain_derivatives([*results, *modules.arrays])
             graph = export(arrays, [*results, *modules.arrays])
-            if self.is_repeatable:
-                after = zip(graph.outputs[len(results) :], call.parameters, strict=True)
-                self._updates = [value is not graph.inputs[place] for value, place in after]
-                graph.outputs[len(results) :] = self._updated(graph.outputs[len(results) :])
+            after = zip(graph.outputs[len(results) :], call.parameters, strict=True)
+            self._updates = [value is not graph.inputs[place] for value, place in after]
+            graph.outputs[len(results) :] = self._updated(graph.outputs[len(results) :])
             rewritten = Rewritten(graph)
-        except Obstacle as why:
-            self.reason = str(why)
-        else:
             if self._is_inline:
                 return rewritten(*arrays)
-            self.rewritten = rewritten
+            self._rewritten = rewritten
+        except Obstacle as why:
+            self.reason = str(why)
         return [*results, *self._updated(modules.arrays)]
+
+    def replayed(self, call: _Call) -> list[mx.array] | None:
+        """The results of the graph that was kept, if there is one that runs."""
+        try:
+            return self._rewritten(*call.leaves.arrays) if self._rewritten else None
+        except Obstacle as why:
+            self._rewritten, self.reason = None, str(why)
+            return None
 
     def _updated(self, parameters: Sequence[Any]) -> list[Any]:
         return list(itertools.compress(parameters, self._updates))
 
     def deliver(self, call: _Call, arrays: Sequence[mx.array]) -> Any:
         """Updates the state, and gives the result."""
-        found = iter(arrays)
+        count = len(arrays) - sum(self._updates)
+        found, updates = iter(arrays[:count]), iter(arrays[count:])
         result = mapped(self._result, lambda _: next(found))
         fill(call.outputs, found, [])
         if any(self._updates):
-            fill(call.modules, (next(found) if each else None for each in self._updates), [])
+            fill(call.modules, (next(updates) if each else None for each in self._updates), [])
         return result
 
 
@@ -210,22 +242,25 @@ def _under_transform(call: _Call) -> tuple[_Trace, Sequence[mx.array]]:
     if call.outputs is not None:
         raise Obstacle("it updates outputs= under a transform")
     blanks = [mx.zeros(x.shape, x.dtype) for x in call.leaves.arrays]
-    _require_plain_derivatives(call, blanks)
-    trace = _Trace(call, is_inline=False)
-    key = RANDOM_STATE[0]
+    restore = call.saved()
+    try:
+        _require_no_captured_tracer(call, blanks)
+    finally:
+        restore()
+    trace = _Trace(call, is_inline=False, is_transformed=True)
     try:
         trace.traced(call, blanks)
     except (RuntimeError, ValueError) as error:  # mx.grad alone would let it read a value
         trace.reason = f"it cannot be traced ({error})"
-    if trace.rewritten is None:
-        fill(RANDOM_STATE, iter([key]), [])
+    if (arrays := trace.replayed(call)) is None:
+        restore()
         raise Obstacle(trace.reason)
-    return trace, trace.rewritten(*call.leaves.arrays)
+    return trace, arrays
 
 
-def _require_plain_derivatives(call: _Call, blanks: Sequence[mx.array]) -> None:
+def _require_no_captured_tracer(call: _Call, blanks: Sequence[mx.array]) -> None:
     try:
-        with _noting_kit_calls() as own_calls, filled(RANDOM_STATE, iter(RANDOM_STATE)):
+        with _noting_kit_calls() as own_calls:
             _, results, modules = call.run(blanks)
     except Exception as error:  # the real call will raise it again, unless zeros were the cause
         raise Obstacle(f"it cannot be traced ({error})") from None
@@ -234,6 +269,10 @@ def _require_plain_derivatives(call: _Call, blanks: Sequence[mx.array]) -> None:
     results += modules.arrays
     if results and is_traced(mx.depends(mx.zeros(()), results)):
         raise Obstacle("it captured an array that a transform is following")
+
+
+def _require_plain_derivatives(results: Sequence[mx.array]) -> None:
+    """They must come from placeholders. On other arrays, mx.compile drops a stop_gradient."""
     drawing = io.StringIO()
     mx.export_to_dot(drawing, *results)
     if re.search("StopGradient|CustomTransforms", drawing.getvalue()):

@@ -1,5 +1,6 @@
 """Applies the rules to a graph, and runs what comes of it."""
 
+import copy
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -10,7 +11,7 @@ from mlx_steelkit.fuser.rules import STAGES
 
 
 class Rewritten:
-    """A graph as a function of its inputs. It raises Obstacle if the graph cannot be one."""
+    """A graph as a function of its inputs. Making or calling it may raise Obstacle."""
 
     def __init__(self, graph: Graph) -> None:
         nodes = graph.nodes()
@@ -38,5 +39,15 @@ def evaluate(graph: Graph, nodes: Sequence[Node], arrays: Sequence[mx.array]) ->
         return [known[x] if x.constant is None else x.constant for x in values]
 
     for node in nodes:
-        known.update(zip(node.outputs, replayed(node, read(node.inputs)), strict=False))
-    return read(graph.outputs)
+        try:
+            results = replayed(node, read(node.inputs))
+        except (TypeError, ValueError) as error:
+            raise Obstacle(f"an op refuses what MLX accepts ({error})") from None
+        for value, x in zip(node.outputs, results, strict=False):
+            if (x.shape, x.dtype) != (value.shape, value.dtype):
+                raise Obstacle(
+                    f"a replay gives {x.dtype} {x.shape} where MLX has {value.dtype} {value.shape}"
+                )
+            known[value] = x
+    # Copies, since `y += 1` would change a constant or an argument that is also a result.
+    return list(map(copy.copy, read(graph.outputs)))

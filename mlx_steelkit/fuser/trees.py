@@ -25,6 +25,7 @@ class Leaves:
         self.key: list[Any] = []
         self.modules: list[nn.Module] = []  # among the arguments
         self.named: list[Any] = []  # in the key by their addresses, which must not be reused
+        self._seen: dict[int, int] = {}  # the order of each list and dict of state, by its address
 
     def add_arguments(self, tree: Any) -> "Leaves":
         if isinstance(tree, mx.array):
@@ -49,12 +50,16 @@ class Leaves:
         if isinstance(tree, mx.array):
             self.arrays.append(tree)
             self.key += (tree.shape, tree.dtype)
+        elif id(tree) in self._seen:  # it is shared, and its arrays are listed once
+            self.key += (id, self._seen[id(tree)])
         elif isinstance(tree, _CONTAINERS):
+            if not isinstance(tree, tuple):
+                self._seen[id(tree)] = len(self._seen)
             if isinstance(tree, nn.Module):
                 in_module = True
                 for name, setting in vars(tree).items():
-                    if name != "_no_grad":  # each module has its own, and no call reads it
-                        self.key += (name, self._setting(setting))
+                    is_frozen = name == "_no_grad"  # the names of the frozen parameters
+                    self.key += (name, frozenset(setting) if is_frozen else self._setting(setting))
             for item in self._items(tree):
                 self.add_state(item, in_module)
         elif tree is RANDOM_STATE:
@@ -80,7 +85,9 @@ def mapped(tree: Any, change: Callable[[mx.array], Any], keep_modules: bool = Fa
         return change(tree)
     if isinstance(tree, list | tuple):
         return _like(tree, [mapped(item, change, keep_modules) for item in tree])
-    if isinstance(tree, dict) and not (keep_modules and isinstance(tree, nn.Module)):
+    if keep_modules and isinstance(tree, nn.Module):
+        return tree
+    if isinstance(tree, dict):
         tree = copy.copy(tree)
         for name, item in list(dict.items(tree)):
             tree[name] = mapped(item, change, keep_modules)
@@ -95,20 +102,24 @@ def _like(sequence: Any, items: list[Any]) -> Any:
     return getattr(sequence, "_make", type(sequence))(items)
 
 
-def fill(tree: Any, arrays: Iterator[mx.array | None], undo: Undo) -> Any:
+def fill(
+    tree: Any, arrays: Iterator[mx.array | None], undo: Undo, seen: set[int] | None = None
+) -> Any:
     """Puts the next of `arrays` in the place of each of its own. None leaves one as it is."""
+    seen = set() if seen is None else seen
     if isinstance(tree, mx.array):
         return tree if (new := next(arrays)) is None else new
     if tree is RANDOM_STATE:
         undo.append((tree, 0, tree[0]))
         _put(tree, 0, fill(tree[0], arrays, undo))
     elif isinstance(tree, tuple):
-        items = [fill(item, arrays, undo) for item in tree]
+        items = [fill(item, arrays, undo, seen) for item in tree]
         if any(new is not old for new, old in zip(items, tree, strict=True)):
             return _like(tree, items)
-    elif isinstance(tree, list | dict):
+    elif isinstance(tree, list | dict) and id(tree) not in seen:
+        seen.add(id(tree))
         for key, old in list(dict.items(tree) if isinstance(tree, dict) else enumerate(tree)):
-            if (new := fill(old, arrays, undo)) is not old:
+            if (new := fill(old, arrays, undo, seen)) is not old:
                 undo.append((tree, key, old))
                 tree[key] = new
     return tree
@@ -125,6 +136,38 @@ def filled(tree: Any, arrays: Iterator[mx.array]) -> Iterator[None]:
         for container, key, old in reversed(undo):
             if key in (container if isinstance(container, dict) else range(len(container))):
                 _put(container, key, old)
+
+
+def saved(*trees: Any) -> Callable[[], None]:
+    """A function that gives every container and module in them the contents that it has now."""
+    contents: dict[int, tuple[Any, Any]] = {}
+    pending = list(trees)
+    while pending:
+        tree = pending.pop()
+        if tree is RANDOM_STATE:
+            contents[id(tree)] = tree, tree[0]
+        elif isinstance(tree, tuple):
+            pending += tree
+        elif isinstance(tree, list | set | dict) and id(tree) not in contents:
+            contents[id(tree)] = tree, list(dict.items(tree) if isinstance(tree, dict) else tree)
+            pending += dict.values(tree) if isinstance(tree, dict) else tree
+            pending += [vars(tree)] if isinstance(tree, nn.Module) else []
+
+    def restore() -> None:
+        for container, items in contents.values():
+            if container is RANDOM_STATE:
+                _put(container, 0, items)
+            elif isinstance(container, list):
+                container[:] = items
+            elif isinstance(container, set):
+                container.clear()
+                container.update(items)
+            else:
+                container.clear()
+                for key, item in items:
+                    container[key] = item
+
+    return restore
 
 
 def _put(container: Any, key: Any, value: Any) -> None:

@@ -1,7 +1,9 @@
 """`sk.compile` keeps mx.compile's contract, and gradients stay right."""
 
 import dataclasses
+import functools
 import gc
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,9 +11,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optimizers
 import pytest
+from mlx.utils import tree_flatten
 
 import mlx_steelkit as sk
 from mlx_steelkit.fuser.function import MAX_TRACES
+from mlx_steelkit.fuser.rules import products
 from tests.support.fusing import arrays, assert_close, gradients, name_of, plans_of, uncompiled
 from tests.support.processes import printed
 
@@ -191,6 +195,16 @@ def test_a_function_that_calls_the_kit_itself():
     assert fast.reason == "it calls the kit itself"
 
 
+@pytest.mark.parametrize("op", [lambda x, w, bias: x @ x, lambda x, w, bias: x.T])
+def test_an_op_that_refuses_or_gives_another_shape_is_not_used(op, monkeypatch):
+    monkeypatch.setattr(products, "linear", op)
+    plain = lambda x, w: x @ w.T  # noqa: E731
+    for run in (lambda f: f(X, W), uncompiled()(lambda f: f(X, W)), lambda f: gradients(f, X, W)):
+        fast = sk.compile(plain)
+        assert_close(run(fast), run(plain))
+        assert "MLX" in fast.reason
+
+
 def test_nothing_keeps_a_module_alive():
     fast, module = sk.compile(lambda module, x: module(x)), nn.Linear(8, 8)
     fast(module, X)
@@ -243,7 +257,9 @@ def reversed_gradient(x):
 reversed_gradient.vjp(lambda _, cotangent, __: -cotangent)
 
 
-@pytest.mark.parametrize("step", [mx.stop_gradient, reversed_gradient])
+@pytest.mark.parametrize(
+    "step", [mx.stop_gradient, mx.compile(lambda x: mx.stop_gradient(x)), reversed_gradient]
+)
 def test_what_export_drops_still_holds(step):
     fn = lambda x, w: layer(x, w) @ step(w)  # noqa: E731
     fast = sk.compile(fn)
@@ -299,3 +315,118 @@ def test_with_compile_disabled_the_function_runs_as_written():
         assert_close(fast(X), X * X.sum())
     finally:
         mx.enable_compile()
+
+
+class Gain(nn.Module):
+    """`effect` runs at each call, and gives what is added to the result."""
+
+    def __init__(self, effect=lambda self, x: 0, gain=2.0):
+        super().__init__()
+        self.gain, self.pair, self.count = mx.array(gain), [mx.ones(2), mx.zeros(2)], 0
+        self.effect = effect
+
+    def __call__(self, x):
+        return x * self.gain + self.effect(self, x)
+
+
+def test_shared_modules_and_separate_ones_have_their_own_traces():
+    fast, one, other = sk.compile(lambda f, g, x: f(g(x))), Gain(), Gain(gain=3.0)
+    with uncompiled():
+        for f, g, gain in ((one, one, 4), (one, other, 6), (other, other, 9)):
+            assert_close(fast(f, g, X), gain * X)
+    assert (one.gain.item(), other.gain.item()) == (2, 3)
+
+
+def test_a_module_that_holds_its_parent_or_is_a_dataclass():
+    parent = dataclasses.make_dataclass("Parent", ["child"], bases=(nn.Module,))(Gain())
+    parent.child._parent = parent
+    with uncompiled():
+        assert_close(sk.compile(lambda parent, x: parent.child(x))(parent, X), 2 * X)
+
+
+@pytest.mark.parametrize("wrap", [functools.partial, sk.compile])
+def test_a_wrapped_module_is_still_followed(wrap):
+    model = Gain()
+    fast = sk.compile(wrap(model))
+    with uncompiled():
+        for gain in (2.0, 3.0):
+            model.gain = mx.array(gain)
+            assert_close(fast(X), gain * X)
+
+
+def test_freezing_is_followed():
+    def step(model, x):
+        return nn.value_and_grad(model, lambda: model(x).sum())()[1]
+
+    fast, model = sk.compile(step), nn.Linear(8, 2)
+    with uncompiled():
+        for change in (model.unfreeze, lambda: model.freeze(keys="bias"), model.unfreeze):
+            change()
+            assert_close(fast(model, X), step(model, X))
+
+
+EFFECTS = {
+    "counts": lambda self, x: setattr(self, "count", self.count + 1) or self.count,
+    "remembers": lambda self, x: self.setdefault("first", x + 1),
+    "caches a property": lambda self, x: vars(self).setdefault("first", x + 1),
+    "forgets": lambda self, x: self.pair.__setitem__(0, None) or 0,
+    "makes a new list": lambda self, x: setattr(self, "pair", [self.pair[0], x + 1]) or 0,
+    "draws": lambda self, x: self.setdefault("noise", mx.random.normal(x.shape)),
+    "calls the kit": lambda self, x: self.setdefault("first", sk.linear(x, W)),
+}
+
+
+@pytest.mark.parametrize("name", EFFECTS)
+@pytest.mark.parametrize("transform", [lambda f: f, lambda f: lambda x: mx.vjp(f, [x], [x])])
+def test_a_module_changes_as_it_would_uncompiled(name, transform):
+    def history(compile):
+        mx.random.seed(0)
+        model = Gain(EFFECTS[name])
+        fast = transform(compile(model))
+        with uncompiled():
+            results = [fast(X), fast(-X), model(X)]
+        held = [x for _, x in tree_flatten(dict(model)) if x is not None]
+        return results, held, mx.array(model.count)
+
+    assert_close(history(sk.compile), history(lambda model: model))
+
+
+def test_a_failed_trace_leaves_the_state_as_it_was():
+    model, log = Gain(lambda self, x: log.append(x) or self.setdefault("y", x).sum().item()), []
+    with pytest.raises(ValueError, match="eval"):
+        sk.compile(model, outputs=log)(X)
+    assert "y" not in model and not log
+
+
+def test_threads_that_share_a_module():
+    model = Gain(lambda self, x: time.sleep(0.02) or 0)
+    fast, gain = sk.compile(model), model.gain
+    mx.eval(X, gain)
+
+    def call(_):
+        with uncompiled():
+            return fast(X).tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(call, range(3))) == [(2 * X).tolist()] * 3
+    assert model.gain is gain
+
+
+def test_results_are_new_arrays():
+    fast, x = sk.compile(lambda x: (mx.array([1.0]), mx.stop_gradient(x))), mx.array([2.0])
+    with uncompiled():
+        for _ in range(2):
+            for result, expected in zip(fast(x), (1, 2), strict=True):
+                assert result.item() == expected
+                result += 1
+
+
+def test_emptied_outputs_do_not_reach_a_module():
+    log = []
+    model = Gain(lambda self, x: log.append(x) or setattr(self, "gain", -self.gain) or 0)
+    fast = sk.compile(model, outputs=log)
+    with uncompiled():
+        for gain in (-2, 2):
+            fast(X)
+            log.clear()
+            assert model.gain.tolist() == gain
