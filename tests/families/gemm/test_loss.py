@@ -362,6 +362,18 @@ def test_memory_does_not_grow_with_the_logits(monkeypatch, wrap):
     assert mx.get_peak_memory() - before < 4 * 1024 * 8192 / 8  # an eighth of the logits
 
 
+def test_few_tokens_do_not_copy_the_whole_head_to_float32(monkeypatch):
+    monkeypatch.setattr(blocks, "WEIGHTS", 2**14)
+    x, w, targets, _ = inputs((2,), 16384, 64, mx.bfloat16)
+    mx.eval(x, w)
+    with sk.policy("stock"), mx.stream(mx.cpu):
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(mx.grad(lambda x: loss(x, w, targets, reduction="mean"))(x))
+    assert mx.get_peak_memory() - before < w.nbytes
+
+
 def test_explain_lists_each_block():
     x, w, targets = (
         mx.zeros((8192, 64), mx.bfloat16),

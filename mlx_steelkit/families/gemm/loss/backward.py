@@ -54,7 +54,7 @@ class Backward:
             raise Unfusable(obstacle)
 
     def gradients(self) -> dict[int, mx.array]:
-        row_cuts, col_cuts = blocks.cuts(self.logits.shape)
+        row_cuts, col_cuts = blocks.cuts(self.logits.shape, self.own[0].shape[-1])
         dtypes = {role: x.dtype for role, x in zip(self.call.roles, self.own, strict=True)}
         inputs = self.of_sums.inputs((*self.rows, *self.arguments))
         # Each role's float32 sums, and then its finished pieces, by their first row.

@@ -18,6 +18,7 @@ from mlx_steelkit.tracer.program import Program
 # The most logits in a block, and the most rows. MLX keeps a few blocks in flight.
 LOGITS = 2**24
 ROWS = 4096
+WEIGHTS = 2**24  # the most that a block may have, as the stock route copies them to float32
 UNIT = 256  # every tile divides it, so that all blocks but the last share a kernel
 
 
@@ -26,10 +27,11 @@ class Block(NamedTuple):
     cols: slice
 
 
-def cuts(shape: Shape) -> tuple[list[slice], list[slice]]:
+def cuts(shape: Shape, depth: int) -> tuple[list[slice], list[slice]]:
     """Of the rows and of the columns, for logits of `shape` with their leading axes flattened."""
     rows = _runs(math.prod(shape[:-1]), ROWS)
-    return rows, _runs(shape[-1], LOGITS // rows[0].stop)
+    most = min(LOGITS // rows[0].stop, max(WEIGHTS // depth, UNIT))
+    return rows, _runs(shape[-1], most)
 
 
 def _runs(length: int, most: int) -> list[slice]:

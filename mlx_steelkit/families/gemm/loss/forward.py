@@ -28,7 +28,7 @@ def forward(logits: Logits, targets: mx.array, *arrays: mx.array) -> mx.array:
     """(rows, 2): each row's loss and its log-sum-exp. Targets are int32, and in range."""
     call, traced, count = logits.call, logits.epilogue, len(logits.call.roles)
     program, inputs = (traced.program, traced.inputs(arrays[count:])) if traced else (None, [])
-    row_cuts, col_cuts = blocks.cuts(logits.shape)
+    row_cuts, col_cuts = blocks.cuts(logits.shape, arrays[0].shape[-1])
     starts = mx.array([cols.start for cols in col_cuts])
     results: list[mx.array] = []
     for rows in row_cuts:
