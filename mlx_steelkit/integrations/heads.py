@@ -50,12 +50,11 @@ class Head(NamedTuple):
     def run(self, model: nn.Module, tokens: mx.array) -> tuple[mx.array, Weight, mx.array | None]:
         """Calls the model once, and gives the head's input, weight and bias. Raises Unfamiliar."""
         layer = _at(model, self.path)
-        w, bias = _arrays_of(layer)
         y = mx.zeros((*tokens.shape, len(layer.weight)))
         logits, x = _with_output(model, layer, y, tokens)
         if logits.shape != y.shape or (self.tail is None and logits is not y):
             raise Unfamiliar("its logits are no longer made as they were")
-        return x, w, bias
+        return x, *_arrays_of(layer)  # only now, as the model's call may have set them
 
 
 def head_of(model: nn.Module) -> Head:
@@ -103,7 +102,9 @@ def _tail_of(model: nn.Module, layer: nn.Module) -> Tail | None:
     # A program has lost any stop_gradient, so its slope might not be the model's.
     if not mx.allclose(_slope(own, y), _slope(tail, y), rtol=1e-4, atol=1e-6):
         raise Unfamiliar("what follows it has a derivative of its own")
-    return None if _with_output(model, layer, y, tokens)[0] is y else tail
+    # `y *= scale` gives back y itself too.
+    is_bare = [node.op for node in tail.program.nodes] == ["Sum", "AsType"]
+    return None if is_bare and _with_output(model, layer, y, tokens)[0] is y else tail
 
 
 def _program_of(model: nn.Module, layer: nn.Module, shape: tuple[int, ...]) -> Program:
@@ -125,8 +126,8 @@ def _program_of(model: nn.Module, layer: nn.Module, shape: tuple[int, ...]) -> P
         exported = graph.export(logits, [y, *others], "what follows it")
         graph.require_elementwise(exported, 1, "what follows it", "to its output")
         program, sources = lower(exported, 1, [x.dtype for x in others], literal=True)
-    except graph.Unfusable as why:
-        raise Unfamiliar(f"what follows it {why}") from None
+    except graph.Unfusable as why:  # any further sentence is advice for an epilogue's author
+        raise Unfamiliar(f"what follows it {str(why).partition('. ')[0]}") from None
     except ValueError as why:
         raise Unfamiliar(str(why)) from None
     if sources:
@@ -166,26 +167,33 @@ def _with_output(
     model: nn.Module, layer: nn.Module, y: mx.array, tokens: mx.array
 ) -> tuple[mx.array, mx.array]:
     """The model's result, were the layer to return `y`, and the layer's input."""
-    with _returning(layer, y) as inputs:
+    with _returning(layer, y) as calls:
         logits = model(tokens)
-    if len(inputs) != 1 or inputs[0].shape[:-1] != tokens.shape:
+    if len(calls) != 1 or calls[0].x.shape[:-1] != tokens.shape:
         raise Unfamiliar("the model does not call it once, on every token")
-    return logits, inputs[0]
+    if any(layer.get(name) is not each for name, each in calls[0].entries.items()):
+        raise Unfamiliar("the model changes its parameters after calling it")
+    return logits, calls[0].x
+
+
+class _Called(NamedTuple):
+    x: mx.array
+    entries: dict[str, object]  # of the layer, at that moment
 
 
 @contextlib.contextmanager
-def _returning(layer: nn.Module, y: mx.array) -> Iterator[list[mx.array]]:
-    """Yields the list that its inputs go to."""
-    cls, inputs = type(layer), list[mx.array]()
+def _returning(layer: nn.Module, y: mx.array) -> Iterator[list[_Called]]:
+    """Yields the list that its calls go to."""
+    cls, calls = type(layer), list[_Called]()
 
     def method(_: nn.Module, x: mx.array) -> mx.array:
-        inputs.append(x)
+        calls.append(_Called(copy.copy(x), dict(layer)))  # the model may yet overwrite x
         return y
 
     stand_in = type(cls.__name__, (cls,), {_METHODS[kind_of(layer)[0]]: method})
     object.__setattr__(layer, "__class__", stand_in)
     try:
-        yield inputs
+        yield calls
     finally:
         object.__setattr__(layer, "__class__", cls)
         # A class is only freed by the collector, and must not keep a step's arrays until then.

@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_steelkit.families.gemm.norms import target
 from mlx_steelkit.families.gemm.ops.loss import linear_cross_entropy
 from mlx_steelkit.integrations.guards import Unfamiliar
 from mlx_steelkit.integrations.heads import Head, head_of
@@ -40,6 +41,9 @@ def loss_for(model: nn.Module, usual: Loss) -> tuple[Loss, str]:
     try:
         if current_route().policy == "stock":
             raise Unfamiliar('the policy is "stock"')
+        if mx.default_device() == mx.gpu and target(current_route()) is None:
+            # The stock route multiplies in float32, which such a GPU does far more slowly.
+            raise Unfamiliar("the kit has no kernels for this GPU")
         _require_same_loss(usual)
         head = head_of(model)
     except Unfamiliar as why:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import operator
 import re
 
 import mlx.core as mx
@@ -14,6 +15,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 import mlx_steelkit as sk
 from mlx_steelkit.cli import main
 from mlx_steelkit.integrations.training import loss_for
+from tests.support.machines import no_gpu
 
 BATCH = mx.arange(18).reshape(2, 9) * 7 % 50, mx.array([[0, 9], [2, 6]])
 CONFIG = {
@@ -100,13 +102,39 @@ class Toy(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "tail", [lambda m, x, y: y, lambda m, x, y: mx.compile(lambda y: 3 * mx.tanh(y))(y)]
+    "tail",
+    [
+        lambda m, x, y: y,
+        lambda m, x, y: mx.compile(lambda y: 3 * mx.tanh(y))(y),
+        lambda m, x, y: operator.imul(y, 3),
+        lambda m, x, y: (operator.imul(x, 3), y)[1],
+    ],
 )
 def test_a_trained_head_gets_its_gradients(tail):
     model = Toy(tail)
     loss, text = loss_for(model, default_loss)
     assert "stores no logits" in text
     assert_same(step(model, loss), step(model, default_loss))
+
+
+class TiedAtEachCall(Toy):
+    def __call__(self, tokens):
+        self.head.weight = self.embedding.weight
+        return super().__call__(tokens)
+
+
+def test_a_head_that_the_call_sets_gets_its_gradients():
+    model = TiedAtEachCall(lambda m, x, y: y)
+    loss, text = loss_for(model, default_loss)
+    assert "stores no logits" in text
+    assert_same(step(model, loss), step(model, default_loss))
+
+
+def test_a_gpu_without_kernels_keeps_mlx_lms_loss(monkeypatch):
+    monkeypatch.setattr(mx, "gpu", mx.cpu)
+    with no_gpu():
+        loss, text = loss_for(Toy(lambda m, x, y: y), default_loss)
+    assert loss is default_loss and "no kernels for this GPU" in text
 
 
 @pytest.mark.parametrize(
@@ -119,6 +147,7 @@ def test_a_trained_head_gets_its_gradients(tail):
         (lambda m, x, y: y / y.shape[1], "changes with the length"),
         (lambda m, x, y: 2 * y if m.training else y, "in training"),
         (lambda m, x, y: y + m.head(x), "does not call it once"),
+        (lambda m, x, y: (m.head.update({"bias": -m.head.bias}), y)[1], "changes its parameters"),
         (lambda m, x, y: y[..., :40], "no linear layer"),
     ],
 )
