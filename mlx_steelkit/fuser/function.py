@@ -171,9 +171,8 @@ class _Trace:
     def trace(self, call: _Call, arrays: Sequence[mx.array]) -> list[mx.array]:
         with contextlib.ExitStack() as undo:
             undo.callback(call.saved())
-            with (
-                contextlib.nullcontext([]) if self._is_inline else _noting_kit_calls() as own_calls
-            ):
+            with contextlib.ExitStack() as stack:
+                own_calls = [] if self._is_inline else stack.enter_context(_noting_kit_calls())
                 self._result, results, modules = call.run(arrays)
             if own_calls or modules.key != call.settings:
                 self.is_abandoned, self.reason = True, _OWN_CALLS if own_calls else _CHANGES_MODULE
