@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
@@ -32,14 +32,22 @@ _watcher: ContextVar[Watcher | None] = ContextVar("steelkit_watcher", default=No
 
 
 def prepared(
-    call: Call, route: Route, arrays: Sequence[mx.array], others: Sequence[mx.array] = ()
+    call: Call,
+    route: Route,
+    arrays: Sequence[mx.array],
+    others: Sequence[mx.array] = (),
+    function: Function | None = None,
 ) -> Prepared:
-    """`others` are any further arrays that a transform might be following."""
+    """`others` are any further arrays that a transform might be following.
+
+    `function` is a pure one for the call's field of that name. A warm call is spared the new Call.
+    """
     followed = (*arrays, *others) if others else arrays
-    table = warm.table_for(get_ident(), call, route)
+    table = warm.table_for(get_ident(), call, route, function)
     found = table.get(followed)
     if found is None:
         signature, traced = signature_of(call, arrays), is_followed(*followed)
+        call = cast(Any, call)._replace(function=function) if function is not None else call
         prepare = _prepare_traced if traced else _prepare_untraced
         found = prepare(call, route, signature, traced, str(current_stream()))
         if not traced:

@@ -72,8 +72,3 @@ def given(**arrays: mx.array | None) -> tuple[tuple[str, ...], list[mx.array]]:
     """The roles and the arrays of those that are not None."""
     found = {role: x for role, x in arrays.items() if x is not None}
     return tuple(found), list(found.values())
-
-
-@functools.lru_cache(maxsize=256)
-def with_function(call: Call, function: Callable[..., mx.array]) -> Call:
-    return call._replace(function=function)

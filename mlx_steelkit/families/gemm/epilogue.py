@@ -21,7 +21,7 @@ from mlx_steelkit.core.derivatives import gradients_of, tangents_of, with_rules
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.families.gemm import norms, stock
-from mlx_steelkit.families.gemm.call import Call, given, with_function
+from mlx_steelkit.families.gemm.call import Call, given
 from mlx_steelkit.families.gemm.forms import normalizing
 from mlx_steelkit.families.gemm.problem import PARTS, SIDES
 from mlx_steelkit.families.gemm.product import Epilogue, product, traced_function
@@ -58,7 +58,7 @@ def run(
     if call.eps is not None and not norms.is_fused(call, arrays, route):
         call, arrays = norms.apart(call, arrays)
     if not checked and (function is None or is_known_pure(function)):
-        found = prepared(call if function is None else with_function(call, function), route, arrays)
+        found = prepared(call, route, arrays, (), function)
         if found.function:
             return found.function(*arrays)
     if function is None:
