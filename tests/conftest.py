@@ -69,6 +69,12 @@ def nothing_stored(tmp_path, monkeypatch):
     forget_plans()
 
 
+@pytest.fixture(autouse=True)
+def seeded_arrays():
+    """A test's random arrays must not depend on which tests ran before it."""
+    mx.random.seed(0)
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """A small Llama with random weights, saved as the hub would hold it."""

@@ -111,7 +111,10 @@ def test_the_norms_row_is_verified_whether_the_norm_is_fused_or_not():
     with a_mac(checked=False):
         assert race.verified(case).kernel == "linears_gemv"
     x, (scale, *parts) = arrays[0], arrays[1:]
-    normalized = mx.fast.rms_norm(x, scale, 1e-5).astype(mx.float32)
+    # Rounded once, as the kernels round it. MLX's own norm rounds twice.
+    normalized = (
+        mx.fast.rms_norm(x.astype(mx.float32), scale, 1e-5).astype(x.dtype).astype(mx.float32)
+    )
     weights = (mx.dequantize(*parts[i : i + 3]).astype(mx.float32) for i in (0, 3, 6))
     q, k, v = ((normalized @ w.T).astype(mx.bfloat16) for w in weights)
     assert (
