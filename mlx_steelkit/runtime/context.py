@@ -41,6 +41,11 @@ class Route(NamedTuple):
     policy: str
     session: Session | None = None
 
+    @property
+    def chip(self) -> Chip | None:
+        """The one that calls are planned for."""
+        return (self.session and self.session.chip) or local_chip()
+
 
 _route: ContextVar[Route | None] = ContextVar("steelkit_route", default=None)
 _default: Route | None = None

@@ -11,7 +11,7 @@ import warnings
 import mlx.core as mx
 
 from mlx_steelkit import sim
-from mlx_steelkit.core.chips import Chip, local_chip
+from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.errors import FallbackWarning, UnsupportedError
 from mlx_steelkit.core.quirks.tracers import is_traced
 from mlx_steelkit.runtime import budget, timing, tuning, verdicts
@@ -34,7 +34,7 @@ def without_kernel(problem: Problem, route: Route, obstacle: str) -> Plan:
     """The plan for a call that no kit kernel takes."""
     if route.policy == "kit":
         raise UnsupportedError(f"[{problem.op}] {obstacle}")
-    return Plan(problem, (route.session and route.session.chip) or local_chip(), None, obstacle)
+    return Plan(problem, route.chip, None, obstacle)
 
 
 def choose(problem: Problem, route: Route, timed: bool = True) -> Plan:
@@ -43,7 +43,7 @@ def choose(problem: Problem, route: Route, timed: bool = True) -> Plan:
     Unless `timed`, any kernel that works is chosen.
     """
     session = route.session or Session()
-    chip = session.chip or local_chip()
+    chip = route.chip
     if route.policy == "stock":
         return Plan(problem, chip, None, 'the policy is "stock"')
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlx_steelkit.core.arguments import Signature, number, signature_of
-from mlx_steelkit.core.chips import Chip, local_chip
+from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.derivatives import Function, with_rules_of
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.families.gemm import planner, stock
@@ -59,7 +59,7 @@ def target(route: Route) -> Chip | None:
     """The chip that the route's kit kernels are for, if it has any."""
     if route.policy == "stock":
         return None
-    return (route.session and route.session.chip) or local_chip()
+    return route.chip
 
 
 def is_fused(call: Call, arrays: Sequence[mx.array], route: Route) -> bool:
