@@ -75,9 +75,14 @@ def _replacement(name: str, guard: Guard) -> Callable[..., Any] | None:
         return None
     if not is_python:
         return functools.partial(_drop_in, own)
-    if own.__globals__["__name__"] != "mlx_lm.models.base":
+    if not is_helper(own):
         return None
-    return functools.partial(_attend if name == ATTEND else masks.create_attention_mask, own)
+    return functools.partial(attend if name == ATTEND else masks.create_attention_mask, own)
+
+
+def is_helper(function: Any) -> bool:
+    """Whether a function of the libraries' is from the module that has mlx-lm's helpers."""
+    return getattr(function, "__globals__", {}).get("__name__") == "mlx_lm.models.base"
 
 
 def _swapping(name: str) -> Callable[[Any], Any]:
@@ -150,7 +155,7 @@ def _are_usual(q: Any, k: Any, v: Any, scale: Any) -> bool:
     return are_arrays and q.ndim == k.ndim == 4 and isinstance(scale, float | int)
 
 
-def _attend(
+def attend(
     helper: Callable[..., mx.array],
     queries: mx.array,
     keys: Any,

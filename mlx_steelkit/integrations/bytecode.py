@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import sys
 import types
 from typing import NamedTuple
@@ -22,10 +23,10 @@ class Summary(NamedTuple):
     names: frozenset[str]  # of globals and attributes
     called: frozenset[str]  # attributes that it calls at once, as in self.name(x)
     chains: frozenset[tuple[str, str]]  # attributes of attributes, as in self.name.weight
-    numbers: frozenset[float]
     products: int  # uses of the @ operator
     has_item_store: bool
     has_loop: bool
+    compares_identities: bool  # it has an `is` whose right side is no constant
     needs_real_globals: bool  # a view of them would not do
     obstacle: str | None  # why it cannot be run on stand-ins
 
@@ -40,16 +41,16 @@ def summary(code: types.CodeType) -> Summary:
     for step in steps:
         if step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars:
             obstacles.append("assigns a nonlocal")
-    pairs = zip(steps, steps[1:], strict=False)  # noqa: RUF007
+    pairs = list(itertools.pairwise(steps))
     return Summary(
         tuple(sorted(loaded)),
         names,
         frozenset(step.argval for step in steps if _loads_a_method(step)),
         frozenset((a.argval, b.argval) for a, b in pairs if a.opname == b.opname == "LOAD_ATTR"),
-        frozenset(step.argval for step in steps if _loads_a_number(step)),
         sum("MATRIX_MULTIPLY" in step.opname or step.argrepr in ("@", "@=") for step in steps),
         "STORE_SUBSCR" in operations,
         "FOR_ITER" in operations,
+        any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in pairs),
         bool(operations & _WRITES_GLOBALS or loaded & {"globals", "eval", "exec"}),
         next(iter(obstacles), None),
     )
@@ -67,7 +68,3 @@ def _loads_a_method(step: dis.Instruction) -> bool:
     if sys.version_info >= (3, 12):
         return step.opname == "LOAD_ATTR" and bool((step.arg or 0) & 1)
     return step.opname == "LOAD_METHOD"
-
-
-def _loads_a_number(step: dis.Instruction) -> bool:
-    return step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(step.argval) in (int, float)

@@ -11,13 +11,14 @@ class Change(NamedTuple):
 
     text: str
     methods: Mapping[str, Method]
+    is_fused: bool = False  # its graphs take in its children's work
 
 
 class Patched:
     """Marks a class that `patch` made. Its last base is the class that it replaced."""
 
     _steelkit_change: Change
-    # See `cost_rule.replacing`.
+    # The size that a module last declined, and the case that it last took.
     _steelkit_declined: int = -1
     _steelkit_last: Any = (None, None)
 

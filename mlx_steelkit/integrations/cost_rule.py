@@ -10,6 +10,7 @@ until the same few rows have come up many times, as they do in batched and specu
 
 import contextlib
 import functools
+import time
 import timeit
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -30,6 +31,7 @@ _RECURRING_CALLS = 1000  # some five passes of an 8B model
 # In `host_us`. An op must save the time of the kit's Python. Among ops that are _SHORT, the host
 # sets the pace and time on the GPU is free, so they must save far more.
 _PRICE, _SHORT, _SHORT_PRICE = 5, 60, 50
+_BURST, _SECONDS_A_TRACE = 32, 5
 _MAX_KNOWN = 4096
 _AUTO = Route("auto")
 _ABSENT = object()
@@ -46,6 +48,43 @@ def is_allowed() -> bool:
     """Under "stock" a module runs its own code, unless a session is to record its plans."""
     policy, session = current_route()
     return policy != "stock" or session is not None
+
+
+def is_auto() -> bool:
+    return current_route() == _AUTO
+
+
+def has_kernels() -> bool:
+    """Whether any kit kernel could run. If not, a fused graph has nothing to gain."""
+    if not is_auto():
+        return is_allowed()
+    return _AUTO.chip is not None and mx.default_device() == mx.gpu
+
+
+def is_decoding(x: mx.array) -> bool:
+    return is_auto() and _rows(x) <= FEW_ROWS
+
+
+class Allowance:
+    """Limits the traces of a class in decoding, where one takes as long as many tokens do.
+
+    Code whose shapes or numbers change at every step would otherwise be traced at every step.
+    """
+
+    def __init__(self) -> None:
+        self._left, self._since = float(_BURST), time.monotonic()
+
+    def permits(self, x: mx.array) -> bool:
+        if not is_decoding(x) or _is_eager.get():
+            return True
+        _calls[rows := _rows(x)] += 1
+        if rows > 1 and _calls[rows] < _RECURRING_CALLS and not is_followed(x):
+            return False
+        now = time.monotonic()
+        self._left = min(_BURST, self._left + (now - self._since) / _SECONDS_A_TRACE)
+        self._since, is_permitted = now, self._left >= 1
+        self._left -= is_permitted
+        return is_permitted
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ and also keeps its text, so what is checked later cannot differ from what was re
 start from the module, and so a guard serves any module of which the same facts are true.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -41,6 +40,9 @@ def _same(value: object, plain: object) -> bool:
     if type(plain) in (int, str):
         return type(value) is type(plain) and value == plain
     return is_plain(value) and repr(value) == repr(plain)
+
+
+_HELPERS = {"same": _same, "get": dict.get}
 
 
 class Guard:
@@ -117,12 +119,12 @@ class Guard:
 @functools.lru_cache(maxsize=1024)
 def _evaluator(template: str, count: int) -> Callable[..., Any]:
     names = [f"x{i}" for i in range(count)]
-    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", {"same": _same})
+    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", dict(_HELPERS))
 
 
 @functools.lru_cache(maxsize=256)
 def _maker(constants: int, body: str) -> Callable[..., Any]:
-    scope: dict[str, Any] = {"same": _same}
+    scope: dict[str, Any] = dict(_HELPERS)
     source = (
         f"def make({', '.join(f'c{i}' for i in range(constants))}):\n"
         f" def holds(root):\n  try:\n   {body}\n  except Exception: return\n"
@@ -137,6 +139,7 @@ class Case(NamedTuple):
 
     holds: Callable[[Any], Held | None]
     result: Any  # None if the root was unfamiliar
+    reason: str = ""  # why it was
 
 
 class Guarded(Generic[Result]):
@@ -148,22 +151,28 @@ class Guarded(Generic[Result]):
 
     def __call__(self, root: object) -> Result | None:
         """For a decision that has no arguments, and holds nothing."""
-        for holds, result in self._cases.get(None, ()):
+        for holds, result, _ in self._cases.get(None, ()):
             if holds(root):
                 return result
         return self.find(root, None)[0].result
 
-    def find(self, root: object, key: Hashable, /, *args: Any, **kwargs: Any) -> tuple[Case, Held]:
-        """`key` must cover whatever `decide` reads of the arguments."""
-        cases = self._cases.get(key, ())
-        for case in cases:
+    def known(self, root: object, key: Hashable) -> tuple[Case, Held] | None:
+        for case in self._cases.get(key, ()):
             if held := case.holds(root):
                 return case, held
-        guard, result = Guard(root), None
-        with contextlib.suppress(Exception):  # whatever went wrong, the root's own code is right
+        return None
+
+    def find(self, root: object, key: Hashable, /, *args: Any, **kwargs: Any) -> tuple[Case, Held]:
+        """`key` must cover whatever `decide` reads of the arguments."""
+        if found := self.known(root, key):
+            return found
+        guard, result, reason = Guard(root), None, ""
+        try:
             result = self._decide(guard, *args, **kwargs)
-        if len(self._cases) >= _MAX_KEYS:
-            self._cases.clear()
-        case = Case(guard.compiled(), result)
+        except Exception as why:  # whatever went wrong, the root's own code is right
+            reason = str(why) if isinstance(why, Unfamiliar) else f"looking at it raised {why!r}"
+        case, cases = Case(guard.compiled(), result, reason), self._cases.pop(key, ())
         self._cases[key] = (case, *cases[: _MAX_CASES - 1])
+        if len(self._cases) > _MAX_KEYS:
+            self._cases.pop(next(iter(self._cases)), None)
         return case, guard.held

@@ -38,12 +38,17 @@ def stock_class(module: str, name: str) -> Any:
 
 def is_op(value: Any) -> bool:
     """Whether it is a function of MLX's that only makes arrays from its arguments."""
-    return type(value) is _BINDING and _is_op(value)
+    return type(value) is _BINDING and _gives_arrays(value, "mlx.core", "mlx.core.fast")
+
+
+def is_draw(value: Any) -> bool:
+    """Whether it is a function of MLX's that makes an array of random numbers."""
+    return type(value) is _BINDING and _gives_arrays(value, mx.random.__name__)
 
 
 @functools.cache
-def _is_op(function: Any) -> bool:
-    is_local = function.__module__ in ("mlx.core", "mlx.core.fast")
+def _gives_arrays(function: Any, *modules: str) -> bool:
+    is_local = function.__module__ in modules
     return is_local and bool(_OP_SIGNATURE.search(function.__nb_signature__[0][0]))
 
 
@@ -64,7 +69,7 @@ def is_own(value: Any, name: str) -> bool:
     return type(value) in (_CACHED, Watched) and is_own(value.__wrapped__, name)
 
 
-_CACHED: Any = type(_is_op)
+_CACHED: Any = type(_gives_arrays)
 
 
 def _stem(path: str) -> str:

@@ -5,14 +5,11 @@ import inspect
 import types
 from typing import Any
 
-import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_steelkit.integrations.classes import Patched, original_class
 from mlx_steelkit.integrations.guards import Guard, Read, Unfamiliar
 from mlx_steelkit.integrations.library import require_unmodified
-
-ARRAY_FACTS = ("shape", "dtype", "ndim", "size")
 
 _MISSING = object()
 _ORDINARY = (object, type, dict, list, tuple, types.SimpleNamespace, types.ModuleType)
@@ -28,11 +25,24 @@ def on_class(cls: type, name: str) -> Any:
 
 
 def attribute(guard: Guard, owner: Read, name: str) -> Read:
-    _require_quiet(guard, owner, name)
+    is_entry = _require_quiet(guard, owner, name)
+    if is_entry and dict.get(owner.value, name) is not None:
+        return _entry(guard, owner, name)
     try:
         return guard.read(f"{{}}.{name}", owner)
     except AttributeError:
         raise Unfamiliar(f"{type(owner.value).__name__} has no {name}") from None
+
+
+def _entry(guard: Guard, module: Read, name: str) -> Read:
+    """What `Module.__getattr__` would give. Getting there takes Python ten times as long."""
+    cls = type(module.value)
+    guard.fix(guard.read("{}.__mro__", cls))
+    guard.test(f"{name!r} in {{}}", guard.read("{}.__dict__", module))
+    for base in cls.__mro__:
+        if base not in _ORDINARY:
+            guard.test(f"{name!r} in {{}}", guard.read("{}.__dict__", base))
+    return guard.read(f"get({{}}, {name!r})", module)
 
 
 def has_attribute(guard: Guard, owner: Read, name: str) -> bool:
@@ -40,18 +50,16 @@ def has_attribute(guard: Guard, owner: Read, name: str) -> bool:
     return guard.test(f"hasattr({{}}, {name!r})", owner)
 
 
-def _require_quiet(guard: Guard, owner: Read, name: str) -> None:
-    """The guard then reads the attribute as Python would, wherever it is kept."""
-    cls, value = guard.kind(owner), owner.value
-    if cls is mx.array and name in ARRAY_FACTS:
-        return
+def _require_quiet(guard: Guard, owner: Read, name: str) -> bool:
+    """That reading it runs no user's code. Tells whether it would be among a module's entries."""
+    cls, value, is_entry = guard.kind(owner), owner.value, False
     found = inspect.getattr_static(value, name, _MISSING)
     getters = [on_class(each, name) for each in (cls, value) if isinstance(each, type)]
     if found is _MISSING:
         fallback = on_class(cls, "__getattr__")
         if cls is types.ModuleType:
             fallback = vars(value).get("__getattr__")
-        if fallback is nn.Module.__getattr__:
+        if is_entry := fallback is nn.Module.__getattr__:
             require_unmodified(guard, guard.read("{}.__getattr__", cls), "Module.__getattr__")
             require_builtin(guard, owner, "get")
         else:
@@ -61,6 +69,7 @@ def _require_quiet(guard: Guard, owner: Read, name: str) -> None:
         raise Unfamiliar(f"{cls.__name__} computes its {name}")
     if not name.isidentifier():
         raise Unfamiliar(f"it reads an attribute named {name!r}")
+    return is_entry
 
 
 def _is_quiet(descriptor: object) -> bool:

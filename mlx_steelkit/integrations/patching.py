@@ -42,42 +42,45 @@ def patch(model: "nn.Module") -> PatchReport:
     places = _places(model, "patch")
     for place in places:
         _restore(place.module)
-    report = PatchReport()
+    report, fused = PatchReport(), set()
     for place in places:
+        is_inside = any(id(each) in fused for each in place.ancestors)
         try:
-            if survey.is_bypassed(place):
+            change, reason = _change(place.module)
+            text = change.text if change else ""
+            if change and change.is_fused:
+                fused.add(id(place.module))
+            elif survey.is_bypassed(place) and not is_inside:
                 raise Unfamiliar("its parent reads its weight, and never calls it")
-            text = _change(place.module)
-            if text in (None, "attention masks") and (why_not := survey.left_out(place.module)):
+            elif text in ("", "attention masks") and (
+                why_not := reason or survey.left_out(place.module)
+            ):
                 raise Unfamiliar(why_not)
             if text and not survey.is_only_looked_up(place):
                 report.patched[place.path] = text
         except Unfamiliar as why:
-            report.skipped[place.path] = str(why)
+            if not is_inside:
+                report.skipped[place.path] = str(why)
         except Exception as error:  # a module's own hooks may raise anything
             report.skipped[place.path] = f"looking at it raised {error!r}"
     return report
 
 
-def _change(module: "nn.Module") -> str | None:
-    """Applies the first rule that takes the module, and says what that did."""
-    from mlx_steelkit.integrations import attention, experts, layers, mlps, rewritten
+def _change(module: "nn.Module") -> tuple[classes.Change | None, str]:
+    """Gives the module its new class. Says what that changes, and why it is no more."""
+    from mlx_steelkit.integrations import attention, blocks, layers
     from mlx_steelkit.integrations.guards import Unfamiliar
 
-    reasons = []
-    for rules in (layers, rewritten, attention, experts, mlps):
-        try:
-            change = rules.change_for(module)
-        except Unfamiliar as why:
-            reasons.append(why)
-            continue
-        if change:
-            cls = classes.patched_class(classes.original_class(module), change)
-            object.__setattr__(module, "__class__", cls)
-            return change.text
-    if reasons:
-        raise reasons[0]
-    return None
+    change, reason = None, ""
+    try:
+        change = layers.change_for(module) or attention.change_for(module)
+    except Unfamiliar as why:
+        reason = str(why)
+    change, unfused = blocks.change_for(module, change)
+    if change:
+        cls = classes.patched_class(classes.original_class(module), change)
+        object.__setattr__(module, "__class__", cls)
+    return change, reason or unfused * (unfused != blocks.NOTHING)
 
 
 def unpatch(model: "nn.Module") -> None:

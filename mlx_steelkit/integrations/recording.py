@@ -3,7 +3,7 @@
 The code gets symbols for its arrays, and read-only proxies for everything else: `self`, globals,
 closures and defaults. A proxy makes each read through a guard, and refuses whatever it does not
 know to be free of side effects. So if the code runs to its end, its tape stands for it exactly,
-for inputs of these shapes and dtypes and for as long as the guard holds.
+for arrays of these shapes and dtypes and for as long as the guard holds.
 """
 
 import builtins
@@ -11,16 +11,15 @@ import functools
 import math
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from mlx_steelkit.integrations import library, lookups
 from mlx_steelkit.integrations.bytecode import summary
 from mlx_steelkit.integrations.guards import Guard, Read, Unfamiliar, is_plain
-from mlx_steelkit.integrations.tape import Node, Step, Symbol, Tape, mapped
+from mlx_steelkit.integrations.tape import Node, Symbol, Tape, mapped, node_of, nodes_in
 
 _BUILTINS = "abs all any bool dict divmod enumerate float int len list map max min pow range"
 _BUILTINS += " reversed round slice str sum tuple zip"
@@ -30,72 +29,31 @@ _HARMLESS |= {id(x) for x in (AssertionError, NotImplementedError, TypeError, Va
 _HARMLESS |= {id(x) for x in vars(math).values() if type(x) is types.BuiltinFunctionType}
 
 
-class Recording(NamedTuple):
-    inputs: list[Node]
-    steps: list[Step]
-    result: Node
-    numbers: set[float]  # those that are written in the code, and are no setting's value
-
-
-def is_layer(x: object) -> bool:
-    """A module with parameters. A call to one is a single step, and its code is not entered."""
-    return isinstance(x, nn.Module) and _has_arrays(x, set())
-
-
-def _has_arrays(x: object, seen: set[int]) -> bool:
-    if not isinstance(x, dict | list | tuple) or id(x) in seen:
-        return isinstance(x, mx.array)
-    seen.add(id(x))
-    return any(_has_arrays(each, seen) for each in (dict.values(x) if isinstance(x, dict) else x))
-
-
-def record(
-    guard: Guard,
-    callee: Read,
-    args: Sequence[mx.array],
-    kwargs: dict[str, mx.array],
-    result_of: Callable[[Read, mx.array], mx.array],
-) -> Recording:
-    """Of `callee(*args, **kwargs)`. See `Tape` for `result_of`. Raises Unfamiliar."""
-    tape = Tape(result_of)
-    recorder = _Recorder(guard, tape, callee)
-    symbols, named = mapped(tape.input, (args, kwargs))
-    try:
-        result = recorder.stand_in(callee)(*symbols, **named)
-    except Unfamiliar:
-        raise
-    except Exception as error:  # the code may raise anything, and will again when it really runs
-        raise Unfamiliar(f"its code raises {type(error).__name__} on stand-ins") from error
-    if type(result) is not Symbol:
-        raise Unfamiliar("it does not return one array")
-    return Recording(tape.inputs, tape.steps, result.node, recorder.numbers - recorder.settings)
-
-
-class _Proxy:
+class Proxy:
     """Python finds special methods on the class, so those that are not here raise TypeError."""
 
     __slots__ = ("parts",)
 
     def __getattribute__(self, name: str) -> Any:
-        return _forward(self, _Recorder.attribute, name)
+        return _forward(self, "attribute", name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self, _Recorder.call, args, kwargs)
+        return _forward(self, "call", args, kwargs)
 
     def __getitem__(self, key: Any) -> Any:
-        return _forward(self, _Recorder.container, "__getitem__", "{}[{}]", key)
+        return _forward(self, "container", "__getitem__", "{}[{}]", key)
 
     def __contains__(self, key: Any) -> bool:
-        return _forward(self, _Recorder.contains, key)
+        return _forward(self, "contains", key)
 
     def __len__(self) -> int:
-        return _forward(self, _Recorder.container, "__len__", "len({})")
+        return _forward(self, "container", "__len__", "len({})")
 
     def __bool__(self) -> bool:
-        return _forward(self, _Recorder.truth)
+        return _forward(self, "truth")
 
     def __iter__(self) -> Iterator[Any]:
-        return _forward(self, _Recorder.items)
+        return _forward(self, "items")
 
     def _changes(self, *_: Any) -> NoReturn:
         raise Unfamiliar("a call changes its state")
@@ -107,55 +65,73 @@ class _Proxy:
     __eq__ = __ne__ = __hash__ = __repr__ = __format__ = __reversed__ = _inspects
 
 
-def _parts(proxy: _Proxy) -> tuple["_Recorder", Read]:
+def parts(proxy: Proxy) -> tuple["Recorder", Read]:
     return object.__getattribute__(proxy, "parts")
 
 
-def _forward(proxy: _Proxy, method: Callable[..., Any], *args: Any) -> Any:
-    recorder, read = _parts(proxy)
-    recorder.tape.settle()
-    return method(recorder, read, *args)
+def _forward(proxy: Proxy, method: str, *args: Any) -> Any:
+    recorder, read = parts(proxy)
+    return getattr(recorder, method)(read, *args)
 
 
 class _Globals(dict[str, Any]):
-    def __init__(self, recorder: "_Recorder", scope: dict[str, Any]) -> None:
+    def __init__(self, recorder: "Recorder", scope: dict[str, Any]) -> None:
         self.recorder, self.scope = recorder, scope
 
     def __missing__(self, name: str) -> Any:
-        self.recorder.tape.settle()
         guard, scope = self.recorder.guard, self.scope
         if name not in scope and not guard.test(f"{name!r} in {{}}", scope):
             return self.recorder.stand_in(guard.read(f"{{}}[{name!r}]", vars(builtins)))
         return self.recorder.named(guard.read(f"{{}}[{name!r}]", scope), name)
 
 
-class _Recorder:
-    def __init__(self, guard: Guard, tape: Tape, entry: Read, is_compiled: bool = False) -> None:
-        self.guard, self.tape = guard, tape
-        self.numbers: set[float] = set()  # written in the code
-        self.settings: set[float] = set()  # read from outside
-        self._entry, self._is_compiled = entry, is_compiled
-        self._proxies: dict[int, _Proxy] = {}
+class Recorder:
+    """`inputs` has a node for each value that the guard holds for the tape, with its place."""
+
+    def __init__(self, guard: Guard, tape: Tape, is_compiled: bool = False) -> None:
+        self.guard, self.tape, self._is_compiled = guard, tape, is_compiled
+        self.inputs: dict[Node, int] = {}
+        self.compares_identities = False
+        self._known: dict[int, tuple[Read, Any]] = {}  # by the object's address
 
     def stand_in(self, read: Read) -> Any:
         """What the code gets for a value from outside."""
         guard, value = self.guard, read.value
-        if type(value) in (int, float):
-            self.settings.add(value)
         if is_plain(value) or id(value) in _HARMLESS:
             return guard.fix(read)
         if _is_constant(value):
             guard.fix(read)
+        elif (known := self._known.get(id(value))) and known[0].name != read.name:
+            guard.test("{} is {}", read, known[0])
         else:
-            # `is` must give the same answers on any other objects that pass the guard.
-            kind = guard.kind(read)
-            for _, other in map(_parts, self._proxies.values()):
-                if type(other.value) is kind and other.name != read.name:
-                    guard.test("{} is {}", read, other)
-        if id(value) not in self._proxies:
-            self._proxies[id(value)] = proxy = _Proxy()
-            object.__setattr__(proxy, "parts", (self, read))
-        return self._proxies[id(value)]
+            guard.kind(read)
+        if id(value) not in self._known:
+            self._known[id(value)] = read, self.new_stand_in(read)
+        return self._known[id(value)][1]
+
+    def new_stand_in(self, read: Read) -> Any:
+        if type(read.value) is mx.array:
+            return self.held(read, self.tape.symbol(read.value.shape, read.value.dtype))
+        object.__setattr__(proxy := Proxy(), "parts", (self, read))
+        return proxy
+
+    def held(self, read: Read, symbol: Symbol) -> Symbol:
+        symbol.node.is_shared = True
+        self.inputs[symbol.node] = self.guard.hold(read)
+        return symbol
+
+    def node_of(self, x: Any) -> Any:
+        """As the tape's `node_of`, but it takes any object."""
+        if type(x) is not Proxy:
+            return node_of(x)
+        self.inputs[node := Node()] = self.guard.hold(parts(x)[1])
+        return node
+
+    def finish(self) -> None:
+        """`is` must give the same answers on any other objects that pass the guard."""
+        if self.compares_identities:
+            reads = [read for read, _ in self._known.values()]
+            self.guard.test(f"len({{{{{'id({}), ' * len(reads)}}}}}) == {len(reads)}", *reads)
 
     def named(self, read: Read, name: str) -> Any:
         """A compiled function keeps the values of its first call, which nobody can read back."""
@@ -167,7 +143,7 @@ class _Recorder:
     def attribute(self, owner: Read, name: str) -> Any:
         guard, cls = self.guard, type(owner.value)
         member = lookups.on_class(cls, name)
-        if type(member) is property and cls is not mx.array:
+        if type(member) is property:
             guard.fix(guard.read(f"{{}}.{name}", cls))
             return self.call(guard.read("{}.fget", member), (self.stand_in(owner),), {})
         if member is dict.get:
@@ -178,6 +154,9 @@ class _Recorder:
             )
         read = lookups.attribute(guard, owner, name)
         if cls is types.ModuleType and not is_plain(read.value):
+            # A replay calls MLX's ops by their names, so a wrapper would apply twice.
+            if owner.value in (mx, mx.fast) and not _is_from_mlx(guard.fix(read), name):
+                raise Unfamiliar(f"{name} has been replaced")
             return self.named(read, name)
         return self.stand_in(read)
 
@@ -206,6 +185,8 @@ class _Recorder:
 
     def call(self, callee: Read, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         guard, value, kind = self.guard, callee.value, type(callee.value)
+        if kind is library.Watched:
+            value = guard.fix(guard.read("{}.__wrapped__", callee))
         if library.is_op(value) or value is mx.array:
             return self.tape.apply(value, args, kwargs)
         if kind is types.FunctionType:
@@ -227,13 +208,9 @@ class _Recorder:
             return self._reflect(value, *args)
         if value is super:
             return self._super(*args)
-        if is_layer(value) and value is not self._entry.value:
-            return self.tape.call_layer(callee, args, kwargs)
         if type(lookups.on_class(kind, "__call__")) is types.FunctionType:
             function = lookups.method(guard, callee, "__call__")
             return self._run(function, (self.stand_in(callee), *args), kwargs)
-        if kind in library.NATIVE and value.__module__ == mx.random.__name__:
-            raise Unfamiliar("it draws random numbers, as dropout does")
         name = value.__name__ if _is_constant(value) else kind.__name__
         raise Unfamiliar(f"it calls {name}, which may have side effects")
 
@@ -244,7 +221,7 @@ class _Recorder:
         code, scope = self.guard.fix(part("__code__")), self.guard.fix(part("__globals__"))
         if obstacle := summary(code).obstacle:
             raise Unfamiliar(f"its code {obstacle}")
-        self.numbers |= summary(code).numbers
+        self.compares_identities |= summary(code).compares_identities
         cells = [
             types.CellType(self.named(part(f"__closure__[{i}].cell_contents"), name))
             for i, name in enumerate(code.co_freevars)
@@ -258,20 +235,23 @@ class _Recorder:
 
     def _call_compiled(self, callee: Read, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """It stays one step, as mx.grad and mx.vmap return the same class. Its code is vetted."""
-        self.tape.settle()
-        tape = Tape(no_layers)
-        inner = _Recorder(self.guard, tape, callee, is_compiled=True)
+        if any(x.varies for x in nodes_in(mapped(node_of, (tuple(args), kwargs)))):
+            raise Unfamiliar("it gives a compiled function an array of the cache's length")
+        inner = Recorder(self.guard, tape := Tape(), is_compiled=True)
         given = mapped(
-            lambda x: tape.input(x.node.blank) if type(x) is Symbol else x, (tuple(args), kwargs)
+            lambda x: Symbol(tape, Node(x.node.blank, True)) if type(x) is Symbol else x,
+            (tuple(args), kwargs),
         )
         inner._run(callee, *given)
-        self.numbers |= inner.numbers
-        return self.tape.apply(callee.value, args, kwargs, frozenset(tape.used))
+        names = [step.function.__name__ for step in tape.steps]
+        return self.tape.apply(callee.value, args, kwargs, names)
 
     def _real(self, x: Any) -> Any:
         """Its class is guarded, and a class itself is fixed."""
-        if type(x) is _Proxy:
-            return _parts(x)[1].value
+        if type(x) is Proxy:
+            return parts(x)[1].value
+        if type(x) is Symbol and (x.node.is_offset or (x.node.varies and not x.node.is_mask)):
+            raise Unfamiliar("it asks what kind of thing the cache gave")
         return x.node.blank if type(x) is Symbol else x
 
     def _is_instance(self, x: Any, classes: Any) -> bool:
@@ -283,10 +263,10 @@ class _Recorder:
         return isinstance(self._real(x), real)
 
     def _reflect(self, builtin: Any, x: Any, name: str, *default: Any) -> Any:
-        if type(x) is not _Proxy:
+        if type(x) is not Proxy:
             is_there = hasattr(self._real(x), name)
         else:
-            is_there = lookups.has_attribute(self.guard, _parts(x)[1], name)
+            is_there = lookups.has_attribute(self.guard, parts(x)[1], name)
         if builtin is hasattr:
             return is_there
         return getattr(x, name) if is_there or not default else default[0]
@@ -297,13 +277,13 @@ class _Recorder:
             while type(frame.f_globals) is not _Globals:
                 frame = frame.f_back
             args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
-        return _Super(self, *(_parts(x)[1] for x in args))
+        return _Super(self, *(parts(x)[1] for x in args))
 
 
 class _Super:
     """What `super()` gives, for methods alone."""
 
-    def __init__(self, recorder: _Recorder, cls: Read, owner: Read) -> None:
+    def __init__(self, recorder: Recorder, cls: Read, owner: Read) -> None:
         object.__setattr__(self, "parts", (recorder, cls, owner))
 
     def __getattribute__(self, name: str) -> Any:
@@ -321,5 +301,5 @@ def _is_constant(value: object) -> bool:
     return type(value) in kinds or issubclass(type(value), type)
 
 
-def no_layers(layer: Read, x: mx.array) -> NoReturn:
-    raise Unfamiliar("its activation has parameters")
+def _is_from_mlx(value: object, name: str) -> bool:
+    return library.is_op(value) or library.is_own(value, name)

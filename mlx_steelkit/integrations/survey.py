@@ -109,15 +109,15 @@ def left_out(module: nn.Module) -> str | None:
     if name.endswith(("MLP", "FeedForward")):
         return f"{name} is no MLP that the kit can fuse"
     inside = [place.module for place in places(module)[1:]]
-    attends, is_block = _attends(module), any(map(_attends, inside))
-    if not attends and not is_block and _recurs(module, inside):
+    is_attention, is_block = attends(module), any(map(attends, inside))
+    if not is_attention and not is_block and _recurs(module, inside):
         return f"{name} is a recurrence or keeps a state, and the kit has no kernel for that"
-    if attends or (_ATTENTION.search(name) and not is_block):
+    if is_attention or (_ATTENTION.search(name) and not is_block):
         return f"{name} calls no attention function that the kit knows"
     return None
 
 
-def _attends(module: nn.Module) -> bool:
+def attends(module: nn.Module) -> bool:
     """Whether its own code calls an attention function, or has a softmax and two products."""
     code = _methods(module)
     names = frozenset[str]().union(*(each.names for each in code))

@@ -1,47 +1,56 @@
-"""A tape: the array operations that some Python made, in order, without that Python."""
+"""A tape: what some Python did with arrays, in order, without that Python."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import mlx.core as mx
 
-from mlx_steelkit.integrations.guards import Read, Unfamiliar, is_plain
-from mlx_steelkit.integrations.lookups import ARRAY_FACTS
+from mlx_steelkit.integrations.guards import Unfamiliar, is_plain
 
+_FACTS = ("shape", "dtype", "ndim", "size", "itemsize")
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHERS = "eq ne lt le gt ge neg pos abs invert getitem"
+_DUNDERS = [*_OTHERS.split(), *(side + x for x in _BINARY.split() for side in ("", "r"))]
+# These treat an axis alike whatever its size, and so do slices of whole axes.
+_FOR_ANY_LENGTH = {f"__{name}__" for name in _DUNDERS if name != "getitem"} | {
+    *("add", "astype", "clip", "divide", "einsum", "expand_dims", "matmul", "maximum", "minimum"),
+    *("multiply", "repeat", "reshape", "scaled_dot_product_attention", "softmax", "subtract"),
+    *("swapaxes", "tanh", "transpose", "where"),
+}
 
 
+@dataclass(eq=False, slots=True)
 class Node:
-    """One array on a tape. Its blank is a lazy array of the same shape and dtype."""
+    """One value on a tape. An array's blank is a lazy one of the same shape and dtype."""
 
-    def __init__(self, blank: Any = None) -> None:
-        self.blank = blank
+    blank: Any = None
+    is_shared: bool = False  # others hold the array, and would see a change in place
+    is_constant: bool = False  # no input went into it, so its blank has its value
+    varies: bool = False  # an axis has the cache's length, for which the blank has `Tape.length`
+    is_mask: bool = False  # attention has a use for the very object
+    is_offset: bool = False  # the code would have had an int, so only `rope` may take it
 
 
 class Step(NamedTuple):
-    function: Any  # an op, a compiled function, or the `Read` of a layer
+    function: Any
     args: Any  # plain values and nodes, perhaps in lists and tuples
     kwargs: dict[str, Any]
     outputs: list[Node]
-    inside: frozenset[str] = frozenset()  # the ops and facts that a compiled function uses
-
-    @property
-    def is_layer(self) -> bool:
-        return type(self.function) is Read
-
-    def leaves(self) -> list[Any]:
-        found: list[Any] = []
-        mapped(found.append, (self.args, self.kwargs))
-        return found
+    is_apart: bool = False  # it is called at each replay, and belongs to no graph
 
     def inputs(self) -> list[Node]:
-        return [x for x in self.leaves() if type(x) is Node]
+        return nodes_in((self.args, self.kwargs))
+
+    def run(self, values: dict[Node, Any]) -> None:
+        args, kwargs = mapped(lambda x: values[x] if type(x) is Node else x, self[1:3])
+        values.update(zip(self.outputs, as_list(self.function(*args, **kwargs)), strict=True))
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     if type(tree) in (list, tuple):
-        return type(tree)(mapped(function, x) for x in tree)
+        return type(tree)([mapped(function, x) for x in tree])
     if type(tree) is dict:
         return {key: mapped(function, x) for key, x in tree.items()}
     if type(tree) is slice:
@@ -49,58 +58,74 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
+def nodes_in(tree: Any) -> list[Node]:
+    found: list[Any] = []
+    mapped(found.append, tree)
+    return [x for x in found if type(x) is Node]
+
+
 def as_list(result: Any) -> list[Any]:
     return list(result) if type(result) in (list, tuple) else [result]
 
 
 class Tape:
-    """`result_of(layer, blank)` guards that a layer has no side effect, and gives a blank result.
+    """`length` stands for a cache's. It is a prime, so a size that it divides is one that varies.
 
-    It is asked only if the code goes on after the layer. So the last call may be to any layer.
+    If `is_transformed`, a `stop_gradient` stays apart, since an exported graph would lack it.
     """
 
-    def __init__(self, result_of: Callable[[Read, mx.array], mx.array]) -> None:
+    def __init__(self, length: int = 0, is_transformed: bool = False) -> None:
         self.steps: list[Step] = []
-        self.inputs: list[Node] = []
-        self.used: set[str] = set()  # the names of ops, and of facts about arrays
-        self._result_of = result_of
+        self.length, self._is_transformed = length, is_transformed
 
-    def input(self, like: mx.array) -> "Symbol":
-        self.inputs.append(Node(mx.zeros(like.shape, like.dtype)))
-        return Symbol(self, self.inputs[-1])
+    def symbol(self, shape: Sequence[int], dtype: mx.Dtype, **facts: bool) -> "Symbol":
+        return Symbol(self, Node(mx.zeros(shape, dtype), **facts))
 
-    def settle(self) -> None:
-        """Call it before any read."""
-        if self.steps and (step := self.steps[-1]).outputs[0].blank is None:
-            step.outputs[0].blank = self._result_of(step.function, step.args[0].blank)
-
-    def apply(
-        self, function: Any, args: Sequence[Any], kwargs: Any, inside: frozenset[str] = frozenset()
-    ) -> Any:
-        self.settle()
-        self.used |= {function.__name__, *inside}
-        args, kwargs = mapped(_node, (tuple(args), kwargs))
-        blanks, named = mapped(lambda x: x.blank if type(x) is Node else x, (args, kwargs))
+    def apply(self, function: Any, args: Sequence[Any], kwargs: Any, inside: Any = ()) -> Any:
+        """A function with no side effect. `inside` names the ops that it is made of."""
+        name = function.__name__
+        if name == "contiguous":  # MLX cannot export it, and it changes no value
+            function, args, kwargs = copy.copy, args[:1], {}
+        step = Step(function, *mapped(node_of, (tuple(args), kwargs)), [])
+        inputs = step.inputs()
+        if name != "rope" and any(node.is_offset for node in inputs):
+            raise Unfamiliar("it computes with the cache's offset")
+        if varies := any(node.varies for node in inputs):
+            _require_any_length(name, step.args)
+        blanks, named = mapped(lambda x: x.blank if type(x) is Node else x, step[1:3])
         result = function(*blanks, **named)
         if {type(x) for x in as_list(result)} != {mx.array}:
-            raise Unfamiliar(f"{function.__name__} does not give arrays")
-        nodes = mapped(Node, result)
-        self.steps.append(Step(function, args, kwargs, as_list(nodes), inside))
+            raise Unfamiliar(f"{name} does not give arrays")
+        known = all(node.is_constant for node in inputs)
+        nodes = mapped(
+            lambda x: Node(x, is_constant=known, varies=varies and self.has_length(x.shape)), result
+        )
+        is_apart = self._is_transformed and "stop_gradient" in (name, *inside)
+        self.steps.append(step._replace(outputs=as_list(nodes), is_apart=is_apart))
         return mapped(lambda node: Symbol(self, node), nodes)
 
-    def call_layer(self, layer: Read, args: Sequence[Any], kwargs: Any) -> "Symbol":
-        self.settle()
-        if kwargs or [type(x) for x in args] != [Symbol]:
-            raise Unfamiliar("it gives a layer more than one array")
-        self.steps.append(Step(layer, (args[0].node,), {}, [node := Node()]))
-        return Symbol(self, node)
+    def call(self, function: Any, args: Sequence[Any], kwargs: Any, *outputs: Node) -> None:
+        """A function that may have a side effect. It is not called now."""
+        step = Step(function, *mapped(node_of, (tuple(args), kwargs)), list(outputs), True)
+        self.steps.append(step)
+
+    def has_length(self, shape: Sequence[int]) -> bool:
+        return any(size and size % self.length == 0 for size in shape)
 
 
-def _node(x: Any) -> Any:
+def _require_any_length(name: str, args: Sequence[Any]) -> None:
+    is_view = name == "__getitem__" and all(
+        x is None or x is ... or (type(x) is slice and x == slice(None)) for x in as_list(args[1])
+    )
+    if not is_view and name not in _FOR_ANY_LENGTH:
+        raise Unfamiliar(f"it applies {name.strip('_')} to an array of the cache's length")
+
+
+def node_of(x: Any) -> Any:
     if type(x) is Symbol:
         return x.node
-    if not is_plain(x):
-        raise Unfamiliar("its activation has parameters, or reads other objects")
+    if type(x) is not Node and not is_plain(x):
+        raise Unfamiliar("it gives an op something other than arrays and numbers")
     return x
 
 
@@ -113,10 +138,18 @@ class Symbol:
         self.tape, self.node = tape, node
 
     def __getattr__(self, name: str) -> Any:
-        if name in ARRAY_FACTS:
-            self.tape.settle()
-            self.tape.used.add(name)
-            return getattr(self.node.blank, name)
+        node = self.node
+        if name in _FACTS and not node.is_offset:
+            is_fetched = node.is_shared and not node.is_mask  # so even its dtype is a guess
+            if node.varies and (is_fetched or name in ("shape", "size")):
+                raise Unfamiliar(f"it reads the {name} of an array of the cache's length")
+            return getattr(node.blank, name)
+        if name == "T":
+            return self.transpose()
+        if name in ("item", "tolist"):
+            return getattr(self._value(), name)
+        if name == "at":
+            return _At(self)
         if name == "astype" or (hasattr(mx, name) and callable(getattr(mx.array, name, None))):
             return _applying(name).__get__(self)
         raise Unfamiliar(f"it uses an array's {name}")
@@ -124,14 +157,53 @@ class Symbol:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __setitem__(self, *_: Any) -> NoReturn:
-        raise Unfamiliar("it assigns to part of an array")
+    def __iter__(self) -> Iterator["Symbol"]:
+        return iter(
+            [self.tape.apply(mx.array.__getitem__, (self, i), {}) for i in range(len(self))]
+        )
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _in_place(_assigned)(self, index, value)
+
+    def _value(self) -> mx.array:
+        return self.node.blank if self.node.is_constant else self._has_no_value()
+
+    def __float__(self) -> float:
+        return float(self._value())
+
+    def __int__(self) -> int:
+        return int(self._value())
+
+    def __bool__(self) -> bool:
+        return bool(self._value())
 
     def _has_no_value(self, *_: Any) -> NoReturn:
         raise Unfamiliar("it asks for an array's value")
 
-    __iter__: Callable[..., Iterator[Any]] = _has_no_value
-    __bool__ = __repr__ = __format__ = _has_no_value
+    __repr__ = __format__ = __contains__ = _has_no_value
+
+
+class _At:
+    """As in `x.at[index].add(y)`."""
+
+    def __init__(self, *args: Any) -> None:
+        self._args = args
+
+    def __getitem__(self, index: Any) -> "_At":
+        return _At(*self._args, index)
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda y: self._args[0].tape.apply(_updated, (*self._args, name, y), {})
+
+
+def _updated(x: mx.array, index: Any, method: str, y: Any) -> mx.array:
+    return getattr(x.at[index], method)(y)
+
+
+def _assigned(x: mx.array, index: Any, value: Any) -> mx.array:
+    x = copy.copy(x)
+    x[index] = value
+    return x
 
 
 def _applying(name: str) -> Any:
@@ -139,20 +211,18 @@ def _applying(name: str) -> Any:
     return lambda symbol, *args, **kwargs: symbol.tape.apply(function, (symbol, *args), kwargs)
 
 
-def _in_place(name: str) -> Callable[[Symbol, Any], Symbol]:
-    apply = _applying(name)
-
-    def method(symbol: Symbol, other: Any) -> Symbol:
-        if symbol.node in symbol.tape.inputs:
-            raise Unfamiliar("it changes its input")
-        symbol.node = apply(symbol, other).node
+def _in_place(function: Callable[..., Any]) -> Callable[..., Symbol]:
+    def method(symbol: Symbol, *args: Any) -> Symbol:
+        if symbol.node.is_shared:
+            raise Unfamiliar("it changes an array that it shares")
+        symbol.node = symbol.tape.apply(function, (symbol, *args), {}).node
         return symbol
 
     return method
 
 
-for _name in (*_OTHERS.split(), *(side + x for x in _BINARY.split() for side in ("", "r"))):
+for _name in _DUNDERS:
     if f"__{_name}__" in vars(mx.array):
         setattr(Symbol, f"__{_name}__", _applying(f"__{_name}__"))
 for _name in _BINARY.split():
-    setattr(Symbol, f"__i{_name}__", _in_place(f"__{_name}__"))
+    setattr(Symbol, f"__i{_name}__", _in_place(getattr(mx.array, f"__{_name}__")))

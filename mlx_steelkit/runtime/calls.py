@@ -67,6 +67,10 @@ def watching(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
+def is_watched() -> bool:
+    return _watcher.get() is not None
+
+
 def _watched(found: Prepared, watcher: Watcher) -> Prepared:
     def shown(function: Function, *arrays: mx.array) -> Any:
         watcher(found.plan, results := function(*arrays))

@@ -1,12 +1,16 @@
 """Tells whether one of MLX's transforms is following an array, without evaluating it."""
 
+import contextlib
 import functools
 import itertools
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import mlx.core as mx
 
 _runs = itertools.count()
 _last = 0
+_is_final = ContextVar("steelkit_is_final", default=False)
 
 
 def _note(*arrays: mx.array) -> tuple[()]:
@@ -23,7 +27,20 @@ def any_traced(*arrays: mx.array) -> bool:
     """False is certain. True may only be a first call, another thread's, or compile disabled."""
     before = _last
     _probe(*arrays)
-    return _last != before
+    return _last != before and not _is_final.get()
+
+
+@contextlib.contextmanager
+def final_graph() -> Iterator[None]:
+    """For a trace of mx.compile's that no other transform surrounds. Its arrays count as untraced.
+
+    Its graph is only ever replayed, and gradient rules in it would cost host time at each replay.
+    """
+    token = _is_final.set(True)
+    try:
+        yield
+    finally:
+        _is_final.reset(token)
 
 
 def is_followed(*arrays: mx.array) -> bool:
