@@ -96,6 +96,10 @@ STEELKIT_FUNC float simd_max(float value) {
   return value;
 }
 
+STEELKIT_FUNC uint simd_max(uint value) {
+  return __reduce_max_sync(~0u, value);
+}
+
 STEELKIT_FUNC float simd_sum(float value) {
   STEELKIT_UNROLL
   for (int distance = 16; distance > 0; distance /= 2) {

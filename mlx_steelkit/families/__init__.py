@@ -3,6 +3,7 @@
 from mlx_steelkit.families.attention.family import Attentions
 from mlx_steelkit.families.gemm.family import Products
 from mlx_steelkit.families.gemm.linears.family import SeveralProducts
+from mlx_steelkit.families.rowwise.family import RowwiseKernels
 from mlx_steelkit.runtime.registry import register
 
-FAMILIES = register(Products(), SeveralProducts(), Attentions())
+FAMILIES = register(Products(), SeveralProducts(), Attentions(), RowwiseKernels())

@@ -37,8 +37,8 @@ def test_a_quantized_mixture_of_experts_on_a_long_prompt():
 
 
 @needs_known_release
-def test_one_token_takes_five_calls_a_layer():
+def test_one_token_takes_six_calls_a_layer():
     model = build("llama", num_attention_heads=4, num_key_value_heads=2)
     nn.quantize(model)
-    layer = "linears attention linear+ gated_linear linear+ "
+    layer = "linears rope attention linear+ gated_linear linear+ "
     check(model, tokens(2, 1), ops=2 * layer + "linear")

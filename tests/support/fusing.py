@@ -42,7 +42,7 @@ def name_of(plan):
     if plan.op == "scaled_dot_product_attention":
         return "attention"
     return plan.op + "+" * (
-        plan.op not in ("gated_linear", "linears") and bool(plan.problem.program)
+        plan.op not in ("gated_linear", "linears") and bool(getattr(plan.problem, "program", None))
     )
 
 

@@ -17,12 +17,18 @@ from mlx_steelkit.fuser.rules import (
     lora,
     norms,
     products,
+    rope,
     softmax,
+    top_k,
+    unsorting,
+    weighted_sum,
 )
 
 # In order. Each stage is a table of rules, by the name of the node at which they start.
 STAGES: tuple[dict[str, Callable[[Node], None]], ...] = (
     {"Divide": softmax.spelled_out},
+    {"Concatenate": rope.spelled_out},
+    {"RoPE": rope.queries_and_keys, "ArgPartition": top_k.router},
     {"Softmax": attention.by_hand, "ScaledDotProductAttention": attention.from_primitive},
     {
         "Matmul": products.dense,
@@ -32,9 +38,12 @@ STAGES: tuple[dict[str, Callable[[Node], None]], ...] = (
         "GatherQMM": experts.quantized,
         "Convolution": convolutions.patches,
     },
+    {"Gather": unsorting.few_rows},
+    {"Reduce": weighted_sum.of_experts},
     {"Product": lora.low_rank_update, "Gather": experts.weigh_before_unsorting},
     {"Product": gates.meeting_products},
     {"Product": epilogues.tail},
     {"Product": linears.shared_input},
     dict.fromkeys(("Product", "Fused"), norms.before_layers),
+    {"Multiply": norms.spelled_out},
 )

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_steelkit.families.gemm.linears.ops import linears
 from mlx_steelkit.families.gemm.ops.layers import gated_linear, linear
-from mlx_steelkit.fuser.graph import Node, Value, replace
+from mlx_steelkit.fuser.graph import Node, Value, make, replace
 from mlx_steelkit.fuser.rules.products import Call
 from mlx_steelkit.fuser.views import (
     SUM,
@@ -29,7 +29,7 @@ class Norm(NamedTuple):
 
 def before_layers(node: Node) -> None:
     normalized = unreshaped(node.inputs[0])
-    if not (norm := _norm(normalized)) or not (layers := _layers_on(normalized)):
+    if not (norm := norm_of(normalized)) or not (layers := _layers_on(normalized)):
         return
     for layer in layers:
         call = Call.of(layer).with_keywords(norm=(norm.weight, norm.eps))
@@ -38,6 +38,13 @@ def before_layers(node: Node) -> None:
         Call(call.op, (x, *call.args[1:]), call.keywords).node("Fused", results)
         for old, new in zip(layer.outputs, results, strict=True):
             replace(old, new)
+
+
+def spelled_out(node: Node) -> None:
+    """A weighted norm that no kernel took becomes MLX's op, which is one launch on a GPU."""
+    y = node.output
+    if (norm := norm_of(y)) and norm.weight and norm.x.shape == y.shape:
+        replace(y, make("RMSNorm", [norm.x, norm.weight], y.shape, y.dtype, norm.eps))
 
 
 def _layers_on(x: Value) -> list[Node] | None:
@@ -62,7 +69,7 @@ def _takes_norm(node: Node) -> bool:
     return not call.keywords.keys() & {"norm", "indices"}
 
 
-def _norm(value: Value) -> Norm | None:
+def norm_of(value: Value) -> Norm | None:
     if primitive := value.made_by("RMSNorm"):
         x, weight = primitive.inputs
         return Norm(x, weight if weight.shape else None, primitive.arguments[0])
