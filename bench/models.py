@@ -2,8 +2,9 @@
 
     python -m bench.models [--only TEXT] [--json FILE]
 
-Layers have their real sizes, but there are fewer. The vocabulary is cut in the same proportion, so
-the head keeps its share of the work.
+Layers have their real sizes. The rows that generate have all of them, and go through mlx-lm's own
+loop. The others have fewer, and a vocabulary cut in the same proportion, so that the head keeps its
+share of the work.
 """
 
 import copy
@@ -25,7 +26,7 @@ from bench.support import race
 from mlx_steelkit.runtime.timing import in_turns
 
 LAYERS, ROUNDS, TOKENS = 4, 12, 16
-DECODING_ROUNDS = 60  # where the noisy host sets the time
+CONTEXT, GENERATED = 140, 64
 TOLERANCE = 0.05  # of the norm: both models round to bfloat16 at every layer
 HEADER = (
     "| Workload | Patched, ms | Stock, ms | Speed-up | Target | Peak MB: patched | stock "
@@ -55,6 +56,7 @@ CONFIGS = {
         mlp_only_layers=[],
         norm_topk_prob=True,
     ),
+    "Qwen3-4B": _config("qwen3", (36, 151936, 2560, 9728, 128, 32, 8), tie_word_embeddings=True),
 }
 
 
@@ -71,6 +73,7 @@ class Case:
     job: Callable[[Any], Job]
     target: float
     rival: Callable[[Any], Job] | None = None  # whose peak, unpatched, ours must stay below
+    is_whole: bool = False  # the model has all of its layers
 
     @property
     def name(self) -> str:
@@ -92,16 +95,17 @@ class Result:
             "speed": race.speedup(self.seconds) < self.target,
             "memory": "rival" in peaks and peaks["kit"] >= peaks["rival"],
             "result": not self.distance < TOLERANCE,
-            "no kit kernel": self.target > 1 and not self.launches,
+            "no kit kernel": not self.launches,
         }
         return [name for name, is_missed in missed.items() if is_missed]
 
 
-def build(name: str, bits: int | None) -> Any:
+def build(name: str, bits: int | None, is_whole: bool = False) -> Any:
     config = CONFIGS[name]
-    vocabulary = config["vocab_size"] * LAYERS // config["num_hidden_layers"] // 128 * 128
+    layers = config["num_hidden_layers"] if is_whole else LAYERS
+    vocabulary = config["vocab_size"] * layers // config["num_hidden_layers"] // 128 * 128
     module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
-    cut = {"num_hidden_layers": LAYERS, "vocab_size": vocabulary}
+    cut = {"num_hidden_layers": layers, "vocab_size": vocabulary}
     mx.random.seed(0)
     model = module.Model(module.ModelArgs.from_dict(config | cut))
     model.set_dtype(mx.bfloat16)
@@ -134,19 +138,45 @@ def prefill(length: int, model: Any) -> Job:
     return Job(run, run)
 
 
+def _filled(model: Any, length: int, bits: int | None = None) -> list[Any]:
+    from mlx_lm.models.cache import KVCache, QuantizedKVCache
+
+    cache = [QuantizedKVCache(64, bits) if bits else KVCache() for _ in model.layers]
+    shape = (2, 1, model.args.num_key_value_heads, length, model.args.head_dim)
+    for each in cache:
+        each.update_and_fetch(*mx.random.normal(shape, key=mx.random.key(0)).astype(mx.bfloat16))
+        mx.eval(each.state)
+    return cache
+
+
+def generating(model: Any) -> Job:
+    """Greedy, from a cache of random keys and values."""
+    from mlx_lm.generate import generate_step
+    from mlx_lm.models.cache import trim_prompt_cache
+
+    cache, first = _filled(model, CONTEXT), _tokens(model, 1)
+
+    def once() -> mx.array:
+        logits = model(first, cache=cache)
+        trim_prompt_cache(cache, 1)
+        return logits
+
+    def run() -> mx.array:
+        # The loop runs one step ahead of the tokens that it gives.
+        *_, (_, last) = generate_step(first[0], model, max_tokens=GENERATED - 1, prompt_cache=cache)
+        mx.eval([each.state for each in cache])
+        trim_prompt_cache(cache, GENERATED)
+        return last
+
+    return Job(run, once)
+
+
 def decoding(context: int, cache_bits: int | None, model: Any) -> Job:
     """As in mlx-lm, the next token's graph is built while this one's runs.
 
     Each token takes the cache's last place: on CUDA, stock refuses a partly filled quantized cache.
     """
-    from mlx_lm.models.cache import KVCache, QuantizedKVCache
-
-    cache = [QuantizedKVCache(64, cache_bits) if cache_bits else KVCache() for _ in model.layers]
-    shape = (2, 1, model.args.num_key_value_heads, context - 1, model.args.head_dim)
-    for each in cache:
-        each.update_and_fetch(*mx.random.normal(shape, key=mx.random.key(0)).astype(mx.bfloat16))
-        mx.eval(each.state)
-    first = _tokens(model, 1)
+    cache, first = _filled(model, context - 1, cache_bits), _tokens(model, 1)
 
     def logits(token: mx.array) -> mx.array:
         result = model(token, cache=cache)
@@ -200,7 +230,7 @@ def lora_step(length: int, model: Any, loss: Any = None) -> Job:
 
 def _models(case: Case) -> dict[str, Any]:
     """They share their weights."""
-    stock = build(case.model, case.bits)
+    stock = build(case.model, case.bits, case.is_whole)
     if skipped := sk.patch(patched := copy.deepcopy(stock)).skipped:
         raise AssertionError(f"{case.name}: {skipped}")
     return {"kit": patched, "stock": stock}
@@ -233,8 +263,7 @@ def measure(case: Case) -> Result:
     for name, model in models.items():
         jobs[name], results[name], peaks[name] = _started(case.job, model)
     distance = mx.linalg.norm(results["kit"] - results["stock"]) / mx.linalg.norm(results["stock"])
-    rounds = DECODING_ROUNDS if case.target < 1 else ROUNDS
-    seconds = in_turns({name: job.run for name, job in jobs.items()}, [()], rounds, room=0)
+    seconds = in_turns({name: job.run for name, job in jobs.items()}, [()], ROUNDS, room=0)
     return Result(case.name, case.target, seconds, peaks, _launches(jobs["kit"]), float(distance))
 
 
@@ -253,11 +282,11 @@ def line(result: Result) -> str:
     return "| " + " | ".join([*cells, f"{result.distance:.3f}", ", ".join(result.misses())]) + " |"
 
 
-_LLAMA, _GEMMA, _QWEN = CONFIGS
+_LLAMA, _GEMMA, _QWEN, _SMALL_QWEN = CONFIGS
 # On CUDA, stock prefetches past the last quantized key, so the cache must not end on a page.
 _LONG = 32768 + 256
 _PREFILL = "prefill of 2048", functools.partial(prefill, 2048)
-_DECODING = f"{TOKENS} tokens at 256", functools.partial(decoding, 256, None)
+_GENERATING = f"all layers, generating {GENERATED} tokens", generating
 
 CASES = (
     Case(_LLAMA, None, *_PREFILL, 1.05),
@@ -271,10 +300,11 @@ CASES = (
         1.5,
         rival=functools.partial(decoding, _LONG, None),
     ),
-    Case(_LLAMA, None, *_DECODING, 0.97),
-    Case(_LLAMA, 4, *_DECODING, 0.97),
-    Case(_QWEN, 4, *_DECODING, 0.97),
-    Case(_GEMMA, None, *_DECODING, 0.97),
+    Case(_LLAMA, 4, *_GENERATING, 1.7, is_whole=True),
+    Case(_LLAMA, None, *_GENERATING, 1.1, is_whole=True),
+    Case(_SMALL_QWEN, 4, *_GENERATING, 1.4, is_whole=True),
+    Case(_QWEN, 4, *_GENERATING, 1.4, is_whole=True),
+    Case(_GEMMA, None, *_GENERATING, 0.99, is_whole=True),
 )
 
 if __name__ == "__main__":

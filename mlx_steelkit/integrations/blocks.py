@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_steelkit.core.quirks.lifetimes import uncollected
 from mlx_steelkit.core.quirks.tracers import in_transform
 from mlx_steelkit.fuser.rules.products import Call
 from mlx_steelkit.integrations import cost_rule, effects, survey
@@ -32,8 +33,9 @@ _OWN = object()  # in place of a result: the module's own code is to run
 
 
 def _decide(guard: Guard, varying: tuple[Any, ...], is_transformed: bool, learns: bool) -> Program:
-    recording = effects.record(guard, varying, is_transformed, learns)
-    program = Program(recording, len(guard.held))
+    with uncollected():  # its many small objects would start collections that free nothing
+        recording = effects.record(guard, varying, is_transformed, learns)
+        program = Program(recording, len(guard.held))
     names = {node.name for node in program.nodes if isinstance(node.function, Call)}
     if not ("Attention" in names if learns else names - {"Product"}):
         raise Unfamiliar(NOTHING)
