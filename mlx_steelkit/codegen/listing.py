@@ -7,7 +7,7 @@ from mlx_steelkit.codegen.includes import flatten
 from mlx_steelkit.codegen.source import KernelSource, type_name
 
 # Stands in for the preamble of mx.fast.cuda_kernel.
-_CUDA_PREAMBLE = """\
+CUDA_PREAMBLE = """\
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 using int8_t = signed char;
@@ -37,7 +37,7 @@ _METAL_ATTRIBUTES = {
 def listing(sources: Sequence[KernelSource]) -> str:
     is_cuda = sources[0].is_cuda
     headers = flatten(name for source in sources for name in source.includes)
-    parts = [_CUDA_PREAMBLE if is_cuda else "", headers]
+    parts = [CUDA_PREAMBLE if is_cuda else "", headers]
     for source in sources:
         signature = _cuda_signature(source) if is_cuda else _metal_signature(source)
         parts.append(f"\n{source.config}{signature} {{\n{source.body}}}\n")

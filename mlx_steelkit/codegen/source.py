@@ -1,5 +1,6 @@
 """A custom kernel's source, and the draft that a family adds its parts to."""
 
+import functools
 import re
 import textwrap
 from dataclasses import dataclass, field
@@ -55,7 +56,7 @@ class KernelSource:
     constants: frozenset[str]  # inputs that are small enough for Metal's constant address space
     maps: int  # tensor maps that each threadgroup writes to the output "maps"
 
-    @property
+    @functools.cached_property
     def header(self) -> str:
         """Lines keep their numbers but not their comments, since MLX copies this at every call."""
         code = _INDENT_AND_COMMENT.sub("", flatten(self.includes))

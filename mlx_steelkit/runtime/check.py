@@ -14,7 +14,7 @@ from mlx_steelkit.runtime.plan import Plan
 from mlx_steelkit.runtime.registry import family_of
 
 # What building or launching a kernel may raise.
-_FAILURES = (RuntimeError, ValueError, OSError, MemoryError)
+FAILURES = (RuntimeError, ValueError, OSError, MemoryError)
 # An error at a line of the source, from Apple's compiler or from NVRTC.
 _DIAGNOSTIC = re.compile(r"(?::\d+:\d+|\(\d+\)): error\b")
 # Both stop with these when they cannot read or write a file, whatever errors came before.
@@ -43,7 +43,7 @@ def first_failure(cases: Iterable[Case], run: sim.Run | None = None) -> Failure 
             mx.eval(results)
             if wrong := case.count_wrong(results):
                 return Failure("result", f"{wrong} results were wrong ({case.name})")
-    except _FAILURES as error:
+    except FAILURES as error:
         return failure_of(error)
     return None
 

@@ -120,6 +120,10 @@ class Family(ABC, Generic[Posed]):
     def trial(self, plan: Plan[Posed], limit: float = math.inf, memory: int | None = None) -> Trial:
         """`limit` is the most `budget.work` for a call. `memory` replaces `budget.MEMORY`."""
 
+    def at_other_lengths(self, problem: Posed) -> Iterable[Posed]:
+        """What the same layer will pose for other prompts, so that Hopper can compile ahead."""
+        return ()
+
     # Tuning. A family that names no loops has nothing to tune.
 
     tunable_loops: ClassVar[Mapping[Layer, Collection[Loop]]] = {}

@@ -15,6 +15,7 @@ from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quirks.replay import compiled
+from mlx_steelkit.runtime import cubins
 from mlx_steelkit.runtime.plan import Plan
 
 # Takes the keywords of a `mx.fast.metal_kernel` call.
@@ -81,6 +82,13 @@ def launcher(source: KernelSource, plan: Plan, run: sim.Run | None) -> Launcher:
     return _build(mx.fast.metal_kernel, source)
 
 
+def compile_ahead(sources: Iterable[KernelSource]) -> None:
+    """Starts on the CUDA ones, and waits for none."""
+    for source in sources:
+        if source.is_cuda:
+            _build_cuda(source)
+
+
 def _arguments(source: KernelSource) -> dict[str, Any]:
     return {
         "name": source.name,
@@ -98,7 +106,8 @@ def _build(factory: Callable[..., Any], source: KernelSource) -> Any:
 
 
 @functools.lru_cache(maxsize=512)
-def _build_cuda(source: KernelSource) -> Any:
+def _build_cuda(source: KernelSource) -> Launcher:
+    """Compiling starts here, and the first launch waits for it."""
     arguments = _arguments(source)
     # MLX copies and hashes the whole source on every call, so the bulk of it stays in a file.
     path = cache.folder("cuda") / f"{cache.digest(source.header)}.h"
@@ -107,4 +116,11 @@ def _build_cuda(source: KernelSource) -> Any:
             with cache.publishing(path) as scratch:
                 scratch.write_text(source.header)
             arguments["header"] = f'#include "{path}"\n'
-    return mx.fast.cuda_kernel(**arguments, shared_memory=source.shared_bytes)
+    kernel: Any = mx.fast.cuda_kernel(**arguments, shared_memory=source.shared_bytes)
+    compiling = cubins.ahead(kernel, source, arguments["header"])
+
+    def launch(**options: Any) -> list[mx.array]:
+        compiling.result()
+        return kernel(**options)
+
+    return launch

@@ -4,6 +4,7 @@ Under "auto" a variant's first use checks it and times it against stock. A varia
 steps down to the next layer, and at last to stock. Metal and Hopper share all of this.
 """
 
+import contextlib
 import dataclasses
 import inspect
 import warnings
@@ -16,8 +17,9 @@ from mlx_steelkit.core.errors import FallbackWarning, UnsupportedError
 from mlx_steelkit.core.quirks.tracers import is_traced
 from mlx_steelkit.runtime import budget, timing, tuning, verdicts
 from mlx_steelkit.runtime.binder import executor
-from mlx_steelkit.runtime.check import check
+from mlx_steelkit.runtime.check import FAILURES, check
 from mlx_steelkit.runtime.context import Route, Session
+from mlx_steelkit.runtime.launchers import compile_ahead
 from mlx_steelkit.runtime.plan import Plan, Problem, scheduled
 from mlx_steelkit.runtime.registry import family_of
 from mlx_steelkit.runtime.waiting import announced
@@ -128,8 +130,20 @@ def _failure(plan: Plan, session: Session) -> verdicts.Verdict | None:
     verdict = verdicts.recall(verdicts.key_for(plan, session.run, "check"))
     if verdict is None and not session.dry:
         with announced(f"compiling and checking the kernel for {plan.problem.label}"):
+            _compile_related(plan)
             verdict = check_and_record(plan, session.run)
     return verdict if verdict and verdict["failure"] else None
+
+
+def _compile_related(plan: Plan) -> None:
+    """On Hopper compiling is most of first use, and the other cores are idle."""
+    family, chip = family_of(plan.problem), plan.chip
+    if chip is None or not chip.is_hopper:
+        return
+    with contextlib.suppress(*FAILURES):  # each kernel's own check reports them
+        others = family.at_other_lengths(plan.problem)
+        related = (family.plans(x, chip)[0] for x in others if not family.why_unsupported(x, chip))
+        compile_ahead(source for each in (plan, *related) for source in each.kernels)
 
 
 def _summary(failure: verdicts.Verdict) -> str:

@@ -15,7 +15,7 @@ import pytest
 
 import mlx_steelkit as sk
 from mlx_steelkit.codegen.includes import flatten
-from mlx_steelkit.codegen.listing import _CUDA_PREAMBLE
+from mlx_steelkit.codegen.listing import CUDA_PREAMBLE
 from tests.support.nvrtc import compile_for_hopper
 
 FILES = Path(__file__).parent / "own_wirings"
@@ -156,7 +156,7 @@ def test_the_convolution_compiles_for_hopper(example, monkeypatch):
                 for each in inputs
             )
             kernel = f"__global__ void {name}({parameters}__half* out) {{ using T = __half;"
-            return [compile_for_hopper(f"{_CUDA_PREAMBLE}{header}{kernel}{constants}\n{source}}}")]
+            return [compile_for_hopper(f"{CUDA_PREAMBLE}{header}{kernel}{constants}\n{source}}}")]
 
         return launch
 

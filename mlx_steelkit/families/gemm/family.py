@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -30,6 +31,8 @@ from mlx_steelkit.runtime.binder import Function
 from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.runtime.family import Baseline, Case, Family, Option, Trial
 from mlx_steelkit.runtime.plan import Plan
+
+_PROMPT_ROWS = (1, 100, 200, 600, 2048)
 
 
 class Products(Family[Gemm]):
@@ -89,6 +92,10 @@ class Products(Family[Gemm]):
         from mlx_steelkit.families.gemm.trials import trial
 
         return trial(plan, limit, memory)
+
+    def at_other_lengths(self, problem: Gemm) -> list[Gemm]:
+        is_layer = problem.weight and problem.matrices == 1 and not problem.wiring
+        return [replace(problem, m=rows) for rows in _PROMPT_ROWS] if is_layer else []
 
     def random_cases(self, plan: Plan[Gemm]) -> list[Case]:
         from mlx_steelkit.families.gemm.trials import random_cases
