@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 
 import mlx_steelkit as sk
-from mlx_steelkit.core.quirks.cuda import on_cuda
 from tests.support.attention_cases import LAYOUTS, PLAIN, WITH_LSE, arguments, on_stock, sized
 from tests.support.attention_reference import Reference
 from tests.support.harness import f64, needs_gpu, normal
 from tests.support.layouts import stored
-from tests.support.transform_cases import EVERY
+from tests.support.transform_cases import EVERY, Case
 from tests.support.transforms import whole_numbers
 
 everywhere = pytest.mark.parametrize(
@@ -32,6 +31,8 @@ PROBLEMS = {
     "added mask": replace(TRAINING, mask="bfloat16"),
     "sinks": replace(TRAINING, sinks=True),
     "decoding": replace(TRAINING, queries=1, keys=300),
+    "masked decoding": replace(TRAINING, queries=1, keys=300, causal=False, mask="bool"),
+    "speculating": replace(TRAINING, queries=2, keys=300),
     "unfused": sized(WITH_LSE, 2, 4, 2, 20, 33, softcap=3.0, has_lse=False),
 }
 ATTENTION_LAYOUTS = LAYOUTS | {
@@ -40,7 +41,7 @@ ATTENTION_LAYOUTS = LAYOUTS | {
 }
 
 
-def assert_attention(given, cotangent, is_refused_alone):
+def assert_attention(given, cotangent):
     moved = [x for x in ("q", "k", "v", "mask", "sinks") if isinstance(given.get(x), mx.array)]
     moved = [role for role in moved if given[role].dtype != mx.bool_]
 
@@ -52,11 +53,7 @@ def assert_attention(given, cotangent, is_refused_alone):
         (result,), found = mx.vjp(attend, primals, [cotangent])
         mx.eval(result, found)
         reference = Reference(**given, plans=plans)
-        if is_refused_alone:
-            with pytest.raises(RuntimeError, match="STRIDES"):
-                mx.eval(attend(*primals))
-        else:
-            reference.check(attend(*primals))
+        reference.check(attend(*primals))
     reference.check(result)
     expected = reference.gradients(cotangent, reference.deltas(cotangent, out=result))
     for role, gradient in zip(moved, found, strict=True):
@@ -93,22 +90,33 @@ def test_attention(device, name, layout, roles):
             if isinstance(given.get(role), mx.array):
                 given[role] = ATTENTION_LAYOUTS[layout](given[role])
         cotangent = given.pop("cotangent")
-        # Only a copy of every cache could spare cuDNN a reversed one, which it refuses.
-        takes_cudnn = on_cuda() and name not in ("decoding", "unfused")
-        assert_attention(given, cotangent, takes_cudnn and (layout, roles[0]) == ("reversed", "k"))
+        assert_attention(given, cotangent)
+
+
+PRODUCTS = EVERY | {
+    f"batch of {m}x{n}x{k}": Case(sk.matmul, mx.matmul, [(3, m, k), (3, k, n)])
+    for m, n, k in ((1, 10, 64), (10, 1, 64), (10, 12, 1))
+}
+PRODUCTS["batch of rows by weights"] = Case(
+    lambda a, b: sk.matmul(a, b.swapaxes(1, 2)),
+    lambda a, b: a @ b.swapaxes(1, 2),
+    [(3, 1, 64), (3, 10, 64)],
+)
+PRODUCT_LAYOUTS = ("transposed", "batch inside", "odd offset", "stepped", "broadcast")
+PRODUCT_LAYOUTS += ("reversed", "reversed batch", "unaligned")
 
 
 @pytest.mark.sweep(keep=["cpu-linear", "gather both", "segmented", "affine", "gated"])
-@pytest.mark.parametrize("case", EVERY)
+@pytest.mark.parametrize("case", PRODUCTS)
 @everywhere
 def test_products(device, case):
     """Whole numbers, so that float32 gives the exact results, as float64 would."""
-    kit, plain, shapes, slack = EVERY[case]
+    kit, plain, shapes, slack = PRODUCTS[case]
     usual = whole_numbers(shapes, dtype=mx.float16)
     with mx.stream(mx.cpu):
         usual += whole_numbers([plain(*(x.astype(mx.float32) for x in usual)).shape], 1, mx.float16)
     wrong = []
-    for layout in ("transposed", "batch inside", "odd offset", "stepped", "reversed", "broadcast"):
+    for layout in PRODUCT_LAYOUTS:
         for of_operands, of_cotangent in ((layout, "contiguous"), ("contiguous", layout)):
             with mx.stream(device), on_stock() as plans:
                 arrays = [stored(x, of_operands) for x in usual[:-1]]

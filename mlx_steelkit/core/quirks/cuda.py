@@ -1,8 +1,10 @@
-"""Ways round the faults of MLX's products on CUDA. Elsewhere they change nothing."""
+"""Ways round the faults of MLX's ops on CUDA. Elsewhere they change nothing."""
 
 from collections.abc import Callable
 
 import mlx.core as mx
+
+from mlx_steelkit.core.derivatives import with_rules
 
 
 def on_cuda() -> bool:
@@ -17,6 +19,20 @@ def packed(x: mx.array) -> mx.array:
     x = mx.contiguous(x)
     # That leaves the stride of an axis of length 1 as it was.
     return x.reshape(-1).reshape(x.shape) if 1 in x.shape[-2:] and x.size < 2**31 else x
+
+
+def aligned(x: mx.array) -> mx.array:
+    """In a buffer of its own: quantized products fault on an input that starts off a 16-byte
+    boundary. An element-wise op would not do, since it may write over its operand."""
+    return mx.concatenate([x, x[..., :0]], -1) if on_cuda() else x
+
+
+with_contiguous_cotangent = with_rules(
+    lambda x: x,
+    lambda _, cotangent, __: mx.contiguous(cotangent),
+    lambda _, tangent: tangent,
+    lambda x, axis: (x, axis),
+)
 
 
 def grouped(

@@ -8,9 +8,8 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_steelkit.core.derivatives import with_rules
 from mlx_steelkit.core.dtypes import dtype_named
-from mlx_steelkit.core.quirks.cuda import on_cuda
+from mlx_steelkit.core.quirks.cuda import on_cuda, with_contiguous_cotangent
 from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Unfused
@@ -87,7 +86,9 @@ def _attention(problem: Attention, force_fused: bool) -> Callable[..., mx.array]
     if not on_cuda():
         return attend
     # There the result takes q's layout, and MLX fails on some, such as a broadcast one.
-    return lambda q, k, v, **options: attend(mx.contiguous(q), k, v, **options)
+    # Several queries go to cuDNN, which also refuses keys or values with a reversed axis.
+    cached = mx.contiguous if problem.queries > 1 else lambda x: x
+    return lambda q, k, v, **options: attend(mx.contiguous(q), cached(k), cached(v), **options)
 
 
 def results(whole: Unfused, force_fused: bool = False) -> list[mx.array]:
@@ -136,26 +137,15 @@ def _fast(whole: Unfused, force_fused: bool) -> mx.array:
         q = q[:, :, blind:]
         mask = mask[:, :, blind:] if isinstance(mask, mx.array) and mask.shape[2] > 1 else mask
 
-    # On CUDA, MLX's gradient is wrong unless the cotangent has the result's layout.
-    is_guarded = on_cuda() and is_followed(q, k, v)
-    if is_guarded and problem.queries > _FEW_QUERIES:
-        k, v = mx.contiguous(k), mx.contiguous(v)
     result = _attention(problem, force_fused)(q, k, v, mask=mask, sinks=arrays.get("sinks"))
-    if is_guarded:
-        result = _with_contiguous_cotangent(result)
+    if on_cuda() and is_followed(q, k, v):
+        # There MLX's gradient is wrong unless the cotangent has the result's layout.
+        result = with_contiguous_cotangent(result)
     if result.shape[3] != problem.value_dim:
         result = result[..., : problem.value_dim]
     if blind:
         result = mx.pad(result, [(0, 0), (0, 0), (blind, 0), (0, 0)])
     return result if has_keys is None else mx.where(has_keys, result, 0)
-
-
-_with_contiguous_cotangent = with_rules(
-    lambda x: x,
-    lambda _, cotangent, __: mx.contiguous(cotangent),
-    lambda _, tangent: tangent,
-    lambda x, axis: (x, axis),
-)
 
 
 def _fused_dims(problem: Attention) -> tuple[int, int] | None:

@@ -11,8 +11,15 @@ import mlx.core as mx
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import ITEM_BYTES
 from mlx_steelkit.core.quantized import NVFP4_RANGE, dequantized
-from mlx_steelkit.core.quirks.cuda import grouped, on_cuda, packed
+from mlx_steelkit.core.quirks.cuda import (
+    aligned,
+    grouped,
+    on_cuda,
+    packed,
+    with_contiguous_cotangent,
+)
 from mlx_steelkit.core.quirks.replay import compiled
+from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.gemm import reduction
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking, Segmenting
 
@@ -36,7 +43,15 @@ def dense(problem: Gemm) -> Callable[..., mx.array]:
             return alpha * multiply(a.astype(dtype), b) + beta * c.astype(dtype)
         return mx.addmm(c, a, b, alpha, beta)
 
-    return function
+    def guarded(a: mx.array, b: mx.array, c: mx.array | None = None) -> mx.array:
+        """A batch of matrix-vector products, here or in the gradient, faults on a reversed axis."""
+        if b.ndim < 3:
+            return function(a, b, c)
+        result = function(packed(a), packed(b), c)
+        return with_contiguous_cotangent(result) if is_followed(a, b) else result
+
+    has_vectors = bool(problem.batch) and 1 in (problem.m, problem.n, problem.k)
+    return guarded if has_vectors and on_cuda() else function
 
 
 def composition(problem: Gemm) -> Callable[..., mx.array]:
@@ -78,8 +93,8 @@ def _quantized_layer(problem: Gemm, roles: list[str]) -> Callable[..., mx.array]
     product: Callable[..., mx.array] = mx.quantized_matmul
     parted: Any = functools.partial(map, packed) if on_cuda() else iter
     if problem.addend:
-        return lambda a, b, c, *parts: product(a, *parted((b, *parts)), *layout) + c
-    return lambda a, *parts: product(a, *parted(parts), *layout)
+        return lambda a, b, c, *parts: product(aligned(a), *parted((b, *parts)), *layout) + c
+    return lambda a, *parts: product(aligned(a), *parted(parts), *layout)
 
 
 def working_dtype(problem: Gemm) -> str:
@@ -180,6 +195,7 @@ def _quantized(problem: Gemm, a: mx.array, side: str, arrays: Mapping[str, mx.ar
     w, scales, biases = packed(w), packed(scales), None if biases is None else packed(biases)
 
     def product(a: mx.array, global_scale: mx.array | None = None) -> mx.array:
+        a = aligned(a)
         if problem.wiring is None:
             return mx.quantized_matmul(a, w, scales, biases, problem.weight, group, bits, mode)
         layout = (problem.weight, group, bits, mode, global_scale)
