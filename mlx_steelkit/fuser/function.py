@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import io
 import itertools
 import re
 import threading
@@ -25,6 +24,7 @@ from mlx_steelkit.fuser.trees import RANDOM_STATE, Leaves, fill, filled, mapped,
 from mlx_steelkit.runtime.calls import current_stream
 from mlx_steelkit.runtime.context import Route, Session, current_route, routed
 from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.tracer.size import drawn
 
 MAX_TRACES = 64
 
@@ -272,7 +272,5 @@ def _require_no_captured_tracer(call: _Call, blanks: Sequence[mx.array]) -> None
 
 def _require_plain_derivatives(results: Sequence[mx.array]) -> None:
     """They must come from placeholders. On other arrays, mx.compile drops a stop_gradient."""
-    drawing = io.StringIO()
-    mx.export_to_dot(drawing, *results)
-    if re.search("StopGradient|CustomTransforms", drawing.getvalue()):
+    if re.search("StopGradient|CustomTransforms", drawn(results)):
         raise Obstacle("it has a stop_gradient or a custom rule, which its exported graph lacks")

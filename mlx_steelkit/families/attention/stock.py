@@ -1,7 +1,6 @@
 """MLX's fastest way to an attention problem's results."""
 
 import functools
-import io
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +14,7 @@ from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Unfused
 from mlx_steelkit.runtime.binder import Function
+from mlx_steelkit.tracer.size import drawn
 
 # Past this many queries, a pass over K and V costs less than the scores would.
 _FEW_QUERIES = 8
@@ -56,9 +56,7 @@ def stores_scores(problem: Attention, training: bool = False) -> bool:
     found = attend(arrays["q"])
     if training:
         (found,) = mx.vjp(attend, [arrays["q"]], [found])[1]
-    drawing = io.StringIO()
-    mx.export_to_dot(drawing, found)
-    return "Softmax" in drawing.getvalue()
+    return "Softmax" in drawn([found])
 
 
 def function(problem: Attention, traced: bool, force_fused: bool = False) -> Function:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import io
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
@@ -16,6 +15,7 @@ from mlx_steelkit.families.attention.problem import Function
 from mlx_steelkit.tracer import graph
 from mlx_steelkit.tracer.lowering import Source, lower
 from mlx_steelkit.tracer.program import OPERATIONS, Node, Program
+from mlx_steelkit.tracer.size import drawn
 from mlx_steelkit.tracer.trace import Trace, complete, trace, widened
 
 Mod = Callable[..., mx.array]
@@ -103,9 +103,7 @@ class ScoreTrace(Trace):
         """Whether there is a program with the function's own gradients."""
         if self.program is None:
             return False
-        drawing = io.StringIO()
-        mx.export_to_dot(drawing, *self.results(*self.placeholders()))
-        return "StopGradient" not in drawing.getvalue()
+        return "StopGradient" not in drawn(self.results(*self.placeholders()))
 
 
 @dataclasses.dataclass(eq=False)
