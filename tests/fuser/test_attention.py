@@ -139,13 +139,21 @@ def test_forms(name):
     check_gradients(fn, *arrays(*shapes))
 
 
+def test_returned_scores_are_a_product_of_their_own():
+    def fn(q, k, v):
+        return mx.softmax(s := q @ t(k) / 4, axis=-1) @ v, s
+
+    check(fn, *arrays(Q, KV, KV), ops="attention matmul+")
+    check_gradients(fn, *arrays(Q, KV, KV))
+
+
 def changed(change):
     return lambda q, k, v: attend(q, k, v, change)
 
 
 NEAR_MISSES = {
     "weights returned": lambda q, k, v: ((p := mx.softmax(q @ t(k), axis=-1)) @ v, p),
-    "scores returned": lambda q, k, v: (mx.softmax(s := q @ t(k), axis=-1) @ v, s),
+    "scores used": lambda q, k, v: (mx.softmax(s := q @ t(k), axis=-1) @ v, s.max(-1)),
     "over the queries": lambda q, k, v: mx.softmax(q @ t(k), axis=-2) @ v,
     "weights scaled by row": lambda q, k, v: (mx.softmax(q @ t(k), axis=-1) * q[..., :1]) @ v,
     "weights on the right": lambda q, k, v: t(q) @ mx.softmax(q @ t(k), axis=-1),

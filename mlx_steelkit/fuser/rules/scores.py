@@ -50,7 +50,7 @@ class Scores(NamedTuple):
 def readings(value: Value, depth: int = 0) -> Iterator[Scores]:
     """Each way to see it as scores. A product that is added can be a second term or a bias."""
     node = value.maker
-    if node and value.only_reader and value.dtype in FLOATS and depth < _MAX_DEPTH:
+    if node and _is_intermediate(value) and value.dtype in FLOATS and depth < _MAX_DEPTH:
         if node.name in ("Matmul", "QuantizedMatmul"):
             yield from _product(node)
         elif node.name == "Add":
@@ -60,6 +60,11 @@ def readings(value: Value, depth: int = 0) -> Iterator[Scores]:
             for inner in readings(source, depth + 1) if source else ():
                 if found := _STEPS.get(node.name, _view)(inner, node):
                     yield found
+
+
+def _is_intermediate(value: Value) -> bool:
+    """It may also be returned, as Whisper's scores are: MLX computes it only if that is used."""
+    return sum(reader.name != "Results" for reader in value.readers) == 1
 
 
 def _product(node: Node) -> Iterator[Scores]:
