@@ -7,7 +7,8 @@ BACKEND ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/d
 	| grep -qx '9\.0' && echo cuda,sim || echo cpu)
 BIN := .venv/bin
 
-.PHONY: demo test test-sweeps lint check-mac check-mutants check-hopper check-registers check-install
+.PHONY: demo test test-sweeps lint check-mac check-mutants check-hopper check-registers check-install \
+	check-packages
 
 demo: .venv/with-lm
 	$(BIN)/steelkit demo $(ARGS)
@@ -41,6 +42,14 @@ check-registers: .venv/with-dev
 
 check-install: .venv/with-dev
 	$(BIN)/python -m pytest tests/installed/check_*.py
+
+# Other projects' models. It downloads two small ones' weights, which are 600 MB.
+check-packages: .venv/with-dev .venv/packages
+	PYTHONPATH=.venv/packages $(BIN)/python -m pytest -n auto tests/packages/check_*.py $(ARGS)
+
+.venv/packages: bench/packages.txt | $(BIN)/pip
+	rm -rf $@
+	$(BIN)/pip install --disable-pip-version-check --no-compile --no-deps --target $@ -r $<
 
 .venv/with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --disable-pip-version-check --editable '.[$(BACKEND),$*]'
