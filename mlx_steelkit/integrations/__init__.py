@@ -1,19 +1,23 @@
 """The kit inside mlx.nn and mlx-lm models.
 
 patching     `patch`, which offers each module to the rules, and its report
-layers, mlps, experts, attention, rewritten, masks
-             the rules, one for each kind of module
+blocks       the rule for modules that run as fused graphs
+layers, attention, masks
+             the rules for the modules inside one that runs its own code
 classes      the subclasses that patched modules get
-cost_rule    their methods, which choose between the kit and the module's own code
-survey       what the report says about modules that no rule takes
+cost_rule    whether the kit is worth its Python, its trace and its first use
+survey, trial
+             what the report says
 
 guards       the facts that a decision rests on, as a function that checks them again
 lookups      attributes and methods, read through a guard
 library      whether a function of MLX's or mlx-lm's is unmodified
-recording    runs a module's code on stand-ins, for its tape and its guard
-tape         the array operations that the code made
-activations  a part of a tape as an epilogue
 bytecode     what a function's code mentions
+recording    runs a module's code on stand-ins, for its tape and its guard
+effects      adds caches, random draws and collectives to that
+tape         what the code did with arrays
+stages       a tape, cut at its side effects, as rewritten graphs
+lengths      the graph of hand-written attention, for any length of cache
 
 models       loading, for the commands
 generation   timed and watched runs of mlx-lm's generation loop, for `steelkit bench`

@@ -11,7 +11,6 @@ class Change(NamedTuple):
 
     text: str
     methods: Mapping[str, Method]
-    is_fused: bool = False  # its graphs take in its children's work
 
 
 class Patched:
@@ -20,7 +19,7 @@ class Patched:
     _steelkit_change: Change
     # The size that a module last declined, and the case that it last took.
     _steelkit_declined: int = -1
-    _steelkit_last: Any = (None, None)
+    _steelkit_last: Any = (None, None, None)
 
     def __init_subclass__(cls) -> None:
         """Keeps the original's hook, which may register its subclasses, from running."""

@@ -31,7 +31,7 @@ _RECURRING_CALLS = 1000  # some five passes of an 8B model
 # In `host_us`. An op must save the time of the kit's Python. Among ops that are _SHORT, the host
 # sets the pace and time on the GPU is free, so they must save far more.
 _PRICE, _SHORT, _SHORT_PRICE = 5, 60, 50
-_BURST, _SECONDS_A_TRACE = 32, 5
+_BURST, _SECONDS_A_TRACE = 8, 10
 _MAX_KNOWN = 4096
 _AUTO = Route("auto")
 _ABSENT = object()
@@ -66,25 +66,33 @@ def is_decoding(x: mx.array) -> bool:
 
 
 class Allowance:
-    """Limits the traces of a class in decoding, where one takes as long as many tokens do.
+    """Limits the traces of a class under "auto", since one takes as long as many tokens do.
 
-    Code whose shapes or numbers change at every step would otherwise be traced at every step.
+    Code whose shapes or settings change at every step would otherwise be traced at every step.
     """
 
     def __init__(self) -> None:
         self._left, self._since = float(_BURST), time.monotonic()
 
-    def permits(self, x: mx.array) -> bool:
-        if not is_decoding(x) or _is_eager.get():
+    def permits(self, x: mx.array, is_repeat: bool, was_traced: bool) -> bool:
+        """Whether the module's last call had these shapes too, and whether that had a trace."""
+        if not is_auto() or _is_eager.get():
             return True
-        _calls[rows := _rows(x)] += 1
-        if rows > 1 and _calls[rows] < _RECURRING_CALLS and not is_followed(x):
+        if (rows := _rows(x)) <= FEW_ROWS and _must_wait(x, rows):
             return False
+        if not was_traced and (is_repeat or rows > FEW_ROWS):
+            return True
         now = time.monotonic()
         self._left = min(_BURST, self._left + (now - self._since) / _SECONDS_A_TRACE)
         self._since, is_permitted = now, self._left >= 1
         self._left -= is_permitted
         return is_permitted
+
+
+def _must_wait(x: mx.array, rows: int) -> bool:
+    """Counts the call. Under mx.compile, this one stands for all later ones."""
+    _calls[rows] += 1
+    return rows > 1 and _calls[rows] < _RECURRING_CALLS and not (_is_eager.get() or is_followed(x))
 
 
 @contextlib.contextmanager
@@ -116,11 +124,7 @@ def pays(
         if len(_known) + len(_waiting) > _MAX_KNOWN:
             _known.clear()
             _waiting.clear()
-        _calls[rows] += 1
-        # Under mx.compile, this one call stands for all later ones.
-        may_wait = (
-            rows > 1 and _calls[rows] < _RECURRING_CALLS and not (_is_eager.get() or is_followed(x))
-        )
+        may_wait = _must_wait(x, rows)
         if may_wait and (key in _waiting or any(map(routing.awaits_first_use, explain(call)))):
             _waiting.add(key)
             return None
@@ -177,7 +181,7 @@ def replacing(original: type, name: str, decide: Callable[..., Replacement]) -> 
         key: Hashable = x.shape, x.dtype
         if kwargs or len(args) > 1:
             key = (*kwargs, *map(_described, (*args, *kwargs.values())))
-        last, case = self._steelkit_last
+        last, case, _ = self._steelkit_last
         if route == _AUTO and key == last and (held := case.holds(self)):
             return case.result.run(held, *args, **kwargs)
         if not is_allowed() or not mx.issubdtype(x.dtype, mx.floating):
@@ -185,7 +189,7 @@ def replacing(original: type, name: str, decide: Callable[..., Replacement]) -> 
         case, held = cases.find(self, key, *args, **kwargs)
         if verdict := case.result.pays(held, *args, **kwargs) if case.result else False:
             if route == _AUTO:
-                vars(self)[LAST] = key, case
+                vars(self)[LAST] = key, case, None
             return case.result.run(held, *args, **kwargs)
         if route == _AUTO and verdict is False and _rows(x) <= FEW_ROWS:
             vars(self)[DECLINED] = x.size

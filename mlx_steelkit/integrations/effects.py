@@ -186,16 +186,15 @@ class _Effects(Recorder):
 
     def _attend(self, helper: Any, q: Symbol, k: Symbol, v: Symbol, *others: Any) -> Symbol:
         cache, scale, mask, sinks = others
-        if type(mask) is Symbol and mask.node not in self.inputs and mask.dtype != mx.bool_:
-            # It may be more scores, as in latent attention, which only a graph shows.
-            if cache is None or (k.node.varies and self._is_the_cache(parts(cache)[1])):
-                options = {"scale": scale, "mask": mask, "sinks": sinks}
-                op = inspect.unwrap(getattr(mx.fast, attention.ATTEND))
-                return self.tape.apply(op, (q, k, v), options)
-        dtype = mx.result_type(*(x.node.blank for x in (q, k, v)))
-        like = self.tape.symbol((*q.shape[:-1], v.node.blank.shape[-1]), dtype)
         if type(cache) is Proxy and not self._is_the_cache(parts(cache)[1]):
             raise Unfamiliar("it attends to a cache that it was not given")
+        is_computed = type(mask) is Symbol and mask.node not in self.inputs
+        if is_computed and mask.dtype != mx.bool_ and (cache is None or k.node.varies):
+            # It may be more scores, as in latent attention, which only a graph shows.
+            op = inspect.unwrap(getattr(mx.fast, attention.ATTEND))
+            return self.tape.apply(op, (q, k, v), {"scale": scale, "mask": mask, "sinks": sinks})
+        dtype = mx.result_type(*(x.node.blank for x in (q, k, v)))
+        like = self.tape.symbol((*q.shape[:-1], v.node.blank.shape[-1]), dtype)
         q.node.is_shared = True  # the helper for quantized caches scales it in place
         function = functools.partial(attention.attend, helper)
         return self._like(like, function, (q, k, v, *others), {})

@@ -36,51 +36,64 @@ class PatchReport:
 
 def patch(model: "nn.Module") -> PatchReport:
     """Sends linear layers, MLPs, experts, adapters and attention through the kit's ops."""
-    from mlx_steelkit.integrations import survey
     from mlx_steelkit.integrations.guards import Unfamiliar
 
     places = _places(model, "patch")
     for place in places:
         _restore(place.module)
-    report, fused = PatchReport(), set()
-    for place in places:
-        is_inside = any(id(each) in fused for each in place.ancestors)
+    report, fused = PatchReport(), set[int]()
+    # Traces are shared by class, so every module has its new one before any is tried.
+    for place, (text, obstacle) in [(place, _change(place.module)) for place in places]:
         try:
-            change, reason = _change(place.module)
-            text = change.text if change else ""
-            if change and change.is_fused:
-                fused.add(id(place.module))
-            elif survey.is_bypassed(place) and not is_inside:
-                raise Unfamiliar("its parent reads its weight, and never calls it")
-            elif text in ("", "attention masks") and (
-                why_not := reason or survey.left_out(place.module)
-            ):
-                raise Unfamiliar(why_not)
-            if text and not survey.is_only_looked_up(place):
+            if text := _verdict(place, text, obstacle, fused):
                 report.patched[place.path] = text
         except Unfamiliar as why:
-            if not is_inside:
+            if fused.isdisjoint(map(id, place.ancestors)):
                 report.skipped[place.path] = str(why)
-        except Exception as error:  # a module's own hooks may raise anything
+        except Exception as error:
             report.skipped[place.path] = f"looking at it raised {error!r}"
     return report
 
 
-def _change(module: "nn.Module") -> tuple[classes.Change | None, str]:
-    """Gives the module its new class. Says what that changes, and why it is no more."""
-    from mlx_steelkit.integrations import attention, blocks, layers
+def _change(module: "nn.Module") -> tuple[str, str]:
+    """Gives the module its new class. Says what its own code would then run as, or why not."""
+    from mlx_steelkit.integrations import attention, blocks, layers, survey
     from mlx_steelkit.integrations.guards import Unfamiliar
 
-    change, reason = None, ""
+    own, obstacle = None, ""
     try:
-        change = layers.change_for(module) or attention.change_for(module)
-    except Unfamiliar as why:
-        reason = str(why)
-    change, unfused = blocks.change_for(module, change)
-    if change:
-        cls = classes.patched_class(classes.original_class(module), change)
-        object.__setattr__(module, "__class__", cls)
-    return change, reason or unfused * (unfused != blocks.NOTHING)
+        try:
+            own = layers.change_for(module) or attention.change_for(module)
+        except Unfamiliar as why:
+            obstacle = str(why)
+        if change := blocks.change_for(module, own) if survey.may_fuse(module) else own:
+            cls = classes.patched_class(classes.original_class(module), change)
+            object.__setattr__(module, "__class__", cls)
+    except Exception as error:  # a module's own hooks may raise anything
+        return "", f"looking at it raised {error!r}"
+    return own.text if own else "", obstacle
+
+
+def _verdict(place: "Place", text: str, obstacle: str, fused: set[int]) -> str:
+    """For the report, which omits a module if this is empty. Adds to the `fused` modules."""
+    from mlx_steelkit.integrations import blocks, survey, trial
+    from mlx_steelkit.integrations.guards import Unfamiliar
+
+    module, unfused = place.module, ""
+    if isinstance(module, classes.Patched) and survey.may_fuse(module):
+        found, unfused = trial.trial(module)
+        if found:
+            fused.add(id(module))
+            return found
+        if not (unfused or obstacle or text):
+            return trial.UNTRIED
+    if survey.is_bypassed(place):
+        raise Unfamiliar("its parent reads its weight, and never calls it")
+    if text in ("", "attention masks"):
+        unfused = "" if unfused == blocks.NOTHING else unfused
+        if why := obstacle or survey.left_out(module, unfused):
+            raise Unfamiliar(why)
+    return "" if survey.is_only_looked_up(place) else text
 
 
 def unpatch(model: "nn.Module") -> None:

@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlx_steelkit.core.quirks.tracers import final_graph
 from mlx_steelkit.fuser import graph
 from mlx_steelkit.fuser.rewrite import Rewritten
+from mlx_steelkit.fuser.rules.products import Call
 from mlx_steelkit.integrations import attention, effects, lengths
 from mlx_steelkit.integrations.effects import Recording
 from mlx_steelkit.integrations.guards import Held, Unfamiliar
@@ -28,17 +29,14 @@ class Stage(NamedTuple):
 
 
 class Restart(Exception):
-    """The cache gave something unforeseen. The module's own code must run, with `stand_in`."""
-
-    def __init__(self, cache: Any, stand_in: Any) -> None:
-        self.cache, self.stand_in = cache, stand_in
+    """The module's own code must run after all. It holds the cache, and what is to stand for it."""
 
 
 class Program:
-    """Stands for a module's code. `nodes` are those of its rewritten graphs."""
+    """Stands for a module's code. `calls` are the nodes of its graphs that call the kit."""
 
     def __init__(self, recording: Recording, held: int) -> None:
-        self.nodes: list[graph.Node] = []
+        self.calls: list[graph.Node] = []
         self.attends_apart = False
         self._recording, self._stages = recording, list[Stage]()
         parts = list(_cut(recording.steps))
@@ -97,10 +95,13 @@ class Program:
             raise Unfamiliar(str(why)) from None
         if any(node.varies or node.is_mask for node in inputs):
             function = lengths.Attending(found, inputs, self._recording.length)
-            self._add(function, [cache or next(iter(inputs)), *inputs], outputs)
+            if cache:
+                self._add(function, [cache, *inputs], outputs)
+            else:
+                self._add(functools.partial(function, None), inputs, outputs)
         else:
             self._add(functools.partial(_either, rewritten, plain), inputs, outputs, True)
-        self.nodes += found.nodes()
+        self.calls += [node for node in found.nodes() if isinstance(node.function, Call)]
 
     def __call__(self, held: Held, policy: str | None) -> Any:
         """With a policy, MLX replays the graphs as they were under it, with no Python.
@@ -115,7 +116,7 @@ class Program:
         except Surprise as surprise:
             raise self._restart(values, *surprise.args) from None
         if compiled == []:
-            compiled += map(_replaying, self._stages)
+            compiled[:] = map(_replaying, self._stages)
         places, result = self._places, self._recording.result
         if type(result) is Node:
             return values[places[result]]
@@ -156,7 +157,7 @@ def _cut(steps: Sequence[Step]) -> Iterator[list[Step]]:
         if step and not step.is_apart:
             run.append(step)
             continue
-        if not step or step.function is not effects.read_offset and step.inputs():
+        if not step or (step.function is not effects.read_offset and step.inputs()):
             varying = [i for i, each in enumerate(run) if any(x.varies for x in each.inputs())]
             end = max(varying, default=-1) + 1
             yield from filter(None, (run[:end], run[end:]))

@@ -1,6 +1,7 @@
 """What the report needs to know beyond the rules: which layers never run, and what was missed.
 
-Nothing that a model computes depends on this file, so it may judge by names.
+It also picks the modules that are worth a trace. Nothing that a model computes depends on this
+file, so it may judge by names.
 """
 
 import functools
@@ -21,6 +22,7 @@ from mlx_steelkit.integrations.lookups import on_class
 _PRODUCTS = frozenset(("einsum", "matmul", "quantized_matmul", "tensordot"))
 _ATTENTION = re.compile(r"(Attention|Attn)(Block)?$")
 _RECURRENCE = re.compile(r"DeltaNet|GRU|LSTM|Mamba|RNN|Recurren|SSM")
+_LISTED = re.compile(r"(^|\.)\d+\.")  # the path of something inside an item of a list
 _STATE = frozenset(("cache", "cell", "hidden", "state"))
 
 
@@ -76,9 +78,25 @@ def _methods(module: nn.Module) -> list[Summary]:
     return _code(cls, *(x for base in _own_bases(cls) for x in vars(base) if x != "__init__"))
 
 
+def is_linear(module: object) -> bool:
+    return kind_of(module)[0] not in ("", "head")
+
+
+def may_fuse(module: nn.Module) -> bool:
+    """Whether it has layers or attention, but no list of blocks. Those then share one trace."""
+    method = on_class(original_class(module), "__call__")
+    if kind_of(module)[0] or type(method) is not types.FunctionType:
+        return False
+    layers = [place for place in places(module) if is_linear(place.module)]
+    # An adapter in a list is a layer, and no block.
+    paths = (x.path.removesuffix(".linear" * ("lora_a" in x.ancestors[-1])) for x in layers)
+    is_stack = any(map(_LISTED.search, paths))
+    return not is_stack and (len(layers) > 1 or attends(module))
+
+
 def is_bypassed(place: Place) -> bool:
     """Whether its parent takes this layer's weight, and never calls it."""
-    if not place.ancestors or kind_of(place.module)[0] in ("", "head"):
+    if not place.ancestors or not is_linear(place.module):
         return False
     name, code = place.path.rpartition(".")[2], _calls(place.ancestors[-1])
     is_read = any((name, "weight") in each.chains for each in code)
@@ -101,17 +119,19 @@ def is_only_looked_up(place: Place) -> bool:
     return True
 
 
-def left_out(module: nn.Module) -> str | None:
-    """For a module that no rule takes, if a user would look for it in the report."""
+def left_out(module: nn.Module, unfused: str) -> str | None:
+    """For a module that runs its own code, if a user would look for it. `unfused` may say why."""
     name = original_class(module).__name__
     if name.endswith("Linear"):
         return f"{name} is no linear layer that the kit knows"
-    if name.endswith(("MLP", "FeedForward")):
-        return f"{name} is no MLP that the kit can fuse"
     inside = [place.module for place in places(module)[1:]]
     is_attention, is_block = attends(module), any(map(attends, inside))
     if not is_attention and not is_block and _recurs(module, inside):
         return f"{name} is a recurrence or keeps a state, and the kit has no kernel for that"
+    if unfused:
+        return unfused
+    if name.endswith(("MLP", "FeedForward")):
+        return f"{name} is no MLP that the kit can fuse"
     if is_attention or (_ATTENTION.search(name) and not is_block):
         return f"{name} calls no attention function that the kit knows"
     return None

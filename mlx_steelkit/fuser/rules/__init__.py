@@ -17,12 +17,14 @@ from mlx_steelkit.fuser.rules import (
     lora,
     norms,
     products,
+    reshapes,
     rope,
     softmax,
     top_k,
     unsorting,
     weighted_sum,
 )
+from mlx_steelkit.tracer.graph import RESHAPES
 
 # In order. Each stage is a table of rules, by the name of the node at which they start.
 STAGES: tuple[dict[str, Callable[[Node], None]], ...] = (
@@ -46,4 +48,5 @@ STAGES: tuple[dict[str, Callable[[Node], None]], ...] = (
     {"Product": linears.shared_input},
     dict.fromkeys(("Product", "Fused"), norms.before_layers),
     {"Multiply": norms.spelled_out},
+    dict.fromkeys((*RESHAPES, "Transpose"), reshapes.merged),
 )

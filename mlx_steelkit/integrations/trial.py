@@ -1,0 +1,72 @@
+"""What a module would be fused into, from a call with likely arguments.
+
+It serves the report alone, so it may go by names. A real call is recorded with its own arguments.
+"""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_steelkit.core.quantized import format_of
+from mlx_steelkit.fuser.rules.products import Call
+from mlx_steelkit.integrations import blocks, survey
+from mlx_steelkit.integrations.classes import original_class
+from mlx_steelkit.integrations.stages import Program
+
+UNTRIED = "fused at its first call, if its code allows"
+
+
+class Trial(NamedTuple):
+    """Both are empty if no likely arguments suit the module."""
+
+    text: str = ""
+    obstacle: str = ""
+
+
+def trial(module: nn.Module) -> Trial:
+    found = Trial()
+    for args in _likely_arguments(module):
+        case = blocks.case_for(module, *args)
+        if case.result:
+            return Trial(_described(module, case.result))
+        is_misfit = "code raises" in case.reason and ("ValueError" in case.reason or args[1:])
+        found = found if found.obstacle or is_misfit else Trial(obstacle=case.reason)
+    return found
+
+
+def _likely_arguments(module: nn.Module) -> Iterator[list[Any]]:
+    _, *parameters = inspect.signature(original_class(module).__call__).parameters.values()
+    needed = [x.name for x in parameters if x.default is x.empty and x.kind < x.VAR_POSITIONAL]
+    layers = [x.module for x in survey.places(module) if survey.is_linear(x.module)]
+    for width, dtype in dict(filter(None, map(_input_of, layers))).items() or [(32, mx.float32)]:
+        x, indices = mx.zeros((1, 3, width), dtype), mx.zeros((1, 3, 1), mx.uint32)
+        yield [
+            None if "mask" in name or "cache" in name else indices if name == "indices" else x
+            for name in needed or ["x"]
+        ]
+
+
+def _input_of(layer: nn.Module) -> tuple[int, mx.Dtype] | None:
+    weight, scales, settings = dict.get(layer, "weight"), dict.get(layer, "scales"), vars(layer)
+    if not isinstance(weight, mx.array) or not weight.ndim:
+        return None
+    if not (isinstance(scales, mx.array) and {"mode", "bits", "group_size"} <= settings.keys()):
+        return weight.shape[-1], weight.dtype
+    group = format_of("patch", *map(settings.get, ("mode", "bits", "group_size"))).group
+    return scales.shape[-1] * group, mx.bfloat16 if scales.dtype == mx.uint8 else scales.dtype
+
+
+def _described(module: nn.Module, program: Program) -> str:
+    keywords = [Call.of(node).keywords.items() for node in program.calls]
+    options = {name for items in keywords for name, x in items if x is not None}
+    if program.attends_apart or any(node.name == "Attention" for node in program.calls):
+        text = "latent attention" if "qk_extra" in options else "attention"
+        text += " with a softcap" * ("softcap" in options)
+        return text if survey.attends(module) else f"fused block, around {text}"
+    kind = "experts" if "indices" in options else "MLP"
+    if "activation" in options:
+        return f"{kind}, as gated_linear"
+    return f"{kind}, as linear with an epilogue" if "epilogue" in options else "fused layers"
