@@ -1,6 +1,6 @@
 """Print the plan for an op and shape, or what a whole model would run, on any chip.
 
-Nothing is compiled or run. Stored tuning results and first-use verdicts count. A model needs no
+Nothing is compiled or run, except by --profile. Stored tuning results and first-use verdicts count. A model needs no
 weights, only its config.
 """
 
@@ -22,8 +22,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
         return explain_model.run(arguments, terminal)
     if arguments.shape is None:
         raise argparse.ArgumentError(None, "give an op and a shape, or --model")
-    if arguments.context:
-        raise ValueError("--context goes with --model")
+    if arguments.context or arguments.profile:
+        raise ValueError(f"--{'context' if arguments.context else 'profile'} goes with --model")
     problem = problems.one_problem(arguments)
     plan = routing.foresee(problem, problems.named_chip(arguments), current_route().policy)
     report = problems.plan_report(plan)

@@ -6,7 +6,7 @@ from pathlib import Path
 from mlx_steelkit.cli import problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.integrations import models
-from mlx_steelkit.integrations.forecast import Forecast, Step, forecast, kind_of_path
+from mlx_steelkit.integrations.forecast import Forecast, Step, estimate, forecast, kind_of_path
 from mlx_steelkit.integrations.generation import CHUNK
 from mlx_steelkit.runtime.context import current_route
 
@@ -23,12 +23,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="TOKENS",
         help=f"the prompt's length (default: {_CONTEXT})",
     )
+    group.add_argument(
+        "--profile",
+        action="store_true",
+        help="also estimate each token's time on an Apple chip, which needs the simulator",
+    )
 
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     if extra := [*filter(None, [arguments.op]), *problems.problem_flags(arguments)]:
         raise ValueError(f"{extra[0]} describes one problem, so it does not go with --model")
     chip, policy = problems.named_chip(arguments), current_route().policy
+    if arguments.profile and chip.is_hopper:
+        raise ValueError(f"--profile needs an Apple chip, such as m3-max, not the {chip.name}")
     format = problems.named_format(arguments)
     folder = models.locate(arguments.model, config_only=True)
     config = models.config_in(folder)
@@ -60,6 +67,10 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
             "kit": found.decoding.kit_launches,
             "stock": dict(found.decoding.stock_launches.most_common()),
         },
+        "chain_per_token": {"before": found.unpatched.chain, "after": found.decoding.chain},
+        "seconds_per_token": estimate(found.decoding, chip)._asdict()
+        if arguments.profile
+        else None,
         "on_stock": _on_stock(found),
         "assumptions": _assumptions(policy, has_weights),
     }
@@ -97,14 +108,15 @@ def _assumptions(policy: str, has_weights: bool) -> list[str]:
     found = []
     if policy == "auto":
         found.append(
-            'Under "auto", first use may still choose stock for any of these. In decoding, and on '
-            "a short prompt, a module keeps its own code unless the kit saves more than its call "
-            "costs. The figures assume that the kit wins unless a stored timing says otherwise."
+            'Under "auto", first use may still choose stock for any of these, and a layer outside '
+            "a fused module may keep its own code in decoding. The figures assume that the kit "
+            "wins unless a stored timing says otherwise."
         )
     found.append(
         "Launches are read from the graph of one token, without sampling. Each of MLX's primitives "
-        "counts as one, though MLX may split some, and a view counts as none. Where mlx-lm has a "
-        "Metal kernel of its own, as for a recurrence, only a Mac counts it as one."
+        "counts as one, though MLX may split some and join others, and a view counts as none. "
+        "Where mlx-lm has a Metal kernel of its own, as for a recurrence, only a Mac counts it as "
+        "one."
     )
     if not has_weights:
         found.append("The dtype and the format come from the config and the flags alone.")
@@ -133,11 +145,26 @@ def _show(report: Report, terminal: Terminal) -> None:
         "\nLaunches for each token: {before} before and {after} after, of which {kit} are the "
         "kit's.".format(**launches)
     )
+    terminal.say(
+        "The longest chain of dependent launches: {before} before and {after} after.".format(
+            **report["chain_per_token"]
+        )
+    )
+    if seconds := report["seconds_per_token"]:
+        before, after = (f"{1e3 * seconds[side]:.2f} ms" for side in ("before", "after"))
+        only = ", ".join(seconds["without_rival"])
+        terminal.say(
+            f"The profiler's estimate for each token: {before} before and {after} after. It is a "
+            "model, not a timing. It omits the cost of launching, and MLX's kernels other than "
+            "products and attention." + f" So {only} counts only after." * bool(only)
+        )
     terminal.say("\nOn stock")
     for why in dict.fromkeys(each["reason"] for each in report["on_stock"]):
         modules = (each["module"] for each in report["on_stock"] if each["reason"] == why)
         terminal.say(f"  {', '.join(modules)}: {why}")
     rest = ", ".join(f"{count} {name}" for name, count in launches["stock"].items())
-    terminal.say("  Norms, rotations, lookups, cache updates and the like: the kit patches none")
+    terminal.say(
+        "  Lookups, cache updates, and the norms and other small ops that no kernel takes in"
+    )
     terminal.say(f"  Stock's launches for each token: {rest}")
     terminal.say("\n" + "\n".join(report["assumptions"]))

@@ -109,9 +109,9 @@ def _gather_qmm(node: Node, *arrays: Any) -> mx.array:
     return mx.gather_qmm(*arrays[:-2], **options | {"transpose": node.arguments[3]})
 
 
-def _norm(function: Callable[..., mx.array]) -> Replay:
+def _norm(name: str) -> Replay:
     """A scalar stands for a weight or a bias that was None."""
-    return lambda node, x, *others: function(
+    return lambda node, x, *others: getattr(mx.fast, name)(
         x, *[each if each.ndim else None for each in others], *node.arguments
     )
 
@@ -171,7 +171,7 @@ REPLAYS: dict[str, Replay] = {
     "GatherMM": lambda _, *arrays: mx.gather_mm(*arrays),
     "GatherQMM": _gather_qmm,
     "Hadamard": _call(mx.hadamard_transform),
-    "LayerNorm": _norm(mx.fast.layer_norm),
+    "LayerNorm": _norm("layer_norm"),
     "LogSumExp": lambda _, x: mx.logsumexp(x, -1, keepdims=True),
     "Matmul": _call(mx.matmul),
     "Pad": _pad,
@@ -180,7 +180,7 @@ REPLAYS: dict[str, Replay] = {
     "QuantizedMatmul": _quantized_matmul,
     "RandomBits": _random_bits,
     "Reduce": _one_of(*(functools.partial(f, keepdims=True) for f in _REDUCTIONS)),
-    "RMSNorm": _norm(mx.fast.rms_norm),
+    "RMSNorm": _norm("rms_norm"),
     "RoPE": _rope,
     "ScaledDotProductAttention": _attention,
     "Scan": lambda node, x: _SCANS[node.arguments[0]](

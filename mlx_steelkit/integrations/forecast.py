@@ -1,5 +1,6 @@
 """What a language model would run on a chip, from graphs that are built and never evaluated."""
 
+import functools
 import inspect
 import re
 from collections import Counter
@@ -12,10 +13,11 @@ import mlx.nn as nn
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.quirks.replay import compiled
 from mlx_steelkit.integrations.generation import CHUNK
-from mlx_steelkit.integrations.launch_count import Ledger
+from mlx_steelkit.integrations.launch_count import Evaluation, Ledger
 from mlx_steelkit.integrations.patching import PatchReport, patch, unpatch
 from mlx_steelkit.runtime.context import Route, Session, current_route, routed
-from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.plan import Plan, Problem
+from mlx_steelkit.runtime.registry import family_of
 
 
 class Use(NamedTuple):
@@ -30,6 +32,7 @@ class Step(NamedTuple):
 
     uses: Counter[Use]  # in the order of the model's code
     stock_launches: Counter[str]  # by primitive
+    chain: int  # the most launches that each need the one before
 
     @property
     def kit_launches(self) -> int:
@@ -58,8 +61,35 @@ def forecast(model: nn.Module, chip: Chip, context: int) -> Forecast:
     finally:
         unpatch(model)
     if not after.kit_launches:  # outside a dry run, such modules run their own code
-        after = after._replace(stock_launches=before.stock_launches)
+        after = before._replace(uses=after.uses)
     return Forecast(report, prefill, after, before)
+
+
+class Estimate(NamedTuple):
+    """The profiler's seconds for a step. It has none of MLX's kernels but products and attention."""
+
+    before: float
+    after: float
+    without_rival: list[str]  # the kit's ops that count only after, for that reason
+
+
+def estimate(step: Step, chip: Chip) -> Estimate:
+    """`before` is MLX's best kernel for each product and attention, with nothing fused into it."""
+    from mlx_steelkit.runtime import profiling  # it needs NumPy
+
+    @functools.cache
+    def rival(problem: Problem) -> float:
+        best = profiling.best_of(family_of(problem).baselines(problem, chip), chip)
+        return best.seconds if best else 0
+
+    before, after, lacking = 0.0, 0.0, {}
+    for (_, plan), calls in step.uses.items():
+        profiling.require_room(plan.problem)
+        stock = sum(map(rival, getattr(plan.problem, "members", [plan.problem])))
+        kit = plan.schedule and profiling.profiled(profiling.as_baseline(plan), chip)
+        before, after = before + calls * stock, after + calls * (kit.seconds if kit else stock)
+        lacking[plan.op] = lacking.get(plan.op) or bool(kit and not stock)
+    return Estimate(before, after, [op for op, is_lacking in lacking.items() if is_lacking])
 
 
 def kind_of_path(path: str) -> str:
@@ -101,10 +131,11 @@ def _steps(model: nn.Module, chip: Chip, context: int) -> tuple[Step, Step]:
 
         return noted
 
-    def step(labels: list[Hashable], order: dict[Use, None]) -> Step:
-        counts = Counter(labels)
+    def step(evaluation: Evaluation, order: dict[Use, None]) -> Step:
+        counts = Counter(evaluation.labels)
         uses = Counter({use: counts[use] for use in order if use in counts})
-        return Step(uses, Counter(label for label in labels if isinstance(label, str)))
+        stock = Counter(label for label in evaluation.labels if isinstance(label, str))
+        return Step(uses, stock, evaluation.chain)
 
     def call(rows: int) -> mx.array:
         orders.append({})
@@ -119,7 +150,8 @@ def _steps(model: nn.Module, chip: Chip, context: int) -> tuple[Step, Step]:
             ledger.evaluate([each.state for each in cache])
         for _ in range(3):
             ledger.evaluate(call(1))
-    *_, prefill, _, second, third = map(step, ledger.launches(), orders)
+    evaluations = ledger.evaluations(lambda x: len(x.plan.kernels) if type(x) is Use else 1)
+    *_, prefill, _, second, third = map(step, evaluations, orders)
     # The first step also computes constants, and one step in hundreds enlarges the cache.
     return prefill, min(second, third, key=lambda each: each.launches)
 

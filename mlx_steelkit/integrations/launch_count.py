@@ -44,6 +44,11 @@ class _Node(NamedTuple):
     is_whole: bool = True  # otherwise what it is made of is listed too
 
 
+class Evaluation(NamedTuple):
+    labels: list[Hashable]
+    chain: int  # the most launches that each need the one before
+
+
 class Ledger:
     def __init__(self) -> None:
         self._marks: list[mx.array] = []
@@ -68,7 +73,10 @@ class Ledger:
             yield
 
     def launches(self) -> list[list[Hashable]]:
-        """For each evaluation, the labels of what it needs and no earlier one has computed."""
+        return [each.labels for each in self.evaluations()]
+
+    def evaluations(self, count: Callable[[Any], int] = lambda _: 1) -> list[Evaluation]:
+        """What each needs, and no earlier one has computed. `count` gives a label's launches."""
         makers = _primitives(drawing := drawn(self._marks))
         # The sinks are the marks, in order, and the unused results of primitives with several.
         sinks = (makers[name] for name in _SINK.findall(drawing))
@@ -80,20 +88,33 @@ class Ledger:
             for output in outputs:
                 noted[marked[output]].append(call)
 
+        def nodes_of(array: str) -> Iterator[_Node]:
+            for node in filter(None, (*noted.get(array, ()), makers.get(array))):
+                yield node
+                if node.is_whole:
+                    return
+
         done: set[int] = set()
-        found: list[list[Hashable]] = []
+        found = []
         for roots in self._evaluations:
-            pending = [marked[x] for x in roots]
-            found.append([])
+            labels, depths = [], dict[int, int]()  # the depths of this evaluation's nodes
+
+            def depth_of(arrays: list[str], depths: dict[int, int] = depths) -> int:
+                return max((depths.get(id(y), 0) for x in arrays for y in nodes_of(x)), default=0)
+
+            # A node comes up twice: before its inputs, and after them.
+            pending = [(node, False) for x in roots for node in nodes_of(marked[x])]
             while pending:
-                array = pending.pop()
-                for node in filter(None, (*noted.get(array, ()), makers.get(array))):
-                    if id(node) not in done:
-                        done.add(id(node))
-                        found[-1] += [node.label] * (node.label not in _VIEWS)
-                        pending += node.inputs * node.is_whole
-                    if node.is_whole:
-                        break
+                node, is_ready = pending.pop()
+                if is_ready:
+                    own = 0 if node.label in _VIEWS or not node.is_whole else count(node.label)
+                    depths[id(node)] = own + depth_of(node.inputs)
+                elif id(node) not in done:
+                    done.add(id(node))
+                    labels += [node.label] * (node.label not in _VIEWS)
+                    inputs = node.inputs * node.is_whole
+                    pending += [(node, True), *((y, False) for x in inputs for y in nodes_of(x))]
+            found.append(Evaluation(labels, max(depths.values(), default=0)))
         return found
 
     def _noting(self, function: Callable[..., Any], label: str) -> Callable[..., Any]:

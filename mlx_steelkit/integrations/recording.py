@@ -186,7 +186,7 @@ class Recorder:
     def call(self, callee: Read, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         guard, value, kind = self.guard, callee.value, type(callee.value)
         if kind is library.Watched:
-            value = guard.fix(guard.read("{}.__wrapped__", callee))
+            return self._call_watched(guard.fix(callee), args, kwargs)
         if library.is_op(value) or value is mx.array:
             return self.tape.apply(value, args, kwargs)
         if kind is types.FunctionType:
@@ -213,6 +213,13 @@ class Recorder:
             return self._run(function, (self.stand_in(callee), *args), kwargs)
         name = value.__name__ if _is_constant(value) else kind.__name__
         raise Unfamiliar(f"it calls {name}, which may have side effects")
+
+    def _call_watched(self, op: library.Watched, args: Sequence[Any], kwargs: Any) -> Any:
+        """No rule rebuilds a layer norm that a CPU spelled out, so its watcher would miss it."""
+        result = self.tape.apply(op.__wrapped__, args, kwargs)
+        if op.__wrapped__.__name__ == "layer_norm":
+            self.tape.steps[-1] = self.tape.steps[-1]._replace(function=op, is_apart=True)
+        return result
 
     def _run(self, function: Read, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def part(name: str) -> Read:
