@@ -54,7 +54,8 @@ _VALUES: list[tuple[Any, str]] = [
     (
         1,
         """n_shared_experts num_shared_experts num_shared_expert n_group n_groups topk_group
-        first_k_dense_replace num_dense_layers decoder_sparse_step moe_layer_freq group_norm_size""",
+        first_k_dense_replace num_dense_layers decoder_sparse_step moe_layer_freq
+        group_norm_size""",
     ),
     (
         WINDOW,
