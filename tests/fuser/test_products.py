@@ -56,6 +56,28 @@ TAILS = {
         [X, W, BIAS],
         "gated_linear",
     ),
+    "sliced halves": (
+        lambda x, w: silu((y := x @ w.T)[..., (n := len(w) // 2) :]) * y[..., :n],
+        [X, W],
+        "gated_linear",
+    ),
+    "alternate columns": (
+        lambda x, w, b: silu((y := mx.addmm(b, x, w.T))[..., ::2]) * y[..., 1::2],
+        [X, W, BIAS],
+        "gated_linear",
+    ),
+    "halves from the end": (
+        lambda x, w: silu((y := x @ w.T)[..., -(n := len(w) // 2) :]) * y[..., :-n],
+        [X, W],
+        "gated_linear",
+    ),
+    "the whole returned": (
+        lambda x, w: (y := x @ w.T, y[..., ::2] * y[..., 1::2]),
+        [X, W],
+        "linear",
+    ),
+    "a half reversed": (lambda x, w: (y := x @ w.T)[..., ::2] * y[..., ::-2], [X, W], "linear"),
+    "rows reversed": (lambda x, w: (y := x @ w.T)[..., ::2] * y[::-1, :, 1::2], [X, W], "linear"),
     "one half": (lambda x, w: silu(mx.split(x @ w.T, 2, -1)[0]), [X, W], "linear"),
     "rows split": (lambda x, w: mx.multiply(*mx.split(x @ w.T, 2, 0)), [X, W], "linear"),
     "gate returned": (

@@ -65,17 +65,22 @@ def _form(w: Any) -> list[Any]:
 
 
 def _halves(node: Node, call: Call) -> Iterator[_Meeting]:
-    """One layer that holds both weights, and whose result is split in two."""
-    y = node.output
-    split = y.only_reader
-    if not split or split.name != "Split" or split.arguments[1] % len(y.shape) != len(y.shape) - 1:
+    """One layer that holds both weights, and whose result is split or sliced in two."""
+    y, names = node.output, [reader.name for reader in node.output.readers]
+    parts, width = [x for reader in y.readers for x in reader.outputs], y.shape[-1] // 2
+    if names not in (["Split"], ["Slice"] * 2) or len(parts) != 2:
         return
-    width = y.shape[-1] // 2
-    if [x.shape[-1] for x in split.outputs] != [width] * 2:
+    if not all(x.readers and x.shape == (*y.shape[:-1], width) for x in parts):
         return
-    if all(x.readers for x in split.outputs):
-        gate, up = (_columns(call, slice(start, start + width)) for start in (0, width))
-        yield gate, up, split.outputs
+    columns = [slice(0, width), slice(width, None)]
+    if "Slice" in names:
+        bounds = [reader.arguments for reader in y.readers]
+        columns = [slice(*[each[-1] for each in bound]) for bound in bounds]
+        steps = [step for bound in bounds for step in bound[2]]
+        # MLX would copy a quantized weight at each call to take every other row.
+        if min(steps) < 1 or (max(steps) > 1 and isinstance(call.args[1], Quantized)):
+            return
+    yield _columns(call, columns[0]), _columns(call, columns[1]), parts
 
 
 def _columns(call: Call, columns: slice) -> Call:
