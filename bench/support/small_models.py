@@ -13,6 +13,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 VOCABULARY, LAYERS, WINDOW = 96, 4, 8
 LEFT_OUT = {
     "bitnet": "its layers are a custom Metal kernel",
+    "muse_spark": "its layers call custom Metal kernels",
     "olmo": "it needs another package",
     "prism_hadamard_qwen35": "it takes only a checkpoint's own packed layers",
 }
@@ -176,7 +177,6 @@ _OWN: dict[str, dict[str, Any]] = {
     "minimax_m3_vl": {"moe_layer_freq": _layers(0, 1)},
     "ministral3": _TEMPERED | _SLIDING,
     "mistral4": _TEMPERED,
-    "muse_spark": _ROPE | _SLIDING | {"layer_rope_theta": _layers(1e4, 0), "num_shared_experts": 0},
     "nemotron": {"hidden_act": "relu2"},
     "nemotron-nas": {
         "block_configs": _layers({"attention": {"n_heads_in_group": 2}, "ffn": {"ffn_mult": 1.0}})

@@ -16,8 +16,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_steelkit.core.quirks.lifetimes import uncollected
 from mlx_steelkit.core.quirks.replay import compiled
-from mlx_steelkit.core.quirks.tracers import in_transform, is_traced
+from mlx_steelkit.core.quirks.tracers import final_graph, in_transform, is_traced
 from mlx_steelkit.fuser.graph import Obstacle, export
 from mlx_steelkit.fuser.rewrite import Rewritten
 from mlx_steelkit.fuser.trees import RANDOM_STATE, Leaves, fill, filled, mapped, saved
@@ -188,7 +189,8 @@ class _Trace:
             graph.outputs[len(results) :] = self._updated(graph.outputs[len(results) :])
             rewritten = Rewritten(graph)
             if self._is_inline:
-                return rewritten(*arrays)
+                with final_graph():
+                    return rewritten(*arrays)
             self._rewritten = rewritten
         except Obstacle as why:
             self.reason = str(why)
@@ -221,7 +223,8 @@ _pending: ContextVar[tuple[_Trace, _Call]] = ContextVar("steelkit_pending_trace"
 
 def _trace_pending(*arrays: mx.array) -> list[mx.array]:
     trace, call = _pending.get()
-    return trace.trace(call, arrays)
+    with uncollected():  # a graph's many small objects would start collections that free nothing
+        return trace.trace(call, arrays)
 
 
 @contextlib.contextmanager
