@@ -8,6 +8,7 @@ import mlx.nn as nn
 import pytest
 
 import mlx_steelkit as sk
+from mlx_steelkit.fuser.primitives import REPLAYS
 from mlx_steelkit.integrations.launch_count import Ledger
 from mlx_steelkit.runtime.context import Route, Session, routed
 from tests.support.fusing import arrays, check, name_of
@@ -70,7 +71,8 @@ def launches(chip, *args):
         return noted
 
     session = Session(Target(chip).chip, dry=True, around=around)
-    with routed(Route("kit", session)), ledger.noting_fused_ops():
+    norm = {"RMSNorm": lambda node, *given: mx.fast.rms_norm(*given, *node.arguments)}
+    with routed(Route("kit", session)), ledger.noting_fused_ops(), mock.patch.dict(REPLAYS, norm):
         ledger.evaluate(sk.compile(halves)(*args))
     found = ledger.launches()[0]
     return [name for x in found for name in ([x[0]] * x[1] if type(x) is tuple else [x])]

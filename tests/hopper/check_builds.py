@@ -17,6 +17,7 @@ from mlx_steelkit.families.gemm import catalogue, examples, planner
 from mlx_steelkit.families.gemm.linears.family import SeveralProducts
 from mlx_steelkit.families.gemm.linears.problem import Linears
 from mlx_steelkit.families.gemm.problem import Norm
+from mlx_steelkit.families.rowwise.family import RowwiseKernels
 from tests.support.nvrtc import compile_for_hopper
 
 pytestmark = pytest.mark.skipif(
@@ -111,6 +112,7 @@ PLANS = [
     *quantized_wirings(),
     *losses(),
     *norms(),
+    *RowwiseKernels().catalogue(H100),
 ]
 
 
@@ -125,7 +127,7 @@ def test_kernel_compiles(plan):
     assert log.count("Compiling entry function") == 1 + (plan.parts > 1 or "sorted" in plan.kernel)
     # ptxas says so when it serialises wgmma or ignores setmaxnreg.
     assert "Performance Loss" not in log and "ignored" not in log
-    if plan.op in ("linear", "linears") or plan.problem.reduces:
+    if plan.op in ("linear", "linears") or plan.loop == "rowwise" or plan.problem.reduces:
         assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
 
 

@@ -78,7 +78,7 @@ class RowwiseKernels(Family[Rowwise]):
             if not shape or (plan.layer != "hopper" and math.prod(shape) < MIN_DEVICE_SIZE)
         }
         outputs = {name: each.shape for name, each in problem.results().items()}
-        launch = Launch(*self.kernels(plan), problem.form.grid(*problem.given), outputs, views)
+        launch = Launch(self.kernels(plan)[0], problem.form.grid(*problem.given), outputs, views)
         return Launches(list(operands), [launch], lambda arrays: [arrays[x] for x in outputs])
 
     def stock(self, problem: Rowwise, traced: bool = False) -> Function:

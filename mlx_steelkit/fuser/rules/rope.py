@@ -13,6 +13,7 @@ from mlx_steelkit.families.rowwise.problem import MAX_TOKENS
 from mlx_steelkit.families.rowwise.rope import MAX_HEAD_DIM, MAX_HEADS, Rope
 from mlx_steelkit.fuser.graph import Node, Value, make, replace
 from mlx_steelkit.fuser.rules.norms import Norm, norm_of
+from mlx_steelkit.fuser.rules.rowwise import results_of
 from mlx_steelkit.fuser.views import FLOATS, is_reshape, number, order_of, reshape, transpose
 
 
@@ -31,9 +32,7 @@ def queries_and_keys(node: Node) -> None:
         form, heads = dataclasses.replace(form, eps=q.eps), [q.x, k.x, q.weight, k.weight]
     offset, *freqs = node.inputs[1:]
     offset = reshape(offset, ()) if offset.size == 1 else offset
-    fused = Node("Rowwise", [*heads, offset, *freqs], [], function=form)
-    fused.outputs = [Value(each.output.shape, each.output.dtype, fused) for each in pair]
-    for old, new in zip(pair, fused.outputs, strict=True):
+    for old, new in zip(pair, results_of(form, [*heads, offset, *freqs]), strict=True):
         replace(old.output, new)
 
 
@@ -88,6 +87,8 @@ def _norm_before(heads: Value) -> Norm | None:
 
 # A CPU's graph has no RoPE primitive, so there the steps that MLX spells out are put back together.
 
+_LAST_BIT = 2.0**-23
+
 
 def spelled_out(node: Node) -> None:
     """The arguments are only guessed. MLX must then spell the same graph out for them."""
@@ -119,20 +120,21 @@ def _first(value: Value, name: str) -> Node:
 
 def _guess(result: Value) -> tuple[Rope, list[Value]] | None:
     try:
-        first_half, cosines = _first(_first(result, "Subtract").output, "Multiply").inputs
+        turned = _first(result, "Subtract").output
+        first_half, cosines = _first(turned, "Multiply").inputs
         cut = _first(first_half, "Slice")
         times, frequencies = _first(_first(cosines, "Cos").output, "Multiply").inputs
         positions, scale = _first(times, "Multiply").inputs
         offset = _first(_first(positions, "Add").inputs[1], "AsType").inputs[0]
         offset = offset.maker.inputs[0] if offset.maker and len(offset.shape) == 3 else offset
-        dims, is_traditional = 2 * first_half.shape[-1], cut.arguments[2][-1] == 2
+        dims, is_traditional = 2 * first_half.shape[-1], turned.readers[0].name != "Concatenate"
         source = frequencies.made_by("Broadcast")
         frequencies = source.inputs[0] if source else frequencies
         if reciprocal := frequencies.made_by("Divide"):
             base, freqs = None, reciprocal.inputs[1:]
         else:
             base, freqs = _base(number(_first(frequencies, "Multiply").inputs[1]) or 0, dims), []
-    except (LookupError, OverflowError):
+    except (LookupError, OverflowError, ValueError):
         return None
     form = Rope(result.shape[-1], dims, is_traditional, base, number(scale) or 0)
     return form, [cut.inputs[0], offset, *freqs]
@@ -141,7 +143,8 @@ def _guess(result: Value) -> tuple[Rope, list[Value]] | None:
 def _base(step: float, dims: int) -> float:
     """From log(base) / pairs. Six digits, where they will do, give the number that was typed."""
     base = math.exp(step * dims / 2)
-    return short if abs((short := float(f"{base:.6g}")) - base) <= 2e-6 * base else base
+    short = float(f"{base:.6g}")
+    return short if math.isclose(math.log(short), math.log(base), rel_tol=_LAST_BIT) else base
 
 
 # An input by its place, a constant, or a primitive with its result's shape and its own inputs.
@@ -166,8 +169,8 @@ def _steps(form: Rope, inputs: tuple[tuple[Shape, mx.Dtype], ...]) -> _Step:
 def _is_graph(value: Value, step: _Step, inputs: Sequence[Value]) -> bool:
     if step[0] == "Input":
         return value is inputs[step[1]]
-    if step[0] == "Number":  # a base comes back through a logarithm, to within a float32's last bit
-        return math.isclose(number(value) or math.nan, step[1], rel_tol=1.2e-7)
+    if step[0] == "Number":  # a base has been through a logarithm and back
+        return math.isclose(number(value) or math.nan, step[1], rel_tol=_LAST_BIT)
     name, kind, read = step
     node = value.made_by(name)
     if not node or (value.shape, value.dtype, list(node.arguments)) != kind:

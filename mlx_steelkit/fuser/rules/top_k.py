@@ -8,6 +8,7 @@ from mlx_steelkit.core.operands import power_of_two_from
 from mlx_steelkit.families.rowwise.problem import MAX_TOKENS
 from mlx_steelkit.families.rowwise.top_k import MAX_CHOSEN, MAX_EXPERTS, TopK
 from mlx_steelkit.fuser.graph import Node, Value, replace
+from mlx_steelkit.fuser.rules.rowwise import results_of
 from mlx_steelkit.fuser.views import FLOATS, SUM, reduced_rows, reshape
 
 
@@ -42,10 +43,8 @@ def router(node: Node) -> None:
         scores = softmax.inputs[0]  # type: ignore[union-attr]
     kind, weights = _scaled(taking[0].output)
     form = TopK(max(32, power_of_two_from(experts)), k, softmax_first, descending, kind)
-    tokens = scores.size // experts
-    fused = Node("Rowwise", [reshape(scores, (tokens, experts))], [], function=form)
-    fused.outputs = [Value((tokens, k), each.dtype, fused) for each in (indices, weights)]
-    for old, new in zip((indices, weights), fused.outputs, strict=True):
+    results = results_of(form, [reshape(scores, (scores.size // experts, experts))])
+    for old, new in zip((indices, weights), results, strict=True):
         replace(old, reshape(new, old.shape))
 
 

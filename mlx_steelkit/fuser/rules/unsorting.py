@@ -70,7 +70,7 @@ def _unsorter(order: Value, tokens: Value, grid: tuple[int, int]) -> Callable[[V
             inputs = map(whole, node.inputs)
             return make(node.name, inputs, (*grid, *rest), value.dtype, *node.arguments)
         if node.name == "Gather" and _takes_rows(node):
-            return gathered(*node.inputs, rest)
+            return gathered(node.inputs[0], node.inputs[1], rest)
         if node.name == "Product":
             return product(Call.of(node), value)
         raise _NeedsOrder

@@ -5,7 +5,8 @@ import mlx.core as mx
 from mlx_steelkit.families.rowwise.problem import MAX_TOKENS
 from mlx_steelkit.families.rowwise.top_k import MAX_CHOSEN
 from mlx_steelkit.families.rowwise.weighted_sum import MAX_WIDTH, WeightedSum
-from mlx_steelkit.fuser.graph import Node, Value, make, replace
+from mlx_steelkit.fuser.graph import Node, Value, replace
+from mlx_steelkit.fuser.rules.rowwise import results_of
 from mlx_steelkit.fuser.views import (
     FLOATS,
     SUM,
@@ -42,8 +43,7 @@ def of_experts(node: Node) -> None:
     if reader and (residual := _residual(reader, end)):
         end = reader.output
         inputs.append(reshape(residual, (tokens, width)))
-    form = WeightedSum(k, len(inputs) == 3)
-    total = make("Rowwise", inputs, (tokens, width), y.dtype, function=form)
+    (total,) = results_of(WeightedSum(k, len(inputs) == 3), inputs)
     replace(end, reshape(total, end.shape))
 
 
