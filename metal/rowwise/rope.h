@@ -3,7 +3,7 @@
 // Pair p of a head turns by the angle scale * (offset + position) * frequency(p).
 //
 // Layout: q and k are (batch, heads, length, HeadDim) with any strides, and results are contiguous.
-// Bounds: the grid is exact, with the heads of q and then of k along x, and the tokens along y.
+// Bounds: the grid is exact, with q's groups of heads and then k's along x, and tokens along y.
 #pragma once
 
 #include <steelkit/rowwise/strided.h>
@@ -28,10 +28,12 @@ struct Wavelengths {
   }
 };
 
-// A simdgroup takes one head of one token. Only its first `Dims` elements turn.
+// A simdgroup takes kHeads heads of one token, which share their angles. Only the first `Dims`
+// elements of a head turn.
 template <typename T, int HeadDim, int Dims, bool Traditional, bool Normed>
 struct Rope {
   STEELKIT_CONST int kThreads = kLanes;
+  STEELKIT_CONST int kHeads = 4;
   STEELKIT_CONST int kPairs = HeadDim / 2;
   STEELKIT_CONST int kSteps = ceil_div(kPairs, kLanes);
 
@@ -57,37 +59,40 @@ struct Rope {
 
   template <typename Frequencies>
   STEELKIT_FUNC void run(Frequencies frequencies, uint3 group, int lane) const thread {
-    const bool is_key = int(group.x) >= q.count;
+    const int query_groups = ceil_div(q.count, kHeads);
+    const bool is_key = int(group.x) >= query_groups;
     const Heads heads = is_key ? k : q;
-    const int head = group.x - (is_key ? q.count : 0);
+    const int first = (group.x - (is_key ? query_groups : 0)) * kHeads;
     const Quotient token = divided(group.y, length);
     const int sequence = token.whole;
     const int position = token.rest;
-    const float time = scale * float(long(offsets.at(sequence)) + position);
 
-    Pairs x;
-    load(x, heads.x[sequence][head][position], lane);
+    // A head past the last repeats the first, so that no load waits in a branch.
+    Pairs x[kHeads];
+    const Strided<T> of_sequence = heads.x[sequence].from(first);
+    const Strided<T> start = of_sequence[0][position].from(column(lane, 0));
+    STEELKIT_UNROLL
+    for (int i = 0; i < kHeads; ++i) {
+      const long step = first + i < heads.count ? i * of_sequence.strides[0] : 0;
+      load(x[i], {start.data + step, start.strides}, lane);
+    }
     if (Normed) {
       normalize(x, heads.norm, lane);
     }
 
-    const int row = (sequence * heads.count + head) * length + position;
-    device T* result = heads.result + row * HeadDim;
+    const float time = scale * float(long(offsets.at(sequence)) + position);
     STEELKIT_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const int pair = step * kLanes + lane;
-      float a = x[step][0];
-      float b = x[step][1];
       if (is_below<Dims / 2>(step, lane)) {
-        const float angle = time * frequencies.frequency(pair, Dims / 2);
-        const float cosine = STEELKIT_PRECISE(cos)(angle);
-        const float sine = STEELKIT_PRECISE(sin)(angle);
-        a = x[step][0] * cosine - x[step][1] * sine;
-        b = x[step][0] * sine + x[step][1] * cosine;
+        rotate(x, step, time * frequencies.frequency(step * kLanes + lane, Dims / 2));
       }
-      if (is_below<kPairs>(step, lane)) {
-        result[column(pair, 0)] = T(a);
-        result[column(pair, 1)] = T(b);
+    }
+
+    STEELKIT_UNROLL
+    for (int i = 0; i < kHeads; ++i) {
+      const int row = (sequence * heads.count + first + i) * length + position;
+      if (first + i < heads.count) {
+        store(x[i], heads.result + row * HeadDim, lane);
       }
     }
   }
@@ -105,6 +110,7 @@ struct Rope {
     return is_split ? pair + side * (Dims / 2) : 2 * pair + side;
   }
 
+  // `row` starts at the lane's first element, from which the others usually lie at fixed distances.
   // Pairs past the last are zeros.
   static STEELKIT_FUNC void load(thread Pairs& x, Strided<T> row, int lane) {
     STEELKIT_UNROLL
@@ -112,26 +118,51 @@ struct Rope {
       const bool exists = is_below<kPairs>(step, lane);
       STEELKIT_UNROLL
       for (int side = 0; side < 2; ++side) {
-        const float value = float(row.at(column(exists ? step * kLanes + lane : 0, side)));
+        const int col = column(exists ? step * kLanes + lane : 0, side);
+        const float value = float(row.at(col - column(lane, 0)));
         x[step][side] = exists ? value : 0.0f;
       }
     }
   }
 
   // x * rsqrt(mean(x^2) + eps) * weight
-  STEELKIT_FUNC void normalize(thread Pairs& x, Strided<T> norm, int lane) const thread {
+  STEELKIT_FUNC void normalize(thread Pairs* x, Strided<T> norm, int lane) const thread {
     Pairs weights;
-    load(weights, norm, lane);
-    float squares = 0;
+    load(weights, norm.from(column(lane, 0)), lane);
     STEELKIT_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      squares += x[step][0] * x[step][0] + x[step][1] * x[step][1];
+    for (int i = 0; i < kHeads; ++i) {
+      float squares = 0;
+      STEELKIT_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        squares += x[i][step][0] * x[i][step][0] + x[i][step][1] * x[i][step][1];
+      }
+      const float factor = STEELKIT_PRECISE(rsqrt)(metal::simd_sum(squares) / HeadDim + eps);
+      STEELKIT_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        x[i][step][0] = x[i][step][0] * factor * weights[step][0];
+        x[i][step][1] = x[i][step][1] * factor * weights[step][1];
+      }
     }
-    const float factor = STEELKIT_PRECISE(rsqrt)(metal::simd_sum(squares) / HeadDim + eps);
+  }
+
+  static STEELKIT_FUNC void rotate(thread Pairs* x, int step, float angle) {
+    const float cosine = STEELKIT_PRECISE(cos)(angle);
+    const float sine = STEELKIT_PRECISE(sin)(angle);
+    STEELKIT_UNROLL
+    for (int i = 0; i < kHeads; ++i) {
+      const float a = x[i][step][0], b = x[i][step][1];
+      x[i][step][0] = a * cosine - b * sine;
+      x[i][step][1] = a * sine + b * cosine;
+    }
+  }
+
+  static STEELKIT_FUNC void store(const thread Pairs& x, device T* row, int lane) {
     STEELKIT_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      x[step][0] = x[step][0] * factor * weights[step][0];
-      x[step][1] = x[step][1] * factor * weights[step][1];
+      if (is_below<kPairs>(step, lane)) {
+        row[column(step * kLanes + lane, 0)] = T(x[step][0]);
+        row[column(step * kLanes + lane, 1)] = T(x[step][1]);
+      }
     }
   }
 };

@@ -17,6 +17,11 @@ struct Strided {
     return {data + i * strides[0], strides + 1};
   }
 
+  // The same axis, from its element i on.
+  STEELKIT_FUNC Strided from(int i) const thread {
+    return {data + i * strides[0], strides};
+  }
+
   STEELKIT_FUNC T at(int i) const thread {
     return data[i * strides[0]];
   }

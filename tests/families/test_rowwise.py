@@ -19,6 +19,7 @@ from tests.support.layouts import stored
 LAYOUTS = st.sampled_from(
     ["contiguous", "transposed", "batch inside", "odd offset", "stepped", "reversed", "broadcast"]
 )
+SIZES = st.tuples(*[st.integers(1, most) for most in (3, 3, 9, 9)])
 SEEDS = st.integers(0, 2**16)
 
 
@@ -66,7 +67,7 @@ def test_rope(target, name):
     form, dtype = ROPES[name]
 
     @seeded(name)
-    @given(st.tuples(*[st.integers(1, 3)] * 4), st.sampled_from([1, 300, 10**5]), LAYOUTS, SEEDS)
+    @given(SIZES, st.sampled_from([1, 300, 10**5]), LAYOUTS, SEEDS)
     def agrees(sizes, longest, layout, seed):
         (batch, length, *heads), random = sizes, np.random.default_rng(seed)
         q, k = (normal((batch, n, length, form.head_dim), dtype, seed + n) for n in heads)

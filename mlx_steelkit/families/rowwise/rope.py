@@ -8,10 +8,11 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_steelkit.codegen.source import Draft, type_name
-from mlx_steelkit.core.operands import Operand
+from mlx_steelkit.core.operands import Operand, ceil_div
 from mlx_steelkit.families.rowwise.problem import GROUP, Form, strided
 
 MAX_HEAD_DIM, MAX_HEADS = 512, 1024
+_SHARING = 4  # heads for each simdgroup
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Rope(Form):
         return {"queries": operands[0], "keys": operands[1]}
 
     def small(self, *dtypes: str) -> list[Operand]:
-        shapes = {"q": (2, 3, 2, self.head_dim), "k": (2, 2, 2, self.head_dim)}
+        shapes = {"q": (2, 5, 2, self.head_dim), "k": (2, 6, 2, self.head_dim)}
         others = {"offset": (2,), "freqs": (self.dims // 2,)}
         found = (shapes.get(role) or others.get(role, (self.head_dim,)) for role in self.roles)
         return list(map(Operand, found, dtypes))
@@ -59,8 +60,8 @@ class Rope(Form):
         ]
 
     def grid(self, *operands: Operand) -> tuple[int, int]:
-        batch, heads, length, _ = operands[0].shape
-        return heads + operands[1].shape[1], batch * length
+        batch, _, length, _ = operands[0].shape
+        return sum(ceil_div(x.shape[1], _SHARING) for x in operands[:2]), batch * length
 
     def stock(self, *arrays: mx.array) -> list[mx.array]:
         return self._each(self.rotated, arrays)
