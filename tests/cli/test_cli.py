@@ -192,6 +192,7 @@ def test_doctor_checks_every_kind_of_kernel(steelkit):
     assert kernels == {
         *("fused", "split_k", "gemv", "gemv_split_k", "gated_fused", "gated_gemv"),
         *("masked", "gather", "sorted_gather", "segmented", "fused_loss", "linears"),
+        *("rope", "top_k", "weighted_sum"),
         *(f"attention{name}" for name in ("", "_decode", "_decode_split", "_dq", "_dkv")),
     }
     products = [check for check in report["checks"] if "attention" not in check["op"]]

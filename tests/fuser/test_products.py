@@ -166,8 +166,11 @@ def routed_arrays():
 
 @pytest.mark.parametrize("sort", [False, True])
 def test_experts(sort):
-    given = routed_arrays()
+    few = routed_arrays()
+    given = *(mx.tile(x, (7, 1)) for x in few[:3]), *few[3:]
     fn = lambda *given: experts(*given, sort)  # noqa: E731
+    check(fn, *few, ops="gated_linear linear weighted_sum")
+    check_gradients(fn, *few)
     plans = check(fn, *given, ops="gated_linear linear+")
     assert all(plan.problem.wiring.sorted == sort for plan in plans)
     check(fn, *given[:3], *[list(mx.quantize(w)) for w in given[3:]], ops="gated_linear linear+")
