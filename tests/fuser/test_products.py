@@ -56,6 +56,28 @@ TAILS = {
         [X, W, BIAS],
         "gated_linear",
     ),
+    "sliced halves": (
+        lambda x, w: silu((y := x @ w.T)[..., (n := len(w) // 2) :]) * y[..., :n],
+        [X, W],
+        "gated_linear",
+    ),
+    "alternate columns": (
+        lambda x, w, b: silu((y := mx.addmm(b, x, w.T))[..., ::2]) * y[..., 1::2],
+        [X, W, BIAS],
+        "gated_linear",
+    ),
+    "halves from the end": (
+        lambda x, w: silu((y := x @ w.T)[..., -(n := len(w) // 2) :]) * y[..., :-n],
+        [X, W],
+        "gated_linear",
+    ),
+    "the whole returned": (
+        lambda x, w: (y := x @ w.T, y[..., ::2] * y[..., 1::2]),
+        [X, W],
+        "linear",
+    ),
+    "a half reversed": (lambda x, w: (y := x @ w.T)[..., ::2] * y[..., ::-2], [X, W], "linear"),
+    "rows reversed": (lambda x, w: (y := x @ w.T)[..., ::2] * y[::-1, :, 1::2], [X, W], "linear"),
     "one half": (lambda x, w: silu(mx.split(x @ w.T, 2, -1)[0]), [X, W], "linear"),
     "rows split": (lambda x, w: mx.multiply(*mx.split(x @ w.T, 2, 0)), [X, W], "linear"),
     "gate returned": (
@@ -166,8 +188,11 @@ def routed_arrays():
 
 @pytest.mark.parametrize("sort", [False, True])
 def test_experts(sort):
-    given = routed_arrays()
+    few = routed_arrays()
+    given = *(mx.tile(x, (7, 1)) for x in few[:3]), *few[3:]
     fn = lambda *given: experts(*given, sort)  # noqa: E731
+    check(fn, *few, ops="gated_linear linear weighted_sum")
+    check_gradients(fn, *few)
     plans = check(fn, *given, ops="gated_linear linear+")
     assert all(plan.problem.wiring.sorted == sort for plan in plans)
     check(fn, *given[:3], *[list(mx.quantize(w)) for w in given[3:]], ops="gated_linear linear+")
