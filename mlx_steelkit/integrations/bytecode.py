@@ -11,7 +11,6 @@ _WRITES_GLOBALS = frozenset(("STORE_GLOBAL", "DELETE_GLOBAL"))
 # Instructions that reach past a function's globals and arguments, or that a stand-in would mislead.
 _OBSTACLES = {
     **dict.fromkeys(_WRITES_GLOBALS, "assigns a global"),
-    **dict.fromkeys(("IMPORT_NAME",), "imports a module"),
     **dict.fromkeys(("LOAD_BUILD_CLASS",), "defines a class"),
     **dict.fromkeys(("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"), "has a try or with block"),
     **dict.fromkeys(("MATCH_MAPPING", "MATCH_SEQUENCE"), "matches a pattern"),

@@ -4,6 +4,7 @@ They are the uses of a cache, random draws and collectives. Each is made again a
 its order. Attention stays apart too, so that no graph depends on a cache's length.
 """
 
+import copy
 import functools
 import inspect
 import itertools
@@ -23,6 +24,7 @@ from mlx_steelkit.integrations.recording import Proxy, Recorder, parts
 from mlx_steelkit.integrations.tape import Node, Step, Symbol, Tape, mapped
 
 UPDATE = "update_and_fetch"
+_MOST_READABLE = 64  # integers in an argument whose values the code may ask for, such as lengths
 
 
 class Recording(NamedTuple):
@@ -95,6 +97,10 @@ class _Effects(Recorder):
         if type(found) is Symbol:
             found.node.is_shared = False
             self._arguments[found.node] = found
+            if x.size <= _MOST_READABLE and mx.issubdtype(x.dtype, mx.integer):
+                found.node.blank = copy.copy(x)
+                pin = lambda: guard.test("{}.tolist() == {}", read, x.tolist())  # noqa: E731
+                found.node.pins = frozenset([pin])
         if is_cache(x) and not self._cache:
             self._cache = read, self.node_of(found)
             self._is_padded = guard.test("'left_padding' in getattr({}, '__dict__', ())", read)
@@ -117,6 +123,9 @@ class _Effects(Recorder):
     def finish(self) -> None:
         """MLX compares shapes and dtypes several times as fast as Python does."""
         super().finish()
+        for node in (*self.inputs, *(x for step in self.tape.steps for x in step.outputs)):
+            if node.pins:  # they would keep the module alive
+                node.pins, node.blank = None, mx.zeros(node.blank.shape, node.blank.dtype)
         nodes = [node for node in self.inputs if node.blank is not None and not node.varies]
         reads = [self.guard.held_read(self.inputs[node]) for node in nodes]
         matches = _matcher(tuple(_described(*(node.blank for node in nodes))))
@@ -137,7 +146,8 @@ class _Effects(Recorder):
         if not (found := self._offset):
             stored = inspect.getattr_static(cache.value, "offset", None)
             like = stored if type(stored) is mx.array else mx.array(0)
-            found = Node(), self.tape.symbol(like.shape, like.dtype, is_offset=True, is_shared=True)
+            facts = {"is_offset": not like.ndim, "is_shared": True}
+            found = Node(), self.tape.symbol(like.shape, like.dtype, **facts)
             self.tape.call(read_offset, [self._cache[1]], {}, found[0], found[1].node)
             if type(stored) in (int, mx.array):
                 lookups.has_attribute(self.guard, cache, "offset")

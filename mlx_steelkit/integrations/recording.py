@@ -19,10 +19,10 @@ import mlx.core as mx
 from mlx_steelkit.integrations import library, lookups
 from mlx_steelkit.integrations.bytecode import summary
 from mlx_steelkit.integrations.guards import Guard, Read, Unfamiliar, is_plain
-from mlx_steelkit.integrations.tape import Node, Symbol, Tape, mapped, node_of, nodes_in
+from mlx_steelkit.integrations.tape import Node, Symbol, Tape, as_list, mapped, node_of, nodes_in
 
-_BUILTINS = "abs all any bool dict divmod enumerate float int len list map max min pow range"
-_BUILTINS += " reversed round slice str sum tuple zip"
+_BUILTINS = "abs all any bool dict divmod enumerate float int iter len list map max min next"
+_BUILTINS += " pow range reversed round slice sorted str sum tuple zip"
 # They reach an object only through its special methods, which a proxy sees.
 _HARMLESS = {id(getattr(builtins, name)) for name in _BUILTINS.split()} | {id(mx.finfo)}
 _HARMLESS |= {id(x) for x in (AssertionError, NotImplementedError, TypeError, ValueError)}
@@ -74,9 +74,14 @@ def _forward(proxy: Proxy, method: str, *args: Any) -> Any:
     return getattr(recorder, method)(read, *args)
 
 
+def _refuse_import(*_: Any) -> NoReturn:
+    raise Unfamiliar("its code imports a module")
+
+
 class _Globals(dict[str, Any]):
     def __init__(self, recorder: "Recorder", scope: dict[str, Any]) -> None:
         self.recorder, self.scope = recorder, scope
+        self["__builtins__"] = {"__import__": _refuse_import}
 
     def __missing__(self, name: str) -> Any:
         guard, scope = self.recorder.guard, self.scope
@@ -91,7 +96,7 @@ class Recorder:
     def __init__(self, guard: Guard, tape: Tape, is_compiled: bool = False) -> None:
         self.guard, self.tape, self._is_compiled = guard, tape, is_compiled
         self.inputs: dict[Node, int] = {}
-        self.compares_identities = False
+        self.compares_identities = self._may_be_stale = False
         self._known: dict[int, tuple[Read, Any]] = {}  # by the object's address
 
     def stand_in(self, read: Read) -> Any:
@@ -137,7 +142,9 @@ class Recorder:
         """A compiled function keeps the values of its first call, which nobody can read back."""
         found = self.stand_in(read)
         if self._is_compiled and not library.is_own(read.value, name):
-            raise Unfamiliar(f"a compiled function reads {name}")
+            if type(read.value) not in (types.FunctionType, library.COMPILED):
+                raise Unfamiliar(f"a compiled function reads {name}")
+            self._may_be_stale = True
         return found
 
     def attribute(self, owner: Read, name: str) -> Any:
@@ -249,7 +256,12 @@ class Recorder:
             lambda x: Symbol(tape, Node(x.node.blank, True)) if type(x) is Symbol else x,
             (tuple(args), kwargs),
         )
-        inner._run(callee, *given)
+        result = inner._run(callee, *given)
+        if inner._may_be_stale:  # only a real call is sure to get the function that it first saw
+            self._may_be_stale = True
+            result = mapped(lambda x: self.tape.symbol(x.shape, x.dtype), result)
+            self.tape.call(callee.value, args, kwargs, *(x.node for x in as_list(result)))
+            return result
         names = [step.function.__name__ for step in tape.steps]
         return self.tape.apply(callee.value, args, kwargs, names)
 

@@ -80,6 +80,8 @@ class Program:
             function = _checked(function, step.outputs[-1].blank)
         elif step.function is not effects.update:
             function = functools.partial(_listing, function)
+        elif any(node.is_inspected for node in step.outputs):
+            function = _update_as_given
         self._add(function, inputs, step.outputs)
 
     def _add_graph(self, steps: list[Step], outputs: list[Node]) -> None:
@@ -216,6 +218,14 @@ def _checked(function: Callable[..., Any], like: mx.array) -> Callable[..., Any]
         return results
 
     return checked
+
+
+def _update_as_given(cache: Any, *given: mx.array) -> Sequence[Any]:
+    _, *fetched = results = effects.update(cache, *given)
+    for x, like in zip(fetched, given, strict=True):
+        if type(x) is not mx.array or (x.ndim, x.dtype) != (like.ndim, like.dtype):
+            raise Surprise(*results)
+    return results
 
 
 class _Repeating:

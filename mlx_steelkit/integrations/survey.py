@@ -78,8 +78,10 @@ def _methods(module: nn.Module) -> list[Summary]:
     return _code(cls, *(x for base in _own_bases(cls) for x in vars(base) if x != "__init__"))
 
 
-def is_linear(module: object) -> bool:
-    return kind_of(module)[0] not in ("", "head")
+def has_matrices(module: nn.Module) -> bool:
+    """Whether it is likely to be a linear layer, though perhaps of a class that is not known."""
+    rank = getattr(dict.get(module, "weight"), "ndim", 0)
+    return rank in (2, 3) and kind_of(module)[0] != "head"
 
 
 def may_fuse(module: nn.Module) -> bool:
@@ -87,7 +89,7 @@ def may_fuse(module: nn.Module) -> bool:
     method = on_class(original_class(module), "__call__")
     if kind_of(module)[0] or type(method) is not types.FunctionType:
         return False
-    layers = [place for place in places(module) if is_linear(place.module)]
+    layers = [place for place in places(module)[1:] if has_matrices(place.module)]
     # An adapter in a list is a layer, and no block.
     paths = (x.path.removesuffix(".linear" * ("lora_a" in x.ancestors[-1])) for x in layers)
     is_stack = any(map(_LISTED.search, paths))
@@ -96,7 +98,7 @@ def may_fuse(module: nn.Module) -> bool:
 
 def is_bypassed(place: Place) -> bool:
     """Whether its parent takes this layer's weight, and never calls it."""
-    if not place.ancestors or not is_linear(place.module):
+    if not place.ancestors or kind_of(place.module)[0] in ("", "head"):
         return False
     name, code = place.path.rpartition(".")[2], _calls(place.ancestors[-1])
     is_read = any((name, "weight") in each.chains for each in code)

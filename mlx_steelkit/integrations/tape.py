@@ -27,10 +27,12 @@ class Node:
 
     blank: Any = None
     is_shared: bool = False  # others hold the array, and would see a change in place
-    is_constant: bool = False  # no input went into it, so its blank has its value
+    # If its blank has its value: what to call so that the guard checks the inputs that gave it.
+    pins: frozenset[Callable[[], Any]] | None = None
     varies: bool = False  # an axis has the cache's length, for which the blank has `Tape.length`
+    is_inspected: bool = False  # the code has read its dtype or its rank
     is_mask: bool = False  # attention has a use for the very object
-    is_offset: bool = False  # the code would have had an int, so only `rope` may take it
+    is_offset: bool = False  # the code would have had an int, which few functions take alike
 
 
 class Step(NamedTuple):
@@ -78,7 +80,7 @@ class Tape:
         self.steps: list[Step] = []
         self.length, self._is_transformed = length, is_transformed
 
-    def symbol(self, shape: Sequence[int], dtype: mx.Dtype, **facts: bool) -> "Symbol":
+    def symbol(self, shape: Sequence[int], dtype: mx.Dtype, **facts: Any) -> "Symbol":
         return Symbol(self, Node(mx.zeros(shape, dtype), **facts))
 
     def apply(self, function: Any, args: Sequence[Any], kwargs: Any, inside: Any = ()) -> Any:
@@ -88,18 +90,18 @@ class Tape:
             function, args, kwargs = copy.copy, args[:1], {}
         step = Step(function, *mapped(node_of, (tuple(args), kwargs)), [])
         inputs = step.inputs()
-        if name != "rope" and any(node.is_offset for node in inputs):
-            raise Unfamiliar("it computes with the cache's offset")
+        is_offset = any(node.is_offset for node in inputs) and _stays_an_int(name, step)
         if varies := any(node.varies for node in inputs):
             _require_any_length(name, step.args)
         blanks, named = mapped(lambda x: x.blank if type(x) is Node else x, step[1:3])
         result = function(*blanks, **named)
         if {type(x) for x in as_list(result)} != {mx.array}:
             raise Unfamiliar(f"{name} does not give arrays")
-        known = all(node.is_constant for node in inputs)
-        nodes = mapped(
-            lambda x: Node(x, is_constant=known, varies=varies and self.has_length(x.shape)), result
-        )
+        known = [node.pins for node in inputs if node.pins is not None]
+        pins = frozenset[Any]().union(*known) if len(known) == len(inputs) else None
+        nodes = mapped(lambda x: Node(x, pins=pins, is_offset=is_offset), result)
+        for node in as_list(nodes):
+            node.varies = varies and self.has_length(node.blank.shape)
         is_apart = self._is_transformed and "stop_gradient" in (name, *inside)
         self.steps.append(step._replace(outputs=as_list(nodes), is_apart=is_apart))
         return mapped(lambda node: Symbol(self, node), nodes)
@@ -111,6 +113,16 @@ class Tape:
 
     def has_length(self, shape: Sequence[int]) -> bool:
         return any(size and size % self.length == 0 for size in shape)
+
+
+def _stays_an_int(name: str, step: Step) -> bool:
+    """For a step that takes an offset. Raises Unfamiliar unless an array can stand for that."""
+    if name == "rope" or (name == "array" and type(step.args[0]) is Node):
+        return False
+    are_ints = all(type(x) is int or (type(x) is Node and x.is_offset) for x in step.args)
+    if not are_ints or name not in ("__add__", "__radd__", "__sub__", "__rsub__"):
+        raise Unfamiliar("it computes with the cache's offset")
+    return True
 
 
 def _require_any_length(name: str, args: Sequence[Any]) -> None:
@@ -140,9 +152,9 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         node = self.node
         if name in _FACTS and not node.is_offset:
-            is_fetched = node.is_shared and not node.is_mask  # so even its dtype is a guess
-            if node.varies and (is_fetched or name in ("shape", "size")):
+            if node.varies and name in ("shape", "size"):
                 raise Unfamiliar(f"it reads the {name} of an array of the cache's length")
+            node.is_inspected = True
             return getattr(node.blank, name)
         if name == "T":
             return self.transpose()
@@ -166,7 +178,9 @@ class Symbol:
         _in_place(_assigned)(self, index, value)
 
     def _value(self) -> mx.array:
-        return self.node.blank if self.node.is_constant else self._has_no_value()
+        for pin in self._has_no_value() if self.node.pins is None else self.node.pins:
+            pin()
+        return self.node.blank
 
     def __float__(self) -> float:
         return float(self._value())
@@ -213,7 +227,7 @@ def _applying(name: str) -> Any:
 
 def _in_place(function: Callable[..., Any]) -> Callable[..., Symbol]:
     def method(symbol: Symbol, *args: Any) -> Symbol:
-        if symbol.node.is_shared:
+        if symbol.node.is_shared or symbol.node.is_offset:
             raise Unfamiliar("it changes an array that it shares")
         symbol.node = symbol.tape.apply(function, (symbol, *args), {}).node
         return symbol

@@ -27,22 +27,22 @@ class Trial(NamedTuple):
 
 
 def trial(module: nn.Module) -> Trial:
+    _, *parameters = inspect.signature(original_class(module).__call__).parameters.values()
     found = Trial()
-    for args in _likely_arguments(module):
+    for args in _likely_arguments(module, parameters):
         case = blocks.case_for(module, *args)
         if case.result:
             return Trial(_described(module, case.result))
-        is_misfit = "code raises" in case.reason and ("ValueError" in case.reason or args[1:])
+        is_misfit = "code raises" in case.reason and ("ValueError" in case.reason or parameters[1:])
         found = found if found.obstacle or is_misfit else Trial(obstacle=case.reason)
     return found
 
 
-def _likely_arguments(module: nn.Module) -> Iterator[list[Any]]:
-    _, *parameters = inspect.signature(original_class(module).__call__).parameters.values()
+def _likely_arguments(module: nn.Module, parameters: list[Any]) -> Iterator[list[Any]]:
     needed = [x.name for x in parameters if x.default is x.empty and x.kind < x.VAR_POSITIONAL]
-    layers = [x.module for x in survey.places(module) if survey.is_linear(x.module)]
+    layers = [x.module for x in survey.places(module) if survey.has_matrices(x.module)]
     for width, dtype in dict(filter(None, map(_input_of, layers))).items() or [(32, mx.float32)]:
-        x, indices = mx.zeros((1, 3, width), dtype), mx.zeros((1, 3, 1), mx.uint32)
+        x, indices = mx.zeros((1, 40, width), dtype), mx.zeros((1, 40, 1), mx.uint32)
         yield [
             None if "mask" in name or "cache" in name else indices if name == "indices" else x
             for name in needed or ["x"]

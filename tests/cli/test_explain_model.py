@@ -25,7 +25,8 @@ def explain(steelkit, tmp_path):
 
 
 def by_module(uses):
-    return {use["module"].rpartition(".")[2]: use for use in uses}
+    """Those of a block by their ops. The last of each is kept, so `linear` is the MLP's."""
+    return {use["op"] if "*" in use["module"] else use["module"]: use for use in uses}
 
 
 @pytest.mark.parametrize(("model_type", "each_layer"), [("llama", 17), ("qwen3", 19)])
@@ -36,6 +37,22 @@ def test_stocks_launches(explain, model_type, each_layer, context):
     """
     report = explain(f"--json --context {context}", model_type=model_type)
     assert report["launches_per_token"]["before"] == 2 * each_layer + 3
+
+
+def test_the_chain_of_dependent_launches(explain):
+    """Before, a layer has two norms, four products, a rotation, a cache update, attention, an
+    activation and two sums in a row. After, the norms, the activation and the sums are gone.
+    """
+    chain = explain("--json --context 20")["chain_per_token"]
+    assert chain == {"before": 2 * 12 + 3, "after": 2 * 7 + 3}
+
+
+@pytest.mark.sweep
+def test_the_profilers_estimate_is_near_the_time_to_read_the_weights(explain):
+    report = explain("--json --bits 4 --profile", vocab_size=1024, intermediate_size=4096)
+    seconds, reading = report["seconds_per_token"], report["weight_bytes"] / 400e9
+    assert all(0.9 < seconds[side] / reading < 2 for side in ("before", "after"))
+    assert seconds["before"] != seconds["after"] and seconds["without_rival"] == ["rope"]
 
 
 @needs_known_release
@@ -63,19 +80,17 @@ def test_each_kind_of_layer_is_shown_and_nothing_large_is_evaluated(explain, ste
     assert mx.get_peak_memory() - before < 2**22 and mx.fast.rms_norm is rms_norm
 
     prefill, decoding = by_module(report["prefill"]), by_module(report["decoding"])
-    assert " ".join(decoding) == "q_proj k_proj v_proj self_attn o_proj mlp down_proj lm_head"
+    attention = "scaled_dot_product_attention"
+    assert list(decoding) == ["linears", "rope", attention, "linear", "gated_linear", "lm_head"]
+    assert {use["module"] for use in report["prefill"]} == {"model.layers.*"}
     # Prefill only fills the cache, so it stops after the last layer's keys and values.
-    assert "lm_head" not in prefill
-    assert (prefill["mlp"]["calls"], prefill["k_proj"]["calls"]) == (
-        1,
-        2,
-    )
-    for use, rows in ((prefill["mlp"], 512), (decoding["mlp"], 1)):
+    assert (prefill["gated_linear"]["calls"], report["prefill"][0]["calls"]) == (1, 4)
+    for use, rows in ((prefill["gated_linear"], 512), (decoding["gated_linear"], 1)):
         alone = steelkit(f"explain gated_linear {rows}x14336x4096 --bits 4 --chip m3-max --json")
         assert alone.pop("ok") and alone.items() <= use.items()
     launches = report["launches_per_token"]
     assert launches["after"] == launches["kit"] + sum(launches["stock"].values())
-    assert launches["stock"]["RMSNorm"] == 5 and "QuantizedMatmul" not in launches["stock"]
+    assert launches["stock"]["RMSNorm"] == 1 and "QuantizedMatmul" not in launches["stock"]
 
     text = explain("--bits 4").out
     assert "{before} before and {after} after".format(**launches) in text
@@ -85,15 +100,15 @@ def test_each_kind_of_layer_is_shown_and_nothing_large_is_evaluated(explain, ste
 def test_a_config_gives_the_dtype_and_each_layers_format(explain):
     quantization = {"bits": 4, "group_size": 32, "lm_head": {"bits": 8, "group_size": 64}}
     uses = by_module(explain(torch_dtype="float16", quantization=quantization)["decoding"])
-    assert uses["mlp"]["problem"].endswith(" float16 affine4g32")
+    assert uses["gated_linear"]["problem"].endswith(" float16 affine4g32")
     assert uses["lm_head"]["problem"].endswith(" float16 affine8g64")
 
 
 def test_a_folders_weights_outrank_its_config(steelkit, quantized_folder):
     report = steelkit("explain --chip m1 --json --model", quantized_folder)
     uses = by_module(report["decoding"])
-    assert uses["mlp"]["problem"].endswith("mxfp4")
-    assert uses["down_proj"]["problem"].endswith("bfloat16")
+    assert uses["gated_linear"]["problem"].endswith("mxfp4")
+    assert uses["linear"]["problem"].endswith("bfloat16")
     assert not any("config" in text for text in report["assumptions"])
 
 
@@ -121,7 +136,7 @@ def test_attention_on_stock_is_one_launch_beside_the_kits_products(explain):
     report = explain(head_dim=4096, num_attention_heads=2, num_key_value_heads=2)
     (left,) = {each["module"] for each in report["on_stock"]}
     launches = report["launches_per_token"]
-    assert left == "model.layers.*.self_attn" and launches["kit"]
+    assert left == "model.layers.*" and launches["kit"]
     assert launches["stock"]["ScaledDotProductAttention"] == 2
     assert "Softmax" not in launches["stock"]
 
@@ -130,6 +145,7 @@ def test_attention_on_stock_is_one_launch_beside_the_kits_products(explain):
     ("flags", "changes", "message"),
     [
         ("--context 8190", {}, "--context can be at most 8189"),
+        ("--profile --chip h100", {}, "--profile needs an Apple chip"),
         ("--causal", {}, "--causal describes one problem"),
         ("linear 1x8x8", {}, "linear describes one problem"),
         ("--bits 4", {"quantization": {"bits": 4, "group_size": 64}}, "quantized already"),

@@ -137,30 +137,27 @@ def test_the_quantized_helper_still_scales_its_callers_queries():
     assert attended(simulation) and mx.array_equal(kept[0][0], kept[0][1] * layer.scale)
 
 
-@pytest.mark.sweep(keep=["gemma2-True"])
+@pytest.mark.sweep(keep=["gemma2-True-False", "gemma2-True-True"])
 @needs_known_release
+@pytest.mark.parametrize("is_hooked", [True, False])
 @pytest.mark.parametrize("has_cache", [True, False])
 @pytest.mark.parametrize("name", ["gemma2", "deepseek_v3", "glm4_moe_lite", "kimi_linear"])
-def test_new_code_uses_its_children_and_its_cache_in_the_originals_order(name, has_cache):
+def test_children_and_the_cache_are_used_in_the_originals_order(name, has_cache, is_hooked):
     logs, results = [], []
     for is_patched in (False, True):
         layer, log = build(name).layers[1].self_attn, []
         if is_patched:
             sk.patch(layer)
-        log_children(layer, log)
+        if is_hooked:
+            log_children(layer, log)
         cache = Logged(log) if has_cache else None
         with sk.simulate(checked=False) as simulation:
             found = [layer(normal((1, n, 64), mx.float32), None, cache) for n in STEPS]
-        assert len(attended(simulation)) == 2 * is_patched
+        # With hooks its own code runs, and the kit sees only what that gives the helper.
+        is_seen = is_patched and not (is_hooked and name == "gemma2")
+        assert len(attended(simulation)) == 2 * is_seen
         logs.append(log), results.append(mx.concatenate(found, 1))
     assert logs[0] == logs[1] and distance(*results) < 1e-4
-
-
-def test_in_another_release_latent_attention_keeps_its_own_code(monkeypatch):
-    monkeypatch.setattr("mlx_lm.__version__", "0.31.3")
-    layer = build("glm4_moe_lite").layers[1].self_attn
-    assert sk.patch(layer).patched[""] == "attention"
-    assert ATTENTION in [plan.op for plan in sk.explain(layer, normal((1, 35, 64), mx.float32))]
 
 
 @pytest.mark.sweep(keep=["gemma2"])

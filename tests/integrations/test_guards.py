@@ -65,7 +65,7 @@ def run(model, x=X, tolerance=1e-5):
 
 
 def is_fused(model, x=X, tolerance=1e-5):
-    return any(plan.problem.program for plan in run(model, x, tolerance))
+    return any(getattr(plan.problem, "program", None) for plan in run(model, x, tolerance))
 
 
 def test_a_guard_serves_any_root_of_which_its_facts_are_true():
@@ -227,12 +227,14 @@ def test_a_change_to_its_input_reaches_the_caller():
     class Doubling(Base):
         def __call__(self, x):
             x *= 2
-            return self.last(self.first(x))
+            return self.last(nn.relu(self.first(x)))
 
-    model = Doubling().eval()
-    assert sk.patch(model).skipped[""] == "it changes its input"
-    model(x := mx.array(X))
-    assert mx.array_equal(x, 2 * X)
+    sk.patch(model := Doubling().eval())
+    expected = unpatched(model)(mx.array(X))
+    assert distance(model(x := mx.array(X)), expected) < 1e-5 and mx.array_equal(x, 2 * X)
+    with sk.simulate(checked=False) as simulation:
+        assert distance(model(x := mx.array(X)), expected) < 1e-5 and mx.array_equal(x, 2 * X)
+    assert simulation.launches[0].plan.problem.program
 
 
 def clamped(m, h):
@@ -249,8 +251,8 @@ _compiled_limit = mx.compile(lambda h: mx.minimum(mx.square(h), mx.finfo(h.dtype
     [
         (clamped, True),
         (lambda m, h: _compiled_clamp(h), False),
-        (lambda m, h: _compiled_limit(h), False),
-        (lambda m, h: mx.nan_to_num(mx.square(h)), False),
+        (lambda m, h: _compiled_limit(h), True),
+        (lambda m, h: mx.nan_to_num(mx.square(h)), True),
         (lambda m, h: mx.square(h.astype(mx.float32)), False),
     ],
 )
@@ -271,6 +273,18 @@ def test_a_compiled_function_keeps_what_it_first_saw(monkeypatch):
     monkeypatch.setitem(globals(), "GAIN", 3.0)
     monkeypatch.setattr(nn, "silu", nn.tanh)
     assert not any(is_fused(model) for model in models)
+
+
+def tripled(h):
+    return 3 * h
+
+
+def test_a_compiled_function_keeps_the_function_that_it_first_saw(monkeypatch):
+    frozen = mx.compile(lambda h: tripled(h))
+    model = mlp(lambda m, h: frozen(nn.relu(h)))
+    model(X), (before := model(X)), sk.patch(model)
+    monkeypatch.setitem(globals(), "tripled", lambda h: h)
+    assert is_fused(model) and distance(unpatched(model)(X), before) < 1e-5
 
 
 def test_no_model_gets_anothers_activation():
@@ -325,8 +339,11 @@ def test_another_librarys_patch_of_a_layer_is_honoured(owner, name, is_first, mo
         assert is_fused(model)
     monkeypatch.setattr(owner, name, functools.wraps(usual)(lambda *args: 2 * usual(*args)))
     if is_first:
-        assert "has been replaced" in sk.patch(model).skipped["first"]
-    assert not run(model)
+        report = sk.patch(model)
+        assert "first" not in report.patched
+        assert "" in report.patched if owner is nn.Linear else "replaced" in report.skipped["first"]
+    # A layer's new code is recorded like any other. MLX's own ops are called by a replay too.
+    assert is_fused(model) if owner is nn.Linear else not run(model)
 
 
 def test_a_parameter_means_nothing_by_its_name():

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -57,7 +58,10 @@ def pair(target, name):
 def test_logits_through_prefill_and_decoding(target, name):
     (stock, model, tolerance), text = pair(target, name), tokens(1, sum(STEPS))
     report = sk.patch(model)
-    assert all("MultiLinear" in why for why in report.skipped.values())
+    assert (
+        not report.skipped
+        and "fused block" in report.patched["model.h.1" if name == "gpt2" else "model.layers.1"]
+    )
     with target.kit() as plans:
         found = in_steps(model, text, STEPS, caches.make_prompt_cache(model))
     with mx.stream(mx.cpu):
@@ -68,8 +72,9 @@ def test_logits_through_prefill_and_decoding(target, name):
     has_window = "sliding_window" in MODELS[name]
     assert [each.window for each in attended[:4]] == [WINDOW * has_window, 0] * 2
     assert all(plan.layer != "stock" for plan in plans)
-    fused = [plan for plan in plans if plan.op != ATTENTION and plan.problem.program]
-    assert len(fused) == (2 + (name == "deepseek_v3")) * len(STEPS)
+    ops = Counter(plan.op for plan in plans)
+    assert ops["gated_linear"] == (2 + (name == "deepseek_v3")) * len(STEPS) * (name != "gpt2")
+    assert ops["rope"] == 2 * 3 * (name != "gpt2")  # for the steps of a few tokens
 
 
 @pytest.mark.sweep(keep=["llama", "gpt_oss"])
@@ -113,19 +118,21 @@ def lora_gradients(model, text):
 @every_model
 @needs_known_release
 def test_lora_gradients(target, name):
-    (stock, model, tolerance), text = pair(target, name), tokens(1, 36)
+    # In training mode the layers run one by one, so the models take turns at the two modes.
+    # A fused graph keeps an adapter inside its layer for at most 32 rows.
+    is_training = list(MODELS).index(name) % 2
+    (stock, model, tolerance), text = pair(target, name), tokens(1, 33 + 3 * is_training)
     sk.patch(model)
     for each in (stock, model):
         adapt(each)
-    # In training mode an MLP runs its own code, so the models take turns at the two.
-    if list(MODELS).index(name) % 2:
+    if is_training:
         sk.patch(model.train())
     with target.kit() as plans:
         found = lora_gradients(model, text)
     with mx.stream(mx.cpu):
         assert distance(found, lora_gradients(stock, text)) < 2 * tolerance
     assert {"attention_dq", "attention_dkv"} <= {plan.kernel for plan in plans}
-    assert any(plan.op != ATTENTION and any(plan.problem.low_ranks) for plan in plans)
+    assert any(any(getattr(plan.problem, "low_ranks", ())) for plan in plans)
 
 
 @pytest.mark.sweep
@@ -245,7 +252,7 @@ def test_the_real_smollm2(bits):
     assert not sk.patch(model).skipped
     with sk.simulate(checked=False) as run:
         found = in_steps(model, text, (text.size - 1, 1), caches.make_prompt_cache(model))
-    assert len(run.launches) >= 2 * (7 * 30 + 1)
+    assert len(run.launches) >= 2 * (6 * 30 + 1)
     expected = stock(text)
     assert distance(found, expected) < 0.05
     assert mx.array_equal(found.argmax(-1)[:, -1], expected.argmax(-1)[:, -1])

@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten
 
 import mlx_steelkit as sk
 from tests.support.harness import assert_product, normal, on
+from tests.support.language_models import distance
 
 
 class Named(nn.Linear):
@@ -51,10 +52,11 @@ class Gated(nn.Module):
 
 def test_the_report_says_what_changed_and_what_did_not():
     report = sk.patch(Model())
-    assert list(report.patched) == ["embedding", "layers.0", "layers.1", "quantized"]
-    assert report.skipped["layers.2"] == "Doubling has its own __call__"
+    assert list(report.patched) == ["", "embedding", "layers.0", "layers.1", "quantized"]
+    assert list(report.skipped) == ["unused"]  # the model's graph takes in the doubling layer
     assert "quantized activations" in report.skipped["unused"]
-    assert str(report).startswith("4 modules on the kit, 2 left alone\n")
+    assert str(report).startswith("5 modules on the kit, 1 left alone\n")
+    assert sk.patch(Doubling(8, 8)).skipped == {"": "Doubling has its own __call__"}
     assert str(sk.patch(nn.Linear(8, 8))) == (
         "1 module on the kit, 0 left alone\n  1 x Linear.__call__"
     )
@@ -179,7 +181,7 @@ def test_a_fused_mlp_follows_its_settings_and_its_children():
 
     plain, model.w1 = model.w1, LoRALinear.from_base(model.w1)
     model.w1.lora_b = 0.01 * normal(model.w1.lora_b.shape, mx.float32)
-    assert_as_unpatched(model, FUSED)
+    assert_as_unpatched(model, ["matmul", *FUSED])
     model.w1 = DoRALinear.from_base(plain)
     assert_as_unpatched(model, UNFUSED[1:])
     model.w1 = plain.to_quantized(32, 8)
@@ -203,19 +205,38 @@ def doubling_in_place(self, x):
     return y
 
 
+@pytest.mark.sweep(keep=["model0", "model1"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        variation(lambda m, x: x + m.w2(m.w1(x) * m.w3(x))),
+        variation(doubling_in_place),
+        variation(lambda m, x: m.w2(m.w1(2 * x) * m.w3(x))),
+        variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x[..., :1])),
+        variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x.sum())),
+        variation(lambda m, x: m.w2(m.w1(x) * m.w1(x))),
+        Gated(nn.Softmax()),
+        Gated(nn.Dropout(0.5)),
+        Gated(nn.SiLU(), mx.array(1.0)),
+    ],
+)
+def test_an_unusual_mlp_is_fused_as_far_as_its_graph_allows(model):
+    mx.random.seed(0)
+    expected = model(X), mx.random.uniform()
+    assert "" in sk.patch(model).patched
+    mx.random.seed(0)
+    with sk.simulate(checked=False) as run:
+        assert distance(model(X), expected[0]) < 1e-5 and mx.random.uniform() == expected[1]
+    assert any(launch.plan.problem.program for launch in run.launches)
+
+
 @pytest.mark.parametrize(
     ("model", "why"),
     [
-        (variation(lambda m, x: x + m.w2(m.w1(x) * m.w3(x))), "does more after"),
-        (variation(doubling_in_place), "does more after"),
-        (variation(lambda m, x: m.w2(m.w1(2 * x) * m.w3(x))), "do not all take its input"),
-        (variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x[..., :1])), "not element-wise"),
-        (variation(lambda m, x: m.w2(m.w1(x) * m.w3(x) * x.sum())), "not element-wise"),
-        (variation(lambda m, x: m.w2(m.w1(x) * m.w1(x))), "calls w1 twice"),
         (variation(counting), "changes its state"),
-        (Gated(nn.Softmax()), "not element-wise"),
-        (Gated(nn.Dropout(0.5)), "dropout"),
-        (Gated(nn.SiLU(), mx.array(1.0)), "has parameters"),
+        (variation(lambda m, x: m.w2(m.w1(x) * m.w3(x).max().item())), "array's value"),
+        (variation(lambda m, x: m.w2(m.w1(x) * mx.linalg.norm(m.w3(x)))), "calls norm"),
+        (variation(lambda m, x: m.w2(mx.tanh(m.w1(x.astype(mx.complex64)).real))), "real"),
     ],
 )
 def test_an_unfamiliar_mlp_is_left_alone_and_listed(model, why):
@@ -251,7 +272,7 @@ def test_a_patched_module_keeps_its_signature():
     named = variation(lambda m, hidden: m.w2(m.w1(hidden) * m.w3(hidden)))
     optional = variation(lambda m, x, *, gain=1: m.w2(gain * m.w1(x) * m.w3(x)))
     expected = named(hidden=X), optional(X, gain=3)
-    assert "" in sk.patch(named).patched and "" not in sk.patch(optional).patched
+    assert "" in sk.patch(named).patched and "" in sk.patch(optional).patched
     assert [plan.op for plan in sk.explain(named, hidden=X)] == ["gated_linear", "linear"]
     for found, wanted in zip((named(hidden=X), optional(X, gain=3)), expected, strict=True):
         assert mx.allclose(found, wanted, atol=1e-5)

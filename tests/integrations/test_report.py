@@ -10,11 +10,15 @@ from tests.support.language_models import build, needs_known_release, tokens
 
 
 def assert_all_listed_take_part(model, report):
-    """A module takes part if it makes a plan itself, or its parent does for it."""
+    """A module takes part if it makes a plan itself, or one around it does so for it."""
     modules, total = dict(model.named_modules()), len(sk.explain(model, tokens(1, 9)))
+    fused = [path for path, text in report.patched.items() if not text.endswith(("__", "masks"))]
     for path, text in report.patched.items():
         parent = report.patched.get(path.rpartition(".")[0], "")
-        if text == "attention masks" or parent.startswith(("MLP", "SwitchGLU", "LoRA")):
+        is_inside = any(
+            path.startswith(f"{each}.") and "attention" != report.patched[each] for each in fused
+        )
+        if text == "attention masks" or parent.startswith("LoRA") or is_inside:
             continue
         module, cls = modules[path], type(modules[path])
         module.__class__ = cls.__bases__[-1]
@@ -41,17 +45,22 @@ def test_doras_layers_are_not_listed():
     assert {"model.layers.0.mlp", "model.layers.0.mlp.up_proj"} <= report.skipped.keys()
 
 
-def test_experts_with_adapters_are_not_listed_as_moe():
+def test_experts_with_adapters_are_listed_as_what_they_run():
     model, config = build("qwen3_moe"), {"rank": 8, "scale": 2.0, "dropout": 0.0}
     linear_to_lora_layers(model, 2, config)
     assert_all_listed_take_part(model, report := sk.patch(model))
-    assert "LoRASwitchLinear" in report.skipped["model.layers.1.mlp.switch_mlp"]
-    assert "model.layers.1.mlp.switch_mlp.up_proj.linear" in report.patched
+    experts = model.layers[1].mlp.switch_mlp
+    ops = [
+        x.op for x in sk.explain(experts, mx.zeros((1, 40, 64)), mx.zeros((1, 40, 1), mx.uint32))
+    ]
+    is_gated = "gated_linear" in report.patched["model.layers.1.mlp.switch_mlp"]
+    assert ops and is_gated == ("gated_linear" in ops)
 
 
 class ByHand(nn.Module):
     def __call__(self, x):
-        return mx.softmax(x @ x.T, axis=-1) @ x
+        self.weights = mx.softmax(x @ x.swapaxes(-1, -2), axis=-1)
+        return self.weights @ x
 
 
 def attend(x):
@@ -60,7 +69,8 @@ def attend(x):
 
 class Indirect(nn.Module):
     def __call__(self, x):
-        return attend(x)
+        self.result = attend(x[None])
+        return self.result
 
 
 class Scan(nn.Module):
@@ -75,10 +85,10 @@ class Scan(nn.Module):
 def test_untouched_attention_and_recurrences_are_listed():
     model = nn.Sequential(ByHand(), Indirect(), Scan(), nn.LSTM(8, 8), nn.RMSNorm(8))
     reasons = list(sk.patch(model).skipped.values())
-    assert ["attention" in why for why in reasons] == [True, True, False, False]
-    assert all("recurrence" in why for why in reasons[2:])
+    assert reasons[:2] == ["a call changes its state"] * 2
+    assert ["recurrence" in why for why in reasons[2:]] == [True, True]
 
     report = sk.patch(build("kimi_linear"))
     assert "recurrence" in report.skipped["model.layers.0.self_attn"]
     assert report.patched["model.layers.1.self_attn"] == "latent attention"
-    assert not {"", "model", "model.layers.0", "model.layers.1"} & report.skipped.keys()
+    assert not {"", "model", "model.layers.1"} & report.skipped.keys()

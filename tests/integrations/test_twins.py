@@ -18,7 +18,7 @@ from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.lora import LoRALinear
 
 import mlx_steelkit as sk
-from mlx_steelkit.integrations import cost_rule
+from mlx_steelkit.integrations import cost_rule, stages
 from mlx_steelkit.runtime.warm import forget_plans
 from tests.support.harness import normal
 from tests.support.language_models import (
@@ -225,7 +225,7 @@ def explained(call, model, plans):
 
 
 def automatic(call, model, _):
-    with sk.policy("auto"):
+    with sk.policy("auto"), cost_rule.eagerly():
         return call(model)
 
 
@@ -243,6 +243,8 @@ def test_a_history_of_changes(seed, monkeypatch):
     with pytest.MonkeyPatch.context() as lasting:
         # Under "auto", modules repeat their last decision. Half of the seeds decide for the kit.
         lasting.setattr(cost_rule, "_gain_us", lambda _: 1 - 2 * (seed % 2))
+        lasting.setattr(cost_rule, "has_kernels", lambda: True)
+        lasting.setattr(stages, "replayed", lambda function, _: function)  # a CPU compiles slowly
         plans = follow(seed, 14, [explained, automatic], monkeypatch)
     assert {"linear", ATTENTION} <= {plan.op for plan in plans}
 
