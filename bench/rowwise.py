@@ -10,11 +10,11 @@ for, and its element-wise kernels, so it flatters MLX.
 
 import argparse
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from mlx_steelkit import sim
 from mlx_steelkit.core.chips import local_chip
 from mlx_steelkit.families.rowwise.problem import Form
 from mlx_steelkit.families.rowwise.rope import Rope
@@ -27,6 +27,7 @@ from mlx_steelkit.sim.stock_kernels import (
     GROUP,
     IDS,
     POSITIONS,
+    Argument,
     Constant,
     Output,
     headers,
@@ -72,56 +73,44 @@ def timed(form: Form, arrays: list[mx.array]) -> str:
     return f"{kit:.1f} us | {stock:.1f} us | {stock / kit:.2f}"
 
 
-def stock_router(run: sim.Run, scores: mx.array) -> None:
+def stock_launch(
+    text: str, kernel: str, groups: tuple[int, int], simdgroups: int, *arguments: Argument
+) -> None:
+    session = current_route().session
+    assert session and session.run
+    launch(session.run, text, kernel, arguments, (*groups, 1), (32, simdgroups, 1), T)
+
+
+def stock_router(scores: mx.array) -> None:
     """Its softmax and its sort."""
     tokens, ids = len(scores), f"{GROUP}.x, thread_position_in_threadgroup.x, {IDS}"
-    arguments = [scores, Output(scores.shape, T), EXPERTS, ids]
-    softmax = "softmax_single_row<T, float>"
     text = headers("softmax.h").replace("constant int&", "const constant int&")
-    launch(run, text, softmax, arguments, (tokens, 1, 1), (32, 1, 1), T)
-    arguments = [
-        scores,
-        Output(scores.shape, mx.uint32),
-        EXPERTS,
-        1,
-        1,
-        EXPERTS,
-        EXPERTS,
-        POSITIONS,
-    ]
-    sort = "block_sort<T, uint, true, 32, 4>"
-    launch(run, headers("sort.h"), sort, arguments, (1, tokens, 1), (32, 1, 1), T)
+    kernel, result = "softmax_single_row<T, float>", Output(scores.shape, T)
+    stock_launch(text, kernel, (tokens, 1), 1, scores, result, EXPERTS, ids)
+    kernel, result = "block_sort<T, uint, true, 32, 4>", Output(scores.shape, mx.uint32)
+    sizes = EXPERTS, 1, 1, EXPERTS, EXPERTS
+    stock_launch(headers("sort.h"), kernel, (1, tokens), 1, scores, result, *sizes, POSITIONS)
 
 
-def stock_sum(run: sim.Run, y: mx.array, *_: mx.array) -> None:
+def stock_sum(y: mx.array, *_: mx.array) -> None:
     """Its reduction."""
-    tokens, text = len(y), headers("reduce_utils.h", "reduce.h")
-    sizes = [Constant("size_t", "q", [CHOSEN], True), Constant("int64_t", "q", [WIDTH], True)]
-    kept, summed = [ints(tokens), longs(CHOSEN * WIDTH), 1], [ints(CHOSEN), longs(WIDTH), 1]
-    ids = f"{GRID}, thread_position_in_threadgroup, threads_per_threadgroup"
-    rest = [*sizes, *kept, *summed, Constant("size_t", "q", [1], True), ids]
-    kernel, arguments = (
-        "col_reduce_small<T, T, Sum<T>, int, 1>",
-        [y, Output(y.shape[::2], T), *rest],
-    )
-    launch(run, text, kernel, arguments, (WIDTH // 128, tokens, 1), (32, CHOSEN, 1), T)
+    text, kernel = headers("reduce_utils.h", "reduce.h"), "col_reduce_small<T, T, Sum<T>, int, 1>"
+    arguments: list[Argument] = [
+        *(y, Output(y.shape[::2], T)),
+        *(Constant("size_t", "q", [CHOSEN], True), Constant("int64_t", "q", [WIDTH], True)),
+        *(ints(len(y)), longs(CHOSEN * WIDTH), 1),
+        *(ints(CHOSEN), longs(WIDTH), 1, Constant("size_t", "q", [1], True)),
+        f"{GRID}, thread_position_in_threadgroup, threads_per_threadgroup",
+    ]
+    stock_launch(text, kernel, (WIDTH // 128, len(y)), CHOSEN, *arguments)
 
 
 def profiled(form: Form, arrays: list[mx.array]) -> str:
-    def slots(function: Callable[..., object]) -> int:
+    def slots(function: Any) -> int:
         return sum(each.slots for each in sk.profile(function, *arrays))
 
-    stock = {"top_k": stock_router, "weighted_sum": stock_sum}.get(form.op)
-    if stock is None:
-        return f"{slots(form)} | |"
-    kit, theirs = slots(form), slots(lambda *xs: stock(_current_run(), *xs))
-    return f"{kit} | {theirs} | {theirs / kit:.2f}"
-
-
-def _current_run() -> sim.Run:
-    session = current_route().session
-    assert session and session.run
-    return session.run
+    kit, stock = slots(form), {"top_k": stock_router, "weighted_sum": stock_sum}.get(form.op)
+    return f"{kit} | {(theirs := slots(stock))} | {theirs / kit:.2f}" if stock else f"{kit} | |"
 
 
 def main() -> None:

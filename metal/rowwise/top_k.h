@@ -2,8 +2,9 @@
 //
 // The results are a slice of a stable sort that puts NaN last, as in MLX's argpartition on a GPU.
 // They are the last K of the scores, or with `Descending` the first K of the negated scores.
+// With `HasValues` the scores only choose, and the weights come from those values.
 //
-// Layout: the scores are (rows, count) with any strides, and both results are contiguous (rows, K).
+// Layout: scores and values are (rows, count) with any strides. Results are contiguous (rows, K).
 // Bounds: the grid has a threadgroup for each row, and K <= count <= Capacity.
 #pragma once
 
@@ -15,7 +16,9 @@ namespace steelkit {
 enum class Weights { AsTheyAre, Normalized, Softmax };
 
 // A simdgroup takes a row. It finds one score in each round, which the lane of that number keeps.
-template <typename T, int Capacity, int K, bool SoftmaxFirst, bool Descending, Weights Kind>
+template <
+    typename T, int Capacity, int K, bool SoftmaxFirst, bool Descending, bool HasValues,
+    Weights Kind>
 struct TopK {
   STEELKIT_CONST int kThreads = kLanes;
   STEELKIT_CONST int kSteps = Capacity / kLanes;
@@ -26,6 +29,7 @@ struct TopK {
 
   Strided<T> scores;
   int count;
+  Strided<T> values;
 
   STEELKIT_FUNC void run(device uint* indices, device T* weights, int row, int lane) const thread {
     float x[kSteps];
@@ -65,7 +69,9 @@ struct TopK {
       kept_place = lane == rank ? place : kept_place;
     }
 
-    float weight[1] = {lane < K ? value_of(kept_key) : 0.0f};
+    const int index = mirrored(kept_place);
+    const float chosen = HasValues ? float(values[row].at(index)) : value_of(kept_key);
+    float weight[1] = {lane < K ? chosen : 0.0f};
     if (Kind == Weights::Normalized) {
       weight[0] /= metal::simd_sum(weight[0]);
     } else if (Kind == Weights::Softmax) {
@@ -73,7 +79,7 @@ struct TopK {
     }
     if (lane < K) {
       const int at = row * K + (Descending ? lane : K - 1 - lane);
-      indices[at] = mirrored(kept_place);
+      indices[at] = index;
       weights[at] = T(weight[0]);
     }
   }

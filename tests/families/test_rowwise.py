@@ -103,6 +103,7 @@ ROUTERS = {
     "qwen3": (TopK(128, 8, True, False, "Normalized"), mx.bfloat16),
     "mixtral": (TopK(32, 2, False, True, "Softmax"), mx.float16),
     "qwen2": (TopK(64, 4, True, True, "AsTheyAre"), mx.float32),
+    "deepseek": (TopK(256, 8, False, True, "Normalized", True), mx.float32),
     "widest": (TopK(1024, 32, False, False, "Softmax"), mx.float32),
 }
 
@@ -117,10 +118,11 @@ def test_top_k(target, name):
     @given(st.integers(1, 4), st.integers(form.k, form.capacity), LAYOUTS, SEEDS)
     def agrees(tokens, experts, layout, seed):
         x = stored(mx.round(8 * normal((tokens, experts), dtype, seed)) / 8, layout)  # many tie
-        indices, weights = launched(target, form, x)
+        values = [stored(abs(normal(x.shape, dtype)), layout)] * form.has_values
+        indices, weights = launched(target, form, x, *values)
         scores = softmax(f64(x)) if form.softmax_first else f64(x)
         assert indices.tolist() == chosen(form, scores).tolist()
-        exact = np.take_along_axis(scores, np.array(indices), -1)
+        exact = np.take_along_axis(f64(*values) if values else scores, np.array(indices), -1)
         if form.weights != "AsTheyAre":
             exact = softmax(exact) if form.weights == "Softmax" else exact / exact.sum(-1)[:, None]
         # Probabilities are rounded before they are compared: each weight's own, and its sum's.

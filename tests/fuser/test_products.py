@@ -237,7 +237,9 @@ def test_a_gate_with_lora_on_kernels():
 @pytest.mark.sweep
 def test_experts_on_kernels():
     check_kernels(
-        lambda *given: experts(*given, True), *routed_arrays(), ops="gated_linear linear+"
+        lambda *given: experts(*given, True),
+        *routed_arrays(),
+        ops="gated_linear linear weighted_sum",
     )
 
 

@@ -155,7 +155,15 @@ ROUTERS = {
     "16-bit sums": (lambda x: top(mx.softmax(x, -1)), _two(False, False, "AsTheyAre")),
     "scores kept": (lambda x: (y := top(x), normalized(*y)), _two(False, False, "AsTheyAre")),
     "another axis": (lambda x: normalized(*top(x), 0), _two(False, False, "AsTheyAre")),
-    "other values": (lambda x: front(x, of=mx.abs(x)), None),
+    "deepseek": (
+        lambda x: normalized(*front(x + mx.arange(8), of=mx.abs(x))),
+        _two(False, True, "Normalized", True),
+    ),
+    "values of another dtype": (lambda x: front(x, of=x.astype(mx.float32)), None),
+    "values from the choice": (
+        lambda x: mx.take_along_axis(x + (i := front(x)[0])[..., :1], i, -1),
+        None,
+    ),
     "the lowest": (lambda x: mx.take_along_axis(x, mx.argpartition(x, 1)[..., :2], -1), None),
     "past kth": (lambda x: mx.take_along_axis(x, mx.argpartition(x, -1)[..., -2:], -1), None),
     "one row": (lambda x: mx.take_along_axis(x, mx.argpartition(x, -2)[:1, :, -2:], -1), None),
@@ -242,30 +250,32 @@ def test_a_few_independent_rows_are_not_sorted(name):
         assert ("ArgSort" in drawn([sk.compile(fn)(x, indices, w, bias)])) == stays_sorted
 
 
-def experts_sum(scores, y, h, fixed=lambda x: x):
+def experts_sum(scores, y, h, has_values=False, fixed=lambda x: x):
     """It does not depend on the order of the chosen experts, which argpartition leaves open."""
     indices = fixed(mx.argpartition(p := softmax(scores), -2)[..., -2:])
-    _, weights = normalized(indices, mx.take_along_axis(p, indices, -1))
+    values = mx.sigmoid(2 * scores) if has_values else p
+    _, weights = normalized(indices, mx.take_along_axis(values, indices, -1))
     return h + weighed(y * indices[..., None], weights).sum(-2)
 
 
 def through_kernels():
-    freqs = 1.5 ** mx.arange(18)
+    freqs, routed = 1.5 ** mx.arange(18), arrays((3, 9), (8,), (3, 8))
     return {
         "base": (attention_inputs, (*qk(width=80), mx.array([5, 9])), ["rope"]),
         "freqs": (attention_inputs, (*qk(width=80), mx.array(5), freqs), ["rope"]),
-        "experts": (experts_sum, arrays((3, 9), (8,), (3, 8)), ["top_k", "weighted_sum"]),
+        "experts": (experts_sum, routed, ["top_k", "weighted_sum"]),
+        "values": (partial(experts_sum, has_values=True), routed, ["top_k", "weighted_sum"]),
     }
 
 
 @pytest.mark.sweep(keep=["experts"])
 @on("m3-max")
-@pytest.mark.parametrize("name", ["base", "freqs", "experts"])
+@pytest.mark.parametrize("name", ["base", "freqs", "experts", "values"])
 def test_results_and_derivatives_through_the_kernels(target, name):
     fn, given, ops = through_kernels()[name]
     fast, (first, *rest) = sk.compile(fn), given
     # MLX wants a stop_gradient there, and with one sk.compile would not rewrite the function.
-    plain = partial(fn, fixed=mx.stop_gradient) if name == "experts" else fn
+    plain = partial(fn, fixed=mx.stop_gradient) if "top_k" in ops else fn
 
     def agree(transform):
         assert_close(transform(fast), transform(plain))

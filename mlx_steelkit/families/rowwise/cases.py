@@ -27,7 +27,7 @@ def case(plan: Plan[Rowwise], order: Literal["rows", "strided"]) -> Case:
     """Values are eighths, so that scores either tie or lie well apart in every dtype."""
     random, values, operands = np.random.default_rng(0), [], []
     for role, (shape, dtype) in plan.problem.operands().items():
-        lowest = {"offset": 0, "freqs": 8, "scores": -8}.get(role, -24)
+        lowest = {"offset": 0, "freqs": 8, "scores": -8, "values": 1}.get(role, -24)
         whole = random.integers(lowest, lowest + 48, shape)
         values.append(whole.astype(np.int32) if role == "offset" else whole.astype(np.float32) / 8)
         operands.append(stored_as(values[-1], Storage(order), dtype_named(dtype)))

@@ -1,5 +1,6 @@
 """A router's choice: the indices of each row's highest scores, and their weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,10 +25,11 @@ class TopK(Form):
     softmax_first: bool
     descending: bool
     weights: Literal["AsTheyAre", "Normalized", "Softmax"]
+    has_values: bool = False  # never with `softmax_first`
 
     @property
     def roles(self) -> tuple[str, ...]:
-        return ("scores",)
+        return ("scores", "values")[: 1 + self.has_values]
 
     def results(self, *operands: Operand) -> dict[str, Operand]:
         (tokens, _), dtype = operands[0]
@@ -35,14 +37,15 @@ class TopK(Form):
         return {"indices": Operand(shape, "uint32"), "weights": Operand(shape, dtype)}
 
     def small(self, *dtypes: str) -> list[Operand]:
-        return [Operand((3, max(self.k, self.capacity - 3)), dtypes[0])]
+        return [Operand((3, max(self.k, self.capacity - 3)), dtype) for dtype in dtypes]
 
     def declare(self, draft: Draft[Any]) -> None:
         sizes = f"{type_name(draft.inputs['scores'])}, {self.capacity}, {self.k}"
-        flags = f"{self.softmax_first}, {self.descending}".lower()
+        flags = f"{self.softmax_first}, {self.descending}, {self.has_values}".lower()
         draft.alias(Loop=f"TopK<{sizes}, {flags}, Weights::{self.weights}>")
+        values = strided("values") if self.has_values else "{}"
         draft.body += [
-            f"const config::Loop router = {{{strided('scores')}, scores_shape[1]}};",
+            f"const config::Loop router = {{{strided('scores')}, scores_shape[1], {values}}};",
             f"router.run(indices, weights, {GROUP}.x, worker.lane);",
         ]
 
@@ -50,38 +53,37 @@ class TopK(Form):
         return operands[0].shape[0], 1
 
     def stock(self, *arrays: mx.array) -> list[mx.array]:
-        scores = self._compared(*arrays)
         kth = self.k - 1 if self.descending else -self.k
-        return self._chosen(scores, mx.argpartition(-scores if self.descending else scores, kth))
+        return self._chosen(lambda keys: mx.argpartition(keys, kth), arrays)
 
     def reference(self, *arrays: mx.array) -> list[mx.array]:
-        scores = self._compared(*arrays)
-        return self._chosen(scores, mx.argsort(-scores if self.descending else scores))
+        return self._chosen(mx.argsort, arrays)
 
     def differentiable(self, kernel: Function) -> Function:
         """Derivatives follow the kernel's own choice, since a near tie could go either way."""
-        # Custom functions hand a lone argument to their rules in another form, so it goes twice.
-        choose = with_rules_of(lambda x, _: self.reference(x), lambda x, _: kernel(x))
+        # Custom functions hand a lone argument to their rules in another form, so one is added.
+        choose = with_rules_of(lambda _, *xs: self.reference(*xs), lambda _, *xs: kernel(*xs))
         weigh = with_rules_of(
-            lambda x, indices, _: self._weights(self._compared(x), mx.stop_gradient(indices)),
+            lambda x, indices, _: self._weights(self._probabilities(x), indices),
             lambda _x, _indices, weights: weights,
         )
 
-        def function(x: mx.array) -> list[mx.array]:
-            indices, weights = choose(*[mx.stop_gradient(x)] * 2)
-            return [indices, weigh(x, indices, weights)]
+        def function(*arrays: mx.array) -> list[mx.array]:
+            indices, weights = choose(*map(mx.stop_gradient, (arrays[0], *arrays)))
+            return [indices, weigh(arrays[-1], indices, weights)]
 
         return function
 
-    def _compared(self, x: mx.array) -> mx.array:
+    def _probabilities(self, x: mx.array) -> mx.array:
         return mx.softmax(x, -1, precise=True) if self.softmax_first else x
 
-    def _chosen(self, scores: mx.array, order: mx.array) -> list[mx.array]:
-        indices = mx.stop_gradient(order[:, : self.k] if self.descending else order[:, -self.k :])
-        return [indices, self._weights(scores, indices)]
+    def _chosen(self, sort: Function, arrays: Sequence[mx.array]) -> list[mx.array]:
+        scores = self._probabilities(arrays[0])
+        indices = sort(-scores)[:, : self.k] if self.descending else sort(scores)[:, -self.k :]
+        return [indices, self._weights(arrays[1] if self.has_values else scores, indices)]
 
-    def _weights(self, scores: mx.array, indices: mx.array) -> mx.array:
-        found = mx.take_along_axis(scores, indices, -1)
+    def _weights(self, values: mx.array, indices: mx.array) -> mx.array:
+        found = mx.take_along_axis(values, mx.stop_gradient(indices), -1)
         if self.weights == "Normalized":
             return found / found.sum(-1, keepdims=True)
         return mx.softmax(found, -1, precise=True) if self.weights == "Softmax" else found

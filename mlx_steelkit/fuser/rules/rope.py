@@ -13,7 +13,7 @@ from mlx_steelkit.families.rowwise.problem import MAX_TOKENS
 from mlx_steelkit.families.rowwise.rope import MAX_HEAD_DIM, MAX_HEADS, Rope
 from mlx_steelkit.fuser.graph import Node, Value, make, replace
 from mlx_steelkit.fuser.rules.norms import Norm, norm_of
-from mlx_steelkit.fuser.rules.rowwise import results_of
+from mlx_steelkit.fuser.rules.rowwise import leads_to, results_of
 from mlx_steelkit.fuser.views import FLOATS, is_reshape, number, order_of, reshape, transpose
 
 
@@ -22,7 +22,7 @@ def queries_and_keys(node: Node) -> None:
         return
     others = [each for each in node.inputs[1].readers if each is not node and _is_like(each, node)]
     other = min(others, key=lambda each: abs(each.place - node.place), default=None)
-    if other is None or _leads_to(node, other) or _leads_to(other, node):
+    if other is None or leads_to(node, other) or leads_to(other, node):
         return
 
     pair = sorted((node, other), key=lambda each: each.place)
@@ -59,15 +59,6 @@ def _is_like(other: Node, node: Node) -> bool:
         return False
     x, y = node.output, other.output
     return x.shape[::2] == y.shape[::2] and x.dtype == y.dtype
-
-
-def _leads_to(start: Node, goal: Node) -> bool:
-    seen, pending = {start}, [start]
-    while pending and goal not in seen:
-        readers = {reader for value in pending.pop().outputs for reader in value.readers} - seen
-        seen |= readers
-        pending += readers
-    return goal in seen
 
 
 def _norm_before(heads: Value) -> Norm | None:

@@ -11,3 +11,13 @@ def results_of(form: Form, inputs: list[Value]) -> list[Value]:
     results = form.results(*[Operand(each.shape, dtype_name(each.dtype)) for each in inputs])
     node.outputs = [Value(shape, dtype_named(dtype), node) for shape, dtype in results.values()]
     return node.outputs
+
+
+def leads_to(start: Node, goal: Node | None) -> bool:
+    """If so, one node cannot stand for both."""
+    seen, pending = {start}, [start]
+    while pending and goal not in seen:
+        readers = {reader for value in pending.pop().outputs for reader in value.readers} - seen
+        seen |= readers
+        pending += readers
+    return goal in seen

@@ -8,7 +8,7 @@ from mlx_steelkit.core.operands import power_of_two_from
 from mlx_steelkit.families.rowwise.problem import MAX_TOKENS
 from mlx_steelkit.families.rowwise.top_k import MAX_CHOSEN, MAX_EXPERTS, TopK
 from mlx_steelkit.fuser.graph import Node, Value, replace
-from mlx_steelkit.fuser.rules.rowwise import results_of
+from mlx_steelkit.fuser.rules.rowwise import leads_to, results_of
 from mlx_steelkit.fuser.views import FLOATS, SUM, reduced_rows, reshape
 
 
@@ -32,20 +32,29 @@ def router(node: Node) -> None:
         scores = compared
     else:
         return
-    look_ups = (each for each in indices.readers if each.name == "GatherAxis")
-    taking = [x for x in look_ups if x.inputs == [scores, indices] and x.arguments[0] == axis]
-    if not taking:
+    if not (taking := next(filter(lambda each: _takes(each, cut, scores), indices.readers), None)):
         return
 
-    softmax = scores.made_by("Softmax")
+    # DeepSeek's router chooses by scores with a bias, and takes its weights from those without.
+    inputs = [scores] if taking.inputs[0] is scores else [scores, taking.inputs[0]]
+    softmax = scores.made_by("Softmax") if len(inputs) == 1 else None
     is_private = len(scores.readers) == 2 and (compared is scores or compared.only_reader)
     if softmax_first := bool(softmax and is_private and _is_precise(softmax)):
-        scores = softmax.inputs[0]  # type: ignore[union-attr]
-    kind, weights = _scaled(taking[0].output)
-    form = TopK(max(32, power_of_two_from(experts)), k, softmax_first, descending, kind)
-    results = results_of(form, [reshape(scores, (scores.size // experts, experts))])
+        inputs = softmax.inputs  # type: ignore[union-attr]
+    (kind, weights), capacity = _scaled(taking.output), max(32, power_of_two_from(experts))
+    form = TopK(capacity, k, softmax_first, descending, kind, len(inputs) == 2)
+    results = results_of(form, [reshape(x, (x.size // experts, experts)) for x in inputs])
     for old, new in zip((indices, weights), results, strict=True):
         replace(old, reshape(new, old.shape))
+
+
+def _takes(node: Node, cut: Node, scores: Value) -> bool:
+    """Whether it looks the chosen experts up, in the scores or in values like them."""
+    if node.name != "GatherAxis" or node.arguments[0] != len(scores.shape) - 1:
+        return False
+    values = node.inputs[0]
+    is_like = (values.shape, values.dtype) == (scores.shape, scores.dtype)
+    return values is scores or (is_like and not leads_to(cut, values.maker))
 
 
 def _is_precise(softmax: Node) -> bool:
