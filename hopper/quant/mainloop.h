@@ -10,7 +10,7 @@
 
 #include <steelkit/hopper/loader.h>
 #include <steelkit/hopper/quant/block.h>
-#include <steelkit/gemm/transforms.h>
+#include <steelkit/gemm/reductions.h>
 
 namespace steelkit::hopper {
 
@@ -221,6 +221,33 @@ struct DecodingLoop {
           to[1] = U(y[1]);
         }
       }
+    }
+  }
+
+  // Neighbours trade rows, so that each has four of the warp's 16 columns in one row.
+  template <typename Work, typename Transform, typename Reduction>
+  static STEELKIT_FUNC void store(
+      const MMA (&mma)[kSets], const Work& tile, ReduceRows<Transform, Reduction> epilogue, int col,
+      int top) {
+    static_assert(kSides == 1, "a gated product takes no reducing epilogue");
+    const bool odd = col / 2 % 2;
+    top += odd;
+    asm volatile("" : "+r"(top)); // as above
+    STEELKIT_UNROLL
+    for (int eight = 0; eight < Shape::BM / 8; ++eight) {
+      RowPart<16, ShuffledLanes<8, 16>, Work::kAxes> row;
+      STEELKIT_UNROLL
+      for (int h = 0; h < 2; ++h) {
+        const float first = mma[0].sums[4 * eight + 2 * h];
+        const float second = mma[0].sums[4 * eight + 2 * h + 1];
+        const float traded = metal::simd_shuffle_xor(odd ? first : second, 4);
+        row.values[h] = odd ? traded : first;
+        row.values[2 + h] = odd ? second : traded;
+        row.offsets[h] = (col & 12) + h;
+        row.offsets[2 + h] = (col & 12) + 2 + h;
+      }
+      reduce_row<Aligned<false, false, false>>(
+          epilogue, row, tile.origin, tile.rows, tile.cols, {8 * eight + top, col & ~15});
     }
   }
 };

@@ -159,6 +159,18 @@ struct MeasuredRows {
     const float scaled = prologue.apply(Run<T, 1>{{x}}, k).at(0);
     return T(inside || left + col < K ? factors[lesser(top + row, rows - 1)] * scaled : 0.0f);
   }
+
+  // The same for a run, which must be inside.
+  template <typename T, int N>
+  STEELKIT_FUNC Run<T, N> values(Run<T, N> x, int row, int col) const thread {
+    const Run<float, N> scaled = prologue.apply(x, left + col);
+    const float factor = factors[lesser(top + row, rows - 1)];
+    STEELKIT_UNROLL
+    for (int i = 0; i < N; ++i) {
+      x.values[i] = T(factor * scaled.at(i));
+    }
+    return x;
+  }
 };
 
 template <>

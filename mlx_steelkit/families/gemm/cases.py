@@ -132,6 +132,7 @@ def miniature(plan: Plan, shared_b: bool) -> Plan:
     units = map(max, plan.schedule.tile[:3], steps, [least] * 3)
     # Where simdgroups share out K, some must come round to a second block.
     blocks = max(2, parts, plan.schedule.tile.wn * tile_rules.shares_out_k(plan.schedule))
+    blocks += plan.schedule.tile.wn * tile_rules.takes_turns(plan.schedule, problem)
     m, n, k = (
         count * size + (size if whole else min(size, max(3, step)))
         for count, size, step, whole in zip(

@@ -8,7 +8,7 @@ from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.operands import ITEM_BYTES
 from mlx_steelkit.core.quantized import FORMATS, Format
 from mlx_steelkit.core.schedule import Layer, Schedule
-from mlx_steelkit.families.gemm import examples, planner, reduction, tables, tile_rules
+from mlx_steelkit.families.gemm import examples, planner, tables, tile_rules
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.schedules import table_rows, table_schedules
 from mlx_steelkit.runtime.plan import Plan, scheduled
@@ -95,7 +95,6 @@ def every_reduction(chip: Chip) -> list[Plan]:
     problems = [
         examples.problem("linear_cross_entropy", (131, 195, 128), "bfloat16", True, format=format)
         for format in (None, FORMATS[0])
-        if reduction.has_kernel(format, chip)
     ]
     return [plan for each in problems for plan in planner.plans(each, chip)]
 

@@ -42,8 +42,6 @@ def why_unsupported(problem: Gemm, chip: Chip) -> str | None:
     """None if some layer of `chip` takes the problem."""
     if obstacle := why_not_dtype(problem.dtype, chip):
         return obstacle
-    if problem.reduces and not reduction.has_kernel(problem.format, chip):
-        return "the hopper layer reduces only dense products"
     if problem.result_dtype not in ITEM_BYTES:
         return f"no kit kernel writes {problem.result_dtype}"
     if chip.is_hopper and max(len(problem.batch), problem.batch_axes) > MAX_HOPPER_BATCH_AXES:
@@ -106,7 +104,7 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
         # A lane's run of bk / 4 codes has one scale.
         in_group = problem.format is None or tile.bk <= 4 * problem.format.group
         return problem.weight and in_group and problem.k % tile.bk == 0
-    if schedule.loop == "thin":
+    if schedule[:2] in (("nax", "thin"), ("hopper", "fragments")):
         return problem.weight and problem.format is None
     if schedule.loop == "block_scaled":
         return (
@@ -117,8 +115,9 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
             and problem.k <= _MAX_TENSOR_STRIDE
         )
     if problem.format:
+        is_wide = tile.bm <= tile.bn or schedule.layer == "hopper"
         return schedule.loop in QUANTIZED_LOOPS[schedule.layer] and (
-            schedule.loop != "gemv" or (problem.weight and tile.bm <= tile.bn)
+            schedule.loop != "gemv" or (problem.weight and is_wide)
         )
     if schedule.loop not in DENSE_LOOPS[schedule.layer]:
         return False
@@ -138,10 +137,8 @@ def takes_prologue(problem: Gemm, schedule: Schedule) -> bool:
     if parts > 1 or problem.wiring or not problem.weight:
         return False
     if loop == "gemv":
-        # Hopper's quantized loop rounds A' before it knows the factor, which float16 cannot hold.
-        rounds = layer == "hopper" and problem.format
-        return tile.bm <= tile.bn and not (rounds and problem.dtype == "float16")
-    return (layer, loop) in (("steel", "fragments"), ("nax", "thin"), ("nax", "decoded"))
+        return tile.bm <= tile.bn or (layer == "hopper" and bool(problem.format))
+    return loop in ("thin", "decoded") or (loop == "fragments" and layer != "nax")
 
 
 def one_launch(problem: Gemm, chip: Chip) -> list[Plan]:

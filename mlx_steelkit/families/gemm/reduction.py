@@ -4,9 +4,7 @@ from collections.abc import Callable, Mapping
 
 import mlx.core as mx
 
-from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.operands import Shape, ceil_div
-from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Layer, Tile
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.runtime.plan import Plan
@@ -21,14 +19,10 @@ LOOPS = {
 }
 
 
-def has_kernel(format: Format | None, chip: Chip | None) -> bool:
-    """Hopper's quantized loop computes the transposed product, so a warp has little of any row."""
-    return not (format and chip and chip.is_hopper)
-
-
 def part_width(layer: Layer, tile: Tile) -> int:
     """The columns that become one value: `RowPart::kWidth`."""
-    return min(tile.bn, 64) if layer == "hopper" else tile.bn // tile.wn
+    width = tile.bn // tile.wn
+    return min(width, 64) if layer == "hopper" else width
 
 
 def outputs(plan: Plan[Gemm]) -> dict[str, Shape]:

@@ -15,7 +15,7 @@ from mlx_steelkit.families.gemm.problem import Gemm, Masking
 DENSE_LOOPS: dict[Layer, tuple[Loop, ...]] = {
     "steel": ("staged", "fragments", "gemv"),
     "nax": ("fragments", "thin", "whole_tile"),
-    "hopper": ("tma", "cp_async", "gemv"),
+    "hopper": ("tma", "cp_async", "fragments", "gemv"),
 }
 QUANTIZED_LOOPS: dict[Layer, tuple[Loop, ...]] = {
     "steel": ("staged", "fragments", "gemv"),
@@ -269,11 +269,28 @@ _ONE_LAUNCH_FRAGMENTS = (
     _gemv("4 rows at a time, of any length", Tile(4, 8, 256, 1, 4)),
 )
 
+# Each tile reads all of its rows of A, so a taller one is wider too, where registers allow.
+_ONE_LAUNCH_HOPPER = (
+    _fragments("up to 8 rows, gated", Tile(8, 16, 128, 1, 4), max_rows=8, gated=True),
+    _fragments("up to 8 rows", Tile(8, 16, 256, 1, 4), max_rows=8),
+    _fragments("up to 16 rows, gated", Tile(16, 16, 128, 1, 4), max_rows=16, gated=True),
+    _fragments("up to 16 rows", Tile(16, 16, 128, 1, 8), max_rows=16),
+    _fragments("up to 32 rows, gated", Tile(32, 16, 128, 1, 4), gated=True),
+    _fragments("up to 32 rows", Tile(32, 32, 128, 1, 4)),
+)
+_ONE_LAUNCH_QUANTIZED_HOPPER = (
+    *QUANTIZED_HOPPER_GEMV,
+    _gemv("up to 16 rows, gated", Tile(16, 16, 128, 1, 4), max_rows=16, gated=True),
+    _gemv("up to 16 rows", Tile(16, 32, 128, 1, 8), max_rows=16),
+    _gemv("up to 32 rows, gated", Tile(32, 16, 128, 1, 4), gated=True),
+    _gemv("up to 32 rows", Tile(32, 32, 128, 1, 4)),
+)
+
 
 def one_launch(layer: Layer, quantized: bool, normed: bool) -> tuple[Row, ...]:
     """The rows to try for up to FEW_ROWS, where the loop must take a prologue."""
     if layer == "hopper":
-        return QUANTIZED_HOPPER_GEMV if quantized else HOPPER_GEMV
+        return _ONE_LAUNCH_QUANTIZED_HOPPER if quantized else _ONE_LAUNCH_HOPPER
     if layer == "nax":
         taller = replace(NAX_THIN[0], reason="16 rows at a time", max_rows=None)
         return _DECODED if quantized else (*NAX_THIN, taller)

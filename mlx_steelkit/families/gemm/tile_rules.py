@@ -8,14 +8,17 @@ from mlx_steelkit.core.schedule import Schedule, Tile
 from mlx_steelkit.families.gemm.problem import Gemm
 
 _METAL_THREADGROUP_BYTES = 32 * 1024
+_CUDA_STATIC_BYTES = 48 * 1024
 _HOPPER_STAGES_BYTES = 226 * 1024
 
 
 def compiles(schedule: Schedule, problem: Gemm) -> bool:
     """Whether the loop takes the tile. `planner.suits` says whether it takes the problem."""
     layer, loop, tile, _ = schedule
+    if takes_turns(schedule, problem):
+        return _turns(tile, problem)
     if layer == "hopper" and problem.format:
-        return _hopper_gemv(tile) if loop == "gemv" else _hopper(tile, problem)
+        return _hopper(tile, problem)
     if loop == "gemv":
         return _gemv(tile, problem)
     if shares_out_k(schedule):
@@ -29,13 +32,21 @@ def shares_out_k(schedule: Schedule) -> bool:
     return schedule[:2] in (("steel", "fragments"), ("nax", "thin"))
 
 
+def takes_turns(schedule: Schedule, problem: Gemm) -> bool:
+    """Whether it is hopper/fragment_loop.h, whose warps share out K as well."""
+    return schedule[:2] == ("hopper", "gemv" if problem.format else "fragments")
+
+
 def sums_per_thread(schedule: Schedule, problem: Gemm) -> float:
     bm, bn, _, wm, wn = schedule.tile
-    return len(problem.sides) * bm * bn / (32 if shares_out_k(schedule) else 32 * wm * wn)
+    is_whole = shares_out_k(schedule) or takes_turns(schedule, problem)
+    return len(problem.sides) * bm * bn / (32 if is_whole else 32 * wm * wn)
 
 
-def _hopper_gemv(tile: Tile) -> bool:
-    return (tile.bm, tile.wm) == (8, 1) and 16 <= tile.bn <= 64 and tile.bk >= 128 and tile.wn <= 8
+def _turns(tile: Tile, problem: Gemm) -> bool:
+    bm, bn, bk, wm, wn = tile
+    fits = 4 * bm * (wn * (len(problem.sides) * bn + 1) + 1) <= _CUDA_STATIC_BYTES
+    return fits and 8 <= bm <= 32 and 16 <= bn <= 64 and bk >= 128 and wm == 1 and wn <= 8
 
 
 def _gemv(tile: Tile, problem: Gemm) -> bool:

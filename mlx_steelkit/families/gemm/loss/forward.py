@@ -6,7 +6,6 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_steelkit.core.operands import Shape
-from mlx_steelkit.families.gemm import reduction
 from mlx_steelkit.families.gemm.call import Call
 from mlx_steelkit.families.gemm.loss import blocks
 from mlx_steelkit.runtime.context import Route
@@ -50,7 +49,5 @@ def forward(logits: Logits, targets: mx.array, *arrays: mx.array) -> mx.array:
 def _terms(
     call: Call, route: Route, own: Sequence[mx.array], targets: mx.array, inputs: Sequence[mx.array]
 ) -> mx.array:
-    if reduction.has_kernel(call.format, route.chip):
-        reducing = call._replace(roles=(*call.roles, "targets"))
-        return blocks.launch(reducing, route, *own, targets, *inputs)
-    return reduction.terms(blocks.launch(call, route, *own, *inputs), targets)
+    reducing = call._replace(roles=(*call.roles, "targets"))
+    return blocks.launch(reducing, route, *own, targets, *inputs)

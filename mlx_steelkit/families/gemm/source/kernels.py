@@ -23,6 +23,10 @@ _LOOPS: dict[tuple[Layer, Loop], tuple[str, str]] = {
     ("nax", "thin"): ("nax/thin_loop.h", f"nax::ThinLoop<{_ARGUMENTS}>"),
     ("nax", "whole_tile"): ("nax/tile_loop.h", f"nax::TileLoop<{_ARGUMENTS}>"),
     ("hopper", "gemv"): _GEMV,
+    ("hopper", "fragments"): (
+        "hopper/fragment_loop.h",
+        "hopper::FragmentLoop<T, Shape, hopper::DenseRuns<T>>",
+    ),
     ("hopper", "tma"): ("hopper/mainloop.h", "hopper::PipelinedLoop<T, Shape, Expected, true>"),
     ("hopper", "cp_async"): (
         "hopper/mainloop.h",
@@ -101,10 +105,11 @@ def finished(draft: Draft[Any], variant: Variant) -> KernelSource:
     threads = 32 * tile.wm * tile.wn
     if variant.is_persistent:
         return draft.finish(threads + _PRODUCER_THREADS, is_persistent=True)
-    if form.format and draft.is_cuda:
+    if draft.is_cuda and (form.format or variant.loop == "fragments"):
         # Left alone, the compiler spends the registers that more warps could hide latency with.
         warps = 28 if tile.bn == 16 and tile.wn <= 4 and not form.gated else 16
         warps = 12 if form.norm or len(draft.outputs) > 1 else warps  # these have more to keep
+        warps = 8 if tile.bm > 8 else warps
         return draft.finish(threads, resident=max(1, warps // tile.wn))
     if draft.is_cuda and variant.loop == "gemv" and tile.bn < tile.bm:
         return draft.finish(threads, resident=2)  # left alone, it spills to fit more

@@ -9,7 +9,7 @@ from mlx_steelkit.families.gemm.problem import Gemm, Masking, Segmenting
 from mlx_steelkit.runtime.launchers import has_one_tile
 from mlx_steelkit.runtime.plan import Plan
 
-# The loops that leave out the edge code of an axis whose tiles are all whole.
+# The Metal loops that leave out the edge code of an axis whose tiles are all whole.
 _SPECIALISED = ("staged", "fragments", "thin", "whole_tile", "decoded", "block_scaled")
 
 
@@ -39,6 +39,7 @@ def variant_of(plan: Plan) -> Variant:
     problem = plan.problem
     spreads = {problem.addend, *(spread for spread, _ in problem.inputs)}
     is_ranked = problem.wiring is not None or spreads & {"row", "full"}
+    has_edges = layer == "hopper" or loop not in _SPECIALISED
     return Variant(
         layer,
         loop,
@@ -46,7 +47,7 @@ def variant_of(plan: Plan) -> Variant:
         problem.without_sizes(),
         axes=_axes(problem, layer),
         rank=len(problem.batch) + 2 if is_ranked else 0,
-        whole=_whole(problem, tile) if loop in _SPECIALISED else (False, False, False),
+        whole=(False, False, False) if has_edges else _whole(problem, tile),
         ways=0 if parts == 1 else 8 if parts >= 16 else 1,
         one_tile=has_one_tile(plan, most_tiles(problem, tile), launched_tiles(plan)),
     )

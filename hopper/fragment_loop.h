@@ -1,0 +1,225 @@
+// The hopper loop for a weight and a few rows. Memory sets its time, so there is no pipeline: many
+// small warps load the weight straight into registers, and feed it to mma.sync.
+//
+// Layout: a threadgroup owns BN lines, and its WN warps take turns along K, four runs at a time.
+// Lane (r, q) of 8 x 4 has run q, of every eighth row of A and every eighth line from r.
+// A sum does not care how K is ordered, so steps pair up in whichever way suits the weight.
+#pragma once
+
+#include <steelkit/hopper/runs.h>
+#include <steelkit/core/tile.h>
+#include <steelkit/gemm/transforms.h>
+
+namespace steelkit::hopper {
+
+// `Runs` reads the weight. This one is dense, and quant/gemv.h has the other.
+template <typename T>
+struct DenseRuns {
+  STEELKIT_CONST int kRun = 8;
+  STEELKIT_CONST int kApart = 1; // the steps between the halves of a pair
+
+  using Lines = View<T>;
+  struct Packed {
+    uint pairs[kRun / 2];
+  };
+
+  static STEELKIT_FUNC Lines lines_of(View<T> b) { return b.transposed(); }
+  static STEELKIT_FUNC bool is_regular(Lines lines) { return lines.has_aligned_rows(16); }
+  static STEELKIT_FUNC void assume_regular(Lines& lines) { lines.col_stride = 1; }
+  static STEELKIT_FUNC void pin(Lines& lines) { asm volatile("" : "+l"(lines.data)); }
+
+  template <bool Whole>
+  static STEELKIT_FUNC Packed load(Lines run, int valid) {
+    Packed packed;
+    load_pairs<Whole ? Reading::Whole : Reading::ByEights>(packed.pairs, run, valid);
+    return packed;
+  }
+
+  static STEELKIT_FUNC uint pair(const Packed& packed, int i) { return packed.pairs[i]; }
+};
+
+template <typename T, typename Shape, typename Runs, typename Prologue = NoPrologue>
+struct FragmentLoop {
+  STEELKIT_CONST int kThreads = Shape::kThreads;
+  STEELKIT_CONST int kSides = Shape::kSides;
+
+  static_assert(
+      Shape::BM % 8 == 0 && Shape::WM == 1 && Shape::BN % 16 == 0 && Shape::BK % 128 == 0,
+      "BM must be a multiple of 8, BN of 16 and BK of 128, and WM must be 1");
+
+  using Rows = RowRuns<T, Shape::BM, Prologue>;
+
+  // A last column has the warp's part of the row's total.
+  struct Parts {
+    float sums[Shape::WN][Shape::BM][kSides * Shape::BN + Rows::kScalesSums];
+  };
+  using Storage = WithFactors<Parts, Prologue, Shape::BM>;
+
+  template <typename Wiring, typename Epilogue>
+  static STEELKIT_FUNC void run(
+      const Wiring& wiring, Epilogue epilogue, Storage& storage, Worker worker,
+      Prologue prologue = {}) {
+    STEELKIT_ROLLED
+    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+      const auto tile = wiring.tile(i);
+      Sums sums = {};
+      Rows rows = Rows::template of<kThreads>(prologue, tile, storage, worker);
+      const bool regular = rows.is_regular(tile.a) && Runs::is_regular(Runs::lines_of(tile.b[0])) &&
+          Runs::is_regular(Runs::lines_of(tile.b[kSides - 1]));
+      for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
+        int k = span.begin + worker.simdgroup * kTurn;
+        if (regular) {
+          k = add_turns<Shape::BK / kTurn, true>(sums, rows, tile, k, span.end, worker.lane);
+          k = add_turns<1, true>(sums, rows, tile, k, span.end, worker.lane);
+        }
+        add_turns<1, false>(sums, rows, tile, k, span.end, worker.lane);
+      }
+      write(sums, rows, tile, epilogue, storage.own, worker);
+    }
+  }
+
+ private:
+  STEELKIT_CONST int kRun = Runs::kRun;
+  STEELKIT_CONST int kTurn = 4 * kRun;
+  STEELKIT_CONST int kApart = Runs::kApart;
+  STEELKIT_CONST int kRows = Shape::BM / 8; // of a lane
+  STEELKIT_CONST int kLines = kSides * Shape::BN / 8; // likewise
+  // Registers are short, except for one row's runs of whole groups, as they lie.
+  STEELKIT_CONST bool kCrowded = kRows > 1 || kRun == 8 || HasPrologue<Prologue>::kValue;
+  STEELKIT_CONST Reading kRagged = kCrowded ? Reading::ByEights : Reading::AtOnce;
+
+  using Packed = typename Runs::Packed;
+  using Sums = float[kRows * kLines / 2][4];
+  using Pairs = uint[kRows][kRun / 2];
+
+  template <int M = 0, typename Body>
+  static STEELKIT_FUNC void each_row(Body body) {
+    body(M);
+    if constexpr (M + 1 < kRows) {
+      each_row<M + 1>(body);
+    }
+  }
+
+  // The warp's turns from step `k`, `Turns` at a time, with all their loads ahead of their use.
+  // Returns where it stopped: `Whole` turns need regular strides, and leave a ragged end.
+  template <int Turns, bool Whole, typename Work>
+  static STEELKIT_FUNC int
+  add_turns(Sums& sums, Rows& rows, const Work& tile, int k, int end, int lane) {
+    constexpr int kStride = Shape::WN * kTurn;
+    constexpr int kReach = Whole ? (Turns - 1) * kStride + kTurn : 1;
+    if (k + kReach > end) {
+      return k;
+    }
+    if constexpr (kCrowded) {
+      asm volatile("" : "+r"(k), "+r"(lane)); // or all three calls' addresses are hoisted, and spill
+    }
+    // Rows and lines past the edge repeat the last one, into sums that are never stored.
+    const int offset = lane % 4 * kRun;
+    View<T> a[kRows];
+    each_row([&](int m) {
+      a[m] = tile.a.from(tile.origin.row + lesser(8 * m + lane / 4, tile.rows - 1), k + offset);
+      a[m].col_stride = Whole ? 1 : a[m].col_stride;
+    });
+    typename Runs::Lines lines[kLines];
+    STEELKIT_UNROLL
+    for (int j = 0; j < kLines; ++j) {
+      const int line = tile.origin.col + lesser(j * 8 % Shape::BN + lane / 4, tile.cols - 1);
+      lines[j] = Runs::lines_of(tile.b[j * 8 / Shape::BN]).from(line, k + offset);
+      if (Whole) {
+        Runs::assume_regular(lines[j]);
+      }
+    }
+
+    STEELKIT_ROLLED
+    for (; k + kReach <= end; k += Turns * kStride) {
+      const int valid = Whole ? kRun : end - k - offset;
+      Packed packed[Turns][kLines];
+      STEELKIT_UNROLL
+      for (int j = 0; j < kLines; ++j) {
+        Runs::pin(lines[j]); // or the compiler works each address out afresh from the indices
+        STEELKIT_UNROLL
+        for (int turn = 0; turn < Turns; ++turn, lines[j] = lines[j].from(0, kStride)) {
+          packed[turn][j] = Runs::template load<Whole>(lines[j], valid);
+        }
+      }
+      STEELKIT_UNROLL
+      for (int turn = 0; turn < Turns; ++turn) {
+        Pairs x;
+        each_row([&](int m) { load_pairs<Whole ? Reading::Whole : kRagged>(x[m], a[m], valid); });
+        rows.template apply<Whole>(x, k + turn * kStride + offset, valid, lane);
+        multiply_add(sums, packed[turn], x);
+        each_row([&](int m) { a[m] = a[m].from(0, kStride); });
+      }
+    }
+    return k;
+  }
+
+  static STEELKIT_FUNC uint activations(const uint (&x)[kRun / 2], int pair) {
+    const int step = step_of<kApart>(pair);
+    const uint halves = step % 2 ? 0x7632 : 0x5410;
+    return kApart == 1 ? x[pair] : __byte_perm(x[step / 2], x[(step + kApart) / 2], halves);
+  }
+
+  static STEELKIT_FUNC void multiply_add(Sums& sums, const Packed (&lines)[kLines], const Pairs& x) {
+    STEELKIT_UNROLL
+    for (int pair = 0; pair < kRun / 2; pair += 2) {
+      STEELKIT_UNROLL
+      for (int j = 0; j < kLines; j += 2) {
+        const uint weights[4] = {
+            Runs::pair(lines[j], pair), Runs::pair(lines[j + 1], pair),
+            Runs::pair(lines[j], pair + 1), Runs::pair(lines[j + 1], pair + 1)};
+        each_row([&](int m) {
+          const uint low = activations(x[m], pair), high = activations(x[m], pair + 1);
+          mma_sync<T>(sums[(m * kLines + j) / 2], weights, low, high);
+        });
+      }
+    }
+  }
+
+  // A lane's sums[m kLines / 2 + j][2 h + i] is for line 16 j + 8 h + r, and row 8 m + 2 q + i.
+  template <typename Work, typename Epilogue>
+  static STEELKIT_FUNC void write(
+      const Sums& sums, const Rows& rows, const Work& tile, Epilogue epilogue, Parts& parts,
+      Worker worker) {
+    STEELKIT_UNROLL
+    for (int i = 0; i < 2 * kRows * kLines; ++i) {
+      const int row = i / 2 / kLines * 8 + worker.lane % 4 * 2 + i % 2;
+      const int col = i / 2 % kLines * 8 + worker.lane / 4;
+      parts.sums[worker.simdgroup][row][col] = sums[i / 4][i % 4];
+    }
+    if constexpr (Rows::kScalesSums) {
+      rows.each_total(worker.lane, [&](int row, float total) {
+        parts.sums[worker.simdgroup][row][kSides * Shape::BN] = total;
+      });
+    }
+    __syncthreads();
+    STEELKIT_ROLLED
+    for (uint i = worker.index(); i < tile.rows * Shape::BN; i += kThreads) {
+      const int row = i / Shape::BN;
+      const int col = i % Shape::BN;
+      float totals[kSides] = {};
+      STEELKIT_UNROLL
+      for (int j = 0; j < Shape::WN * kSides; ++j) {
+        totals[j % kSides] += parts.sums[j / kSides][row][j % kSides * Shape::BN + col];
+      }
+      if constexpr (Rows::kScalesSums) {
+        float of_row = 0;
+        STEELKIT_UNROLL
+        for (int warp = 0; warp < Shape::WN; ++warp) {
+          of_row += parts.sums[warp][row][kSides * Shape::BN];
+        }
+        STEELKIT_UNROLL
+        for (int side = 0; side < kSides; ++side) {
+          totals[side] *= rows.prologue.factor(of_row, tile.a.cols);
+        }
+      }
+      if (col < tile.cols) {
+        const auto at = tile.origin.moved(row, col);
+        tile.out.write(row, col, transform<kSides>(epilogue, totals[0], totals[kSides - 1], at));
+      }
+    }
+    __syncthreads();
+  }
+};
+
+} // namespace steelkit::hopper
