@@ -2,7 +2,8 @@
 
     python -m bench.loss [--only TEXT] [--json FILE]
 
-The head has Qwen3-4B's sizes. The LoRA step is on a whole Qwen3-0.6B, with random weights.
+The head has Qwen3-4B's sizes. The LoRA step is on a whole Qwen3-0.6B, with random weights. Both
+sides are compiled, as a training step is.
 """
 
 import copy
@@ -18,6 +19,7 @@ import mlx_steelkit as sk
 from bench import models
 from bench.support import race
 from mlx_steelkit.integrations.training import loss_for
+from mlx_steelkit.runtime.calls import watching
 from mlx_steelkit.runtime.timing import in_turns
 
 VOCABULARY, WIDTH, ROUNDS = 151936, 2560, 6
@@ -96,15 +98,24 @@ def head(tokens: int, bits: int | None, wanted: tuple[int, ...], compared: bool 
         )
         return mx.fast.cross_entropy(logits, targets[: len(x)])
 
-    def run(loss: Callable[..., mx.array], rows: int = tokens) -> list[mx.array]:
+    def unpacked(x: mx.array, w: Any) -> mx.array:
+        """It spares a row that times nothing the wait for MLX's quantized kernels."""
+        return mx.fast.cross_entropy(x @ mx.dequantize(*w[:3], bits=bits).T, targets[: len(x)])
+
+    def step(loss: Callable[..., mx.array], x: mx.array) -> list[mx.array]:
         if not wanted:
-            return [loss(x[:rows], w)]
-        mean, found = mx.value_and_grad(lambda x, w: loss(x, w).mean(), wanted)(x[:rows], w)
+            return [loss(x, w)]
+        mean, found = mx.value_and_grad(lambda x, w: loss(x, w).mean(), wanted)(x, w)
         return [mean, *(found if len(wanted) > 1 else [found])]
 
-    runs: dict[str, Run] = {"kit": functools.partial(run, kit)}
-    runs |= {"stock": functools.partial(run, stock)} if compared else {}
-    distance = _distance(run(kit, 8192), run(stock, 8192))
+    _require_kernels(sk.explain(step, kit, x))
+    losses = {"kit": kit, "stock": stock} if compared else {"kit": kit}
+    runs: dict[str, Run] = {
+        name: functools.partial(mx.compile(functools.partial(step, loss)), x)
+        for name, loss in losses.items()
+    }
+    reference = unpacked if bits and not compared else stock
+    distance = _distance(step(kit, x[:8192]), step(reference, x[:8192]))
     return Sides(runs, distance, lambda _: SPARE_BYTES + 4 * x.size)
 
 
@@ -123,7 +134,17 @@ def lora_step(tokens: int) -> Sides:
         raise AssertionError(text)
     kit, usual = models.lora_step(tokens, patched, loss), models.lora_step(tokens, stock)
     runs: dict[str, Run] = {"kit": lambda: [kit.run()], "stock": lambda: [usual.run()]}
-    return Sides(runs, _distance([kit.once()], [usual.once()]), lambda x: 2 * x["stock"] // 3)
+    plans: list[sk.Plan] = []
+    with watching(lambda plan, _: plans.append(plan)):
+        distance = _distance([kit.once()], [usual.once()])
+    _require_kernels([plan for plan in plans if plan.op == "linear_cross_entropy"])
+    return Sides(runs, distance, lambda x: 2 * x["stock"] // 3)
+
+
+def _require_kernels(plans: list[sk.Plan]) -> None:
+    kernels = {plan.kernel if plan.schedule else "stock" for plan in plans}
+    if "fused_loss" not in kernels or "stock" in kernels:
+        raise AssertionError(f"the loss must run on the kit's kernels, but ran on {kernels}")
 
 
 def _distance(ours: list[mx.array], theirs: list[mx.array]) -> float:

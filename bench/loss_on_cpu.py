@@ -44,7 +44,7 @@ def memory() -> bool:
     for tokens, vocabulary in ((512, 8192), (2048, 8192), (512, 32768)):
         x, w = mx.random.normal((tokens, 8)), mx.random.normal((vocabulary, 8))
         mx.eval(x, w, targets := mx.random.randint(0, vocabulary, (tokens,)))
-        with mock.patch.multiple(blocks, LOGITS=2**17, ROWS=256):
+        with mock.patch.object(blocks, "SMALL", blocks.Size(256, 2**17)):
             ways = ((fused, ()), (fused, (0, 1)), (plain, (0, 1)))
             found = [_peak(loss, wanted, x, w, targets) for loss, wanted in ways]
         print(f"| {tokens} x {vocabulary} |", *(f"{each / 2**20:.1f} |" for each in found))

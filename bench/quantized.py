@@ -104,13 +104,15 @@ def swiglu(m: int, n: int, k: int) -> race.Case:
     )
 
 
-def norm_and_qkv(widths: tuple[int, int, int], k: int, target: float) -> race.Case:
-    """One row, against stock's four launches."""
+def norm_and_qkv(
+    widths: tuple[int, int, int], k: int, target: float | None, m: int = 1
+) -> race.Case:
+    """Against stock's four launches."""
     eps = 1e-5
 
     def operands() -> tuple[mx.array, ...]:
         parts = (part for n in widths for part in mx.quantize(random(n, k)))
-        return random(1, k), 1 + random(k), *parts
+        return random(m, k), 1 + random(k), *parts
 
     def weights(parts: tuple[mx.array, ...]) -> list[sk.Quantized]:
         return [sk.Quantized(parts[i], parts[i + 1], parts[i + 2], 64, 4) for i in (0, 3, 6)]
@@ -119,11 +121,13 @@ def norm_and_qkv(widths: tuple[int, int, int], k: int, target: float) -> race.Ca
         x = mx.fast.rms_norm(x, scale, eps)
         return [mx.quantized_matmul(x, *w[:3]) for w in weights(parts)]
 
-    def wrong(_: sk.Plan, results: list[mx.array], x: mx.array, *others: mx.array) -> int:
+    def wrong(plan: sk.Plan, results: list[mx.array], x: mx.array, *others: mx.array) -> int:
+        if len(plan.problem.results()) != 3 or "norm" not in plan.problem.extras:
+            raise AssertionError(f"the norm and the weights must share a launch, unlike {plan}")
         scale, *parts = others
         return sum(
             count_wrong(
-                replace(problem("linear", (1, n, k), "bfloat16", format=FOUR_BITS), norm=Norm(eps)),
+                replace(problem("linear", (m, n, k), "bfloat16", format=FOUR_BITS), norm=Norm(eps)),
                 result,
                 (x, *parts[3 * i : 3 * i + 3], scale),
             )
@@ -131,7 +135,7 @@ def norm_and_qkv(widths: tuple[int, int, int], k: int, target: float) -> race.Ca
         )
 
     return race.Case(
-        f"norm, then q, k and v of 1x{k}, {FOUR_BITS}",
+        f"norm, then q, k and v of {m}x{k}, {FOUR_BITS}",
         target,
         operands,
         lambda x, scale, *parts: sk.linears(x, weights(parts), norm=(scale, eps)),
@@ -167,6 +171,7 @@ CASES = (
     ),
     swiglu(2048, N, K),
     norm_and_qkv((4096, 1024, 1024), K, 2.5),  # Llama-3-8B
+    *(norm_and_qkv((4096, 1024, 1024), K, None, m) for m in (8, 32)),
     sorted_gather(16384, 128, 768, 2048, 25),
     *(product(1, format, 1.0) for format in OTHERS),
     *(product(m, FOUR_BITS, 1.0, transpose=False) for m in (1, 2048)),

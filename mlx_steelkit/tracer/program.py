@@ -119,6 +119,7 @@ class Node(NamedTuple):
     Sum: that leading argument: a product's value, a gated one's second, a score or an index.
     Literal: a number; a float's is its float32 bits.
     Field: that input, at the result's position.
+    Ramp: that input's first element, plus the result's column.
     Take: that input, a flat table, at the index in `args`.
     """
 
@@ -189,6 +190,8 @@ class Program:
                 value = mx.array(node.number, dtype)
             elif node.op == "Field":
                 value = inputs[node.value]
+            elif node.op == "Ramp":
+                value = inputs[node.value].flatten()[:1] + mx.arange(sums[0].shape[-1])
             elif node.op == "Take":
                 place, table = self.nodes[node.args[0]], inputs[node.value]
                 # A slice launches nothing.

@@ -44,14 +44,18 @@ def cases(plan: Plan[Gemm]) -> Iterator[Case]:
     random = np.random.default_rng(0)
     for index, (of_a, of_b) in enumerate(STORAGES):
         small = miniature(plan, shared_b=index % 2 == 0)
-        # A tuning file can name any tile. NumPy's values take several times their footprint.
-        if variant_of(small) != variant_of(plan) or footprint(small.problem) > budget.MEMORY / 16:
-            raise ValueError(f"no small problem suits the tile {plan.tile}")
+        require_suitable(small, variant_of(small) == variant_of(plan))
         problem = small.problem
         values = values_for(problem, random)
         arrays = list(stored(problem, values, of_a, of_b).values())
         judge = on_cpu(count_wrong, problem, values)
         yield Case(f"A by {of_a.order}, B by {of_b.order}", small, arrays, judge)
+
+
+def require_suitable(small: Plan, has_its_variant: bool) -> None:
+    """A tuning file can name any tile. NumPy's values take several times their footprint."""
+    if not has_its_variant or footprint(small.problem) > budget.MEMORY / 16:
+        raise ValueError(f"no small problem suits the tile {small.tile}")
 
 
 def values_for(problem: Gemm, random: np.random.Generator) -> dict[str, np.ndarray]:

@@ -24,7 +24,7 @@ from mlx_steelkit.families.gemm import (
 )
 from mlx_steelkit.families.gemm.call import Call
 from mlx_steelkit.families.gemm.launches import launches
-from mlx_steelkit.families.gemm.problem import Gemm
+from mlx_steelkit.families.gemm.problem import Gemm, Norm
 from mlx_steelkit.families.gemm.source.kernels import kernels
 from mlx_steelkit.families.gemm.source.variant import variant_of
 from mlx_steelkit.runtime.binder import Function
@@ -41,6 +41,7 @@ class Products(Family[Gemm]):
     ops = examples.OPS
     options = (
         Option("bias", "give linear or gated_linear a bias"),
+        Option("norm", "give them an RMS norm first, for up to 32 rows"),
         Option("lora", "give them a low-rank update", int, "RANK"),
         Option("untransposed", "transpose=False, for quantized_matmul and gather_qmm"),
     )
@@ -79,9 +80,16 @@ class Products(Family[Gemm]):
             options.get("lora", 0),
             not options.get("untransposed"),
         )
-        return examples.problem(
+        problem = examples.problem(
             op, sizes, dtype, bias, format=format, transposed=transposed, rank=rank
         )
+        if not options.get("norm"):
+            return problem
+        if op not in ("linear", "gated_linear") or problem.rows > tables.FEW_ROWS:
+            raise ValueError(
+                f"a norm goes with linear or gated_linear of up to {tables.FEW_ROWS} rows"
+            )
+        return replace(problem, norm=Norm(1e-5))
 
     def cases(self, plan: Plan[Gemm], run: sim.Run | None) -> Iterable[Case]:
         from mlx_steelkit.families.gemm.cases import cases
@@ -95,7 +103,9 @@ class Products(Family[Gemm]):
 
     def at_other_lengths(self, problem: Gemm) -> list[Gemm]:
         is_layer = problem.weight and problem.matrices == 1 and not problem.wiring
-        return [replace(problem, m=rows) for rows in _PROMPT_ROWS] if is_layer else []
+        is_layer = is_layer and not problem.reduces
+        # Over many rows, MLX's norm comes first.
+        return [replace(problem, m=rows, norm=None) for rows in _PROMPT_ROWS] if is_layer else []
 
     def random_cases(self, plan: Plan[Gemm]) -> list[Case]:
         from mlx_steelkit.families.gemm.trials import random_cases

@@ -1,16 +1,14 @@
 """The one form that kernels take, and the steps that bring a caller's arrays to it."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import Operand, Shape
 from mlx_steelkit.families.gemm.problem import Gemm
-
-# An MLX function's name, and its argument.
-Step = tuple[str, Shape | mx.Dtype]
+from mlx_steelkit.runtime.binder import Function, Step, after_steps
 
 
 class Form(NamedTuple):
@@ -26,26 +24,26 @@ def steps_to(
     """From `shape` to `padded`, which broadcasts to `spread`, which has the operand's size."""
     steps: list[Step] = []
     if dtype != dtype_named(operand.dtype):
-        steps.append(("astype", dtype_named(operand.dtype)))
-    for name, wanted in (("reshape", padded), ("broadcast_to", spread), ("reshape", operand.shape)):
+        steps.append(_step(mx.astype, dtype_named(operand.dtype)))
+    views = (mx.reshape, padded), (mx.broadcast_to, spread), (mx.reshape, operand.shape)
+    for view, wanted in views:
         if wanted != shape:
-            steps.append((name, shape := wanted))
+            steps.append(_step(view, shape := wanted))
     return steps
 
 
-def stepped(x: mx.array, steps: list[Step]) -> mx.array:
-    for name, argument in steps:
-        x = getattr(mx, name)(x, argument)
-    return x
+def _step(function: Callable[..., mx.array], argument: Any) -> Step:
+    return lambda x: function(x, argument)
 
 
-def normalizing(kernel: Callable[..., mx.array], form: Form) -> Callable[..., mx.array]:
+def stepping(steps: Iterable[Sequence[Step]], function: Function) -> Function:
+    """Given the steps of each of its arguments."""
+    return after_steps([(i, step) for i, own in enumerate(steps) for step in own], function)
+
+
+def normalizing(kernel: Function, form: Form) -> Function:
     """From a function of the problem's operands to one of the caller's arrays."""
-    if not any(form.steps) and form.result == form.problem.results()["result"].shape:
-        return kernel
-
-    def function(*given: mx.array) -> mx.array:
-        result = kernel(*map(stepped, given, form.steps))
-        return result if result.shape == form.result else result.reshape(form.result)
-
-    return function
+    function = stepping(form.steps, kernel)
+    if form.result == form.problem.results()["result"].shape:
+        return function
+    return lambda *given: function(*given).reshape(form.result)

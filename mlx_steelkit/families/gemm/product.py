@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 
 from mlx_steelkit.core.arguments import Signature
+from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.families.gemm import norms, rules
 from mlx_steelkit.families.gemm.call import Call
 from mlx_steelkit.families.gemm.forms import normalizing
@@ -55,7 +56,8 @@ def wrap(
         )
     function = normalizing(kernel, form)
     # Compiling would join a cast to the broadcast after it, and write that out.
-    casts = any(name == "astype" for steps in form.steps for name, _ in steps)
+    dtypes = (dtype_named(each.dtype) for each in problem.operands().values())
+    casts = any(given != wanted for (_, given), wanted in zip(signature, dtypes, strict=True))
     session = route.session or Session()
     if function is not kernel and plan.schedule and not (traced or casts or session.dry):
         function = replayed(function, session.run)

@@ -11,7 +11,7 @@ from mlx_steelkit.core.dtypes import dtype_name
 from mlx_steelkit.core.operands import Operand, Shape
 from mlx_steelkit.core.quantized import Format, mismatch
 from mlx_steelkit.families.gemm.call import Call
-from mlx_steelkit.families.gemm.forms import Form, Step, steps_to
+from mlx_steelkit.families.gemm.forms import Form, steps_to
 from mlx_steelkit.families.gemm.problem import (
     SIDES,
     Gathering,
@@ -22,6 +22,7 @@ from mlx_steelkit.families.gemm.problem import (
     Segmenting,
     Spread,
 )
+from mlx_steelkit.runtime.binder import Step
 
 # With fewer rows for each expert, a table of their ranges would cost more than it saves.
 _MIN_ROWS_TO_SORT = 2

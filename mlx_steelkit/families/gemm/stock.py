@@ -41,7 +41,7 @@ def dense(problem: Gemm) -> Callable[..., mx.array]:
             # mx.addmm flattens A's batch, which fails on these.
             dtype = mx.result_type(a, b, c)
             return alpha * multiply(a.astype(dtype), b) + beta * c.astype(dtype)
-        return mx.addmm(c, a, b, alpha, beta)
+        return mx.addmm(c, _mapped_with(a, c) if is_followed(c) else a, b, alpha, beta)
 
     def guarded(a: mx.array, b: mx.array, c: mx.array | None = None) -> mx.array:
         """A batch of matrix-vector products, here or in the gradient, faults on a reversed axis."""
@@ -52,6 +52,13 @@ def dense(problem: Gemm) -> Callable[..., mx.array]:
 
     has_vectors = bool(problem.batch) and 1 in (problem.m, problem.n, problem.k)
     return guarded if has_vectors and on_cuda() else function
+
+
+def _mapped_with(a: mx.array, c: mx.array) -> mx.array:
+    """mx.addmm cannot be mapped over C alone. An empty update ties A to it, and copies nothing."""
+    a = mx.array(a)
+    a[..., :0] = mx.stop_gradient(c[(slice(1),) * c.ndim]).reshape(-1)[:0]
+    return a
 
 
 def composition(problem: Gemm) -> Callable[..., mx.array]:

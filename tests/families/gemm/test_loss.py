@@ -6,6 +6,7 @@ import pytest
 
 import mlx_steelkit as sk
 from mlx_steelkit.core.quantized import Format, dequantized
+from mlx_steelkit.core.quirks.pacing import hastened
 from mlx_steelkit.families.gemm import catalogue
 from mlx_steelkit.families.gemm.loss import blocks
 from mlx_steelkit.runtime.check import check, first_failure
@@ -20,8 +21,8 @@ sweep = pytest.mark.sweep
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Of 16 rows and 48 columns."""
-    for name, value in (("LOGITS", 16 * 48), ("ROWS", 16), ("UNIT", 8)):
-        monkeypatch.setattr(blocks, name, value)
+    monkeypatch.setattr(blocks, "SMALL", blocks.Size(16, 16 * 48))
+    monkeypatch.setattr(blocks, "UNIT", 8)
 
 
 @pytest.fixture
@@ -104,8 +105,7 @@ def test_kernels_reduce_and_store_no_logits(target, bits):
     head, w = quantized(w) if bits else (w, w)
     with target.kit() as plans:
         losses, again = (loss(x, head, targets, bias) for _ in range(2))
-    composes = bits and target.chip.is_hopper
-    assert {plan.kernel for plan in plans} == {"fused" if composes else "fused_loss"}
+    assert {plan.kernel for plan in plans} == {"fused_loss"}
     assert_near(losses, exact(x, w.astype(x.dtype), targets, bias)[0])
     assert mx.array_equal(losses, again)
 
@@ -349,8 +349,7 @@ def test_one_row_or_none(stock, rows):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(mx.compile, marks=sweep)])
 def test_memory_does_not_grow_with_the_logits(monkeypatch, wrap):
-    monkeypatch.setattr(blocks, "LOGITS", 2**16)
-    monkeypatch.setattr(blocks, "ROWS", 256)
+    monkeypatch.setattr(blocks, "SMALL", blocks.Size(256, 2**16))
     x, w, targets, _ = inputs((1024,), 8192, 4)
     mx.eval(x, w)
     with sk.policy("stock"), mx.stream(mx.cpu):
@@ -363,7 +362,7 @@ def test_memory_does_not_grow_with_the_logits(monkeypatch, wrap):
 
 
 def test_few_tokens_do_not_copy_the_whole_head_to_float32(monkeypatch):
-    monkeypatch.setattr(blocks, "WEIGHTS", 2**14)
+    monkeypatch.setattr(blocks, "SMALL", blocks.SMALL._replace(weights=2**14))
     x, w, targets, _ = inputs((2,), 16384, 64, mx.bfloat16)
     mx.eval(x, w)
     with sk.policy("stock"), mx.stream(mx.cpu):
@@ -374,6 +373,50 @@ def test_few_tokens_do_not_copy_the_whole_head_to_float32(monkeypatch):
     assert mx.get_peak_memory() - before < w.nbytes
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(mx.compile, marks=sweep)])
+@pytest.mark.parametrize("tokens", [8, 24])
+def test_a_trained_head_holds_its_gradient_once(monkeypatch, wrap, tokens):
+    """Even if, as in a model, much more has to be done with the gradient of x."""
+    monkeypatch.setattr(blocks, "SMALL", blocks.Size(8, 8 * 256))
+    monkeypatch.setattr(blocks, "UNIT", 8)
+    x, w, targets, _ = inputs((tokens,), 16384, 64)
+    mx.eval(x, w)
+
+    def step(x, w):
+        of_x, of_w = mx.grad(lambda x, w: loss(x, w, targets).sum(), (0, 1))(x, w)
+        return hastened(of_x, 3000), of_w
+
+    with sk.policy("stock"), mx.stream(mx.cpu):
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(gradients := wrap(step)(x, w))
+    assert mx.get_peak_memory() - before < 1.3 * w.nbytes
+    assert_near(gradients[1], exact(x, w, targets)[1][1])
+
+
+@pytest.mark.parametrize("target", [pytest.param(Target("gpu"), marks=needs_gpu)], ids=str)
+@pytest.mark.parametrize("bits", [0, 4])
+def test_the_gpu_holds_few_blocks_at_once(target, bits):
+    """MLX would queue them all. Each row of x is alike, so one row is the reference."""
+    tokens, (x, w, targets, _) = 9000, inputs((3,), 100_001, 512, mx.bfloat16)
+    x, targets, (head, w) = x[:1], targets[:1], quantized(w) if bits else (w, w)
+    losses, (of_x, of_w, *_) = exact(x, w.astype(x.dtype), targets)
+    mx.eval(x := mx.repeat(x, tokens, 0), targets := mx.repeat(targets, tokens), head[:3])
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    with target.kit():
+        found, gradients = with_gradients(
+            lambda x, w=head: loss(x, w, targets), [x] if bits else [x, w], mx.ones(tokens)
+        )
+        mx.eval(found, gradients)
+    assert mx.get_peak_memory() - before < 2 * tokens * len(w) / 3  # a third of the logits
+    assert_near(found, losses.repeat(tokens))
+    for each, wanted in zip(gradients, (of_x.repeat(tokens, 0), tokens * of_w), strict=False):
+        assert_near(each, wanted, 2**-7)
+
+
 def test_explain_lists_each_block():
     x, w, targets = (
         mx.zeros((8192, 64), mx.bfloat16),
@@ -381,15 +424,17 @@ def test_explain_lists_each_block():
         mx.zeros(8192, mx.int32),
     )
     w = w.astype(x.dtype)
-    for chip, head, kernel in (
-        ("m3-max", w, "fused_loss"),
-        ("m5-max", quantized(w)[0], "fused_loss"),
-        ("h100", w, "fused_loss"),
-        ("h100", quantized(w)[0], "fused"),
+    for chip, head, count in (
+        ("m3-max", w, 4),
+        ("m5-max", quantized(w)[0], 4),
+        ("h100", w, 1),
+        ("h100", quantized(w)[0], 1),
     ):
         with sk.policy("kit"):
             plans = sk.explain(loss, x, head, targets, chip=chip)
-        assert [(plan.op, plan.kernel) for plan in plans] == [("linear_cross_entropy", kernel)] * 4
+        assert [(x.op, x.kernel) for x in plans] == [("linear_cross_entropy", "fused_loss")] * count
+    with sk.policy("stock"):  # it stores its logits, so its blocks are small on Hopper too
+        assert len(sk.explain(loss, x, w, targets, chip="h100")) == 4
 
 
 @sweep

@@ -55,9 +55,8 @@ def assert_layer(result, rows, values, bias=None, roundings=0):
 
 
 def roundings(plan):
-    """The steel loops and the dense gemv round nothing. MLX's own norm rounds twice."""
-    is_decoded = plan.layer == "hopper" and "affine" in str(plan.problem)
-    return 2 if "norm" not in plan.problem.extras else int(plan.layer == "nax" or is_decoded)
+    """The steel loops round nothing. MLX's own norm rounds twice."""
+    return 2 if "norm" not in plan.problem.extras else int(plan.layer != "steel")
 
 
 # A target, a format, rows, and the loop that they get.
@@ -137,25 +136,45 @@ def test_three_layers_take_one_launch(target, shape, format, dtype, norm, loop):
     assert (plan.op, plan.loop, len(plan.kernels)) == ("linears", loop, 1)
 
 
-@pytest.mark.parametrize("rows", [1, 5, 40])
-@pytest.mark.parametrize("format", [None, Q4], ids=str)
+@pytest.mark.parametrize("rows", [1, 5, 13, 32, 40])
+@pytest.mark.parametrize(("format", "k"), [(None, 2373), (None, 2376), (Q4, 2368)], ids=str)
 @pytest.mark.parametrize("target", [pytest.param(Target("gpu"), marks=needs_gpu)], ids=str)
-def test_on_the_gpu(target, format, rows):
+def test_on_the_gpu(target, format, k, rows):
+    is_one = rows <= 32
     for dtype in target.dtypes:
-        plans = run_linears(target, (rows, 576), (264, 72, 72), [format], dtype)
-        on_hopper = rows <= 8 and dtype == mx.bfloat16 if format else rows == 1
-        is_one = on_hopper if target.chip.is_hopper else rows <= 32
+        plans = run_linears(target, (rows, k), (264, 72, 75), [format], dtype)
         assert len(plans) == (1 if is_one else 3)
 
         # A slice at an odd offset cannot be read in aligned runs.
-        x, scale = normal((rows, 576), dtype), normal((577,), dtype, 5)[1 if is_one else 0 :][:576]
-        w, values = weight(75, 576, dtype, format)
+        x, scale = normal((rows, k), dtype), normal((k + 1,), dtype, 5)[1 if is_one else 0 :][:k]
+        w, values = weight(75, k, dtype, format)
         with target.kit() as plans:
             y = sk.linear(x, w, norm=(scale, EPS))
             up = sk.gated_linear(x, w, w, activation=lambda _, up: up, norm=(scale, EPS))
         for result, plan in zip((y, up), plans, strict=True):
             assert plan.layer != "stock" and (plan.problem.norm is not None) == is_one
             assert_layer(result, normalized(x, scale), values, roundings=roundings(plan))
+
+
+@pytest.mark.parametrize("target", [pytest.param(Target("gpu"), marks=needs_gpu)], ids=str)
+@pytest.mark.parametrize("rows", [1, 19])
+@pytest.mark.parametrize("format", [None, Q4], ids=str)
+def test_rows_keep_their_range_on_the_gpu(target, format, rows):
+    """Their sizes differ, and the last is NaN."""
+    for dtype, size, scale_size in (
+        (mx.float16, 1e4, 40),
+        (mx.float16, 1e-4, 1e-3),
+        (mx.bfloat16, 1e15, 1e5),
+    ):
+        sizes = size / mx.arange(1, rows + 2)[:, None]
+        x = (sizes * normal((rows + 1, 192), mx.float32)).astype(dtype)
+        x[-1, 5] = math.nan
+        scale = (scale_size * normal((192,), mx.float32, 5)).astype(dtype)
+        w, values = weight(37, 192, dtype, format)
+        with target.kit() as plans:
+            y = sk.linear(x, w, norm=(scale, 1e-20))
+        assert plans[0].problem.norm and mx.isnan(y[-1]).all()
+        assert_layer(y[:-1], normalized(x[:-1], scale, 1e-20), values, roundings=1)
 
 
 def blank(n, k, format=None, dtype=mx.bfloat16):
@@ -172,12 +191,13 @@ def planned(chip, function, *arguments, **options):
         return sk.explain(function, *arguments, chip=chip, macos=None, **options)
 
 
-@pytest.mark.parametrize("chip", ["m1", "m3-max", "m5-max"])
+@pytest.mark.parametrize("chip", ["m1", "m3-max", "m5-max", "h100"])
 @pytest.mark.parametrize("format", [None, *FORMATS[::4], MXFP4, NVFP4], ids=str)
 def test_up_to_32_rows_every_call_is_one_launch(chip, format):
+    other = mx.bfloat16 if chip == "h100" else mx.float32
     for rows, k, dtype in (
         *((rows, 4096, mx.float16) for rows in (1, 2, 4, 5, 16, 17, 32)),
-        *((rows, 3 * format.group if format else 77, mx.float32) for rows in (1, 9, 32)),
+        *((rows, 3 * format.group if format else 77, other) for rows in (1, 9, 32)),
     ):
         x, w, bias = mx.zeros((rows, k), dtype), blank(64, k, format, dtype), mx.zeros(64, dtype)
         norm = (mx.ones(k, dtype), EPS)
@@ -198,9 +218,7 @@ def test_up_to_32_rows_every_call_is_one_launch(chip, format):
         ("m3-max", 1, [Q4] * 5, ["linears norm"] * 2),
         ("m3-max", 1, [None] * 6, ["linears norm"]),
         ("h100", 1, [None] * 3, ["linears norm"]),
-        ("h100", 2, [None] * 3, ["linear"] * 3),
-        ("h100", 8, [Q4] * 3, ["linears norm"]),
-        ("h100", 9, [Q4] * 3, ["linear"] * 3),
+        ("h100", 33, [None] * 3, ["linear"] * 3),
     ],
 )
 def test_what_shares_a_launch(chip, rows, formats, expected):
@@ -208,12 +226,6 @@ def test_what_shares_a_launch(chip, rows, formats, expected):
     plans = planned(chip, sk.linears, x, weights, norm=(x[0], EPS))
     assert [" ".join([plan.op, *plan.problem.extras]) for plan in plans] == expected
     assert all(plan.layer != "stock" and plan.source for plan in plans)
-
-
-def test_hopper_leaves_float16s_norm_to_mlx_before_a_quantized_weight():
-    x, w = mx.zeros((1, 128), mx.float16), blank(64, 128, Q4, mx.float16)
-    (plan,) = planned("h100", sk.linear, x, w, norm=(None, EPS))
-    assert plan.layer == "hopper" and plan.problem.norm is None
 
 
 @pytest.mark.parametrize("rows", [3, 40])
@@ -325,9 +337,8 @@ def _transformed():
         # MLX compiles a graph with the C++ compiler, which takes seconds.
         is_slow = "compile" in transform and (name, transform) != ("linear", "compile")
         for route, target in (("kit", transforms.LAZY), ("stock", transforms.STOCK)):
-            if (route, transform) != ("stock", "vmap 4"):  # mx.addmm cannot map its addend alone
-                case = sweep if is_slow else pytest.param
-                yield case(target, name, transform, id=f"{name}-{transform}-{route}")
+            case = sweep if is_slow else pytest.param
+            yield case(target, name, transform, id=f"{name}-{transform}-{route}")
 
 
 @pytest.mark.parametrize(("target", "name", "transform"), list(_transformed()))

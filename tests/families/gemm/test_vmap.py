@@ -12,7 +12,6 @@ from tests.support.transform_cases import (
     every_case,
 )
 from tests.support.transforms import (
-    STOCK,
     assert_same,
     flat_gradient,
     gradient,
@@ -38,15 +37,6 @@ def mapping(case, axes):
     return lambda f: mx.vmap(f, axes) if f is EVERY[case].kit else stacked(f, axes)
 
 
-# MLX refuses to map mx.addmm over its addend alone.
-BIAS_ALONE = {
-    "linear": [(None, None, -1)],
-    "epilogue": [(None, None, -1, None, None)],
-    "lora": [(None, -1, None, None, None)],
-    "gated": [(None, None, None, -1, None, None), (None, None, None, None, -1, None)],
-}
-
-
 @pytest.mark.sweep(
     keep=[
         "linear-kit",
@@ -69,10 +59,6 @@ def test_vmap_over_each_operand_and_all(target, case):
             for shape, axis in zip(shapes, axes, strict=True)
         ]
         vmap = mapping(case, axes)
-        if target is STOCK and axes in BIAS_ALONE.get(case, ()):
-            with pytest.raises(ValueError, match="addmm"):
-                assert_same(target, vmap, case, mapped)
-            continue
         assert_same(target, lambda f, vmap=vmap: lambda *xs: [vmap(f)(*xs)], case, mapped)
         assert_same(target, lambda f, vmap=vmap: gradient(vmap(f)), case, mapped)
 

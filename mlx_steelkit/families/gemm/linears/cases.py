@@ -19,8 +19,7 @@ from mlx_steelkit.runtime.samples import on_cpu, small_chip
 
 def cases(plan: Plan[Linears]) -> Iterator[Case]:
     random, small = np.random.default_rng(0), _miniature(plan)
-    if variant_of(small) != variant_of(plan):
-        raise ValueError(f"no small problem suits the tile {plan.tile}")
+    single.require_suitable(small, variant_of(small) == variant_of(plan))
     problem = small.problem
     for of_a, of_b in single.STORAGES:
         values = [single.values_for(each, random) for each in problem.members]

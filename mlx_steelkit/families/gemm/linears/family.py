@@ -1,4 +1,4 @@
-"""Several layers in one launch, as the runtime sees them. No command poses such a problem."""
+"""Several layers in one launch, as the runtime and the commands see them."""
 
 import math
 from collections.abc import Iterable
@@ -12,10 +12,11 @@ from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.core.arguments import Signature
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.derivatives import with_rules_of
-from mlx_steelkit.core.operands import Shape
+from mlx_steelkit.core.operands import Shape, ceil_div
 from mlx_steelkit.core.quantized import FORMATS, Format
-from mlx_steelkit.families.gemm import examples, norms, planner, stock
-from mlx_steelkit.families.gemm.forms import Form, stepped
+from mlx_steelkit.core.schedule import Schedule
+from mlx_steelkit.families.gemm import examples, norms, planner, schedules, stock, tables
+from mlx_steelkit.families.gemm.forms import Form, stepping
 from mlx_steelkit.families.gemm.linears import source
 from mlx_steelkit.families.gemm.linears.problem import Calls, Linears, joined
 from mlx_steelkit.families.gemm.problem import Norm
@@ -32,7 +33,10 @@ from mlx_steelkit.runtime.plan import Plan
 
 class SeveralProducts(Family[Linears]):
     name, call, problem = "several products", Calls, Linears
-    ops, options, shape_help, bench_shapes = (), (), "", ()
+    tunable_loops = tables.LOOPS
+    ops, options = ("linears",), ()
+    shape_help = "linears is a norm and then weights of N, N/4 and N/4 columns, for up to 32 rows"
+    bench_shapes = ((1, 4096, 4096), (16, 4096, 4096))
     streamed = tuple(f"b{i}" for i in range(8))
 
     launches = staticmethod(source.launches)
@@ -55,20 +59,31 @@ class SeveralProducts(Family[Linears]):
             dict(zip(each.roles, form.steps, strict=True))
             for each, form in zip(call.members, forms, strict=True)
         ).values()
-        launch = _differentiable(kernel, call, route) if traced else kernel
-
-        def function(*arrays: mx.array) -> list[mx.array]:
-            results = zip(launch(*map(stepped, arrays, steps)), forms, strict=True)
-            return [y if y.shape == form.result else y.reshape(form.result) for y, form in results]
-
-        return function
+        launch = stepping(steps, _differentiable(kernel, call, route) if traced else kernel)
+        shapes = [form.result for form in forms]
+        if shapes == [each.shape for each in plan.problem.results().values()]:
+            return launch
+        return lambda *arrays: list(map(mx.reshape, launch(*arrays), shapes))
 
     def why_unsupported(self, problem: Linears, chip: Chip) -> str | None:
+        if problem.whole.rows > tables.FEW_ROWS:
+            return f"weights share a launch for at most {tables.FEW_ROWS} rows"
         return planner.why_unsupported(problem.whole, chip)
 
     def plans(self, problem: Linears, chip: Chip) -> list[Plan[Linears]]:
         found = planner.one_launch(problem.whole, chip)
         return [Plan(problem, chip, each.schedule, each.reason) for each in found]
+
+    def takes(self, problem: Linears, chip: Chip, schedule: Schedule) -> bool:
+        whole = problem.whole
+        return planner.takes(whole, chip, schedule) and planner.takes_prologue(whole, schedule)
+
+    def starting_points(self, defaults: list[Plan[Linears]]) -> list[Schedule]:
+        return [plan.schedule for plan in defaults if plan.schedule]
+
+    def neighbours(self, plan: Plan[Linears]) -> list[Schedule]:
+        whole = Plan(plan.problem.whole, plan.chip, plan.schedule, plan.reason)
+        return [x for x in schedules.neighbours(whole) if planner.takes_prologue(whole.problem, x)]
 
     def kernels(self, plan: Plan[Linears]) -> tuple[KernelSource, ...]:
         return (source.kernel(source.variant_of(plan)),)
@@ -110,7 +125,7 @@ class SeveralProducts(Family[Linears]):
         """A norm, then q, k and v, where four heads of queries share each head of keys."""
         q = examples.problem("linear", sizes, dtype, options.get("bias", False), format=format)
         q = replace(q, norm=Norm(1e-5))
-        return Linears((q, *[replace(q, n=q.n // 4)] * 2))
+        return Linears((q, *[replace(q, n=ceil_div(q.n, 4))] * 2))
 
     def catalogue(self, chip: Chip) -> list[Plan[Linears]]:
         """Every loop that takes a prologue."""

@@ -1,7 +1,9 @@
 """Several layers on one input, in as few launches as will take them."""
 
 import functools
+import itertools
 from collections.abc import Sequence
+from threading import get_ident
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -17,6 +19,7 @@ from mlx_steelkit.families.gemm.linears.problem import Calls, Linears, joined
 from mlx_steelkit.families.gemm.ops.layers import Weight, linear_call
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.shapes import describe
+from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.calls import prepared
 from mlx_steelkit.runtime.context import current_route
 
@@ -44,20 +47,22 @@ def linears(
     if not isinstance(x, mx.array):
         raise TypeError(f"[linears] x must be an mx.array, not {type(x).__name__}")
     scale, eps = ([], None) if norm is None else norms.checked("linears", norm)
-    calls, arrays, signatures = [], [], []
+    calls, arrays = [], []
     for i, (w, bias) in enumerate(zip(weights, biases, strict=True)):
         try:
             call, own = linear_call(w, bias, None, None, False)
-            calls.append(norms.normed(call, bool(scale), eps))
-            arrays.append((x, *own, *scale))
-            signatures.append(signature_of(calls[i], arrays[i]))
-            describe(calls[i], signatures[i])
         except (TypeError, ValueError) as error:
-            cause = str(error).removeprefix("[linear] ")
-            raise type(error)(f"[linears] with weights[{i}] as w, {cause}") from None
+            raise _of_weight(i, error) from None
+        calls.append(norms.normed(call, bool(scale), eps))
+        arrays.append((x, *own, *scale))
 
     route = current_route()
-    groups = _groups(tuple(calls), tuple(signatures), norms.target(route))
+    table = warm.table_for(get_ident(), _groups, *calls, route)
+    every = [each for own in arrays for each in own]
+    if (groups := table.get(every)) is None:
+        signatures = tuple(map(_signature, itertools.count(), calls, arrays))
+        groups = _groups(tuple(calls), signatures, norms.target(route))
+        table.add(every, groups)
     if not groups:
         if eps is not None:
             named = dict(zip(calls[0].roles, arrays[0], strict=True))
@@ -78,6 +83,19 @@ def linears(
             assert function is not None
             results.update(zip(layers, function(*given), strict=True))
     return [results[i] for i in range(len(calls))]
+
+
+def _signature(place: int, call: Call, arrays: Sequence[mx.array]) -> Signature:
+    try:
+        describe(call, signature := signature_of(call, arrays))
+    except (TypeError, ValueError) as error:
+        raise _of_weight(place, error) from None
+    return signature
+
+
+def _of_weight(place: int, error: Exception) -> Exception:
+    cause = str(error).removeprefix("[linear] ")
+    return type(error)(f"[linears] with weights[{place}] as w, {cause}")
 
 
 def _checked_biases(

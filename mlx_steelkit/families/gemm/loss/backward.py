@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 
 import mlx.core as mx
 
-from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quirks.cuda import into_float16s_range
+from mlx_steelkit.core.quirks.pacing import hastened
 from mlx_steelkit.core.quirks.residency import resident
 from mlx_steelkit.families.gemm.call import Call
 from mlx_steelkit.families.gemm.loss import blocks, derivatives
@@ -19,6 +19,8 @@ from mlx_steelkit.tracer.program import Program
 from mlx_steelkit.tracer.trace import Trace
 
 _MATMUL = Call("matmul")
+_BLOCK_DEPTH = 48  # more ops than lie between one block and the next
+_MOST_DEPTH = 12_000  # mx.compile recurses along a graph, and its stack ends at some 40,000 ops
 
 
 class Backward:
@@ -38,7 +40,6 @@ class Backward:
         self.own, self.arguments = arrays[:count], arrays[count:]
         self.roles = {role for i, role in enumerate(self.call.roles) if i in wanted}
         self.moved = sorted(i - count for i in wanted if i >= count)
-        self.zero, self.one = resident(mx.zeros(())), resident(mx.ones(()))
 
         # Taken from the loss, a confident target's p - 1 keeps its digits.
         by_row = (weights, result[:, 1], weights * mx.expm1(-result[:, 0]), targets)
@@ -52,71 +53,102 @@ class Backward:
             )
         if obstacle := self.of_sums.obstacle or self.of_arguments.obstacle:
             raise Unfusable(obstacle)
+        self.inputs = self.of_sums.inputs((*self.rows, *self.arguments))
 
     def gradients(self) -> dict[int, mx.array]:
-        row_cuts, col_cuts = blocks.cuts(self.logits.shape, self.own[0].shape[-1])
+        row_cuts, col_cuts = self._cuts()
         dtypes = {role: x.dtype for role, x in zip(self.call.roles, self.own, strict=True)}
-        inputs = self.of_sums.inputs((*self.rows, *self.arguments))
         # Each role's float32 sums, and then its finished pieces, by their first row.
         pieces: dict[str, dict[int, mx.array]] = {role: {} for role in self.roles}
         of_arguments = [mx.zeros(self.arguments[i].shape) for i in self.moved]
-        latest: list[mx.array] = []
-        for block in (blocks.Block(rows, cols) for cols in col_cuts for rows in row_cuts):
-            x, *weight = blocks.after(latest, blocks.factors(self.call, self.own, block))
-            x = mx.where(self.weights[block.rows, None] == 0, 0, x).astype(self.logits.dtype)
-            if self.moved:
-                shares = self._of_arguments(block, x, *weight)
-                of_arguments = list(map(mx.add, of_arguments, shares))
-            latest = list(of_arguments)
-            if not self.roles:
-                continue
-            g, factor = self._of_sums(block, inputs, x, *weight)
-            for role in sorted(self.roles):
-                run, is_last = block.cols, block.rows == row_cuts[-1]
-                if role == "a":
-                    run, is_last = block.rows, block.cols == col_cuts[-1]
-                call, factors, shape = self._product_for(role, g, x, weight)
-                call = call._replace(out_dtype=dtypes[role] if is_last else mx.float32)
-                total = pieces[role].get(run.start, mx.broadcast_to(self.zero, shape))
-                latest.append(self._added(total, factor, call, *factors))
-                pieces[role][run.start] = latest[-1]
+        of_weight = mx.broadcast_to(mx.array(0, dtypes["b"]), self.own[1].shape)
+        lead = min(_BLOCK_DEPTH * len(row_cuts), _MOST_DEPTH // len(col_cuts))
+        latest = [self.rows.total] if len(row_cuts + col_cuts) > 2 else []
+        for cols in col_cuts:
+            for rows in row_cuts:
+                block = blocks.Block(rows, cols)
+                x, *weight = blocks.after(latest, blocks.factors(self.call, self.own, block))
+                x = x.astype(self.logits.dtype)
+                if self.moved or "b" in self.roles:  # these sum over rows
+                    x = mx.where(self.weights[rows, None] == 0, 0, x)
+                if self.moved:
+                    shares = self._of_arguments(block, x, *weight)
+                    of_arguments = list(map(mx.add, of_arguments, shares))
+                latest = list(of_arguments)
+                if not self.roles:
+                    continue
+                g, factor = self._of_sums(block, x, *weight)
+                for role in sorted(self.roles):
+                    run, is_last = cols, rows == row_cuts[-1]
+                    if role == "a":
+                        run, is_last = rows, cols == col_cuts[-1]
+                    call, factors = self._product_for(role, g, x, weight)
+                    call = call._replace(out_dtype=dtypes[role] if is_last else mx.float32)
+                    latest.append(self._added(pieces[role].get(run.start), factor, call, *factors))
+                    pieces[role][run.start] = latest[-1]
+            if "b" in self.roles and len(col_cuts) > 1:
+                # MLX updates it in place only if nothing else reads it, so no block can wait for
+                # this. Left to itself, MLX would keep every piece until the end.
+                of_weight[cols] = pieces["b"].pop(cols.start)
+                of_weight = hastened(of_weight, lead)
 
         found = {len(self.own) + i: x for i, x in zip(self.moved, of_arguments, strict=True)}
         for role, each in pieces.items():
-            found[self.call.roles.index(role)] = mx.concatenate(list(each.values()))
-        return found
+            whole = mx.concatenate(list(each.values())) if each else of_weight
+            found[self.call.roles.index(role)] = whole
+        # Whichever is wanted first, the weight's pieces are put away as they come.
+        return {i: mx.depends(x, [found[1]] if 1 in found else []) for i, x in found.items()}
 
-    def _of_sums(
-        self, block: blocks.Block, inputs: Sequence[mx.array], *own: mx.array
-    ) -> tuple[mx.array, mx.array]:
-        """G times a factor, in the product's dtype, and that factor."""
+    def _cuts(self) -> blocks.Cuts:
+        logits, sizes = self.logits, (*self.logits.shape, self.own[0].shape[-1])
+        if logits.dtype != mx.bfloat16 or self.moved:  # these store logits in float32
+            return blocks.cuts(blocks.SMALL, sizes)
+        return blocks.largest(
+            blocks.LARGE,
+            logits.route,
+            sizes,
+            lambda block: self._g_product(block, *blocks.factors(self.call, self.own, block)),
+        )
+
+    def _g_product(self, block: blocks.Block, *own: mx.array) -> tuple[Call, list[mx.array]]:
         logits, program = self.logits, _program(self.of_sums)
-        arrays = (*own, *blocks.inputs(program, inputs, logits.shape, block))
+        call = self.call._replace(program=program)
         if logits.dtype != mx.float16:
-            call = self.call._replace(program=program, out_dtype=logits.dtype, unrounded=True)
-            return blocks.launch(call, logits.route, *arrays), self.one
+            call = call._replace(out_dtype=logits.dtype, unrounded=True)
+        return call, [*own, *blocks.inputs(program, self.inputs, logits.shape, block)]
+
+    def _of_sums(self, block: blocks.Block, *own: mx.array) -> tuple[mx.array, mx.array | None]:
+        """G in the product's dtype, and the factor that it has there, if any."""
+        call, arrays = self._g_product(block, *own)
+        g = blocks.launch(call, self.logits.route, *arrays)
+        if self.logits.dtype != mx.float16:
+            return g, None
         # A mean over a thousand tokens, times a probability of 1e-5, is zero in float16.
-        g = blocks.launch(self.call._replace(program=program), logits.route, *arrays)
         factor = into_float16s_range(g)
         return (g * factor).astype(mx.float16), resident(factor)
 
     def _product_for(
         self, role: str, g: mx.array, x: mx.array, weight: Sequence[mx.array]
-    ) -> tuple[Call, list[mx.array], Shape]:
-        """And its shape."""
+    ) -> tuple[Call, list[mx.array]]:
         if role == "b":
-            return _MATMUL, [g.T, x], (g.shape[1], x.shape[1])
+            return _MATMUL, [g.T, x]
         if role == "c":
-            return _MATMUL, [g.T, mx.ones(len(g), g.dtype)], g.shape[1:]
+            return _MATMUL, [g.T, mx.ones(len(g), g.dtype)]
         parts = dict(zip(self.call.roles[1:], weight, strict=True))
         parts.pop("c", None)
         op = "quantized_matmul" if self.call.format else "matmul"
-        return Call(op, ("a", *parts), format=self.call.format), [g, *parts.values()], x.shape
+        return Call(op, ("a", *parts), format=self.call.format), [g, *parts.values()]
 
-    def _added(self, total: mx.array, factor: mx.array, call: Call, *arrays: mx.array) -> mx.array:
-        adding = derivatives.accumulation()
+    def _added(
+        self, total: mx.array | None, factor: mx.array | None, call: Call, *arrays: mx.array
+    ) -> mx.array:
+        given = [x for x in (total, factor) if x is not None]
+        if not given:  # MLX's quantized products may sum in 16 bits
+            call = call._replace(unrounded=bool(call.format))
+            return blocks.launch(call, self.logits.route, *arrays)
+        adding = derivatives.accumulation(total is not None, factor is not None)
         call = call._replace(program=adding.program, unrounded=True)
-        return blocks.launch(call, self.logits.route, *arrays, *adding.inputs((total, factor)))
+        return blocks.launch(call, self.logits.route, *arrays, *adding.inputs(given))
 
     def _of_arguments(self, block: blocks.Block, *own: mx.array) -> list[mx.array]:
         program, logits = _program(self.of_arguments), self.logits

@@ -1,25 +1,42 @@
 """Cuts the logits into blocks, and runs products on one block after another."""
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_steelkit.core.arguments import signature_of
+from mlx_steelkit.core.arguments import Signature, signature_of
 from mlx_steelkit.core.operands import Shape, ceil_div
+from mlx_steelkit.core.quirks.pacing import paced
 from mlx_steelkit.families.gemm.call import Call
 from mlx_steelkit.families.gemm.forms import normalizing
+from mlx_steelkit.families.gemm.product import plan_for
 from mlx_steelkit.families.gemm.shapes import describe
-from mlx_steelkit.runtime.calls import prepared
+from mlx_steelkit.runtime import warm
+from mlx_steelkit.runtime.calls import current_stream, prepared
 from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.tracer.program import Program
 
-# The most logits in a block, and the most rows. MLX keeps a few blocks in flight.
-LOGITS = 2**24
-ROWS = 4096
-WEIGHTS = 2**24  # the most that a block may have, as the stock route copies them to float32
 UNIT = 256  # every tile divides it, so that all blocks but the last share a kernel
+
+
+class Size(NamedTuple):
+    """The most that a block may have."""
+
+    rows: int
+    logits: int
+    weights: float = math.inf
+
+
+# Any route can take these. The stock one copies a block's logits and weights to float32.
+SMALL = Size(4096, 2**24, 2**24)
+# Hopper's kernels finish a small block faster than the host can queue the next.
+LARGE = Size(8192, 8192 * 6656, 6656 * 2560)
+# Its forward pass stores a float for 64 logits of a dense head, and for 16 of a quantized one.
+REDUCED = Size(8192, 64 * 2**25), Size(8192, 16 * 2**25)
 
 
 class Block(NamedTuple):
@@ -27,11 +44,37 @@ class Block(NamedTuple):
     cols: slice
 
 
-def cuts(shape: Shape, depth: int) -> tuple[list[slice], list[slice]]:
-    """Of the rows and of the columns, for logits of `shape` with their leading axes flattened."""
-    rows = _runs(math.prod(shape[:-1]), ROWS)
-    most = min(LOGITS // rows[0].stop, max(WEIGHTS // depth, UNIT))
-    return rows, _runs(shape[-1], most)
+Cuts = tuple[list[slice], list[slice]]  # of the rows and of the columns
+
+
+def cuts(size: Size, sizes: Shape) -> Cuts:
+    """`sizes` are the logits' shape and then the depth. Their leading axes count as one."""
+    *leading, vocabulary, depth = sizes
+    rows = _runs(math.prod(leading), size.rows)
+    most = min(size.logits // rows[0].stop, max(size.weights / depth, UNIT))
+    return rows, _runs(vocabulary, int(most))
+
+
+def largest(
+    size: Size, route: Route, sizes: Shape, product: Callable[[Block], tuple[Call, list[mx.array]]]
+) -> Cuts:
+    """Into blocks of `size` if Hopper's kernels take each one's `product`, or else small ones."""
+    small, large = cuts(SMALL, sizes), cuts(size, sizes)
+    if small == large or not (route.chip and route.chip.is_hopper):
+        return small
+    for corner in itertools.product(*(runs[:1] + runs[1:][-1:] for runs in large)):
+        call, arrays = product(Block(*corner))  # the others are as the first
+        if not _has_kernel(call, signature_of(call, arrays), route, str(current_stream())):
+            return small
+    return large
+
+
+@functools.lru_cache(maxsize=256)
+def _has_kernel(call: Call, signature: Signature, route: Route, stream: str) -> bool:
+    return plan_for(call, signature, route).schedule is not None
+
+
+warm.forgetters.append(_has_kernel.cache_clear)
 
 
 def _runs(length: int, most: int) -> list[slice]:
@@ -74,7 +117,7 @@ def field(x: mx.array, shape: Shape, block: Block) -> mx.array:
 
 def after(earlier: Sequence[mx.array], arrays: Sequence[mx.array]) -> list[mx.array]:
     """MLX would otherwise start on many blocks at once, and hold them all."""
-    return list(mx.depends(list(arrays), list(earlier)) if earlier else arrays)
+    return list(mx.depends(list(arrays), paced(earlier)) if earlier else arrays)
 
 
 def launch(call: Call, route: Route, *arrays: mx.array) -> mx.array:

@@ -6,12 +6,14 @@ function itself may read that shape, and its own program has lost any `stop_grad
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlx_steelkit.core.derivatives import tangents_of
 from mlx_steelkit.core.operands import Shape
+from mlx_steelkit.tracer.program import Node
 from mlx_steelkit.tracer.trace import Trace, complete
 
 
@@ -44,7 +46,7 @@ def of_sums(traced: Trace | None, shape: Shape, rows: Rows, arguments: Sequence[
         along = mx.vjp(lambda y: _applied(traced, y, *arrays[_ROWS:]), [y], [of_logits])
         return _unless_idle(rows, along[1][0])
 
-    return _traced(function, traced, shape, (*rows, *arguments))
+    return _counting_columns(_traced(function, traced, shape, (*rows, *arguments)))
 
 
 def along_arguments(
@@ -67,13 +69,31 @@ def along_arguments(
 
 
 @functools.cache
-def accumulation() -> Trace:
-    """Adds a product to a running total, and undoes the factor that one of its operands had."""
+def accumulation(adds: bool, divides: bool) -> Trace:
+    """Undoes the factor that one of a product's operands had, and adds it to a running total.
 
-    def function(y: mx.array, total: mx.array, factor: mx.array) -> mx.array:
-        return total + y / factor
+    It takes the total and then the factor, or only the one that it uses.
+    """
 
-    return _traced(function, None, (2, 2), (mx.zeros((2, 2)), mx.zeros(())))
+    def function(y: mx.array, *given: mx.array) -> mx.array:
+        y = y / given[-1] if divides else y
+        return given[0] + y if adds else y
+
+    return _traced(function, None, (2, 2), [mx.zeros((2, 2))] * adds + [mx.zeros(())] * divides)
+
+
+def _counting_columns(traced: Trace) -> Trace:
+    """A kernel knows its columns, and has no registers to spare for loading their numbers."""
+    origins = [source.origin for source in traced.sources]
+
+    def counted(node: Node) -> Node:
+        origin = origins[node.value] if node.op == "Field" else None
+        is_column = isinstance(origin, int) and origin == Rows._fields.index("column")
+        return node._replace(op="Ramp") if is_column else node
+
+    if traced.program:
+        traced.program = replace(traced.program, nodes=tuple(map(counted, traced.program.nodes)))
+    return traced
 
 
 def _unless_idle(rows: Rows, x: mx.array) -> mx.array:

@@ -26,28 +26,36 @@ def forward(logits: Logits, targets: mx.array, *arrays: mx.array) -> mx.array:
     """(rows, 2): each row's loss and its log-sum-exp. Targets are int32, and in range."""
     call, traced, count = logits.call, logits.epilogue, len(logits.call.roles)
     program, inputs = (traced.program, traced.inputs(arrays[count:])) if traced else (None, [])
-    row_cuts, col_cuts = blocks.cuts(logits.shape, arrays[0].shape[-1])
-    starts = mx.array([cols.start for cols in col_cuts])
+    reducing = call._replace(roles=(*call.roles, "targets"), program=program)
+
+    def given(block: blocks.Block, earlier: Sequence[mx.array] = ()) -> list[mx.array]:
+        within = targets[block.rows]
+        return [
+            *blocks.after(earlier, blocks.factors(call, arrays[:count], block)),
+            within - block.cols.start if block.cols.start else within,
+            *blocks.inputs(program, inputs, logits.shape, block),
+        ]
+
+    row_cuts, col_cuts = blocks.largest(
+        blocks.REDUCED[bool(call.format)],
+        logits.route,
+        (*logits.shape, arrays[0].shape[-1]),
+        lambda block: (reducing, given(block)),
+    )
     results: list[mx.array] = []
     for rows in row_cuts:
-        within = targets[rows] - starts[:, None]
         terms: list[mx.array] = []
-        for i, cols in enumerate(col_cuts):
-            block = blocks.Block(rows, cols)
-            own = blocks.after((terms or results)[-1:], blocks.factors(call, arrays[:count], block))
-            others = blocks.inputs(program, inputs, logits.shape, block)
-            terms.append(
-                _terms(call._replace(program=program), logits.route, own, within[i], others)
-            )
-        found = mx.stack(terms)
-        total = mx.logsumexp(found[..., 0], axis=0)
-        picked = mx.take_along_axis(found[..., 1], targets[None, rows] // col_cuts[0].stop, 0)[0]
+        for cols in col_cuts:
+            own = given(blocks.Block(rows, cols), (terms or results)[-1:])
+            terms.append(blocks.launch(reducing, logits.route, *own))
+        total, picked = _merged(terms, targets[rows] // col_cuts[0].stop)
         results.append(mx.stack([total - picked, total], axis=-1))
     return mx.concatenate(results)
 
 
-def _terms(
-    call: Call, route: Route, own: Sequence[mx.array], targets: mx.array, inputs: Sequence[mx.array]
-) -> mx.array:
-    reducing = call._replace(roles=(*call.roles, "targets"))
-    return blocks.launch(reducing, route, *own, targets, *inputs)
+def _merged(terms: list[mx.array], owners: mx.array) -> tuple[mx.array, mx.array]:
+    """`owners` says which block has each row's target."""
+    if len(terms) == 1:
+        return terms[0][:, 0], terms[0][:, 1]
+    found = mx.stack(terms)
+    return mx.logsumexp(found[..., 0], 0), mx.take_along_axis(found[..., 1], owners[None], 0)[0]

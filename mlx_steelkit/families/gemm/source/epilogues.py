@@ -142,6 +142,8 @@ def _value(node: Node) -> str:
     args = [f"v{index}" for index in node.args]
     if node.op == "Sum":
         return f"y{node.value}"
+    if node.op == "Ramp":
+        return f"x{node.value}.get(at.placed(0, 0)) + at.col"
     if node.op in ("Field", "Take"):
         read = f"at({args[0]})" if args else "get(at)"
         return f"{held_as(node)}(x{node.value}.{read})"
