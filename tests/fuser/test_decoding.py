@@ -18,7 +18,7 @@ from tests.support.language_models import build, needs_known_release
 pytestmark = needs_known_release
 
 CACHE_AND_ATTENTION = 3  # two writes, and one launch
-MOST = {"llama": 8, "qwen3": 8, "qwen3_moe": 12}
+LAUNCHES = {"llama": 8, "qwen3": 8, "qwen3_moe": 12}
 _EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8}
 
 
@@ -78,20 +78,19 @@ def launches(chip, *args):
     return [name for x in found for name in ([x[0]] * x[1] if type(x) is tuple else [x])]
 
 
+@pytest.mark.sweep(keep=["llama-None-h100", "qwen3-4-m5", "moe-4-m3"])
 @pytest.mark.parametrize("chip", ["m3-max", "m5-max", "h100"])
 @pytest.mark.parametrize("bits", [4, None])
-@pytest.mark.parametrize("name", MOST)
+@pytest.mark.parametrize("name", LAUNCHES)
 def test_a_step_takes_few_launches(name, bits, chip):
     block = block_of(name, mx.bfloat16, bits)
     for batch, length in ((1, 1), (1, 4), (1, 8), (8, 1), (2, 4)):
         found = launches(chip, *operands(block, batch, length, mx.bfloat16))
-        # Hopper's dense loop takes a norm and several weights for only one row.
-        apart = (3 if "moe" in name else 4) * (chip == "h100" and not bits and batch * length > 1)
-        assert len(found) + CACHE_AND_ATTENTION == MOST[name] + apart, (batch, length, found)
+        assert len(found) + CACHE_AND_ATTENTION == LAUNCHES[name], (batch, length, found)
 
 
 @pytest.mark.parametrize(("batch", "length"), [(1, 1), (2, 4)])
-@pytest.mark.parametrize("name", MOST)
+@pytest.mark.parametrize("name", LAUNCHES)
 def test_a_step_gives_the_plain_results(name, batch, length):
     mlp = (
         "linear top_k gated_linear linear weighted_sum" if "moe" in name else "gated_linear linear+"
