@@ -42,6 +42,8 @@ def _form(node: Node) -> Rope | None:
     is_usual = abs(scale) <= 1 and (freqs[0].dtype == mx.float32 if freqs else 1 <= base < math.inf)
     if not (is_usual and _is_few_heads(x) and offset.dtype == mx.int32):
         return None
+    if dims not in range(2, x.shape[3] + 1, 2):
+        return None
     return Rope(x.shape[3], dims, traditional, None if freqs else base, scale)
 
 
@@ -73,7 +75,9 @@ def _norm_before(heads: Value) -> Norm | None:
         norm = _norm_before(view.inputs[0])
         return norm and norm._replace(x=reshape(norm.x, heads.shape))
     norm = norm_of(heads)
-    return norm if norm and norm.x.shape == heads.shape and 0 <= norm.eps < math.inf else None
+    if not (norm and norm.weight and norm.x.dtype == norm.weight.dtype == heads.dtype):
+        return None
+    return norm if norm.x.shape == heads.shape and 0 <= norm.eps < math.inf else None
 
 
 # A CPU's graph has no RoPE primitive, so there the steps that MLX spells out are put back together.

@@ -1,6 +1,6 @@
 """Rows that were sorted by expert, and are too few to gain from it, stay in their own order.
 
-mlx-lm sorts from 64 choices on, which eight tokens can make. That costs seven launches or more.
+mlx-lm sorts from 64 choices on, which eight tokens can make. That costs six launches or more.
 """
 
 import functools
@@ -12,6 +12,9 @@ from mlx_steelkit.fuser.graph import Node, Value, make, replace
 from mlx_steelkit.fuser.primitives import ELEMENTWISE
 from mlx_steelkit.fuser.rules.products import Call
 from mlx_steelkit.fuser.views import broadcast, compact, is_reshape, number, reshape
+
+_DIVISIONS = ("Divide", "FloorDivide")  # of unsigned integers, so they are the same
+_ROUTING = {"indices", "sorted_indices"}
 
 
 class _NeedsOrder(Exception):
@@ -33,12 +36,9 @@ def few_rows(node: Node) -> None:
         return
     try:
         found = _unsorter(order, division.output, (order.size // k, k))(y)
-    except _NeedsOrder:
+    except (_NeedsOrder, RecursionError):
         return
     replace(node.output, reshape(found, node.output.shape))
-
-
-_DIVISIONS = ("Divide", "FloorDivide")  # of unsigned integers, so they are the same
 
 
 def _takes_rows(gather: Node) -> bool:
@@ -96,6 +96,3 @@ def _unsorter(order: Value, tokens: Value, grid: tuple[int, int]) -> Callable[[V
         return Call(linear, (x, w), routing).value((*grid, *value.shape[1:]), value.dtype)
 
     return whole
-
-
-_ROUTING = {"indices", "sorted_indices"}
