@@ -13,7 +13,7 @@ from mlx_steelkit.families.rowwise.problem import MAX_TOKENS
 from mlx_steelkit.families.rowwise.rope import MAX_HEAD_DIM, MAX_HEADS, Rope
 from mlx_steelkit.fuser.graph import Node, Value, make, replace
 from mlx_steelkit.fuser.rules.norms import Norm, norm_of
-from mlx_steelkit.fuser.rules.rowwise import results_of
+from mlx_steelkit.fuser.rules.rowwise import leads_to, results_of
 from mlx_steelkit.fuser.views import FLOATS, is_reshape, number, order_of, reshape, transpose
 
 
@@ -22,7 +22,7 @@ def queries_and_keys(node: Node) -> None:
         return
     others = [each for each in node.inputs[1].readers if each is not node and _is_like(each, node)]
     other = min(others, key=lambda each: abs(each.place - node.place), default=None)
-    if other is None or _leads_to(node, other) or _leads_to(other, node):
+    if other is None or leads_to(node, other) or leads_to(other, node):
         return
 
     pair = sorted((node, other), key=lambda each: each.place)
@@ -41,6 +41,8 @@ def _form(node: Node) -> Rope | None:
     (x, offset, *freqs), (dims, traditional, base, scale, _) = node.inputs, node.arguments
     is_usual = abs(scale) <= 1 and (freqs[0].dtype == mx.float32 if freqs else 1 <= base < math.inf)
     if not (is_usual and _is_few_heads(x) and offset.dtype == mx.int32):
+        return None
+    if dims not in range(2, x.shape[3] + 1, 2):
         return None
     return Rope(x.shape[3], dims, traditional, None if freqs else base, scale)
 
@@ -61,15 +63,6 @@ def _is_like(other: Node, node: Node) -> bool:
     return x.shape[::2] == y.shape[::2] and x.dtype == y.dtype
 
 
-def _leads_to(start: Node, goal: Node) -> bool:
-    seen, pending = {start}, [start]
-    while pending and goal not in seen:
-        readers = {reader for value in pending.pop().outputs for reader in value.readers} - seen
-        seen |= readers
-        pending += readers
-    return goal in seen
-
-
 def _norm_before(heads: Value) -> Norm | None:
     """With its input in the shape of `heads`. None if anything else reads its result."""
     view = heads.maker
@@ -82,7 +75,9 @@ def _norm_before(heads: Value) -> Norm | None:
         norm = _norm_before(view.inputs[0])
         return norm and norm._replace(x=reshape(norm.x, heads.shape))
     norm = norm_of(heads)
-    return norm if norm and norm.x.shape == heads.shape and 0 <= norm.eps < math.inf else None
+    if not (norm and norm.weight and norm.x.dtype == norm.weight.dtype == heads.dtype):
+        return None
+    return norm if norm.x.shape == heads.shape and 0 <= norm.eps < math.inf else None
 
 
 # A CPU's graph has no RoPE primitive, so there the steps that MLX spells out are put back together.
