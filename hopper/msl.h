@@ -88,6 +88,10 @@ STEELKIT_FUNC float simd_shuffle(float value, ushort lane) {
   return __shfl_sync(~0u, value, lane);
 }
 
+STEELKIT_FUNC int simd_shuffle(int value, ushort lane) {
+  return __shfl_sync(~0u, value, lane);
+}
+
 STEELKIT_FUNC float simd_max(float value) {
   STEELKIT_UNROLL
   for (int distance = 16; distance > 0; distance /= 2) {

@@ -20,7 +20,11 @@ from mlx_steelkit.families.attention.flex.block_mask import (
     create_block_mask,
     or_masks,
 )
-from mlx_steelkit.families.attention.ops import flex_attention, scaled_dot_product_attention
+from mlx_steelkit.families.attention.ops import (
+    flex_attention,
+    paged_attention,
+    scaled_dot_product_attention,
+)
 from mlx_steelkit.families.gemm.linears.ops import linears
 from mlx_steelkit.families.gemm.ops.dense import addmm, matmul
 from mlx_steelkit.families.gemm.ops.layers import gated_linear, linear
@@ -63,6 +67,7 @@ __all__ = [
     "matmul",
     "moe",
     "or_masks",
+    "paged_attention",
     "patch",
     "policy",
     "profile",

@@ -92,14 +92,16 @@ struct BackwardLoop {
 
  private:
   using Scores = WarpgroupMMA<T, Shape::BN>;
+  template <typename Tile, int Owner>
+  using Loader = TileLoader<T, Tile, attn::Heads<T>, Producer, Owner, Wiring::kRagged>;
 
   template <int Which>
   STEELKIT_FUNC void
   load(Worker worker, Producer producer, TensorMap* maps, TensorMap (&drafts)[2]) {
     const attn::Heads<T> arrays[2] = {
         wiring.array(Which, kForKeys), wiring.array(Which, !kForKeys)};
-    const TileLoader<T, Resident<Which>, attn::Heads<T>, Producer, 0> rows = {arrays[0], maps[0]};
-    const TileLoader<T, Streamed<Which>, attn::Heads<T>, Producer, 1> cols = {arrays[1], maps[1]};
+    const Loader<Resident<Which>, 0> rows = {arrays[0], maps[0]};
+    const Loader<Streamed<Which>, 1> cols = {arrays[1], maps[1]};
     rows.prepare(drafts, producer);
     cols.prepare(drafts, producer);
 

@@ -5,7 +5,7 @@
 // in its columns up to the next multiple of 16.
 #pragma once
 
-#include <steelkit/attn/operands.h>
+#include <steelkit/attn/pages.h>
 #include <steelkit/hopper/attn/shared_tile.h>
 #include <steelkit/hopper/quant/lines.h>
 #include <steelkit/hopper/quant/pairs.h>
@@ -74,21 +74,30 @@ struct ProducerWarps {
 };
 
 // Loads tiles of one array. The producer's warp `Owner` builds its tensor map, and issues its TMAs.
-template <typename T, typename Tile, typename Array, typename Producer, int Owner>
+//
+// TMA knows only the array's own rows. With `Ragged`, a matrix may have fewer or be another array's,
+// and a tile that TMA would get wrong is copied. With a `PageSize`, the array is a pool of pages.
+template <
+    typename T, typename Tile, typename Array, typename Producer, int Owner, bool Ragged = false,
+    int PageSize = 0>
 struct TileLoader {
+  // What one TMA loads: a panel's rows, or as many of them as are sure to lie in one page.
+  using Box = SharedTile<(Tile::kLines | PageSize) & -(Tile::kLines | PageSize), Tile::kDim>;
+
   const Array& array;
   TensorMap& map;
 
   STEELKIT_FUNC void prepare(TensorMap (&drafts)[2], const Producer& producer) const {
     if (producer.warp == Owner && TensorMap::can_describe(array.first)) {
-      map.publish<Tile>(array.first, drafts[Owner], producer.lane);
+      map.publish<metal::conditional_t<PageSize != 0, Box, Tile>>(
+          array.first, drafts[Owner], producer.lane);
     }
   }
 
   STEELKIT_FUNC void
   load(View<T> matrix, int first, uint smem, Barrier full, Producer& producer) const {
     const int shift = TensorMap::shift_for(2 * (matrix.data - array.first.data));
-    if (shift < 0 || !TensorMap::can_describe(array.first)) {
+    if (shift < 0 || !TensorMap::can_describe(array.first) || (Ragged && differs(matrix, first))) {
       producer.template copy<Tile>(
           smem, Tile::kLines, [&](int row) { return matrix.from(first + row, 0); });
     } else if (producer.index() == Owner * kLanes) {
@@ -99,6 +108,38 @@ struct TileLoader {
       }
     }
   }
+
+  // A lane for each box. Slots outside the sequence arrive as they are, and the consumer masks them.
+  template <int Size>
+  STEELKIT_FUNC void load(
+      const attn::PagedView<Array, Size>& pages, int first, uint smem, Barrier full,
+      Producer& producer) const {
+    constexpr int kBoxes = Tile::kLines / Box::kLines;
+    const int top = producer.lane % kBoxes * Box::kLines;
+    const uint key = pages.key(first + top) / Box::kLines * Box::kLines;
+    const int shift = TensorMap::shift_for(2 * (pages.page_of(key).data - array.first.data));
+    if (votes(shift < 0) || !TensorMap::can_describe(array.first)) {
+      producer.template copy<Tile>(smem, Tile::kLines, [&](int row) {
+        const auto at = attn::locate<1>(pages, first, row);
+        return at.matrix.from(at.row, 0);
+      });
+    } else if (producer.warp == Owner && producer.lane < kBoxes) {
+      full.expect(Tile::kCount * Box::kPanelBytes);
+      STEELKIT_UNROLL
+      for (int i = 0; i < Tile::kCount; ++i) {
+        const uint box = smem + i * Tile::kPanelBytes + top * 2 * Tile::kWidth;
+        map.load(box, key % Size, i * Tile::kWidth, shift, full);
+      }
+      const int* next = pages.table + pages.key(first + Tile::kLines + top) / Size;
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(next));
+    }
+  }
+
+ private:
+  STEELKIT_FUNC bool differs(View<T> matrix, int first) const {
+    const bool is_cut = matrix.rows < lesser(array.first.rows, first + Tile::kLines);
+    return is_cut || matrix.row_stride != array.first.row_stride;
+  }
 };
 
 template <typename Array>
@@ -108,9 +149,13 @@ constexpr bool kIsQuantized<QuantizedTensor<Format, 2, true>> = true;
 
 // A quantized cache is dequantized on its way in. Rows past the last repeat it, and the consumer
 // masks them.
-template <typename T, typename Tile, typename Format, typename Producer, int Owner>
-struct TileLoader<T, Tile, QuantizedTensor<Format, 2, true>, Producer, Owner> {
-  const QuantizedTensor<Format, 2, true>& array;
+template <
+    typename T, typename Tile, typename Format, typename Producer, int Owner, bool Ragged,
+    int PageSize>
+struct TileLoader<T, Tile, QuantizedTensor<Format, 2, true>, Producer, Owner, Ragged, PageSize> {
+  using Array = QuantizedTensor<Format, 2, true>;
+
+  const Array& array;
   TensorMap& map;
 
   STEELKIT_FUNC void prepare(TensorMap (&)[2], const Producer&) const {}
@@ -122,6 +167,19 @@ struct TileLoader<T, Tile, QuantizedTensor<Format, 2, true>, Producer, Owner> {
       dequantize_tile<kVector, kUnroll>(matrix.from(first, 0), smem, producer.index());
     } else {
       dequantize_tile<1, 1>(matrix.from(first, 0), smem, producer.index());
+    }
+    producer.copied = true;
+  }
+
+  template <int Size>
+  STEELKIT_FUNC void
+  load(attn::PagedView<Array, Size> pages, int first, uint smem, Barrier, Producer& producer) const {
+    const bool are_aligned = (array.words.batch_strides[0] | array.words.batch_strides[1]) % kVector == 0;
+    if (are_aligned && array.words.first.has_aligned_rows(4 * kVector)) {
+      pages.pool.words.first.col_stride = 1;
+      dequantize_tile<kVector, kUnroll>(pages.from(first, 0), smem, producer.index());
+    } else {
+      dequantize_tile<1, 1>(pages.from(first, 0), smem, producer.index());
     }
     producer.copied = true;
   }
@@ -143,22 +201,40 @@ struct TileLoader<T, Tile, QuantizedTensor<Format, 2, true>, Producer, Owner> {
     typename Format::Scale bias;
   };
 
+  static STEELKIT_FUNC int last_row(QuantizedView<Format> rows) { return rows.words.rows - 1; }
+
+  template <int Size>
+  static STEELKIT_FUNC int last_row(const attn::PagedView<Array, Size>& pages) {
+    return pages.end - pages.top - 1;
+  }
+
+  // Drops the columns before a word and a group.
+  static STEELKIT_FUNC void skip(QuantizedView<Format>& rows, int word, int group) {
+    rows = {rows.words.from(0, word), rows.scales.from(0, group), rows.biases.from(0, group)};
+  }
+
+  template <int Size>
+  static STEELKIT_FUNC void skip(attn::PagedView<Array, Size>& pages, int word, int group) {
+    pages.pool.words.first = pages.pool.words.first.from(0, word);
+    pages.pool.scales.first = pages.pool.scales.first.from(0, group);
+    pages.pool.biases.first = pages.pool.biases.first.from(0, group);
+  }
+
   // A thread takes the same columns of every kDown-th row. It loads `Unroll` rows with no branch
   // between them, so that those loads are in flight together.
-  template <int Vector, int Unroll>
-  static STEELKIT_FUNC void dequantize_tile(QuantizedView<Format> rows, uint smem, uint index) {
+  template <int Vector, int Unroll, typename Source>
+  static STEELKIT_FUNC void dequantize_tile(Source source, uint smem, uint index) {
     const int col = index % kAcross * kRun;
-    const int last = rows.words.rows - 1;
-    rows = {
-        rows.words.from(0, index % kAcross * kWords), rows.scales.from(0, col / Format::kGroup),
-        rows.biases.from(0, col / Format::kGroup)};
+    const int last = last_row(source);
+    skip(source, index % kAcross * kWords, col / Format::kGroup);
     const int height = col < Tile::kDim ? Tile::kLines : 0;
     STEELKIT_ROLLED
     for (int top = index / kAcross; top < height; top += Unroll * kDown) {
       Packed runs[Unroll] = {};
       STEELKIT_UNROLL
       for (int i = 0; i < Unroll; ++i) {
-        const uint row = lesser(top + i * kDown, last);
+        const auto [rows, _, line] = attn::locate<1>(source, 0, lesser(top + i * kDown, last));
+        const uint row = line;
         STEELKIT_UNROLL
         for (int word = 0; word < kWords; word += Vector) {
           const Run<uint, Vector> run = rows.words.template run<Vector>(row, word);
@@ -173,9 +249,10 @@ struct TileLoader<T, Tile, QuantizedTensor<Format, 2, true>, Producer, Owner> {
       STEELKIT_ROLLED
       for (int row = Tile::kLines + top + col / kRun * kDown; row < end;
            row += kRunsPerRow * kDown) {
-        prefetch(rows.words.at(row, 0));
-        prefetch(rows.scales.at(row, 0));
-        prefetch(rows.biases.at(row, 0));
+        const auto [rows, _, line] = attn::locate<1>(source, 0, row);
+        prefetch(rows.words.at(line, 0));
+        prefetch(rows.scales.at(line, 0));
+        prefetch(rows.biases.at(line, 0));
       }
       STEELKIT_UNROLL
       for (int i = 0; i < Unroll; ++i) {

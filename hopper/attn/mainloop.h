@@ -22,6 +22,7 @@ struct AttentionLoop {
   using Operands = typename Wiring::Operands;
   using Shape = typename Wiring::Shape;
   using T = typename Operands::Element;
+  using Work = typename Wiring::Tile;
   using Coord = ThreadCoord<Shape>;
 
   STEELKIT_CONST int kConsumerWarps = Shape::WM * Shape::WN;
@@ -114,14 +115,21 @@ struct AttentionLoop {
   using Output = WarpgroupMMA<T, kSliceWidth>;
   using Probabilities = RegisterOperand<T, Shape::BN>;
 
+  // A grouped tile zeroes the values that it masks, so it may load those past a sequence's end.
+  template <typename Tile, typename Array, int Owner>
+  using KeyLoader = TileLoader<
+      T, Tile, Array, Producer, Owner, Wiring::kRagged && !Wiring::kGrouped, Wiring::kPageSize>;
+
+  static_assert(Wiring::kGrouped || !Wiring::kPageSize, "a tile over pages must be grouped");
+
   struct Row {
-    attn::Indices at;
+    typename Wiring::Row at;
     attn::Softmax softmax;
     float rescale;
   };
 
   struct WorkTile {
-    attn::ForwardTile tile;
+    Work tile;
     decltype(wiring.blocks(tile)) blocks;
     attn::Block first_block;
   };
@@ -129,9 +137,9 @@ struct AttentionLoop {
   STEELKIT_FUNC void
   load_qk(Worker worker, Producer producer, TensorMap* maps, TensorMap (&drafts)[2]) {
     const Operands& in = wiring.in;
-    const TileLoader<T, K, typename Operands::Keys, Producer, 0> k = {in.k, maps[0]};
+    const KeyLoader<K, typename Operands::Keys, 0> k = {in.k, maps[0]};
     const TileLoader<T, Q, attn::Heads<T>, Producer, 1> q = {in.q, maps[1]};
-    const TileLoader<T, ExtraK, attn::Heads<T>, Producer, 1> k_extra = {in.k_extra, maps[2]};
+    const KeyLoader<ExtraK, attn::Heads<T>, 1> k_extra = {in.k_extra, maps[2]};
     const TileLoader<T, ExtraQ, attn::Heads<T>, Producer, 0> q_extra = {in.q_extra, maps[3]};
     k.prepare(drafts, producer);
     if constexpr (!Wiring::kGrouped) {
@@ -142,16 +150,15 @@ struct AttentionLoop {
       q_extra.prepare(drafts, producer);
     }
 
-    for_own_tiles(wiring, worker, [&](attn::ForwardTile tile) {
+    for_own_tiles(wiring, worker, [&](Work tile) {
       const auto blocks = wiring.blocks(tile);
       STEELKIT_ROLLED
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const int first = blocks.at(j).first;
         keys.produce(producer, [&](uint smem, Barrier full) {
-          k.load(attn::head_of(in.k, tile.batch, tile.kv_head), first, smem, full, producer);
+          k.load(wiring.keys(in.k, tile), first, smem, full, producer);
           if constexpr (kHasExtra) {
-            const View<T> matrix = attn::head_of(in.k_extra, tile.batch, tile.kv_head);
-            k_extra.load(matrix, first, smem + K::kBytes, full, producer);
+            k_extra.load(wiring.keys(in.k_extra, tile), first, smem + K::kBytes, full, producer);
           }
         });
         // Q is loaded after the first block of K, whose stage is released sooner.
@@ -170,10 +177,10 @@ struct AttentionLoop {
   // A grouped tile's rows past its count are left as they are, since their results are not stored.
   template <typename Tile, typename Loader>
   STEELKIT_FUNC void load_q(
-      const Loader& q, attn::ForwardTile tile, uint smem, Barrier full, Producer& producer) const {
+      const Loader& q, Work tile, uint smem, Barrier full, Producer& producer) const {
     if constexpr (Wiring::kGrouped) {
       producer.template copy<Tile>(smem, tile.count, [&](int row) {
-        const attn::Indices at = wiring.indices(tile, row);
+        const auto at = wiring.indices(tile, row);
         return attn::head_of(q.array, at.batch, at.head).from(at.query, 0);
       });
     } else {
@@ -183,15 +190,15 @@ struct AttentionLoop {
 
   STEELKIT_FUNC void
   load_v(Worker worker, Producer producer, TensorMap& map, TensorMap (&drafts)[2]) {
-    const TileLoader<T, V, typename Operands::Values, Producer, 0> v = {wiring.in.v, map};
+    const KeyLoader<V, typename Operands::Values, 0> v = {wiring.in.v, map};
     v.prepare(drafts, producer);
-    for_own_tiles(wiring, worker, [&](attn::ForwardTile tile) {
+    for_own_tiles(wiring, worker, [&](Work tile) {
       const auto blocks = wiring.blocks(tile);
       STEELKIT_ROLLED
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const int first = blocks.at(j).first;
         values.produce(producer, [&](uint smem, Barrier full) {
-          v.load(attn::head_of(v.array, tile.batch, tile.kv_head), first, smem, full, producer);
+          v.load(wiring.keys(v.array, tile), first, smem, full, producer);
         });
       }
     });
@@ -223,7 +230,7 @@ struct AttentionLoop {
   // An index past the last tile repeats that tile.
   STEELKIT_FUNC WorkTile work_tile(int index) const {
     asm volatile("" : "+r"(index)); // the two empty asms stop the compiler from moving this work
-    const attn::ForwardTile tile = wiring.tile(lesser(index, wiring.count() - 1));
+    const Work tile = wiring.tile(lesser(index, wiring.count() - 1));
     WorkTile work = {tile, wiring.blocks(tile)};
     if (work.blocks.begin < work.blocks.end) {
       work.first_block = work.blocks.at(work.blocks.begin);
@@ -233,7 +240,7 @@ struct AttentionLoop {
   }
 
   // O = O / l
-  STEELKIT_FUNC void store(attn::ForwardTile tile, Row (&rows)[2], const Output& o, Coord coord) {
+  STEELKIT_FUNC void store(Work tile, Row (&rows)[2], const Output& o, Coord coord) {
     STEELKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
       Row& row = rows[half];

@@ -14,6 +14,7 @@ namespace attn {
 template <typename Wiring>
 struct Accumulator {
   using Shape = typename Wiring::Shape;
+  using Row = typename Wiring::Row;
   using Scores = Fragments<ThreadCoord<Shape>::kFragments>;
   using Output = OutputTile<Shape, Wiring::Operands::kValueDim>;
   STEELKIT_CONST int kScores = 2 * ThreadCoord<Shape>::kFragments; // of a lane
@@ -23,7 +24,7 @@ struct Accumulator {
 
   // S = mask(score_mod(S))
   static STEELKIT_FUNC void apply_mods(
-      const thread Wiring& wiring, Indices row, Block block, ThreadCoord<Shape> coord,
+      const thread Wiring& wiring, Row row, Block block, ThreadCoord<Shape> coord,
       thread Scores& scores) {
     STEELKIT_UNROLL
     for (int i = 0; i < kScores; ++i) {
@@ -58,7 +59,7 @@ struct Accumulator {
   // O = O / l. The caller must first add up l over the threads that share the row.
   template <typename Tile>
   STEELKIT_FUNC void
-  store(const thread Wiring& wiring, Tile tile, Indices row, ThreadCoord<Shape> coord) thread {
+  store(const thread Wiring& wiring, Tile tile, Row row, ThreadCoord<Shape> coord) thread {
     if (coord.row < tile.count) {
       o.scale(wiring.finalize(tile, row, softmax, coord.is_row_leader()));
       o.store(wiring.destination(tile, row), coord);

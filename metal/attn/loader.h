@@ -7,6 +7,7 @@
 // Every thread must take part in a load. The caller puts one barrier before it, and one after.
 #pragma once
 
+#include <steelkit/attn/pages.h>
 #include <steelkit/gemm/loader.h>
 #include <steelkit/quant/codes.h>
 
@@ -31,18 +32,24 @@ struct SharedTile {
   }
 
   // Loads the rows from `first` on. `index` is the thread's index in its threadgroup.
-  STEELKIT_FUNC void load(View<T> source, int first, uint index) const thread {
-    constexpr int kRun = 16 / sizeof(T);
+  template <typename Source>
+  STEELKIT_FUNC void load(Source source, int first, uint index) const thread {
     const int row = index / kPerRow;
-    const int in_row = index % kPerRow;
+    load_row(locate<1>(source, first, row), row, index % kPerRow);
+  }
 
-    if (source.is_near()) {
+ private:
+  STEELKIT_CONST int kPerRow = Threads / Rows;
+
+  STEELKIT_FUNC void load_row(Located<View<T>> at, int row, int in_row) const thread {
+    constexpr int kRun = 16 / sizeof(T);
+    if (at.matrix.is_near()) {
       STEELKIT_UNROLL
       for (int begin = 0; begin < Dim; begin += kPerRow * kRun) {
         const int col = begin + in_row * kRun;
         if (begin + kPerRow * kRun <= Dim || col < Dim) {
           *reinterpret_cast<threadgroup Run<T, kRun>*>(values + row * kStride + col) =
-              source.near(first).template run<kRun>(row, col);
+              at.matrix.near(at.top).template run<kRun>(at.row, col);
         }
       }
       return;
@@ -50,24 +57,20 @@ struct SharedTile {
 
     STEELKIT_ROLLED
     for (int col = in_row; col < Dim; col += kPerRow) {
-      values[row * kStride + col] = T(source.element(first + row, col));
+      values[row * kStride + col] = T(at.matrix.element(at.top + at.row, col));
     }
   }
 
   template <typename Format>
-  STEELKIT_FUNC void load(QuantizedView<Format> source, int first, uint index) const thread {
+  STEELKIT_FUNC void load_row(Located<QuantizedView<Format>> at, int row, int in_row) const thread {
     // The longest run that lies within a group, and leaves no thread idle.
     constexpr int kRun = power_in(Format::kGroup | 32 | greater(8, power_in(Dim) / kPerRow));
-    const int row = index / kPerRow;
 
     STEELKIT_STREAMING
-    for (int col = index % kPerRow * kRun; col < Dim; col += kPerRow * kRun) {
-      decode_run<kRun>(source, first, row, col, values + row * kStride + col);
+    for (int col = in_row * kRun; col < Dim; col += kPerRow * kRun) {
+      decode_run<kRun>(at.matrix, at.top, at.row, col, values + row * kStride + col);
     }
   }
-
- private:
-  STEELKIT_CONST int kPerRow = Threads / Rows;
 };
 
 STEELKIT_FUNC void synchronize() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }

@@ -58,7 +58,7 @@ struct SteelLoop {
 
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const auto tile = wiring.tile(i);
-      const Indices row = wiring.indices(tile, coord.row);
+      const auto row = wiring.indices(tile, coord.row);
       Queries q;
       q.load(head_of(wiring.in.q, row.batch, row.head), row.query, coord);
       q.spill(storage.queries, worker.index());
@@ -66,9 +66,9 @@ struct SteelLoop {
       if (kHasExtra) {
         q_extra.load(head_of(wiring.in.q_extra, row.batch, row.head), row.query, coord);
       }
-      const auto k = head_of(wiring.in.k, tile.batch, tile.kv_head);
-      const auto k_extra = head_of(wiring.in.k_extra, tile.batch, tile.kv_head);
-      const auto v = head_of(wiring.in.v, tile.batch, tile.kv_head);
+      const auto k = wiring.keys(wiring.in.k, tile);
+      const auto k_extra = wiring.keys(wiring.in.k_extra, tile);
+      const auto v = wiring.keys(wiring.in.v, tile);
 
       Accumulator<Wiring> acc;
       const auto blocks = wiring.blocks(tile);

@@ -23,7 +23,7 @@ struct RowBlock {
 };
 
 struct Block {
-  int first; // its first column: a multiple of the block's size, and inside the matrix
+  int first; // its first column, which is inside the matrix
   bool is_full; // all of it is inside the matrix and visible, so it needs no masking
 };
 

@@ -28,6 +28,11 @@ struct Sizes {
     return {q_shape[0], q_shape[1], k_shape[1], q_shape[2], k_shape[2]};
   }
 
+  // Of tokens and a pool of pages. `keys` are those of one page.
+  static STEELKIT_FUNC Sizes of_pages(const constant int* q_shape, const constant int* k_shape) {
+    return {1, q_shape[1], k_shape[2], q_shape[0], k_shape[1]};
+  }
+
   // The query heads that share a head of K and V.
   STEELKIT_FUNC int group() const thread { return uint(heads) / uint(kv_heads); }
 };
@@ -40,6 +45,20 @@ template <typename T>
 STEELKIT_FUNC Heads<T>
 heads_of(const device T* data, const constant int64_t* strides, int length, int dim) {
   return {{data, strides[2], strides[3], length, dim}, {strides[1], strides[0]}};
+}
+
+// An array of (batch, length, heads, dim), as a pool of pages is.
+template <typename T>
+STEELKIT_FUNC Heads<T>
+pages_of(const device T* data, const constant int64_t* strides, int length, int dim) {
+  return {{data, strides[1], strides[3], length, dim}, {strides[2], strides[0]}};
+}
+
+// An array of (length, heads, dim), as one batch.
+template <typename T>
+STEELKIT_FUNC Heads<T>
+tokens_of(const device T* data, const constant int64_t* strides, int length, int dim) {
+  return {{data, strides[0], strides[2], length, dim}, {strides[1], 0}};
 }
 
 // One head's (length, dim) matrix, of Heads or of a QuantizedTensor.

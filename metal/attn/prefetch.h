@@ -6,26 +6,28 @@
 // Bounds: a row past the source's last repeats it, and a run past `Dim` repeats the last one.
 #pragma once
 
+#include <steelkit/attn/pages.h>
 #include <steelkit/quant/codes.h>
 
 namespace steelkit {
 namespace attn {
 
-template <typename Matrix, int Dim, int N, int Rows, int Steps = 1, int Apart = Dim>
+template <typename Source, int Dim, int N, int Rows, int Steps = 1, int Apart = Dim>
 struct Prefetch {
-  decltype(Matrix().near(0).template run<N>(0, 0)) runs[Rows][Steps];
+  decltype(locate<Rows>(Source(), 0, 0).matrix.near(0).template run<N>(0, 0)) runs[Rows][Steps];
 
   // Reads from (top + row, col) on. Row `top` must exist.
-  static STEELKIT_FUNC Prefetch of(Matrix source, int top, int row, int col) {
+  static STEELKIT_FUNC Prefetch of(Source source, int top, int row, int col) {
+    const auto at = locate<Rows>(source, top, row);
     Prefetch prefetch = {};
-    if (source.is_near()) {
+    if (at.matrix.is_near()) {
       STEELKIT_UNROLL
       for (int i = 0; i < Rows * Steps; ++i) {
         prefetch.runs[i / Steps][i % Steps] =
-            source.near(top).template run<N>(row + i / Steps, column(col, i % Steps));
+            at.matrix.near(at.top).template run<N>(at.row + i / Steps, column(col, i % Steps));
       }
     } else {
-      prefetch.gather(source, top + row, col);
+      prefetch.gather(at.matrix, at.top + at.row, col);
     }
     return prefetch;
   }

@@ -101,18 +101,26 @@ struct FinalOutput {
   }
 };
 
+// Where the splits of the row with a given row_index() lie. Here every row has the same number.
+struct EvenSplits {
+  int splits;
+
+  STEELKIT_FUNC int count(Sizes, long) const thread { return splits; }
+  STEELKIT_FUNC long first(Sizes, long row) const thread { return row * splits; }
+};
+
 // The result of one key split, for kernels/attention_combine.h. It is (batch, query, head, split,
 // ValueDim + 4): a row of O, not yet divided by l, then its largest logit, its l and padding.
-template <int ValueDim>
+template <int ValueDim, typename Splits = EvenSplits>
 struct PartialOutput {
   using Element = float;
   STEELKIT_CONST int kLength = ValueDim + 4;
 
   device float* partials;
-  int splits;
+  Splits splits;
 
   STEELKIT_FUNC device float* row(Sizes sizes, Indices at, int split) const thread {
-    return partials + (row_index(sizes, at) * splits + split) * kLength;
+    return partials + (splits.first(sizes, row_index(sizes, at)) + split) * kLength;
   }
 
   STEELKIT_FUNC float finalize(

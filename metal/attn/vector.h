@@ -9,7 +9,6 @@
 #include <steelkit/attn/loader.h>
 #include <steelkit/attn/masks.h>
 #include <steelkit/attn/prefetch.h>
-#include <steelkit/attn/masks.h>
 #include <steelkit/attn/softmax.h>
 
 namespace steelkit {
@@ -21,6 +20,7 @@ struct VectorLoop {
   using Shape = typename Wiring::Shape;
   using In = typename Wiring::Operands;
   using T = typename In::Element;
+  using At = typename Wiring::Row;
 
   STEELKIT_CONST bool kHasExtra = In::kExtraDim > 0;
   STEELKIT_CONST int kExtraDim = kHasExtra ? In::kExtraDim : 8; // a type needs some width
@@ -62,7 +62,7 @@ struct VectorLoop {
 
     float values[kRun];
 
-    static STEELKIT_FUNC Query of(Heads<T> array, Indices at, int lane) {
+    static STEELKIT_FUNC Query of(Heads<T> array, At at, int lane) {
       const View<T> head = head_of(array, at.batch, at.head);
       const auto fetched = LaneSlice<Dim>::template of<1>(head, at.query, 0, lane);
       Query query;
@@ -77,7 +77,7 @@ struct VectorLoop {
   using Scores = float[kRows][kKeys];
 
   struct Row {
-    Indices at;
+    At at;
     Softmax softmax;
     float o[VSlice::kRun];
   };
@@ -95,16 +95,16 @@ struct VectorLoop {
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const auto tile = wiring.tile(i);
-      const auto k = head_of(wiring.in.k, tile.batch, tile.kv_head);
-      const auto k_extra = head_of(wiring.in.k_extra, tile.batch, tile.kv_head);
-      const auto v = head_of(wiring.in.v, tile.batch, tile.kv_head);
+      const auto k = wiring.keys(wiring.in.k, tile);
+      const auto k_extra = wiring.keys(wiring.in.k_extra, tile);
+      const auto v = wiring.keys(wiring.in.v, tile);
 
       Row rows[kRows] = {};
       Query<In::kDim> q[kRows];
       Query<kExtraDim> q_extra[kRows];
       STEELKIT_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Indices at = wiring.indices(tile, r);
+        const At at = wiring.indices(tile, r);
         rows[r].at = at;
         q[r] = Query<In::kDim>::of(wiring.in.q, at, worker.lane);
         if (kHasExtra) {
@@ -249,7 +249,7 @@ struct VectorLoop {
   // Merges the simdgroups and stores the row, with a thread for each column.
   template <typename Tile>
   static STEELKIT_FUNC void merge_simdgroups(
-      const thread Wiring& wiring, Tile tile, Indices row, threadgroup Storage& storage,
+      const thread Wiring& wiring, Tile tile, At row, threadgroup Storage& storage,
       int index) {
     STEELKIT_ROLLED
     for (int col = index; col < In::kValueDim; col += kThreads) {

@@ -33,7 +33,11 @@ struct Attention {
   using Operands = Operands_;
   using Shape = Shape_;
   using Result = typename Destination::Element;
+  using Tile = ForwardTile;
+  using Row = Indices;
   STEELKIT_CONST bool kGrouped = Grouped;
+  STEELKIT_CONST bool kRagged = false; // as in kernels/attention_ragged.h
+  STEELKIT_CONST int kPageSize = 0;
 
   Operands in;
   Score score_mod;
@@ -73,6 +77,12 @@ struct Attention {
     range.begin = lesser(range.begin + tile.split * per_split, range.end);
     range.end = lesser(range.begin + per_split, range.end);
     return range;
+  }
+
+  // The tile's head of K or V.
+  template <typename Array>
+  STEELKIT_FUNC auto keys(const thread Array& array, ForwardTile tile) const thread {
+    return head_of(array, tile.batch, tile.kv_head);
   }
 
   // A key past the last gets an arbitrary score. Its block is not full, so sees() masks it.

@@ -23,7 +23,7 @@
 // Bounds: a loop may go past the last row or column of S, but must not store such a row.
 #pragma once
 
-#include <steelkit/attn/masks.h>
+#include <steelkit/attn/ranges.h>
 #include <steelkit/attn/softmax.h>
 #include <steelkit/core/tile.h>
 
@@ -57,6 +57,7 @@ struct Backward {
   using Shape = Shape_;
   using T = typename Operands::Element;
   STEELKIT_CONST bool kForKeys = ForKeys;
+  STEELKIT_CONST bool kRagged = IsRanged<Mask>::kValue;
 
   static_assert(Operands::kExtraDim == 0, "join the extra dims to q and k first");
 
@@ -94,8 +95,16 @@ struct Backward {
     return of_keys ? (which ? in.v : in.k) : (which ? d_out : in.q);
   }
 
-  // resident() and streamed() return the head's whole matrix.
+  // resident() and streamed() return the head's matrix, from its first row.
   STEELKIT_FUNC View<T> resident(int which, BackwardTile tile) const thread {
+    if constexpr (kRagged && ForKeys) {
+      // A tile outside its range has no blocks. One query, repeated, stands in for its keys.
+      const RangedBand range = mask.of(tile.batch);
+      if (greater(tile.first, range.begin) >= lesser(tile.first + tile.count, range.end)) {
+        const View<T> queries = array(which, false).first;
+        return {queries.data, 0, queries.col_stride, rows(), queries.cols};
+      }
+    }
     const Heads<T> all = array(which, ForKeys);
     return head_of(all, tile.batch, tile.head);
   }
@@ -103,7 +112,11 @@ struct Backward {
   STEELKIT_FUNC View<T> streamed(int which, BackwardTile tile, int pass) const thread {
     const Heads<T> all = array(which, !ForKeys);
     const int head = ForKeys ? query_head(tile, pass) : uint(tile.head) / uint(in.sizes.group());
-    return head_of(all, tile.batch, head);
+    if constexpr (kRagged && !ForKeys) {
+      return cut(head_of(all, tile.batch, head), mask.of(tile.batch).end);
+    } else {
+      return head_of(all, tile.batch, head);
+    }
   }
 
   // The indices of the score at (row, col). A row or column past the last repeats it.

@@ -19,17 +19,15 @@ struct Combiner {
 
   struct Storage {};
 
-  // `shape` is the shape of `partials`.
-  template <typename Destination>
-  static STEELKIT_FUNC void run(
-      const device float* partials, const constant int* shape, Destination out, Worker worker) {
-    const Sizes sizes = {shape[0], shape[2], shape[2], shape[1], 0};
-    const int splits = shape[3];
+  template <typename Splits, typename Destination>
+  static STEELKIT_FUNC void
+  run(const device float* partials, Sizes sizes, Splits all, Destination out, Worker worker) {
     const int col = lesser(worker.index(), ValueDim - 1);
     const int rows = sizes.batches * sizes.queries * sizes.heads;
 
     for (int i = worker.group; i < rows; i = worker.next(i)) {
-      const device float* row = partials + long(i) * splits * kLength;
+      const int splits = all.count(sizes, i);
+      const device float* row = partials + all.first(sizes, i) * kLength;
       Softmax softmax;
       float sum = splits <= 8 ? combine<8>(row, splits, col, worker.lane, softmax)
                               : combine<kLanes>(row, splits, col, worker.lane, softmax);

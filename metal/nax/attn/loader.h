@@ -1,5 +1,5 @@
-// Two loaders for the rows of Q, K, V and dO. One reads device memory directly, and the other
-// dequantizes into threadgroup memory. Both have
+// The loaders for the rows of Q, K, V and dO. Two read device memory directly, from a matrix or from
+// pages, and the third dequantizes into threadgroup memory. All have
 //   from(row)            a loader that starts at that row, which must exist
 //   each_chunk(visit)    calls visit(begin, end, read) for ranges of columns that cover the slice
 // read(row, col) is an element of the first 32 rows, for `col` in that range.
@@ -9,6 +9,7 @@
 // is finite if the others are, and the caller must mask it.
 #pragma once
 
+#include <steelkit/attn/pages.h>
 #include <steelkit/gemm/loader.h>
 #include <steelkit/nax/attn/score_fragment.h>
 #include <steelkit/quant/codes.h>
@@ -60,6 +61,32 @@ struct DeviceLoader {
   }
 };
 
+// A block lies in one page, or else each half of it does.
+template <typename T, typename Slice, bool Near, int PageSize>
+struct PageLoader {
+  attn::PagedView<attn::Heads<T>, PageSize> pages;
+  Slice slice;
+
+  STEELKIT_FUNC PageLoader from(int row) const thread { return {pages.from(row, 0), slice}; }
+
+  template <typename Visit>
+  STEELKIT_FUNC void each_chunk(Visit visit) const thread {
+    constexpr int kSecond = PageSize % kFragmentCols ? attn::kPageUnit : 0;
+    const auto all = pages;
+    const View<T> first = all.page_of(all.key(0)), second = all.page_of(all.key(kSecond));
+    const Slice own = slice;
+    visit(0, Slice::kCount, [&](int row, int col) {
+      if (!own.has(col)) {
+        return T(0);
+      }
+      const View<T> page = row < attn::kPageUnit ? first : second;
+      const int slot = all.key(row) % PageSize;
+      return Near ? page.data[slot * int(page.row_stride) + own.first + col]
+                  : *page.at(slot, own.first + col);
+    });
+  }
+};
+
 // Threadgroup memory for 32 dequantized rows of Width columns.
 template <typename T, int Width>
 struct alignas(16) SharedTile {
@@ -71,9 +98,9 @@ struct alignas(16) SharedTile {
 
 // The `Threads` threads of a dim slice dequantize its columns once, into their SharedTile. Every
 // thread of the threadgroup must call each_chunk().
-template <typename T, typename Slice, typename Format, typename Shared, int Threads>
+template <typename T, typename Slice, typename Source, typename Shared, int Threads>
 struct DequantizingLoader {
-  QuantizedView<Format> stored;
+  Source stored; // a QuantizedView, or pages of them
   Slice slice;
   threadgroup Shared* shared;
   int index; // among those threads
@@ -109,7 +136,8 @@ struct DequantizingLoader {
       const int col = begin + offset;
       threadgroup T* target = shared->values + row * Shared::kStride + offset;
       if (col < Slice::kCount && slice.has(col)) {
-        decode_run<kRun>(stored, 0, row, slice.first + col, target);
+        const auto at = attn::locate<1>(stored, 0, row);
+        decode_run<kRun>(at.matrix, at.top, at.row, slice.first + col, target);
       } else {
         *reinterpret_cast<threadgroup Run<T, kRun>*>(target) = Run<T, kRun>{};
       }

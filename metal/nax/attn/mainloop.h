@@ -20,6 +20,7 @@ struct AttentionLoop {
   using In = typename Wiring::Operands;
   using Shape = typename Wiring::Shape;
   using T = typename In::Element;
+  using Tile = typename Wiring::Tile;
   using Coord = ThreadCoord<Shape>;
   using DimExchange = Exchange<Scores<T>, Shape>;
 
@@ -64,7 +65,7 @@ struct AttentionLoop {
   using VSlice = DimSlice<In::kValueDim, kPVStep, Shape::WN>;
 
   struct Rows {
-    PerRow<attn::Indices> indices;
+    PerRow<typename Wiring::Row> indices;
     PerRow<attn::Softmax> softmax;
     OutputTile<T, VSlice> o;
   };
@@ -83,14 +84,14 @@ struct AttentionLoop {
 
   template <bool Near>
   static STEELKIT_FUNC void
-  run_tile(Wiring wiring, attn::ForwardTile tile, threadgroup Storage& storage, Coord coord) {
-    const attn::Indices top = wiring.indices(tile, coord.top());
+  run_tile(Wiring wiring, Tile tile, threadgroup Storage& storage, Coord coord) {
+    const auto top = wiring.indices(tile, coord.top());
     const auto query_loader = [&](attn::Heads<T> array, auto slice) {
       return loader<Near>(attn::head_of(array, tile.batch, tile.head), slice, storage, coord)
           .from(top.query);
     };
     const auto kv_loader = [&](auto array, auto slice) {
-      return loader<Near>(attn::head_of(array, tile.batch, tile.kv_head), slice, storage, coord);
+      return loader<Near>(wiring.keys(array, tile), slice, storage, coord);
     };
     ResidentTile<T, QKSlice, Shape::BK, Near> q(
         query_loader(wiring.in.q, QKSlice::of(coord.dim_slice)));
@@ -138,10 +139,16 @@ struct AttentionLoop {
     return {matrix, slice};
   }
 
-  template <bool, typename Format, typename Slice>
-  static STEELKIT_FUNC DequantizingLoader<T, Slice, Format, Shared, Shape::WM * kLanes> loader(
-      QuantizedView<Format> matrix, Slice slice, threadgroup Storage& storage, Coord coord) {
-    return {matrix, slice, &storage.shared[coord.dim_slice], coord.row_group * kLanes + coord.lane};
+  template <bool Near, typename Slice, int PageSize>
+  static STEELKIT_FUNC PageLoader<T, Slice, Near, PageSize>
+  loader(attn::PagedView<attn::Heads<T>, PageSize> pages, Slice slice, threadgroup Storage&, Coord) {
+    return {pages, slice};
+  }
+
+  template <bool, typename Source, typename Slice>
+  static STEELKIT_FUNC DequantizingLoader<T, Slice, Source, Shared, Shape::WM * kLanes>
+  loader(Source stored, Slice slice, threadgroup Storage& storage, Coord coord) {
+    return {stored, slice, &storage.shared[coord.dim_slice], coord.row_group * kLanes + coord.lane};
   }
 
   // Replaces this dim slice's part of S with the sum over all the slices.
@@ -198,7 +205,7 @@ struct AttentionLoop {
   }
 
   static STEELKIT_FUNC void
-  store(thread Rows& rows, const thread Wiring& wiring, attn::ForwardTile tile, Coord coord) {
+  store(thread Rows& rows, const thread Wiring& wiring, Tile tile, Coord coord) {
     const int count = tile.count - coord.top();
     PerRow<float> row_sums;
     each_row<T>([&](int row) { row_sums.of(row) = rows.softmax.of(row).row_sum; });

@@ -1,17 +1,20 @@
 """What an attention op asks for, and the problem that this poses for arrays of given shapes."""
 
 import functools
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, NoReturn
 
 import mlx.core as mx
 
 from mlx_steelkit.core.arguments import Signature, broadcast
 from mlx_steelkit.core.dtypes import dtype_name, dtype_named
+from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quantized import Format, mismatch
-from mlx_steelkit.families.attention.problem import Attention, Blocks, Function
+from mlx_steelkit.families.attention.paged import call as paged
+from mlx_steelkit.families.attention.problem import TABLES, Attention, Blocks, Function
 from mlx_steelkit.runtime.binder import Step
 
-_NAMES = {"q_extra": "qk_extra[0]", "k_extra": "qk_extra[1]"}
+_NAMES = {"q_extra": "qk_extra[0]", "k_extra": "qk_extra[1]"} | {role: role for role in TABLES}
 FACTORS = ("q", "k", "k_scales", "k_biases", "v", "v_scales", "v_biases", "q_extra", "k_extra")
 
 
@@ -36,7 +39,9 @@ class Call(NamedTuple):
 
     def name(self, role: str) -> str:
         """What the op's caller knows an array as."""
-        return _NAMES.get(role, role.replace("_", "."))
+        owner, _, part = role.partition("_")
+        owner += "_pages" * (owner in ("k", "v") and "block_tables" in self.roles)
+        return _NAMES.get(role, f"{owner}.{part}" if part else owner)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,6 +55,27 @@ def describe(call: Call, signature: Signature) -> Attention:
         names = {role: call.name(role) for role in (*FACTORS, *call.roles)}
         raise ValueError(f"[{call.op}] {text.format_map(names)}. Got {given}.")
 
+    for role in shapes.keys() & TABLES:
+        if not mx.issubdtype(dtypes[role], mx.integer):
+            refuse(f"{role} must hold integers, not {dtype_name(dtypes[role])}")
+    problem = (paged.describe if "block_tables" in shapes else _batched)(
+        call, shapes, dtypes, refuse
+    )
+    dtype = dtype_named(problem.dtype)
+    for role in shapes.keys() & {"mask", "sinks"}:
+        if mx.result_type(dtypes[role], dtype) != dtype:
+            refuse(f"{role} is {dtype_name(dtypes[role])}, which {problem.dtype} cannot hold")
+    if shapes.get("sinks", (problem.heads,)) != (problem.heads,):
+        refuse(f"sinks must have one entry for each of q's heads, in shape ({problem.heads},)")
+    return problem
+
+
+def _batched(
+    call: Call,
+    shapes: Mapping[str, Shape],
+    dtypes: Mapping[str, mx.Dtype],
+    refuse: Callable[[str], NoReturn],
+) -> Attention:
     for role in shapes.keys() & FACTORS:
         if len(shapes[role]) != 4:
             refuse(f"{{{role}}} must have four axes: batch, heads, length and dim")
@@ -84,14 +110,11 @@ def describe(call: Call, signature: Signature) -> Attention:
     dtype = mx.result_type(*(dtypes[role] for role in (shapes.keys() & FACTORS) - coded), mx.bool_)
     if not mx.issubdtype(dtype, mx.floating):
         refuse(f"q, k and v must promote to a floating-point dtype, not {dtype_name(dtype)}")
-    for role in shapes.keys() & {"mask", "sinks"}:
-        if mx.result_type(dtypes[role], dtype) != dtype:
-            refuse(f"{role} is {dtype_name(dtypes[role])}, which {dtype_name(dtype)} cannot hold")
     scores = (batch, heads, queries, keys)
     if broadcast(shapes.get("mask", ()), scores) != scores:
         refuse(f"mask must broadcast to {scores}")
-    if shapes.get("sinks", (heads,)) != (heads,):
-        refuse(f"sinks must have one entry for each of q's heads, in shape ({heads},)")
+    if shapes.get("key_ranges", (batch, 2)) != (batch, 2):
+        refuse(f"key_ranges must have a begin and an end for each batch, in shape ({batch}, 2)")
 
     mask = None
     if "mask" in shapes:
@@ -108,6 +131,7 @@ def describe(call: Call, signature: Signature) -> Attention:
         score_mod=call.score_mod,
         mask_mod=call.mask_mod,
         blocks=call.blocks,
+        ranged="key_ranges" in shapes,
     )
 
 
@@ -122,12 +146,19 @@ def steps(call: Call, signature: Signature, problem: Attention) -> list[tuple[in
     for i, (role, (shape, dtype)) in enumerate(zip(call.roles, signature, strict=True)):
         wanted, wanted_dtype = operands[role].shape, dtype_named(operands[role].dtype)
         if dtype != wanted_dtype:
+            if role in TABLES and dtype.size >= 4:
+                found.append((i, _saturated))
             found.append((i, functools.partial(mx.array.astype, dtype=wanted_dtype)))
         if role == "mask" and len(shape) < 4:
             found.append((i, functools.partial(mx.expand_dims, axis=range(4 - len(shape)))))
         elif role != "mask" and shape != wanted:
             found.append((i, functools.partial(_enlarged, wanted)))
     return found
+
+
+def _saturated(x: mx.array) -> mx.array:
+    """Within int32, so that a number that is out of range stays so."""
+    return mx.clip(x, max(mx.iinfo(x.dtype).min, -1), 2**31 - 1)
 
 
 def _enlarged(shape: tuple[int, ...], x: mx.array) -> mx.array:
@@ -139,4 +170,4 @@ def _enlarged(shape: tuple[int, ...], x: mx.array) -> mx.array:
 
 def unpadded(results: list[mx.array], value_dim: int) -> list[mx.array]:
     result, *rest = results
-    return results if result.shape[3] == value_dim else [result[..., :value_dim], *rest]
+    return results if result.shape[-1] == value_dim else [result[..., :value_dim], *rest]

@@ -12,6 +12,7 @@ from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.core.operands import ceil_div
 from mlx_steelkit.families.attention import gradients, samples
 from mlx_steelkit.families.attention.launches import preprocess
+from mlx_steelkit.families.attention.paged import gathered
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.source import variant_of
 from mlx_steelkit.families.attention.unfused import Unfused
@@ -61,9 +62,8 @@ def random_cases(plan: Plan[Attention]) -> list[Case]:
             replace(problem, queries=count), last, [x[:, :, -count:] for x in results]
         )
 
-    by_position = (
-        problem.mask or problem.extra_dim or problem.flex_operands() or problem.goal != "result"
-    )
+    by_position = problem.mask or problem.extra_dim or problem.flex_operands() or problem.paging
+    by_position = by_position or problem.goal != "result"
     return [Case("random values", plan, list(arrays.values()), judge if by_position else of_last)]
 
 
@@ -83,10 +83,12 @@ def _miniature(plan: Plan[Attention], causal: bool, window: int) -> Plan[Attenti
     rows = ceil_div(rows, group) if plan.loop == "decode" else rows
     lines = max(lines, rows + 5)
     queries, keys = (lines, rows) if problem.goal == "keys" else (rows, lines)
+    batch = 4 if problem.is_ragged else 2
     problem = samples.resized(
-        problem, batch=2, heads=2 * group, kv_heads=2, queries=queries, keys=keys
+        problem, batch=batch, heads=2 * group, kv_heads=2, queries=queries, keys=keys
     )
     if not problem.flex_operands():
+        causal = causal or bool(problem.paging)
         problem = replace(problem, causal=causal, window=window, softcap=3 * bool(problem.softcap))
     chip = small_chip(plan.chip, 3 * parts, variant_of(plan).one_tile)
     small = Plan(problem, chip, plan.schedule._replace(parts=parts), "the first-use check")
@@ -115,23 +117,30 @@ def count_wrong(
     problem: Attention, arrays: Mapping[str, mx.array], results: Sequence[mx.array]
 ) -> int:
     """How many results are further from float32's than rounding explains."""
-    whole = Unfused(problem, arrays).densified(mx.float32)
     if problem.goal != "result":
+        whole = Unfused(problem, arrays).densified(mx.float32)
         roles = ["q"] if problem.goal == "queries" else ["k", "v"]
         return sum(map(_count_apart, results, gradients.in_chunks(whole, roles).values()))
-    result, lse_parts = whole.results()
-    wrong = _count_apart(results[0], result)
+    if problem.paging:
+        expected = gathered.results(problem, arrays, _in_float32)
+    else:
+        expected = _in_float32(Unfused(problem, arrays))
+    wrong = _count_apart(results[0], expected[0])
     if problem.has_lse:
-        lse, exact = results[1].sum(3), lse_parts.sum(3)
+        lse, exact = results[1].sum(-1), expected[1].sum(-1)
         wrong += int(
             (~mx.isclose(lse, exact, _LSE_TOLERANCE, _LSE_TOLERANCE, equal_nan=True)).sum()
         )
     return wrong
 
 
+def _in_float32(whole: Unfused) -> list[mx.array]:
+    return whole.densified(mx.float32).results()
+
+
 def _count_apart(result: mx.array, reference: mx.array) -> int:
     """An error follows the size of its own element, of its row, and of rows at large."""
     known = mx.where(mx.isfinite(reference), mx.abs(reference), 0)
-    rows = mx.sqrt(mx.square(known).mean(3, keepdims=True))
+    rows = mx.sqrt(mx.square(known).mean(-1, keepdims=True))
     is_near = mx.abs(result - reference) <= _TOLERANCE * (known + rows + rows.mean())
     return int((~(is_near | (mx.isnan(result) & mx.isnan(reference)))).sum())

@@ -72,6 +72,8 @@ def example(
     causal: bool = False,
     window: int = 0,
     softcap: float = 0.0,
+    key_ranges: bool = False,
+    page_size: int = 0,
 ) -> Attention:
     batch, queries, keys, dim = (1, *sizes)[-4:]
     kv_heads = kv_heads or heads // math.gcd(heads, 4)
@@ -79,7 +81,9 @@ def example(
         raise ValueError(f"{heads} heads are not a multiple of --kv-heads {kv_heads}")
     if format and dim % format.group:
         raise ValueError(f"in {format}, the dim must be a multiple of {format.group}, not {dim}")
-    return Attention(
+    if key_ranges and page_size:
+        raise ValueError("give --key-ranges or --page-size, not both")
+    problem = Attention(
         *("scaled_dot_product_attention", batch, heads, kv_heads, queries, keys, dim, dim, dtype),
         scale=dim**-0.5,
         key_format=format,
@@ -87,4 +91,6 @@ def example(
         causal=causal,
         window=window,
         softcap=softcap,
+        ranged=key_ranges,
     )
+    return problem.in_pages(page_size) if page_size else problem

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import mlx.core as mx
+
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.core.chips import Chip
@@ -28,6 +30,8 @@ class Attentions(Family[Attention]):
         Option("causal", "each query sees only the keys up to its own"),
         Option("window", "each query sees only so many keys", int, "SIZE"),
         Option("softcap", "bound the scores with a tanh", float, "CAP"),
+        Option("key_ranges", "each batch sees only a range of its keys"),
+        Option("page_size", "the cache is in pages of so many keys", int, "SIZE"),
     )
     shape_help = "Attention has M queries, N keys and a head dim of K, and a format is its cache's"
     bench_shapes = ((1, 32768, 128), (512, 4096, 128), (4096, 4096, 128))
@@ -72,6 +76,11 @@ class Attentions(Family[Attention]):
         from mlx_steelkit.families.attention.cases import random_cases
 
         return random_cases(plan)
+
+    def structure(self, problem: Attention) -> dict[str, mx.array]:
+        from mlx_steelkit.families.attention.samples import tables
+
+        return tables(problem, even=True)
 
     def baselines(self, problem: Attention, chip: Chip) -> list[Baseline]:
         from mlx_steelkit.families.attention.baselines import baselines

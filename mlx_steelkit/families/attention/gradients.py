@@ -39,7 +39,7 @@ def of_sinks(sinks: mx.array, stats: mx.array) -> mx.array:
 
 def takes_chunks(problem: Attention) -> bool:
     """Whether `of_stock` does."""
-    is_altered = problem.mask or problem.window or problem.sinks
+    is_altered = problem.mask or problem.ranged or problem.window or problem.sinks
     return bool(is_altered or stock.stores_scores(problem, training=True))
 
 

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx_steelkit import sim
 from mlx_steelkit.core.operands import Shape, ceil_div
 from mlx_steelkit.core.quirks.residency import lasting
+from mlx_steelkit.families.attention import ragged
 from mlx_steelkit.families.attention.flex import lists
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.source import PREPROCESS_ROWS, kernels, variant_of
@@ -19,22 +20,39 @@ from mlx_steelkit.runtime.plan import Plan
 
 
 def launches(plan: Plan[Attention]) -> Launches:
-    """They take a mask that has yet to be broadcast or listed, and give results by head."""
+    """They take a mask that has yet to be broadcast or listed, and give results in Q's order."""
     assert plan.tile is not None and plan.chip is not None
     problem, sources = plan.problem, kernels(variant_of(plan))
-    operands, rows = problem.operands(), (problem.batch, problem.queries, problem.heads)
+    operands, rows = problem.operands(), problem.tokens * problem.heads
     # A block mask's lists are never small.
-    views = _views(plan, {role: x.shape for role, x in operands.items() if role != "blocks"})
+    shapes = {role: x.shape for role, x in operands.items() if role != "blocks"}
+    views = _views(plan, shapes | {"token_splits": (*problem.by_token, 2)})
     if problem.mask:
         views["mask"].insert(0, lambda x: mx.broadcast_to(x, operands["mask"].shape))
-    tiles = problem.tiles(plan.tile.bm, plan.loop == "decode")
-    grid = threadgroups(plan.chip, tiles, plan.parts, is_persistent=plan.layer == "hopper")
-    shapes = {role: each.shape for role, each in problem.results().items()}
-    found = [Launch(sources[problem.goal == "queries"], grid, shapes, views)]
+    for role in problem.tables():
+        views[role].insert(0, mx.contiguous)
+    constants = {"settings": _settings(problem.scale, problem.softcap, problem.reach)}
+
+    found, source = [], sources[problem.goal == "queries"]
+    tiles, parts = problem.tiles(plan.tile.bm, plan.loop == "decode"), plan.parts
+    partials: Shape = (*problem.by_token, problem.heads, parts, problem.value_dim + 4)
+    if problem.is_ragged and problem.goal == "result":
+        found, source = [ragged.scheduling(plan, sources[0], views)], sources[1]
+        constants["tiling"] = ragged.tiling(plan)
+        room = ragged.room(plan)
+        tiles, parts, partials = room.tiles, 1, (room.slots, problem.heads, problem.value_dim + 4)
+    grid = threadgroups(plan.chip, tiles, parts, is_persistent=plan.layer == "hopper")
+    results = {role: each.shape for role, each in problem.results().items()}
     if plan.parts > 1:
-        partials = {"partials": (*rows, plan.parts, problem.value_dim + 4)}
-        combiner = Launch(sources[1], threadgroups(plan.chip, math.prod(rows)), shapes, views)
-        found = [Launch(sources[0], grid, partials, views), combiner]
+        found.append(Launch(source, grid, {"partials": partials}, views))
+        found.append(Launch(sources[-1], threadgroups(plan.chip, rows), results, views))
+    else:
+        found.append(Launch(source, grid, results, views))
+
+    def arranged(role: str, x: mx.array) -> mx.array:
+        if problem.paging:
+            return x.squeeze(0).swapaxes(0, 1) if role == "lse" else x.squeeze(0)
+        return x if role == "lse" else x.swapaxes(1, 2)
 
     memoized: dict[str, Step] = {}
     if problem.blocks:
@@ -42,10 +60,8 @@ def launches(plan: Plan[Attention]) -> Launches:
     return Launches(
         operands=list(operands),
         launches=found,
-        results=lambda arrays: [
-            arrays[role] if role == "lse" else arrays[role].swapaxes(1, 2) for role in shapes
-        ],
-        constants={"settings": _settings(problem.scale, problem.softcap, problem.reach)},
+        results=lambda arrays: [arranged(role, arrays[role]) for role in results],
+        constants=constants,
         memoized=memoized,
     )
 

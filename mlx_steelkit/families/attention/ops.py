@@ -20,7 +20,7 @@ from mlx_steelkit.runtime.context import current_route
 Cache = mx.array | Quantized
 Formats = tuple[Format | None, Format | None]  # of k and v
 
-_SDPA, _FLEX = "scaled_dot_product_attention", "flex_attention"
+_SDPA, _FLEX, _PAGED = "scaled_dot_product_attention", "flex_attention", "paged_attention"
 
 
 def scaled_dot_product_attention(
@@ -36,13 +36,15 @@ def scaled_dot_product_attention(
     softcap: float | None = None,
     qk_extra: tuple[mx.array, mx.array] | None = None,
     return_lse: bool = False,
+    key_ranges: mx.array | None = None,
     stream: Stream = None,
 ) -> Any:
     """`mx.fast.scaled_dot_product_attention`, on arrays or on `Quantized` keys and values.
 
     `softcap` turns each scaled score s into `softcap * tanh(s / softcap)`. The product of
     `qk_extra=(q2, k2)` is added to that of q and k. `return_lse` also gives each row's log-sum-exp,
-    as float32 of shape (B, H, L). A query that sees no key gives zeros.
+    as float32 of shape (B, H, L). A query that sees no key gives zeros. `key_ranges` is (B, 2):
+    each batch sees only the keys in its [begin, end), besides any mask.
     """
     named, formats = _factors(_SDPA, q, k, v)
     if qk_extra is not None:
@@ -54,17 +56,54 @@ def scaled_dot_product_attention(
         named["mask"] = mask
     if sinks is not None:
         named["sinks"] = sinks
+    if key_ranges is not None:
+        named["key_ranges"] = key_ranges
     call = Call(
         *(_SDPA, tuple(named), number(_SDPA, "scale", scale), bool(return_lse), *formats),
         isinstance(mask, str) and mask == "causal",
-        0 if type(window_size) is int and window_size == -1 else _window(window_size),
-        0.0 if softcap is None else _softcap(softcap),
+        0 if type(window_size) is int and window_size == -1 else _window(_SDPA, window_size),
+        0.0 if softcap is None else _softcap(_SDPA, softcap),
         bool(force_fused),
     )
     if stream is None:
         return _returned(call, attend(call, current_route(), list(named.values())))
     with mx.stream(stream):
         return _returned(call, attend(call, current_route(), list(named.values())))
+
+
+def paged_attention(
+    q: mx.array,
+    k_pages: Cache,
+    v_pages: Cache,
+    block_tables: mx.array,
+    lengths: mx.array,
+    *,
+    scale: float,
+    query_starts: mx.array | None = None,
+    window_size: int | None = None,
+    softcap: float | None = None,
+    sinks: mx.array | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Causal attention over a paged cache, for inference.
+
+    `q` is (tokens, H, D) and the pages are (pages, page_size, H_kv, D). Sequence b has `lengths[b]`
+    keys, in the pages `block_tables[b]`. Its queries are rows `query_starts[b]` to
+    `query_starts[b + 1]` of `q`, or by default row b, and the last of them stands at its last key.
+    A page that does not exist gives its sequence NaN.
+    """
+    named, formats = _factors(_PAGED, q, k_pages, v_pages)
+    if sinks is not None:
+        named["sinks"] = sinks
+    named["block_tables"], named["lengths"] = block_tables, lengths
+    if query_starts is not None:
+        named["query_starts"] = query_starts
+    call = Call(
+        *(_PAGED, tuple(named), number(_PAGED, "scale", scale), bool(return_lse), *formats, True),
+        0 if window_size is None else _window(_PAGED, window_size),
+        0.0 if softcap is None else _softcap(_PAGED, softcap),
+    )
+    return _returned(call, attend(call, current_route(), list(named.values())))
 
 
 def flex_attention(
@@ -140,7 +179,7 @@ def _flex_sizes(roles: tuple[str, ...], formats: Formats, arrays: list[mx.array]
 
 
 def _returned(call: Call, results: list[mx.array]) -> mx.array | tuple[mx.array, mx.array]:
-    return (results[0], results[1].sum(3).astype(mx.float32)) if call.return_lse else results[0]
+    return (results[0], results[1].sum(-1).astype(mx.float32)) if call.return_lse else results[0]
 
 
 def _factors(op: str, q: mx.array, k: Cache, v: Cache) -> tuple[dict[str, mx.array], Formats]:
@@ -173,16 +212,16 @@ def _extra(pair: Any) -> dict[str, mx.array]:
     return {"q_extra": pair[0], "k_extra": pair[1]}
 
 
-def _window(size: Any) -> int:
+def _window(op: str, size: Any) -> int:
     if not hasattr(size, "__index__"):
-        raise TypeError(f"[{_SDPA}] window_size must be an int, not {type(size).__name__}")
+        raise TypeError(f"[{op}] window_size must be an int, not {type(size).__name__}")
     if operator.index(size) < -1 or size == 0:
-        raise ValueError(f"[{_SDPA}] window_size must be positive, or -1 for none, not {size}")
+        raise ValueError(f"[{op}] window_size must be positive, or -1 for none, not {size}")
     return max(operator.index(size), 0)
 
 
-def _softcap(value: Any) -> float:
-    cap = number(_SDPA, "softcap", value)
+def _softcap(op: str, value: Any) -> float:
+    cap = number(op, "softcap", value)
     if not 1e-30 < cap < 1e30:
-        raise ValueError(f"[{_SDPA}] softcap must be positive and finite, or None, not {value}")
+        raise ValueError(f"[{op}] softcap must be positive and finite, or None, not {value}")
     return cap

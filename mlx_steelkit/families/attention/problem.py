@@ -1,6 +1,7 @@
 """The problem that an attention op poses."""
 
 import functools
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -13,6 +14,8 @@ Goal = Literal["result", "queries", "keys"]
 
 # The longest length, and the reach of a mask that hides nothing. As in attn/masks.h.
 MAX_LENGTH = 2**29
+# The int32 arrays that say where a ragged batch's keys and queries are.
+TABLES = ("key_ranges", "block_tables", "lengths", "query_starts")
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,21 @@ class Blocks(NamedTuple):
     size: int
 
 
+class Paging(NamedTuple):
+    """Of a paged cache."""
+
+    size: int  # the keys in a page
+    pages: int
+    tokens: int  # the queries of all the sequences
+    has_starts: bool = False  # or else each has one
+
+
 @dataclass(frozen=True)
 class Attention:
-    """softmax(mask(softcap(scale * (Q K^T + Q' K'^T)))) V."""
+    """softmax(mask(softcap(scale * (Q K^T + Q' K'^T)))) V.
+
+    With `paging`, `queries` is the mean for a sequence, and `keys` is what a block table can hold.
+    """
 
     split_axis: ClassVar[str] = "keys"
 
@@ -73,6 +88,8 @@ class Attention:
     score_mod: Function | None = None
     mask_mod: Function | None = None
     blocks: Blocks | None = None  # sorted by `mask_mod`
+    ranged: bool = False  # each batch sees only a range of its keys
+    paging: Paging | None = None
 
     @property
     def half(self) -> bool:
@@ -85,6 +102,25 @@ class Attention:
     @property
     def is_quantized(self) -> bool:
         return bool(self.key_format or self.value_format)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether only the device knows the sequences' lengths."""
+        return self.ranged or self.paging is not None
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether one sequence might have most of the work, however many tiles there are."""
+        return self.is_ragged and self.batch > 1 and self.tokens * self.heads < 2**24
+
+    @property
+    def by_token(self) -> tuple[int, int]:
+        """The batches and queries of Q."""
+        return (1, self.paging.tokens) if self.paging else (self.batch, self.queries)
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.by_token)
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -119,7 +155,10 @@ class Attention:
 
     @property
     def touched(self) -> "Attention":
-        return replace(self, keys=self.visible_keys, mask=None)
+        paging = self.paging and self.paging._replace(
+            pages=self.batch * ceil_div(self.visible_keys, self.paging.size)
+        )
+        return replace(self, keys=self.visible_keys, mask=None, paging=paging)
 
     @property
     def blind(self) -> int:
@@ -128,7 +167,8 @@ class Attention:
 
     @property
     def is_empty(self) -> bool:
-        return 0 in (self.batch, self.heads, self.queries, self.keys, self.value_dim)
+        pages = self.paging.pages if self.paging else 1
+        return 0 in (self.batch, self.heads, self.queries, self.keys, self.value_dim, pages)
 
     @property
     def size_class(self) -> str:
@@ -146,7 +186,8 @@ class Attention:
     def kernel_name(self, loop: str, parts: int) -> str:
         if self.goal != "result":
             return "attention_dq" if self.goal == "queries" else "attention_dkv"
-        return "attention" + "_decode" * (loop == "decode") + "_split" * (parts > 1)
+        name = "paged_attention" if self.paging else "attention"
+        return name + "_decode" * (loop == "decode") + "_split" * (parts > 1)
 
     def padded(self) -> "Attention":
         """With the dims that kernels take."""
@@ -156,6 +197,13 @@ class Attention:
             return self
         return replace(self, dim=dim, value_dim=value_dim, extra_dim=extra_dim)
 
+    def in_pages(self, size: int, has_starts: bool = False) -> "Attention":
+        """With as many queries for each sequence, and a pool that just holds all their keys."""
+        most = ceil_div(self.keys, size)
+        has_starts = has_starts or self.queries > 1
+        paging = Paging(size, self.batch * most, self.batch * self.queries, has_starts)
+        return replace(self, op="paged_attention", keys=most * size, causal=True, paging=paging)
+
     def tiles(self, bm: int, grouped: bool = False) -> int:
         """Before keys are split."""
         if self.goal == "keys":
@@ -164,8 +212,11 @@ class Attention:
         return self.batch * self.heads // packed * ceil_div(self.queries * packed, bm)
 
     def operands(self) -> dict[str, Operand]:
-        by_query = (self.batch, self.heads, self.queries)
+        by_query: Shape = (self.batch, self.heads, self.queries)
         by_key = (self.batch, self.kv_heads, self.keys)
+        if self.paging:
+            by_query = (self.tokens, self.heads)
+            by_key = (self.paging.pages, self.paging.size, self.kv_heads)
         found = {"q": Operand((*by_query, self.dim), self.dtype)}
         found |= self._stored("k", by_key, self.dim, self.key_format)
         found |= self._stored("v", by_key, self.value_dim, self.value_format)
@@ -180,7 +231,16 @@ class Attention:
             found["row_stats"] = Operand((*by_query, 4), "float32")
         elif self.sinks:
             found["sinks"] = Operand((self.heads,), self.dtype)
-        return found | self.flex_operands()
+        return found | self.tables() | self.flex_operands()
+
+    def tables(self) -> dict[str, Operand]:
+        shapes: dict[str, Shape] = {"key_ranges": (self.batch, 2)} if self.ranged else {}
+        if self.paging:
+            shapes["block_tables"] = (self.batch, self.keys // self.paging.size)
+            shapes["lengths"] = (self.batch,)
+            if self.paging.has_starts:
+                shapes["query_starts"] = (self.batch + 1,)
+        return {role: Operand(shape, "int32") for role, shape in shapes.items()}
 
     @functools.cached_property
     def roles(self) -> tuple[str, ...]:
@@ -222,7 +282,8 @@ class Attention:
     def results(self) -> dict[str, Operand]:
         """As they are stored. The first three axes of each are (batch, length, head), except
         that the lse's parts are (batch, head, query)."""
-        by_query = (self.batch, self.queries, self.heads)
+        batch, queries = self.by_token
+        by_query = (batch, queries, self.heads)
         by_key = (self.batch, self.keys, self.kv_heads)
         if self.goal == "queries":
             return {"dq": Operand((*by_query, self.dim), self.dtype)}
@@ -233,7 +294,7 @@ class Attention:
             }
         found = {"result": Operand((*by_query, self.value_dim), self.dtype)}
         if self.has_lse:
-            found["lse"] = Operand((self.batch, self.heads, self.queries, 2), "float32")
+            found["lse"] = Operand((batch, self.heads, queries, 2), "float32")
         return found
 
     @functools.cached_property
@@ -255,11 +316,13 @@ class Attention:
             score_mod=self.score_mod and self.score_mod.without_sizes(),
             mask_mod=self.mask_mod and self.mask_mod.without_sizes(),
             blocks=self.blocks and Blocks(0, 0, self.blocks.size),
+            paging=self.paging and self.paging._replace(pages=0, tokens=0),
         )
 
     @property
     def extras(self) -> list[str]:
-        has = {name: getattr(self, name) for name in ("causal", "window", "softcap", "mask")}
+        names = ("causal", "window", "softcap", "mask", "ranged")
+        has = {name: getattr(self, name) for name in names} | {"paged": self.paging}
         return [
             name for name, x in (has | {"traced": self.score_mod or self.mask_mod}).items() if x
         ]
@@ -279,4 +342,5 @@ class Attention:
         dims += f"/{self.value_dim}" if self.value_dim != self.dim else ""
         batch = f"{self.batch} x " if self.batch != 1 else ""
         sizes = f"{batch}{self.heads}:{self.kv_heads} heads {self.queries}x{self.keys}x{dims}"
+        sizes += f" in pages of {self.paging.size}" if self.paging else ""
         return f"{sizes} {self.dtype} {self.key_format or self.value_format or ''}".rstrip()

@@ -7,6 +7,7 @@ from mlx_steelkit.core.arguments import Signature
 from mlx_steelkit.families.attention import planner, stock
 from mlx_steelkit.families.attention.call import Call, describe, steps, unpadded
 from mlx_steelkit.families.attention.launches import preprocess
+from mlx_steelkit.families.attention.paged.rules import for_inference
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.runtime import calls, routing, warm
 from mlx_steelkit.runtime.binder import Function, after_steps, executor
@@ -22,6 +23,7 @@ def plan_for(call: Call, signature: Signature, route: Route, traced: bool) -> Pl
     if call.obstacle:
         return routing.without_kernel(problem, route, call.obstacle)
     plan = routing.choose(problem, route, timed=not call.force_fused)
+    traced = traced and not problem.paging
     if traced and route.policy == "auto" and not call.force_fused and _trains_slower(plan):
         plan = plan.as_stock("with its backward pass, stock is faster here")
     if plan.schedule and traced and not problem.has_lse:
@@ -38,6 +40,9 @@ def wrap(
     kernel: Function,
 ) -> Function | None:
     """It also takes the inputs of the call's programs, and then a block mask's kinds."""
+    if plan.problem.paging:
+        function = after_steps(steps(call, signature, plan.problem), kernel)
+        return for_inference(function) if traced else function
     if call.obstacle or (traced and (plan.schedule or call.score_mod or call.mask_mod)):
         return None
     if call.force_fused and not plan.schedule:

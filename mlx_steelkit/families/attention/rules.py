@@ -126,7 +126,8 @@ class Differentiable:
         arrays, batch = self._named(inputs), self.problem.batch
         for role, x in arrays.items():
             if role in mapped or not (role == "sinks" or (role == "mask" and len(x) == 1)):
-                arrays[role] = mx.broadcast_to(x, (count, batch, *x.shape[-3:])).flatten(0, 1)
+                inner = x.shape[-1 if role == "key_ranges" else -3 :]
+                arrays[role] = mx.broadcast_to(x, (count, batch, *inner)).flatten(0, 1)
         return [mx.unflatten(x, 0, (count, batch)) for x in self.reenter(arrays)]
 
     def _vjp(

@@ -12,6 +12,7 @@ from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.families.attention import gradients, stock
 from mlx_steelkit.families.attention.flex.block_mask import sort_blocks
+from mlx_steelkit.families.attention.paged import gathered
 from mlx_steelkit.families.attention.problem import Attention, Function
 from mlx_steelkit.families.attention.unfused import Unfused
 from mlx_steelkit.runtime import budget, routing
@@ -28,7 +29,7 @@ _KEPT_BYTES_PER_SCORE = 128  # a backward pass is timed in a gradient rule, wher
 
 def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dict[str, mx.array]:
     """A mask has only so many matrices, and "row_stats" is zeros."""
-    random, found = np.random.default_rng(0), {}
+    random, found, given = np.random.default_rng(0), {}, tables(problem)
 
     def entries(dtype: str, shape: Shape) -> np.ndarray:
         return random.integers(0 if dtype == "bool" else 1, 4, shape) / (1 + ("float" in dtype))
@@ -38,7 +39,9 @@ def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dic
         format = {"k": problem.key_format, "v": problem.value_format}.get(owner)
         function = problem.functions.get(owner)
         shape = (*mask_matrices, *shape[2:]) if role == "mask" else shape
-        if format and part != "extra":
+        if role in given:
+            x = given[role]
+        elif format and part != "extra":
             x = repeating(partial(quantized_part, format, part, random=random), shape, dtype)
         elif function and part == "offset":
             x = mx.arange(shape[0]) % 3 + (problem.keys - problem.queries)
@@ -59,6 +62,23 @@ def operands(problem: Attention, mask_matrices: tuple[int, int] = (1, 1)) -> dic
     return found
 
 
+def tables(problem: Attention, even: bool = False) -> dict[str, mx.array]:
+    """Pages are shuffled. Unless `even`, sequences grow shorter, down to none from four on."""
+    if not problem.is_ragged:
+        return {}
+    batch, keys, index = problem.batch, problem.keys, np.arange(problem.batch + 1)
+    lengths = np.full(batch, keys) if even else keys - 3 - index[:-1] * keys // max(batch - 1, 3)
+    lengths = lengths.clip(0)
+    found = {"key_ranges": np.stack([(keys - lengths) // 2, (keys + lengths) // 2], 1)}
+    if problem.paging:
+        shape = problem.tables()["block_tables"].shape
+        order = np.random.default_rng(0).permutation(math.prod(shape)) % problem.paging.pages
+        starts = index * problem.tokens // batch
+        starts[1:-1:2] += problem.queries // 2 * (not even)
+        found = {"block_tables": order.reshape(shape), "lengths": lengths, "query_starts": starts}
+    return {role: mx.array(found[role].astype(np.int32)) for role in problem.tables()}
+
+
 def trial(plan: Plan[Attention], limit: float = math.inf, memory: int | None = None) -> Trial:
     """The kernel for dK and dV is timed with the one for dQ, as stock finds all three at once."""
     problem = bounded(plan, limit, memory)
@@ -76,9 +96,11 @@ def bounded(plan: Plan[Attention], limit: float = math.inf, memory: int | None =
     tile, grouped = plan.tile, plan.loop == "decode"
     assert tile is not None
     plan = replace(plan, problem=resized(plan.problem))
-    return budget.shrunk(
-        plan, limit, _smaller, lambda x: x.tiles(tile.bm, grouped), scratch, memory
-    )
+
+    def smaller(problem: Attention) -> list[Attention]:
+        return [each for each in _smaller(problem) if each != problem]  # a page has no half
+
+    return budget.shrunk(plan, limit, smaller, lambda x: x.tiles(tile.bm, grouped), scratch, memory)
 
 
 def _smaller(problem: Attention) -> Iterator[Attention]:
@@ -102,8 +124,11 @@ def _smaller(problem: Attention) -> Iterator[Attention]:
 
 
 def resized(problem: Attention, **sizes: int) -> Attention:
-    """With tables, offsets and a block mask to suit."""
+    """With tables, offsets, a block mask and a pool of pages to suit."""
     problem = replace(problem, **sizes)  # type: ignore[arg-type]
+    if paging := problem.paging:
+        problem = problem if paging.has_starts else replace(problem, queries=1)
+        return problem.in_pages(paging.size, paging.has_starts)
     score, test = (
         each and replace(_with_short_tables(each), offsets=problem.batch if each.offsets > 1 else 1)
         for each in (problem.score_mod, problem.mask_mod)
@@ -126,6 +151,7 @@ def _with_short_tables(function: Function) -> Function:
 
 def scratch(problem: Attention) -> int:
     """Stock's scores, and its copies of the operands: padded, joined, widened or dequantized."""
+    problem = gathered.padded(problem) if problem.paging else problem
     dense = replace(problem, key_format=None, value_format=None)
     copies = 0 if stock.is_one_call(problem) else 6 if problem.is_quantized else 3
     return _score_bytes(problem) + copies * footprint(dense)

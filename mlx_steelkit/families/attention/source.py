@@ -7,6 +7,7 @@ from mlx_steelkit.codegen.source import Draft, KernelSource, format_name, type_n
 from mlx_steelkit.core.operands import ceil_div
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Layer, Loop, Tile
+from mlx_steelkit.families.attention import ragged
 from mlx_steelkit.families.attention.flex import source as flex
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.tables import hopper
@@ -49,6 +50,8 @@ def variant_of(plan: Plan) -> Variant:
         problem.batch * problem.heads * max(problem.queries, problem.keys * (form.goal == "keys"))
     )
     tiles = rows if parts > 1 else problem.tiles(min(tile.bm, PREPROCESS_ROWS), loop == "decode")
+    if problem.is_ragged and form.goal == "result":
+        tiles = max(tiles, ragged.room(plan).tiles)
     one_tile = has_one_tile(plan, tiles, tiles)
     return Variant(layer, loop, tile, form, parts > 1, one_tile)
 
@@ -60,7 +63,9 @@ def kernels(variant: Variant) -> tuple[KernelSource, ...]:
         return (_preprocess(variant), _backward(variant))
     if variant.form.goal == "keys":
         return (_backward(variant),)
-    return (_forward(variant), _combiner(variant)) if variant.splits_keys else (_forward(variant),)
+    first = [_scheduler(variant)] if variant.form.is_ragged else []
+    last = [_combiner(variant)] if variant.splits_keys else []
+    return (*first, _forward(variant), *last)
 
 
 def _draft(variant: Variant, name: str) -> Draft[Variant]:
@@ -75,21 +80,71 @@ def _forward(variant: Variant) -> KernelSource:
     draft = _draft(
         variant, "attention_{}_{}x{}_{}".format(variant.loop, *variant.tile[:2], form.dim)
     )
-    draft.includes.append("kernels/attention.h")
+    draft.includes.append(f"kernels/attention{'_ragged' * form.is_ragged}.h")
     _declare_scores(draft)
     parts = "int(threadgroups_per_grid.y)" if variant.splits_keys else "1"
     if variant.splits_keys:
         draft.outputs = {"partials": "float32"}
-        draft.alias(Destination=f"attn::PartialOutput<{form.value_dim}>")
-        destination = f"{{partials, {parts}}}"
+        splits = _splits(draft, parts)
+        draft.alias(Destination=f"attn::PartialOutput<{form.value_dim}, Splits>")
+        destination = f"{{partials, {splits}}}"
     else:
         destination = _final(draft)
-    grouped = str(variant.loop == "decode").lower()
-    draft.alias(Wiring=f"attn::Attention<Operands, Shape, Score, Mask, Destination, {grouped}>")
+    grouped = str(ragged.is_grouped(form, variant.layer, variant.loop)).lower()
+    types = f"Operands, Shape, Score, Mask, Destination, {grouped}"
+    if form.is_ragged:
+        kind, source = _source_of_keys(draft)
+        draft.inputs["work_list"] = "int32"
+        draft.alias(Wiring=f"attn::RaggedAttention<{types}, {kind}>")
+        rest = f"{source}, work_list"
+    else:
+        draft.alias(Wiring=f"attn::Attention<{types}>")
+        rest = parts
     draft.body.append(
-        f"const config::Wiring wiring = {{in, score, visible, {destination}, {parts}}};"
+        f"const config::Wiring wiring = {{in, score, visible, {destination}, {rest}}};"
     )
     return _finish(draft, *_FORWARD[variant.layer, variant.loop])
+
+
+def _source_of_keys(draft: Draft[Variant]) -> tuple[str, str]:
+    if not (paging := draft.variant.form.paging):
+        return "attn::PaddedKeys", "{}"
+    draft.take("block_tables")
+    return f"attn::PagedKeys<{paging.size}>", "{block_tables, block_tables_shape[1]}"
+
+
+def _splits(draft: Draft[Variant], count: str) -> str:
+    """Names the type `Splits`, and returns what initialises one. A ragged batch has no one count."""
+    if not draft.variant.form.is_ragged:
+        draft.alias(Splits="attn::EvenSplits")
+        return f"{{{count}}}"
+    draft.includes.append("attn/work_list.h")
+    draft.inputs["token_splits"] = "int32"
+    draft.alias(Splits="attn::ListedSplits")
+    return "{token_splits}"
+
+
+def _scheduler(variant: Variant) -> KernelSource:
+    form = variant.form
+    outputs = {"work_list": "int32", "token_splits": "int32"}
+    draft = Draft(variant._replace(one_tile=False), "attention_schedule", outputs)
+    draft.includes.append("kernels/attention_schedule.h")
+    draft.inputs = dict.fromkeys([*form.tables(), "tiling"], "int32")
+    kind = "attn::PaddedBatch"
+    batch = "{key_ranges, tiling_shape[1]}, key_ranges_shape[0], tiling_shape[0]"
+    if form.paging:
+        kind = f"attn::PagedBatch<{form.paging.size}, {str(form.paging.has_starts).lower()}>"
+        batch = (
+            f"block_tables, lengths, {'query_starts' if form.paging.has_starts else 'nullptr'},\n"
+            "     block_tables_shape[0], block_tables_shape[1], tiling_shape[0], tiling_shape[1]"
+        )
+    draft.alias(Loop=f"attn::Scheduler<{kind}>")
+    draft.body += [
+        f"const config::Loop scheduler = {{\n    {{{batch}}},",
+        "    steelkit::attn::Tiling::of(tiling)};",
+        "scheduler.run(work_list, token_splits, worker);",
+    ]
+    return draft.finish(32)
 
 
 def _backward(variant: Variant) -> KernelSource:
@@ -135,9 +190,15 @@ def _combiner(variant: Variant) -> KernelSource:
     draft.inputs["partials"] = "float32"
     draft.includes.append("kernels/attention_combine.h")
     draft.alias(Loop=f"attn::Combiner<{variant.form.value_dim}>")
+    by_token, heads = "partials", "partials_shape[2]"
+    if variant.form.is_ragged:
+        by_token, heads = "token_splits", "partials_shape[1]"
+    sizes = f"{by_token}_shape[0], {heads}, {heads}, {by_token}_shape[1], 0"
     draft.body += [
+        f"const steelkit::attn::Sizes sizes = {{\n    {sizes}}};",
+        f"const config::Splits splits = {_splits(draft, 'partials_shape[3]')};",
         f"const config::Destination out = {_final(draft)};",
-        "config::Loop::run(partials, &partials_shape[0], out, worker);",
+        "config::Loop::run(partials, sizes, splits, out, worker);",
     ]
     return draft.finish(32 * ceil_div(variant.form.value_dim, 32))
 
@@ -158,7 +219,8 @@ def _finish(draft: Draft[Variant], header: str, loop: str) -> KernelSource:
 
 def _heads(draft: Draft[Variant], role: str, length: str, dim: int | str) -> str:
     draft.take(role)
-    return f"steelkit::attn::heads_of({role}, &{role}_strides[0], sizes.{length}, {dim})"
+    kind = "heads" if not draft.variant.form.paging else "tokens" if role == "q" else "pages"
+    return f"steelkit::attn::{kind}_of({role}, &{role}_strides[0], sizes.{length}, {dim})"
 
 
 def _stored(draft: Draft[Variant], role: str, dim: int, format: Format | None) -> tuple[str, str]:
@@ -193,8 +255,9 @@ def _declare_scores(draft: Draft[Variant]) -> None:
     )
     # The bits of the scale and of the softcap, then the band's reach behind and ahead.
     draft.take_constant("settings", "int32")
+    of = "of_pages" if form.paging else "of"
     draft.body += [
-        "const auto sizes = steelkit::attn::Sizes::of(&q_shape[0], &k_shape[0]);",
+        f"const auto sizes = steelkit::attn::Sizes::{of}(&q_shape[0], &k_shape[0]);",
         "const config::Operands in = {\n    " + ",\n    ".join(values) + "};",
         "const float scale = steelkit::attn::float_of(settings[0]);",
         f"const config::Score score = {score};",
@@ -228,10 +291,18 @@ def _mask(draft: Draft[Variant], form: Attention) -> tuple[str, str]:
         height, width = (max(size, form.blocks.size) for size in draft.variant.tile[:2])
         value = f"config::Mask::of(\n    {{{members}}},\n    blocks, &blocks_shape[0])"
         return f"attn::BlockMask<{test}, {height}, {width}>", value
+    kind, marks = "attn::AllKeys", "{}"
+    if form.mask == "bool":
+        kind, marks = "attn::BoolMask", f"{{{_heads(draft, 'mask', 'queries', 'sizes.keys')}}}"
+    if form.is_ragged and form.goal == "result":  # the work list has the band
+        return kind, marks
+    if form.ranged:
+        draft.take("key_ranges")
+        ranges = "{key_ranges, sizes.keys}"
+        return f"attn::RangedMask<{kind}>", f"{{\n    {ranges},\n    {band},\n    {marks}}}"
     if form.mask != "bool":
         return "attn::BandMask", band
-    marks = _heads(draft, "mask", "queries", "sizes.keys")
-    return "attn::BandAnd<attn::BoolMask>", f"{{\n    {band},\n    {{{marks}}}}}"
+    return f"attn::BandAnd<{kind}>", f"{{\n    {band},\n    {marks}}}"
 
 
 def _final(draft: Draft[Variant]) -> str:

@@ -12,6 +12,7 @@ from mlx_steelkit.core.derivatives import with_rules
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.quirks.cuda import on_cuda
 from mlx_steelkit.core.quirks.tracers import is_followed
+from mlx_steelkit.families.attention.paged import gathered
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Unfused
 from mlx_steelkit.runtime.binder import Function
@@ -40,6 +41,7 @@ def _has_float32_scores(problem: Attention) -> bool:
 
 def stores_scores(problem: Attention, training: bool = False) -> bool:
     """Read from the graph that MLX builds: it has fused kernels that it uses only when forced."""
+    problem = gathered.padded(problem) if problem.paging else problem
     if not (is_expressible(problem) and (dims := _fused_dims(problem))):
         return True
     dense = replace(
@@ -63,6 +65,10 @@ def stores_scores(problem: Attention, training: bool = False) -> bool:
 
 def function(problem: Attention, traced: bool, force_fused: bool = False) -> Function:
     """`results`, of the problem's operands."""
+    if problem.paging:
+        return lambda *arrays: gathered.results(
+            problem, Unfused.of(problem, arrays).arrays, results
+        )
     if traced or not is_one_call(problem):
         return lambda *arrays: results(Unfused.of(problem, arrays), force_fused)
     attend, mask = _attention(problem, force_fused), "causal" if problem.causal else None
@@ -71,6 +77,8 @@ def function(problem: Attention, traced: bool, force_fused: bool = False) -> Fun
 
 def is_one_call(problem: Attention) -> bool:
     """Whether one call of MLX's, on the operands as they are, is all of it."""
+    if problem.is_ragged:
+        return False
     is_altered = problem.is_quantized or problem.extra_dim or problem.mask or problem.blind
     is_padded = _fused_dims(problem) not in (None, (problem.dim, problem.value_dim))
     return problem.goal == "result" and is_expressible(problem) and not (is_altered or is_padded)
@@ -115,7 +123,7 @@ def results(whole: Unfused, force_fused: bool = False) -> list[mx.array]:
 def _fast(whole: Unfused, force_fused: bool) -> mx.array:
     """MLX has no one answer for a query that sees no key, so it is never shown one."""
     problem, arrays = whole.problem, whole.arrays
-    q, k, v = arrays["q"], arrays["k"], arrays["v"]
+    q, k, v = arrays["q"], whole.cleared("k"), whole.cleared("v")
     if (dims := _fused_dims(problem)) and dims != (q.shape[3], v.shape[3]):
         q, k, v = (
             mx.pad(x, [(0, 0)] * 3 + [(0, dim - x.shape[3])])
@@ -124,14 +132,19 @@ def _fast(whole: Unfused, force_fused: bool) -> mx.array:
 
     mask: mx.array | str | None = "causal" if problem.causal else None
     has_keys, blind = None, problem.blind
-    if problem.mask:
-        mask, visible = arrays["mask"], whole.visible()
-        if problem.mask != "bool":
-            visible = mask != -math.inf if visible is None else visible & (mask != -math.inf)
+    if problem.mask or problem.ranged:
+        visible, is_added = whole.visible(), problem.mask not in (None, "bool")
+        if is_added:
+            is_finite = arrays["mask"] != -math.inf
+            visible = is_finite if visible is None else visible & is_finite
         assert visible is not None
+        if not problem.ranged:
+            mask = arrays["mask"]
+        else:
+            mask = mx.where(visible, arrays["mask"], -math.inf) if is_added else visible
         has_keys = visible.any(3, keepdims=True)
         if is_followed(*arrays.values()):  # for the gradient's sake
-            mask = mx.where(has_keys, mask, mx.array(problem.mask == "bool"))
+            mask = mx.where(has_keys, mask, mx.array(not is_added))
     if blind:
         q = q[:, :, blind:]
         mask = mask[:, :, blind:] if isinstance(mask, mx.array) and mask.shape[2] > 1 else mask
@@ -168,7 +181,7 @@ def _fused_dims(problem: Attention) -> tuple[int, int] | None:
         problem.dtype,
         min(problem.queries, 64),
         problem.group,
-        bool(problem.mask),
+        bool(problem.mask or problem.ranged),
         problem.sinks,
     )
     if not on_gpu or problem.is_empty:

@@ -121,18 +121,31 @@ class Unfused:
             found += [keys <= own + ahead] * (ahead < MAX_LENGTH)
         if problem.mask == "bool":
             found.append(self.arrays["mask"])
+        if problem.ranged:
+            found.append(self._in_range()[:, None, None])
         if self.has("test"):
             found.append(self.sees(self.places))
         for each in found[1:]:
             found[0] = found[0] & each
         return found[0] if found else None
 
+    def _in_range(self) -> mx.array:
+        """By batch and key."""
+        keys, ranges = mx.arange(self.problem.keys), self.arrays["key_ranges"]
+        return (keys >= ranges[:, :1]) & (keys < ranges[:, 1:])
+
+    def cleared(self, role: str) -> mx.array:
+        """A part of K or V, with zeros outside any key ranges, where it may hold NaN."""
+        x = self.arrays[role]
+        return mx.where(self._in_range()[:, None, :, None], x, 0) if self.problem.ranged else x
+
     def times(self, x: mx.array, role: str, transposed: bool) -> mx.array:
         """`x` by query head, times K or V. A group's heads join their rows."""
-        problem, y = self.problem, self.arrays[role]
+        problem, y = self.problem, self.cleared(role)
         rows = x.reshape(*y.shape[:2], problem.group * x.shape[2], x.shape[3])
         if format := {"k": problem.key_format, "v": problem.value_format}.get(role):
-            parts = self.arrays[f"{role}_scales"], self.arrays.get(f"{role}_biases")
+            biases = self.cleared(f"{role}_biases") if format.is_affine else None
+            parts = self.cleared(f"{role}_scales"), biases
             product = mx.quantized_matmul(
                 rows, y, *parts, transposed, format.group, format.bits, format.mode
             )

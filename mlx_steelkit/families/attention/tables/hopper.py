@@ -12,6 +12,8 @@ _SWIZZLE_WIDTH = 64  # columns, as in hopper/attn/shared_tile.h
 _BLOCK_BYTES = 226 * 1024
 # Float32 values that a consumer thread can hold, beside its addresses and its softmax.
 _REGISTERS = 192
+# Tiles are dealt out in advance, so a core needs several if their lengths are to even out.
+_UNEVEN_ROUNDS = 4
 _WIDEST = "the widest block that fits"
 
 
@@ -26,10 +28,19 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
     if problem.queries > 64 and not is_wide:
         return Schedule("hopper", "flash", _forward_tile(problem, 128)), _WIDEST
     tile = _forward_tile(problem, 64)
-    to_fill = chip.cores // problem.tiles(tile.bm, grouped=True)
-    parts = max(1, min(to_fill, problem.visible_keys // (4 * tile.bn)))
+    to_fill = chip.cores // max(1, problem.tiles(tile.bm, grouped=True))
+    if problem.is_uneven:
+        to_fill = max(
+            2, _UNEVEN_ROUNDS * chip.cores // max(1, problem.tiles(tile.bm, grouped=True))
+        )
+    parts = max(1, min(to_fill, problem.visible_keys // least_keys(tile, True)))
     reason = "a group's heads share a tile" + "; keys are split to fill the chip" * (parts > 1)
     return Schedule("hopper", "decode", tile, parts), reason
+
+
+def least_keys(tile: Tile, grouped: bool) -> int:
+    """Shorter parts would spend more on starting and merging than on their keys."""
+    return 4 * tile.bn
 
 
 def producer_warps(problem: Attention, tile: Tile) -> int:

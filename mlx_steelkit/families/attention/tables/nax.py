@@ -78,6 +78,10 @@ def _parts(problem: Attention, chip: Chip, tile: Tile) -> int:
     return max(1, min(room, keys_of_a_tile // _MIN_KEYS_PER_PART))
 
 
+def least_keys(tile: Tile, grouped: bool) -> int:
+    return _MIN_KEYS_PER_PART
+
+
 def examples(chip: Chip) -> list[tuple[Attention, Schedule]]:
     """A small problem for each row of the tables, and for each way that `choose` alters one."""
     base = Attention("scaled_dot_product_attention", 1, 2, 1, 75, 150, 64, 64, "bfloat16", 0.125)

@@ -133,15 +133,18 @@ def _keys_of_a_tile(problem: Attention, rows: int) -> int:
     return min(problem.visible_keys, rows + sum(problem.reach))
 
 
+def least_keys(tile: Tile, grouped: bool) -> int:
+    """Shorter parts would spend more on starting and merging than on their keys."""
+    if not grouped:
+        return 16 * tile.bm
+    return max(2 * tile.bn, 64 if tile.bm < _ROW_GROUP else 4 * tile.bm)
+
+
 def _parts(problem: Attention, chip: Chip, tile: Tile, grouped: bool) -> int:
     simdgroups = max(1, problem.tiles(tile.bm, grouped)) * tile.wm * tile.wn
     to_fill = _SIMDGROUPS_PER_CORE * chip.cores // simdgroups
-    keys = _keys_of_a_tile(problem, tile.bm)
-    if grouped:
-        # Shorter parts would spend more on starting and merging than on their keys.
-        worthwhile = keys // max(2 * tile.bn, 64 if tile.bm < _ROW_GROUP else 4 * tile.bm)
-    else:
-        to_fill, worthwhile = to_fill // 2, keys // (16 * tile.bm)
+    to_fill = max(to_fill, 2 * problem.is_uneven) if grouped else to_fill // 2
+    worthwhile = _keys_of_a_tile(problem, tile.bm) // least_keys(tile, grouped)
     # A power of two shares the usual lengths out evenly.
     return 1 << max(1, min(to_fill, worthwhile)).bit_length() - 1
 

@@ -1,0 +1,68 @@
+// A paged cache. A sequence's key i is row i % PageSize of the page that entry i / PageSize of its
+// block table names. The loaders ask locate() where a key lies, and then read it as usual.
+//
+// Layout: the pool is a Tensor or a QuantizedTensor whose batch axis counts pages.
+// Bounds: a key outside [begin, end) stands for the nearest one inside, so only those keys' table
+// entries are read. They are trusted: kernels/attention_schedule.h has checked them.
+#pragma once
+
+#include <steelkit/attn/operands.h>
+
+namespace steelkit {
+namespace attn {
+
+// Every page size is a multiple of this, so that an aligned run of so many keys lies in one page.
+STEELKIT_CONST int kPageUnit = 16;
+
+// One head of one sequence's K or V, from key `top` on.
+template <typename Array, int PageSize>
+struct PagedView {
+  using Matrix = typename Array::Matrix;
+
+  static_assert(PageSize > 0 && PageSize % kPageUnit == 0, "a page must be a multiple of 16 keys");
+
+  Array pool;
+  int head;
+  const device int* table;
+  int begin;
+  int end;
+  int top;
+
+  STEELKIT_FUNC PagedView from(int row, int) const thread {
+    return {pool, head, table, begin, end, top + row};
+  }
+
+  STEELKIT_FUNC uint key(int row) const thread {
+    return lesser(greater(top + row, begin), end - 1);
+  }
+
+  STEELKIT_FUNC Matrix page_of(uint key) const thread {
+    return head_of(pool, table[key / PageSize], head);
+  }
+};
+
+// Row `top + row` of a matrix, where row `top` exists.
+template <typename Matrix>
+struct Located {
+  Matrix matrix;
+  int top;
+  int row;
+};
+
+// Where `Rows` adjacent keys lie, the first of which is `top + row`. In a paged cache that must be
+// a multiple of Rows, and the others may be unused slots of its page, which the caller must mask.
+template <int Rows, typename Matrix>
+STEELKIT_FUNC Located<Matrix> locate(Matrix source, int top, int row) {
+  return {source, top, row};
+}
+
+template <int Rows, typename Array, int PageSize>
+STEELKIT_FUNC Located<typename Array::Matrix>
+locate(PagedView<Array, PageSize> source, int top, int row) {
+  static_assert(kPageUnit % Rows == 0, "a lane's keys must divide 16");
+  const uint key = source.key(top + row) / Rows * Rows;
+  return {source.page_of(key), 0, int(key % PageSize)};
+}
+
+} // namespace attn
+} // namespace steelkit
