@@ -25,6 +25,8 @@ class Launch:
     threadgroups: tuple[int, int]
     outputs: Mapping[str, Shape]  # in the kernel's order, by the names that they then go by
     views: Mapping[str, Sequence[Step]] = field(default_factory=dict)  # that make an input
+    # For outputs with room that the kernel may not need: a value that would show if it were used.
+    spare: float | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ class Launches:
 def bind(data: Launches, plan: Plan, run: sim.Run | None = None, poison: bool = False) -> Function:
     """`run` sends the kernels to the simulator. `poison` fills their outputs with NaN first."""
     launchers = [
-        configured(each.source, plan, each.outputs.values(), each.threadgroups, run, poison)
+        configured(
+            each.source, plan, each.outputs.values(), each.threadgroups, run, poison, each.spare
+        )
         for each in data.launches
     ]
 

@@ -47,25 +47,31 @@ def configured(
     groups: tuple[int, int],
     run: sim.Run | None,
     poison: bool,
+    spare: float | None = None,
 ) -> Launcher:
     """A launcher that lacks only `inputs=`. `shapes` are the outputs', before any tensor maps."""
     maps = [(math.prod(groups) * source.maps * _TENSOR_MAP_BYTES,)] if source.maps else []
     # The simulator poisons outputs itself, and would take this as a write to all of them.
     fills = poison and run is None and any("float" in x for x in source.outputs.values())
+    # It is told of spare room in this way too. A GPU would spend a launch on filling that.
+    filler = math.nan if fills else spare if _is_simulated(run) else None
     return functools.partial(
         launcher(source, plan, run),
         output_shapes=[*shapes, *maps],
         output_dtypes=[dtype_named(dtype) for dtype in source.outputs.values()],
         grid=(groups[0] * source.threads, groups[1], 1),
         threadgroup=(source.threads, 1, 1),
-        **({"init_value": math.nan} if fills else {}),
+        **({} if filler is None else {"init_value": filler}),
     )
 
 
 def replayed(launches: Callable[..., Result], run: sim.Run | None) -> Callable[..., Result]:
     """MLX writes a kernel's source out on every call, but not when it replays a graph."""
-    is_simulated = run is not None or mx.fast.metal_kernel is sim.metal_kernel
-    return launches if is_simulated else compiled(launches)
+    return launches if _is_simulated(run) else compiled(launches)
+
+
+def _is_simulated(run: sim.Run | None) -> bool:
+    return run is not None or mx.fast.metal_kernel is sim.metal_kernel
 
 
 def in_device_space(x: mx.array) -> mx.array:

@@ -44,7 +44,8 @@ def launches(plan: Plan[Attention]) -> Launches:
     grid = threadgroups(plan.chip, tiles, parts, is_persistent=plan.layer == "hopper")
     results = {role: each.shape for role, each in problem.results().items()}
     if plan.parts > 1:
-        found.append(Launch(source, grid, {"partials": partials}, views))
+        spare = math.nan if problem.is_ragged else None
+        found.append(Launch(source, grid, {"partials": partials}, views, spare))
         found.append(Launch(sources[-1], threadgroups(plan.chip, rows), results, views))
     else:
         found.append(Launch(source, grid, results, views))

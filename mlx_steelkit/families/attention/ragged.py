@@ -70,7 +70,7 @@ def scheduling(plan: Plan[Attention], source: KernelSource, views: dict[str, lis
     }
     sequences = problem.batch + 2 * bool(problem.paging and problem.paging.has_starts)
     grid = threadgroups(plan.chip, min(sequences, _MAX_SCHEDULERS))
-    return Launch(source, grid, outputs, views | {"tiling": [shaped]})
+    return Launch(source, grid, outputs, views | {"tiling": [shaped]}, spare=-(2**30))
 
 
 def tiling(plan: Plan[Attention]) -> mx.array:
