@@ -138,7 +138,7 @@ def prefill(length: int, model: Any) -> Job:
     return Job(run, run)
 
 
-def _filled(model: Any, length: int, bits: int | None = None) -> list[Any]:
+def filled(model: Any, length: int, bits: int | None = None) -> list[Any]:
     from mlx_lm.models.cache import KVCache, QuantizedKVCache
 
     cache = [QuantizedKVCache(64, bits) if bits else KVCache() for _ in model.layers]
@@ -154,7 +154,7 @@ def generating(model: Any) -> Job:
     from mlx_lm.generate import generate_step
     from mlx_lm.models.cache import trim_prompt_cache
 
-    cache, first = _filled(model, CONTEXT), _tokens(model, 1)
+    cache, first = filled(model, CONTEXT), _tokens(model, 1)
 
     def once() -> mx.array:
         logits = model(first, cache=cache)
@@ -176,7 +176,7 @@ def decoding(context: int, cache_bits: int | None, model: Any) -> Job:
 
     Each token takes the cache's last place: on CUDA, stock refuses a partly filled quantized cache.
     """
-    cache, first = _filled(model, context - 1, cache_bits), _tokens(model, 1)
+    cache, first = filled(model, context - 1, cache_bits), _tokens(model, 1)
 
     def logits(token: mx.array) -> mx.array:
         result = model(token, cache=cache)

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from bench.metal import export, ptxas, sides
-from bench.metal.report import BACKWARD_LIMIT, NORM_LIMIT, REDUCTION_LIMIT
+from bench.metal.report import BACKWARD_LIMIT, NORM_LIMIT, PAGING_LIMIT, REDUCTION_LIMIT
 from bench.metal.rows import Row
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.runtime.profiling import best_of, profiled
@@ -20,7 +20,7 @@ def slots(row: Row, chip: Chip) -> Data:
     found = {"chip": chip.name, "group": row.group, "name": row.name, "kit": kit.as_dict()}
     # A row that is compared with the kit's own kernel has a limit of its own.
     limit = BACKWARD_LIMIT if row.is_backward else NORM_LIMIT if row.is_normed else None
-    limit = REDUCTION_LIMIT if row.group == "loss" else limit
+    limit = REDUCTION_LIMIT if row.group == "loss" else PAGING_LIMIT if row.is_paged else limit
     return found | {"rival": rival and rival.as_dict(), "limit": limit}
 
 

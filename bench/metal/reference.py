@@ -34,6 +34,8 @@ def filled(buffer: Data, format: list[Any] | None) -> torch.Tensor:
 
 def expected(problem: Data, operands: Operands, results: int) -> list[torch.Tensor]:
     """With two `results`, a gated product's sides stay apart, as MLX's launches leave them."""
+    if "block_tables" in operands:
+        return _paged(problem, operands)
     if "q" in operands:
         return _attention(problem, operands)
     sides = [_product(problem, operands, side) for side in ("b", "up") if side in operands]
@@ -94,6 +96,15 @@ def _product(problem: Data, operands: Operands, side: str) -> torch.Tensor:
     for expert in experts.unique().tolist():
         result[experts == expert] = a[experts == expert] @ b[expert]
     return result
+
+
+def _paged(problem: Data, operands: Operands) -> list[torch.Tensor]:
+    """Of sequences that fill their block tables, and have the same number of queries."""
+    tables = operands["block_tables"].long()
+    pools = {role: x for role, x in operands.items() if role[0] in "kv"}
+    batched = {role: x[tables].flatten(1, 2).transpose(1, 2) for role, x in pools.items()}
+    batched["q"] = operands["q"].unflatten(0, (len(tables), -1)).transpose(1, 2)
+    return [_attention(problem, batched)[0].transpose(1, 2).flatten(0, 1)]
 
 
 def _attention(problem: Data, operands: Operands) -> list[torch.Tensor]:

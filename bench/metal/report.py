@@ -12,6 +12,7 @@ MEAN_LIMIT = 0.9  # of the slots' geometric mean
 BACKWARD_LIMIT = 3.5  # attention's backward pass, over the kit's own forward pass
 REDUCTION_LIMIT = 1.1  # the loss's product, over the kit's own product that stores its logits
 NORM_LIMIT = 1.1  # a one-row product after a norm, over the kit's own without one
+PAGING_LIMIT = 1.1  # attention over pages, over the kit's own on the same keys in one array
 
 
 class Table(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from bench.metal.report import BACKWARD_LIMIT, NORM_LIMIT, REDUCTION_LIMIT
+from bench.metal.report import BACKWARD_LIMIT, NORM_LIMIT, PAGING_LIMIT, REDUCTION_LIMIT
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.gemm.examples import problem
@@ -28,6 +28,10 @@ class Row(NamedTuple):
     @property
     def is_backward(self) -> bool:
         return isinstance(self.problem, Attention) and self.problem.goal != "result"
+
+    @property
+    def is_paged(self) -> bool:
+        return isinstance(self.problem, Attention) and self.problem.paging is not None
 
     @property
     def is_normed(self) -> bool:
@@ -123,6 +127,15 @@ def _flash(model: Model) -> Iterator[Row]:
     yield Row("backward", replace(forward, goal="keys"), 1 / BACKWARD_LIMIT)
 
 
+def _paging(model: Model, formats: tuple[Format | None, ...]) -> Iterator[Row]:
+    """In shuffled pages of 16. Each is compared with the kit's own kernel on contiguous keys."""
+    for format in formats:
+        shapes = [(8, 1, 4096), (1, 2048, 2048)] + [(1, 1, 2048), (1, 1, 32768)] * (format is None)
+        for batch, queries, keys in shapes:
+            posed = replace(attention(model, queries, keys, format), batch=batch)
+            yield Row("paging", posed.in_pages(16), 1 / PAGING_LIMIT)
+
+
 def _loss() -> Iterator[Row]:
     """One block of 8192 tokens' logits in Qwen3-4B."""
     for format in (None, Q4):
@@ -141,6 +154,8 @@ def tuned() -> list[Row]:
         *_flash(LLAMA),
         *_flash(LLAMA._replace(head_dim=64)),
         *_loss(),
+        *_paging(LLAMA, (None, Q4)),
+        *_paging(QWEN_MOE, (None,)),
     ]
 
 

@@ -36,12 +36,14 @@ def kit(row: Row, chip: Chip) -> Baseline:
 def rivals(row: Row, chip: Chip) -> list[Baseline]:
     """MLX's kernels. The wheel has no header for a backward pass, which gets the kit's forward.
 
-    A norm and the loss get the kit's own product without them, which shows what they add.
+    A norm, the loss and paging get the kit's own kernel without them, which shows what they add.
     """
     if isinstance(row.problem, Gemm) and row.is_normed:
         return [as_baseline(plan_for(replace(row.problem, norm=None), chip))]
     if isinstance(row.problem, Attention) and row.is_backward:
         return [as_baseline(plan_for(replace(row.problem, goal="result"), chip))]
+    if isinstance(row.problem, Attention) and row.is_paged:
+        return [as_baseline(plan_for(replace(row.problem, paging=None), chip))]
     if isinstance(row.problem, Gemm) and row.group == "loss":
         return [as_baseline(plan_for(replace(row.problem, reduces=False, out_dtype=None), chip))]
     return family_of(row.problem).baselines(row.problem, chip)

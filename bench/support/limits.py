@@ -22,9 +22,10 @@ class Aim(NamedTuple):
 
 
 def floor_us(plan: sk.Plan, work: float = 1) -> float:
-    """`work` scales the problem's FLOPs. NaN on a chip whose limits are not known."""
+    """`work` scales its FLOPs, and a ragged batch's bytes. NaN on a chip of unknown limits."""
     flops, rate = PEAKS.get(plan.chip.name if plan.chip else "", (math.nan, math.nan))
-    return max(work * plan.problem.flops / flops, footprint(plan.problem) / rate)
+    read = footprint(plan.problem) * (work if getattr(plan.problem, "is_ragged", False) else 1)
+    return max(work * plan.problem.flops / flops, read / rate)
 
 
 @functools.cache

@@ -52,6 +52,9 @@ class Case:
     beats_peer: bool = False  # the kit's kernel time must be under the peer's
     aim: Aim | None = None  # beyond the target; falling short fails nothing
     work: Callable[[], float] = lambda: 1  # its FLOPs, over those of the first plan's problem
+    is_own_rival: bool = (
+        False  # `stock` holds another call of the kit's, which `auto` cannot choose
+    )
 
 
 @dataclass
@@ -67,6 +70,7 @@ class Result:
     limits_us: dict[str, float]  # the floor, and the bytes' time at the measured bandwidth
     beats_peer: bool
     aim: Aim | None
+    is_own_rival: bool = False
 
     def against(self, rival: str) -> float:
         """Its time over the kit's kernel time; NaN where either is unknown."""
@@ -80,7 +84,8 @@ class Result:
             "wall clock": speedup(wall) < (min(target, 1) if is_short else target),
             "kernel time": is_short and speedup(kernel) < target,
             "peer": self.beats_peer and kernel.get("kit", 0) >= kernel.get("peer", math.inf),
-            "auto": wall["auto"] > AUTO_SLACK * min(wall["kit"], wall["stock"]),
+            "auto": wall["auto"]
+            > AUTO_SLACK * min(wall["kit"], wall["kit" if self.is_own_rival else "stock"]),
         }
         return [name for name, is_missed in missed.items() if is_missed]
 
@@ -153,7 +158,7 @@ def measure(case: Case) -> Result:
         "floor": limits.floor_us(plan, case.work()),
         "bandwidth": footprint(plan.problem) / limits.bandwidth(),
     }
-    figures = (wall, kernel, extra, least, case.beats_peer, case.aim)
+    figures = (wall, kernel, extra, least, case.beats_peer, case.aim, case.is_own_rival)
     return Result(case.name, case.target, str(plan), baseline, auto, *figures)
 
 

@@ -207,5 +207,5 @@ def _stored(x: Any, cache: Any) -> Cache:
 def over_cache(q: mx.array, k: Any, v: Any, cache: Any, mask: Any, **options: Any) -> mx.array:
     """The kit's op, on what a cache of mlx-lm's returned."""
     keys = (k if isinstance(k, mx.array) else k[0]).shape[2]
-    options |= masks.keywords(mask, q.shape[2], keys)
+    options |= masks.keywords(mask, q.shape[0], q.shape[2], keys)
     return scaled_dot_product_attention(q, _stored(k, cache), _stored(v, cache), **options)

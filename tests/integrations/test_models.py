@@ -179,13 +179,13 @@ def test_a_mask_is_called_a_window_only_if_it_is_one(size, window):
             base.create_attention_mask, x, cache, window, return_array=True
         )
         keys = cache.update_and_fetch(x[None], x[None])[0].shape[2]
-        found = masks.keywords(mask, length, keys)
+        found = masks.keywords(mask, 1, length, keys)
         assert ("window_size" in found) == (length > 1 or bool(window and not size))
         if "window_size" in found:
             reach = found["window_size"] if found["window_size"] > 0 else None
             assert mx.array_equal(mask, base.create_causal_mask(length, keys - length, reach))
             mask &= mx.array(False)
-            assert masks.keywords(mask, length, keys) == {"mask": mask}
+            assert masks.keywords(mask, 1, length, keys) == {"mask": mask}
 
 
 @pytest.mark.sweep(keep=["phi3"])

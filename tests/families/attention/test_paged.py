@@ -247,9 +247,11 @@ def test_scratch_does_not_grow_with_the_pool():
 
 def test_first_use_checks_the_page_lookup():
     case = served(GROUPED, 16, DECODING)
-    with a_mac() as run, kit_wins(), sk.policy("auto"):
-        case.check(sk.paged_attention(**case.given), [run.launches[-1].plan])
-        assert run.launches[-1].plan.kernel == "paged_attention_decode_split"
+    with a_mac(), kit_wins(), sk.policy("auto"):
+        out = sk.paged_attention(**case.given)
+        (plan,) = sk.explain(lambda: sk.paged_attention(**case.given))
+    assert plan.kernel == "paged_attention_decode_split" and "kit 1 us" in plan.reason
+    case.check(out, [plan])
 
 
 @pytest.mark.sweep
