@@ -7,12 +7,38 @@
 #pragma once
 
 #include <steelkit/attn/operands.h>
+#include <steelkit/quant/tensor.h>
 
 namespace steelkit {
 namespace attn {
 
 // Every page size is a multiple of this, so that an aligned run of so many keys lies in one page.
 STEELKIT_CONST int kPageUnit = 16;
+
+// Whether the step from page to page fits 32 bits, which halves the cost of finding a page. With
+// one page, the step does not matter.
+template <typename T>
+STEELKIT_FUNC bool has_near_pages(const thread Heads<T>& pool, int pages) {
+  return pages == 1 || ulong(pool.batch_strides[1]) < 1u << 30;
+}
+
+template <typename Format>
+STEELKIT_FUNC bool has_near_pages(const thread QuantizedTensor<Format, 2, true>& pool, int pages) {
+  return has_near_pages(pool.words, pages) && has_near_pages(pool.scales, pages) &&
+      has_near_pages(pool.biases, pages);
+}
+
+// The same pool, for a compiler that is to know it.
+template <typename T>
+STEELKIT_FUNC Heads<T> with_near_pages(Heads<T> pool) {
+  return {pool.first, {pool.batch_strides[0], int(pool.batch_strides[1])}};
+}
+
+template <typename Format>
+STEELKIT_FUNC QuantizedTensor<Format, 2, true>
+with_near_pages(QuantizedTensor<Format, 2, true> pool) {
+  return {with_near_pages(pool.words), with_near_pages(pool.scales), with_near_pages(pool.biases)};
+}
 
 // One head of one sequence's K or V, from key `top` on.
 template <typename Array, int PageSize>
@@ -22,6 +48,7 @@ struct PagedView {
   static_assert(PageSize > 0 && PageSize % kPageUnit == 0, "a page must be a multiple of 16 keys");
 
   Array pool;
+  int pages;
   int head;
   const device int* table;
   int begin;
@@ -29,15 +56,22 @@ struct PagedView {
   int top;
 
   STEELKIT_FUNC PagedView from(int row, int) const thread {
-    return {pool, head, table, begin, end, top + row};
+    return {pool, pages, head, table, begin, end, top + row};
+  }
+
+  STEELKIT_FUNC bool is_near() const thread {
+    return head_of(pool, 0, 0).is_near() && has_near_pages(pool, pages);
   }
 
   STEELKIT_FUNC uint key(int row) const thread {
     return lesser(greater(top + row, begin), end - 1);
   }
 
+  // `Near` promises is_near().
+  template <bool Near = false>
   STEELKIT_FUNC Matrix page_of(uint key) const thread {
-    return head_of(pool, table[key / PageSize], head);
+    const Array all = Near ? with_near_pages(pool) : pool;
+    return head_of(all, table[key / PageSize], head);
   }
 };
 
@@ -51,17 +85,17 @@ struct Located {
 
 // Where `Rows` adjacent keys lie, the first of which is `top + row`. In a paged cache that must be
 // a multiple of Rows, and the others may be unused slots of its page, which the caller must mask.
-template <int Rows, typename Matrix>
+template <int Rows, bool Near = false, typename Matrix>
 STEELKIT_FUNC Located<Matrix> locate(Matrix source, int top, int row) {
   return {source, top, row};
 }
 
-template <int Rows, typename Array, int PageSize>
+template <int Rows, bool Near = false, typename Array, int PageSize>
 STEELKIT_FUNC Located<typename Array::Matrix>
 locate(PagedView<Array, PageSize> source, int top, int row) {
   static_assert(kPageUnit % Rows == 0, "a lane's keys must divide 16");
   const uint key = source.key(top + row) / Rows * Rows;
-  return {source.page_of(key), 0, int(key % PageSize)};
+  return {source.template page_of<Near>(key), 0, int(key % PageSize)};
 }
 
 } // namespace attn

@@ -18,15 +18,16 @@ struct Prefetch {
 
   // Reads from (top + row, col) on. Row `top` must exist.
   static STEELKIT_FUNC Prefetch of(Source source, int top, int row, int col) {
-    const auto at = locate<Rows>(source, top, row);
     Prefetch prefetch = {};
-    if (at.matrix.is_near()) {
+    if (source.is_near()) {
+      const auto at = locate<Rows, true>(source, top, row);
       STEELKIT_UNROLL
       for (int i = 0; i < Rows * Steps; ++i) {
         prefetch.runs[i / Steps][i % Steps] =
             at.matrix.near(at.top).template run<N>(at.row + i / Steps, column(col, i % Steps));
       }
     } else {
+      const auto at = locate<Rows>(source, top, row);
       prefetch.gather(at.matrix, at.top + at.row, col);
     }
     return prefetch;

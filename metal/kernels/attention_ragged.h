@@ -30,11 +30,12 @@ struct PagedKeys {
 
   const device int* tables;
   int most_pages;
+  int pages;
 
   template <typename Array>
   STEELKIT_FUNC PagedView<Array, PageSize>
   of(const thread Array& pool, int sequence, int head, int begin, int end) const thread {
-    return {pool, head, tables + long(sequence) * most_pages, begin, end, 0};
+    return {pool, pages, head, tables + long(sequence) * most_pages, begin, end, 0};
   }
 };
 

@@ -61,7 +61,7 @@ struct DeviceLoader {
   }
 };
 
-// A block lies in one page, or else each half of it does.
+// A block lies in one page, or else each half of it does. `Near` is as above.
 template <typename T, typename Slice, bool Near, int PageSize>
 struct PageLoader {
   attn::PagedView<attn::Heads<T>, PageSize> pages;
@@ -71,19 +71,45 @@ struct PageLoader {
 
   template <typename Visit>
   STEELKIT_FUNC void each_chunk(Visit visit) const thread {
-    constexpr int kSecond = PageSize % kFragmentCols ? attn::kPageUnit : 0;
     const auto all = pages;
-    const View<T> first = all.page_of(all.key(0)), second = all.page_of(all.key(kSecond));
+    const int step = all.pool.first.row_stride;
+    const Part first = part(0), second = part(kPartRows % kFragmentCols);
     const Slice own = slice;
     visit(0, Slice::kCount, [&](int row, int col) {
       if (!own.has(col)) {
         return T(0);
       }
-      const View<T> page = row < attn::kPageUnit ? first : second;
-      const int slot = all.key(row) % PageSize;
-      return Near ? page.data[slot * int(page.row_stride) + own.first + col]
-                  : *page.at(slot, own.first + col);
+      if constexpr (Near) {
+        const Part rows = row < kPartRows ? first : second;
+        const int offset = lesser(greater(row % kPartRows * step, rows.least), rows.most);
+        return rows.data[offset + own.first + col];
+      } else {
+        const auto at = attn::locate<1>(all, 0, row);
+        return *at.matrix.at(at.row, own.first + col);
+      }
     });
+  }
+
+ private:
+  STEELKIT_CONST int kPartRows = PageSize % kFragmentCols ? attn::kPageUnit : kFragmentCols;
+
+  // Rows of one page. The sequence's own have offsets from `least` to `most`.
+  struct Part {
+    const device T* data;
+    int least;
+    int most;
+  };
+
+  // A part past the sequence's last repeats it. Both clamps are the same for all of its blocks.
+  STEELKIT_FUNC Part part(int row) const thread {
+    const uint last = pages.end - 1, last_part = last / kPartRows * kPartRows;
+    const uint key = lesser(pages.top + row, last_part);
+    const View<T> page = pages.template page_of<Near>(key);
+    const int step = page.row_stride;
+    return {
+        page.data + int(key / kPartRows % (PageSize / kPartRows)) * kPartRows * step,
+        int(key) < pages.begin ? int(uint(pages.begin) % kPartRows) * step : 0,
+        key == last_part ? int(last % kPartRows) * step : 0x7FFFFFFF};
   }
 };
 

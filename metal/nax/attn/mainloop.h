@@ -52,6 +52,7 @@ struct AttentionLoop {
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
     if (is_near(wiring.in.q) && is_near(wiring.in.k) && is_near(wiring.in.v) &&
+        has_near_pages(wiring) &&
         (In::kExtraDim == 0 || (is_near(wiring.in.q_extra) && is_near(wiring.in.k_extra)))) {
       run_tiles<true>(wiring, storage, worker);
     } else {
@@ -73,6 +74,14 @@ struct AttentionLoop {
   template <typename Array>
   static STEELKIT_FUNC bool is_near(const thread Array& array) {
     return attn::head_of(array, 0, 0).is_near();
+  }
+
+  static STEELKIT_FUNC bool has_near_pages(const thread Wiring& wiring) {
+    if constexpr (Wiring::kPageSize > 0) {
+      return attn::has_near_pages(wiring.in.k, wiring.source.pages) &&
+          attn::has_near_pages(wiring.in.v, wiring.source.pages);
+    }
+    return true;
   }
 
   template <bool Near>

@@ -110,7 +110,7 @@ def _source_of_keys(draft: Draft[Variant]) -> tuple[str, str]:
     if not (paging := draft.variant.form.paging):
         return "attn::PaddedKeys", "{}"
     draft.take("block_tables")
-    return f"attn::PagedKeys<{paging.size}>", "{block_tables, block_tables_shape[1]}"
+    return f"attn::PagedKeys<{paging.size}>", "{block_tables, block_tables_shape[1], k_shape[0]}"
 
 
 def _splits(draft: Draft[Variant], count: str) -> str:
