@@ -1,6 +1,6 @@
 """Every mlx-lm architecture, built small: does it keep its logits, and which fusions does it get?
 
-    python -m bench.architectures [--only REGEX] [--bits N] [--compile] [--kernels]
+    python -m bench.architectures [--only REGEX] [--bits N] [--cache KIND] [--compile] [--kernels]
 
 A prompt and three decoding steps go through the model's own cache, before and after `sk.patch`.
 The calls are planned for an M3 Max, and stock MLX stands in for each kernel, which needs no GPU.
@@ -8,6 +8,8 @@ The exit status is 1 if any architecture raises or changes its logits.
 """
 
 import argparse
+import itertools
+import math
 import re
 import sys
 import traceback
@@ -17,6 +19,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
 import mlx_steelkit as sk
@@ -45,12 +48,20 @@ def fusions(plan: sk.Plan) -> set[str]:
     return {name for name, is_found in found.items() if is_found}
 
 
-def generated(model: Any, text: mx.array) -> list[mx.array]:
-    cache, logits, first = make_prompt_cache(model), [], 0
-    for length in STEPS:
-        logits.append(model(text[:, first : first + length], cache=cache))
-        mx.eval(logits[-1])
-        first += length
+def generated(model: Any, text: mx.array, kind: str = "own") -> list[mx.array]:
+    """The logits of a prompt, and of each step after it."""
+    prompt, *steps = mx.split(text, list(itertools.accumulate(STEPS[:-1])), axis=1)
+    logits = [model(prompt, cache=(cache := make_prompt_cache(model)))]
+    if kind == "batch":  # a shorter sequence joins it, as in mlx-lm's server
+        logits.append(model(prompt[:, :5], cache=(other := make_prompt_cache(model))))
+        cache = [first.merge([first, second]) for first, second in zip(cache, other, strict=True)]
+        steps = [mx.concatenate([step, step // 2]) for step in steps]
+    elif kind == "quantized":
+        maybe_quantize_kv_cache(cache, 0, 32, 8)
+    for step in steps:
+        mx.eval(logits)
+        logits.append(model(step, cache=cache))
+    mx.eval(logits)
     return logits
 
 
@@ -66,24 +77,37 @@ def simulated(run: Callable[[], list[mx.array]]) -> tuple[list[mx.array], list[s
         return run(), [launch.plan for launch in simulation.launches]
 
 
+class LeftOut(Exception):
+    """The plain model cannot do what was asked."""
+
+
 def compare(name: str, options: argparse.Namespace) -> tuple[float, set[str], str | None]:
     """The largest distance, the fusions, and why `sk.compile` left the model as it was."""
+    if why := (small_models.LEFT_OUT | (IMPURE if options.compile else {})).get(name):
+        raise LeftOut(why)
     model = small_models.build(name)
     if options.bits:
         nn.quantize(model, 32, options.bits, class_predicate=_has_whole_groups)
         mx.eval(model.state)
     text = mx.random.randint(0, small_models.VOCABULARY, (1, sum(STEPS)))
-    route, reason = simulated if options.kernels else planned, None
-    if options.compile:
-        mx.eval(expected := [model(text), model(text[:, :1])])
-        fast = sk.compile(model)
-        found, plans = route(lambda: [fast(text), fast(text[:, :1])])
-        reason = fast.reason
-    else:
-        expected = generated(model, text)
+
+    def run(function: Any) -> list[mx.array]:
+        if options.compile:
+            return [function(text), function(text[:, :1])]
+        return generated(function, text, options.cache)
+
+    try:
+        mx.eval(expected := run(model))
+    except Exception as error:
+        if options.cache == "own" and not options.bits:
+            raise
+        raise LeftOut(f"it raises {type(error).__name__} by itself") from None
+    fast = sk.compile(model) if options.compile else model
+    if not options.compile:
         sk.patch(model)
-        found, plans = route(lambda: generated(model, text))
+    found, plans = (simulated if options.kernels else planned)(lambda: run(fast))
     distances = [_distance(x, y) for x, y in zip(found, expected, strict=True)]
+    reason = fast.reason if options.compile else None
     return float(mx.stack(distances).max()), set().union(*map(fusions, plans)), reason
 
 
@@ -101,6 +125,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", default="", help="architectures whose name matches")
     parser.add_argument("--bits", type=int, choices=(4, 8), help="quantize the weights")
+    parser.add_argument("--cache", default="own", choices=("own", "batch", "quantized"))
     parser.add_argument("--compile", action="store_true", help="sk.compile, with no cache")
     parser.add_argument("--kernels", action="store_true", help="simulate them, which is slow")
     options = parser.parse_args(arguments)
@@ -108,25 +133,24 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"no architecture's name matches {options.only!r}")
 
     print(HEADER)
-    left_out = small_models.LEFT_OUT | (IMPURE if options.compile else {})
-    built = [name for name in names if name not in left_out]
-    having, failed = defaultdict(list), []
+    having, is_kept = defaultdict(list), {}
     for name in names:
-        if name not in built:
-            print(f"| {name} | | Left out: {left_out[name]} |")
-            continue
         try:
             distance, found, reason = compare(name, options)
+        except LeftOut as why:
+            print(f"| {name} | | Left out: {why} |")
+            continue
         except Exception:
-            distance, found, reason = float("nan"), set(), "it raised"
+            distance, found, reason = math.nan, set(), "It raised an error"
             traceback.print_exc()
-        failed += [name] * (not distance < TOLERANCE)
+        is_kept[name] = distance < TOLERANCE
         for each in found:
             having[each].append(name)
         print(f"| {name} | {distance:.0e} | {reason or ', '.join(sorted(found))} |", flush=True)
 
-    print(f"\n{len(built) - len(failed)} of {len(built)} keep their logits.")
-    print(*(f"FAILED: {name}\n" for name in failed), sep="")
+    failed = [name for name in is_kept if not is_kept[name]]
+    print(f"\n{sum(is_kept.values())} of {len(is_kept)} keep their logits.")
+    print(f"These do not: {', '.join(failed)}.\n" * bool(failed))
     print("| Fusion | Architectures |\n|---|---|")
     for fusion, each in sorted(having.items(), key=lambda item: -len(item[1])):
         print(f"| {fusion} | {len(each)} |")
