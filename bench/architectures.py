@@ -24,21 +24,24 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import mlx_steelkit as sk
 from bench.support import small_models
+from mlx_steelkit.families.gemm.problem import Gemm
 
 CHIP = "m3-max"
 STEPS = 40, 1, 1, 3  # the prompt outgrows every window, and its experts are sorted
 TOLERANCE = 1e-4  # of the norm of a step's logits, in float32
+CODE_TOLERANCE = 2**-8  # the least difference can change a code of a quantized cache by one
 IMPURE = {"dbrx": "it reads an array's values, which no compiled function may"}
+UNBATCHED = {"gemma2": "by itself it gives each head one sequence's mask, which sk.patch corrects"}
 HEADER = "| Architecture | Distance | Fusions |\n|---|---|---|"
 
 
 def fusions(plan: sk.Plan) -> set[str]:
     """A product that is alone is none."""
+    problem: Any = getattr(plan.problem, "members", [plan.problem])[0]
     if plan.layer == "stock":
         return set()
-    if plan.op not in ("linear", "gated_linear", "linears", "matmul", "addmm"):
+    if not isinstance(problem, Gemm):
         return {"attention" if "attention" in plan.op else plan.op}
-    problem: Any = getattr(plan.problem, "members", [plan.problem])[0]
     found = {
         "layers on one input": plan.op == "linears",
         "gated experts" if problem.wiring else "gated MLP": plan.op == "gated_linear",
@@ -72,7 +75,7 @@ def planned(run: Callable[[], list[mx.array]]) -> tuple[list[mx.array], list[sk.
     return results, plans
 
 
-def simulated(run: Callable[[], list[mx.array]]) -> tuple[list[mx.array], list[sk.Plan]]:
+def simulated(run: Callable[[], list[mx.array]]) -> tuple[list[mx.array], list[Any]]:
     with sk.simulate(CHIP, checked=False) as simulation:
         return run(), [launch.plan for launch in simulation.launches]
 
@@ -83,12 +86,10 @@ class LeftOut(Exception):
 
 def compare(name: str, options: argparse.Namespace) -> tuple[float, set[str], str | None]:
     """The largest distance, the fusions, and why `sk.compile` left the model as it was."""
-    if why := (small_models.LEFT_OUT | (IMPURE if options.compile else {})).get(name):
+    others = IMPURE if options.compile else UNBATCHED if options.cache == "batch" else {}
+    if why := (small_models.LEFT_OUT | others).get(name):
         raise LeftOut(why)
     model = small_models.build(name)
-    if options.bits:
-        nn.quantize(model, 32, options.bits, class_predicate=_has_whole_groups)
-        mx.eval(model.state)
     text = mx.random.randint(0, small_models.VOCABULARY, (1, sum(STEPS)))
 
     def run(function: Any) -> list[mx.array]:
@@ -97,7 +98,9 @@ def compare(name: str, options: argparse.Namespace) -> tuple[float, set[str], st
         return generated(function, text, options.cache)
 
     try:
-        mx.eval(expected := run(model))
+        if options.bits:
+            nn.quantize(model, 32, options.bits, class_predicate=_has_whole_groups)
+        mx.eval(model.state, expected := run(model))
     except Exception as error:
         if options.cache == "own" and not options.bits:
             raise
@@ -143,7 +146,7 @@ def main(arguments: list[str] | None = None) -> int:
         except Exception:
             distance, found, reason = math.nan, set(), "It raised an error"
             traceback.print_exc()
-        is_kept[name] = distance < TOLERANCE
+        is_kept[name] = distance < (CODE_TOLERANCE if options.cache == "quantized" else TOLERANCE)
         for each in found:
             having[each].append(name)
         print(f"| {name} | {distance:.0e} | {reason or ', '.join(sorted(found))} |", flush=True)
@@ -152,8 +155,8 @@ def main(arguments: list[str] | None = None) -> int:
     print(f"\n{sum(is_kept.values())} of {len(is_kept)} keep their logits.")
     print(f"These do not: {', '.join(failed)}.\n" * bool(failed))
     print("| Fusion | Architectures |\n|---|---|")
-    for fusion, each in sorted(having.items(), key=lambda item: -len(item[1])):
-        print(f"| {fusion} | {len(each)} |")
+    for fusion, models in sorted(having.items(), key=lambda item: -len(item[1])):
+        print(f"| {fusion} | {len(models)} |")
     return int(bool(failed))
 
 

@@ -108,7 +108,7 @@ def _contestants(case: Case) -> dict[str, Callable[[], mx.array]]:
     model.eval().set_dtype(mx.bfloat16)
     mx.eval(model.state, inputs)
     sk.patch(patched := copy.deepcopy(model))
-    functions = {
+    functions: dict[str, Callable[..., mx.array]] = {
         "plain": functools.partial(run, model),
         "mx.compile": mx.compile(functools.partial(run, model)),
         "sk.patch": functools.partial(run, patched),

@@ -214,7 +214,7 @@ def build(name: str) -> Any:
 def randomized(model: nn.Module) -> nn.Module:
     """In float32. Its weights are bfloat16 values, and none is left at zero or one."""
     weights = []
-    for seed, (path, x) in enumerate(tree_flatten(model.parameters())):
+    for seed, (path, x) in enumerate(dict(tree_flatten(model.parameters())).items()):
         if mx.issubdtype(x.dtype, mx.floating):
             noise = mx.random.normal(x.shape, key=mx.random.key(seed))
             x = noise * x.shape[-1] ** -0.5 if x.ndim > 1 else x * ("norm" in path) + 0.3 * noise

@@ -13,9 +13,10 @@ import pytest
 
 import mlx_steelkit as sk
 from bench.support.packages import BERT, FLUX, QWEN3_VL, WHISPER, imported
+from bench.support.small_models import randomized
 from tests.support.fusing import arrays, assert_close, name_of
 from tests.support.harness import Target
-from tests.support.language_models import randomized, tokens
+from tests.support.language_models import tokens
 
 WIDTH, HIDDEN = 64, 160  # only an MLP or an expert has the second
 
@@ -145,7 +146,7 @@ def kind_of(plan):
 def test_it_reaches_the_kit(name, way):
     case = CASES[name]()
     model = randomized(case.model)
-    mx.eval(model.state, expected := case.run(model, *case.inputs))
+    mx.eval(expected := case.run(model, *case.inputs))
     run = sk.compile(case.run) if way == "compile" else case.run
     if way == "patch":
         sk.patch(model)

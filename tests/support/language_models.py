@@ -76,10 +76,7 @@ def build(name, **changes):
     """In float32. Its weights are bfloat16 values, and none is left at zero or one."""
     module = importlib.import_module(f"mlx_lm.models.{name}")
     config = _SHARED | {"model_type": name} | (MODELS | OTHERS)[name] | changes
-    return randomized(module.Model(module.ModelArgs.from_dict(config)))
-
-
-def randomized(model):
+    model = module.Model(module.ModelArgs.from_dict(config))
     weights = []
     for seed, (path, x) in enumerate(tree_flatten(model.parameters())):
         noise = normal(x.shape, mx.float32, seed)
