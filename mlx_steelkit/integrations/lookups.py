@@ -89,6 +89,14 @@ def require_builtin(guard: Guard, owner: Read, name: str) -> None:
         raise Unfamiliar(f"it uses {cls.__name__}.{name}")
 
 
+def is_patched_method(guard: Guard, owner: Read, found: Read, name: str) -> bool:
+    """Whether an attribute is a method that `patch` gave its owner."""
+    ours = isinstance(owner.value, Patched) and owner.value._steelkit_change.methods.get(name)
+    if not ours or guard.kind(found) is not types.MethodType:
+        return False
+    return guard.test("{0}.__func__ is {1} and {0}.__self__ is {2}", found, ours, owner)
+
+
 def method(guard: Guard, owner: Read, name: str) -> Read:
     """The function behind a method, as it would be if `patch` had left the class alone."""
     cls = guard.kind(owner)

@@ -36,8 +36,6 @@ class PatchReport:
 
 def patch(model: "nn.Module") -> PatchReport:
     """Sends linear layers, MLPs, experts, adapters and attention through the kit's ops."""
-    import mlx.nn as nn
-
     from mlx_steelkit.integrations.guards import Unfamiliar
 
     places = _places(model, "patch")
@@ -50,8 +48,7 @@ def patch(model: "nn.Module") -> PatchReport:
             if text := _verdict(place, text, obstacle, fused):
                 report.patched[place.path] = text
         except Unfamiliar as why:
-            is_taken_in = not fused.isdisjoint(map(id, place.ancestors))
-            if not is_taken_in or isinstance(place.module, nn.QQLinear):
+            if fused.isdisjoint(map(id, place.ancestors)):  # else a graph has taken it in
                 report.skipped[place.path] = str(why)
         except Exception as error:
             report.skipped[place.path] = f"looking at it raised {error!r}"

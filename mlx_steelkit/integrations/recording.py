@@ -160,6 +160,9 @@ class Recorder:
                 else default
             )
         read = lookups.attribute(guard, owner, name)
+        if lookups.is_patched_method(guard, owner, read, name):
+            function = self.stand_in(lookups.method(guard, owner, name))
+            return functools.partial(function, self.stand_in(owner))
         if cls is types.ModuleType and not is_plain(read.value):
             # A replay calls MLX's ops by their names, so a wrapper would apply twice.
             if owner.value in (mx, mx.fast) and not _is_from_mlx(guard.fix(read), name):

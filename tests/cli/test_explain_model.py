@@ -1,5 +1,6 @@
 """`steelkit explain --model`."""
 
+import ctypes
 import json
 from collections import Counter
 from unittest import mock
@@ -63,7 +64,13 @@ def test_the_kits_launches_are_those_of_a_real_step(name):
     found = forecast(model, chip, 5).decoding
     model(tokens(1, 6), cache=(cache := make_prompt_cache(model)))
     sk.patch(model)
-    with diverted(chip, "26.2", launched.append):
+
+    def note(dispatch):
+        launched.append(dispatch)
+        for view in dispatch.outputs:  # stock may index by them
+            ctypes.memset(view.address, 0, view.array.nbytes)
+
+    with diverted(chip, "26.2", note):
         model(tokens(1, 1), cache=cache)
     foreseen = Counter()
     for use, calls in found.uses.items():

@@ -51,12 +51,16 @@ class Gated(nn.Module):
 
 
 def test_the_report_says_what_changed_and_what_did_not():
-    report = sk.patch(Model())
+    report = sk.patch(model := Model())
     assert list(report.patched) == ["", "embedding", "layers.0", "layers.1", "quantized"]
-    assert list(report.skipped) == ["unused"]  # the model's graph takes in the doubling layer
-    assert "quantized activations" in report.skipped["unused"]
-    assert str(report).startswith("5 modules on the kit, 1 left alone\n")
-    assert sk.patch(Doubling(8, 8)).skipped == {"": "Doubling has its own __call__"}
+    assert not report.skipped  # the model's graph takes in the doubling layer
+    assert any(plan.problem.program for plan in sk.explain(model, X, chip="m3-max"))
+
+    report = sk.patch(nn.Sequential(*model.layers, model.quantized, model.unused))
+    assert list(report.patched) == ["layers.0", "layers.1", "layers.3"]
+    assert report.skipped["layers.2"] == "Doubling has its own __call__"
+    assert "quantized activations" in report.skipped["layers.4"]
+    assert str(report).startswith("3 modules on the kit, 3 left alone\n")
     assert str(sk.patch(nn.Linear(8, 8))) == (
         "1 module on the kit, 0 left alone\n  1 x Linear.__call__"
     )
@@ -118,7 +122,7 @@ def test_patching_is_local_repeatable_and_reversible():
     parameters = tree_flatten(model.parameters())
 
     assert sk.patch(model) == sk.patch(model)
-    assert len(sk.explain(model, x)) == len(sk.explain(copy.deepcopy(model), x)) == 4
+    assert len(sk.explain(model, x)) == len(sk.explain(copy.deepcopy(model), x)) == 5
     assert not sk.explain(other, x)
     assert isinstance(model.layers[1], Named) and model.layers[1].label == "kept"
     for (name, array), (old_name, old) in zip(
@@ -185,7 +189,7 @@ def test_a_fused_mlp_follows_its_settings_and_its_children():
     model.w1 = DoRALinear.from_base(plain)
     assert_as_unpatched(model, UNFUSED[1:])
     model.w1 = plain.to_quantized(32, 8)
-    assert_as_unpatched(model, UNFUSED[1:])
+    assert_as_unpatched(model, UNFUSED)
     model.w3 = model.w3.to_quantized(32, 8)
     assert_as_unpatched(model, FUSED)
 
@@ -250,7 +254,7 @@ def test_an_unfamiliar_mlp_is_left_alone_and_listed(model, why):
     [
         (lambda y: (parts := mx.split(y, 2, -1))[0] * nn.gelu_approx(parts[1]), True),
         (lambda y: nn.silu(y[..., 64:]) * mx.clip(y[:, :, :64], -3, 3), True),
-        (lambda y: nn.silu(y[..., ::2]) * y[..., 1::2], False),
+        (lambda y: nn.silu(y[..., ::2]) * y[..., 1::2], True),
         (lambda y: nn.silu(y[..., :64]) * y[..., 1:65], False),
     ],
 )
