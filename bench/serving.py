@@ -8,7 +8,6 @@ BatchGenerator on those lengths instead, patched beside unpatched, as bench.mode
 """
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -25,7 +24,7 @@ LENGTHS = np.random.default_rng(0).permutation(np.geomspace(256, 16384, 32).roun
 QUERIES, KEYS = 2048, 8192  # of the prompt
 
 
-def _padded(lengths: Sequence[int], queries: int) -> tuple[mx.array, ...]:
+def _padded(lengths: list[int], queries: int) -> tuple[mx.array, ...]:
     """Q, K and V, padded on the left as mlx-lm pads them, and the key ranges."""
     batch, most = len(lengths), max(lengths)
     k, v = (normal(batch, KV_HEADS, most, DIM) for _ in "kv")
@@ -38,7 +37,7 @@ def _with_mask() -> tuple[mx.array, ...]:
     return q, k, v, ranges, (mx.arange(k.shape[2]) >= ranges[:, :1])[:, None, None]
 
 
-def _with_pages(lengths: Sequence[int], queries: int) -> tuple[mx.array, ...]:
+def _with_pages(lengths: list[int], queries: int) -> tuple[mx.array, ...]:
     """The padded arrays, and then `paged_attention`'s, which hold the same in shuffled pages."""
     q, k, v, ranges = _padded(lengths, queries)
     counts = [-(-length // PAGE) for length in lengths]

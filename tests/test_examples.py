@@ -1,6 +1,7 @@
 """The scripts in examples/ run as a user would run them, on kernels of their own."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import mlx.core as mx
@@ -46,8 +47,22 @@ def test_each_step_matches_mlx(script, layout, monkeypatch, capsys):
 
 
 def test_every_script_is_run_by_a_test():
-    others = {"common", "attention_variants"}
+    others = {"common", "attention_variants", "serving"}
     assert {path.stem for path in EXAMPLES.glob("*.py")} - others == set(STEPS)
+
+
+@pytest.mark.sweep
+def test_prompts_are_served_from_one_pool(model_folder, monkeypatch, capsys):
+    """The script itself asserts that the pool stays put, and that separate runs agree."""
+    prefix = " ".join(f"w{i}" for i in range(2, 37))
+    questions = [f"{prefix} w5 w6", f"{prefix} w7", "w9 w8 w7"]
+    monkeypatch.setattr(sys, "argv", ["serving", "--model", str(model_folder), *questions])
+    with sk.simulate() as run:
+        monkeypatch.setattr(sk, "simulate", lambda **_: run)
+        load("serving", "__main__")
+    printed = capsys.readouterr().out
+    assert "Prompt 1 shares 32 of its 36 tokens" in printed and "never moved" in printed
+    assert {x.plan.kernel for x in run.launches} == {"paged_attention", "paged_attention_decode"}
 
 
 @pytest.mark.parametrize("wrong", [1.01, float("nan")])

@@ -75,22 +75,21 @@ struct ProducerWarps {
 
 // Loads tiles of one array. The producer's warp `Owner` builds its tensor map, and issues its TMAs.
 //
-// TMA knows only the array's own rows. With `Ragged`, a matrix may have fewer or be another array's,
+// TMA knows only the array's own rows. With `Ragged`, a matrix may have fewer, or other strides,
 // and a tile that TMA would get wrong is copied. With a `PageSize`, the array is a pool of pages.
 template <
     typename T, typename Tile, typename Array, typename Producer, int Owner, bool Ragged = false,
     int PageSize = 0>
 struct TileLoader {
   // What one TMA loads: a panel's rows, or as many of them as are sure to lie in one page.
-  using Box = SharedTile<(Tile::kLines | PageSize) & -(Tile::kLines | PageSize), Tile::kDim>;
+  using Box = SharedTile<attn::aligned_run(PageSize, Tile::kLines), Tile::kDim>;
 
   const Array& array;
   TensorMap& map;
 
   STEELKIT_FUNC void prepare(TensorMap (&drafts)[2], const Producer& producer) const {
     if (producer.warp == Owner && TensorMap::can_describe(array.first)) {
-      map.publish<metal::conditional_t<PageSize != 0, Box, Tile>>(
-          array.first, drafts[Owner], producer.lane);
+      map.publish<Box>(array.first, drafts[Owner], producer.lane);
     }
   }
 
@@ -109,7 +108,7 @@ struct TileLoader {
     }
   }
 
-  // A lane for each box. Slots outside the sequence arrive as they are, and the consumer masks them.
+  // A lane for each box. Unused slots arrive as they are, and the consumer masks them.
   template <int Size>
   STEELKIT_FUNC void load(
       const attn::PagedView<Array, Size>& pages, int first, uint smem, Barrier full,
@@ -172,10 +171,10 @@ struct TileLoader<T, Tile, QuantizedTensor<Format, 2, true>, Producer, Owner, Ra
   }
 
   template <int Size>
-  STEELKIT_FUNC void
-  load(attn::PagedView<Array, Size> pages, int first, uint smem, Barrier, Producer& producer) const {
-    const bool are_aligned = (array.words.batch_strides[0] | array.words.batch_strides[1]) % kVector == 0;
-    if (are_aligned && array.words.first.has_aligned_rows(4 * kVector)) {
+  STEELKIT_FUNC void load(
+      attn::PagedView<Array, Size> pages, int first, uint smem, Barrier, Producer& producer) const {
+    const long steps = array.words.batch_strides[0] | array.words.batch_strides[1];
+    if (steps % kVector == 0 && array.words.first.has_aligned_rows(4 * kVector)) {
       pages.pool.words.first.col_stride = 1;
       dequantize_tile<kVector, kUnroll>(pages.from(first, 0), smem, producer.index());
     } else {

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <steelkit/attn/accumulator.h>
+#include <steelkit/attn/inputs.h>
 #include <steelkit/attn/vector.h>
 
 namespace steelkit {
@@ -18,7 +19,6 @@ struct MatrixDecodeLoop {
  private:
   using Shape = typename Wiring::Shape;
   using In = typename Wiring::Operands;
-  using T = typename In::Element;
   using Coord = ThreadCoord<Shape>;
   using Acc = Accumulator<Wiring>;
   using Scores = typename Acc::Scores;
@@ -26,12 +26,10 @@ struct MatrixDecodeLoop {
   using DimExchange = Exchange<Shape::WN, 1, Shape::kThreads>;
   using KeyExchange = Exchange<Coord::kKeySlices, Shape::WN, Shape::kThreads>;
 
-  STEELKIT_CONST bool kHasExtra = In::kExtraDim > 0;
-  STEELKIT_CONST int kExtraDim = kHasExtra ? In::kExtraDim : 8; // a type needs some width
   STEELKIT_CONST int kWords =
       greater(4, greater(DimExchange::size(1), KeyExchange::size(Output::kRun)));
 
-  using Queries = ResidentTile<T, Shape, In::kDim, kThreadgroupBytes - 4 * kWords>;
+  using Inputs = TileInputs<Wiring, kThreadgroupBytes - 4 * kWords>;
 
   static_assert(Coord::kFragments == 1, "BN must be 8 keys for each key slice");
 
@@ -40,7 +38,7 @@ struct MatrixDecodeLoop {
 
   struct alignas(16) Storage {
     float words[kWords];
-    typename Queries::Storage queries;
+    typename Inputs::Storage queries;
   };
 
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
@@ -50,37 +48,29 @@ struct MatrixDecodeLoop {
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const auto tile = wiring.tile(i);
       const auto row = wiring.indices(tile, coord.row);
-      Queries q;
-      q.load(head_of(wiring.in.q, row.batch, row.head), row.query, coord);
-      q.spill(storage.queries, worker.index());
-      ResidentTile<T, Shape, kExtraDim> q_extra;
-      if (kHasExtra) {
-        q_extra.load(head_of(wiring.in.q_extra, row.batch, row.head), row.query, coord);
-      }
-      const auto k = wiring.keys(wiring.in.k, tile);
-      const auto k_extra = wiring.keys(wiring.in.k_extra, tile);
-      const auto v = wiring.keys(wiring.in.v, tile);
+      const Inputs in(wiring, tile, row, coord, storage.queries, worker.index());
 
       Acc acc;
       const auto blocks = wiring.blocks(tile);
       // The loads of V overlap Q K^T, and the loads of the next K overlap the softmax and P V.
-      decltype(q.fetch(k, 0, coord)) keys = {};
+      decltype(in.q.fetch(in.k, 0, coord)) keys = {};
       if (blocks.begin < blocks.end) {
-        keys = q.fetch(k, blocks.at(blocks.begin).first, coord);
+        keys = in.q.fetch(in.k, blocks.at(blocks.begin).first, coord);
       }
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const Block block = blocks.at(j);
-        auto values = Output::fetch(v, block.first, coord);
-        q.keep_spilled();
+        auto values = Output::fetch(in.v, block.first, coord);
+        in.q.keep_spilled();
 
         // S = Q K^T
         Scores scores = Scores::zeros();
-        q.multiply_fetched(keys, coord, scores);
-        if (kHasExtra) {
-          q_extra.multiply_fetched(q_extra.fetch(k_extra, block.first, coord), coord, scores);
+        in.q.multiply_fetched(keys, coord, scores);
+        if (In::kHasExtra) {
+          const auto more = in.q_extra.fetch(in.k_extra, block.first, coord);
+          in.q_extra.multiply_fetched(more, coord, scores);
         }
         if (j + 1 < blocks.end) {
-          keys = q.fetch(k, blocks.at(j + 1).first, coord);
+          keys = in.q.fetch(in.k, blocks.at(j + 1).first, coord);
         }
         if (Shape::WN > 1) {
           scores = dim_exchange.all_reduce(scores);

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <steelkit/attn/accumulator.h>
+#include <steelkit/attn/inputs.h>
 
 namespace steelkit {
 namespace attn {
@@ -21,20 +22,18 @@ struct SteelLoop {
   using Coord = ThreadCoord<Shape>;
   using Scores = typename Accumulator<Wiring>::Scores;
 
-  STEELKIT_CONST bool kHasExtra = In::kExtraDim > 0;
-  STEELKIT_CONST int kExtraDim = kHasExtra ? In::kExtraDim : 8; // a type needs some width
-
   using Keys = SharedTile<T, Shape::BN, In::kDim, Shape::kThreads>;
-  using ExtraKeys = SharedTile<T, Shape::BN, kExtraDim, Shape::kThreads>;
+  using ExtraKeys = SharedTile<T, Shape::BN, In::kExtraWidth, Shape::kThreads>;
   using Values = SharedTile<T, Shape::BN, In::kValueDim, Shape::kThreads>;
   using DimExchange = Exchange<Shape::WN, 1, Shape::kThreads>;
 
   // K, the exchange and V use the same memory, one after another.
-  STEELKIT_CONST int kStaged = greater(Keys::kSize + kHasExtra * ExtraKeys::kSize, Values::kSize);
+  STEELKIT_CONST int kStaged =
+      greater(Keys::kSize + In::kHasExtra * ExtraKeys::kSize, Values::kSize);
   STEELKIT_CONST int kWords =
       greater(kStaged * sizeof(T) / 4, DimExchange::size(Coord::kFragments));
 
-  using Queries = ResidentTile<T, Shape, In::kDim, kThreadgroupBytes - 4 * kWords>;
+  using Inputs = TileInputs<Wiring, kThreadgroupBytes - 4 * kWords>;
 
   static_assert(Coord::kKeySlices == 1, "BM must be 8 * WM");
 
@@ -43,7 +42,7 @@ struct SteelLoop {
 
   struct alignas(16) Storage {
     float words[kWords];
-    typename Queries::Storage queries;
+    typename Inputs::Storage queries;
   };
 
   static_assert(sizeof(Storage) <= 32768, "a block of keys or values exceeds 32 KB: lower BN");
@@ -51,7 +50,7 @@ struct SteelLoop {
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
     threadgroup T* staged = reinterpret_cast<threadgroup T*>(storage.words);
     const Keys keys = {staged};
-    const ExtraKeys extra_keys = {staged + kHasExtra * Keys::kSize};
+    const ExtraKeys extra_keys = {staged + In::kHasExtra * Keys::kSize};
     const Values values = {staged};
     const DimExchange dim_exchange = {storage.words, worker.index()};
     const Coord coord = Coord::of(worker);
@@ -59,40 +58,31 @@ struct SteelLoop {
     for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const auto tile = wiring.tile(i);
       const auto row = wiring.indices(tile, coord.row);
-      Queries q;
-      q.load(head_of(wiring.in.q, row.batch, row.head), row.query, coord);
-      q.spill(storage.queries, worker.index());
-      ResidentTile<T, Shape, kExtraDim> q_extra;
-      if (kHasExtra) {
-        q_extra.load(head_of(wiring.in.q_extra, row.batch, row.head), row.query, coord);
-      }
-      const auto k = wiring.keys(wiring.in.k, tile);
-      const auto k_extra = wiring.keys(wiring.in.k_extra, tile);
-      const auto v = wiring.keys(wiring.in.v, tile);
+      const Inputs in(wiring, tile, row, coord, storage.queries, worker.index());
 
       Accumulator<Wiring> acc;
       const auto blocks = wiring.blocks(tile);
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const Block block = blocks.at(j);
         synchronize();
-        keys.load(k, block.first, worker.index());
-        if (kHasExtra) {
-          extra_keys.load(k_extra, block.first, worker.index());
+        keys.load(in.k, block.first, worker.index());
+        if (In::kHasExtra) {
+          extra_keys.load(in.k_extra, block.first, worker.index());
         }
         synchronize();
 
         // S = Q K^T
         Scores scores = Scores::zeros();
-        q.multiply(keys, coord, scores);
-        if (kHasExtra) {
-          q_extra.multiply(extra_keys, coord, scores);
+        in.q.multiply(keys, coord, scores);
+        if (In::kHasExtra) {
+          in.q_extra.multiply(extra_keys, coord, scores);
         }
         if (Shape::WN > 1) {
           scores = dim_exchange.all_reduce(scores);
         }
 
         synchronize();
-        values.load(v, block.first, worker.index());
+        values.load(in.v, block.first, worker.index());
         // S = mask(score_mod(S))
         acc.apply_mods(wiring, row, block, coord, scores);
         // m' = max(m, rowmax S),  P = exp(S - m'),  l = exp(m - m') l + rowsum P

@@ -79,6 +79,8 @@ struct Operands {
   STEELKIT_CONST int kDim = Dim;
   STEELKIT_CONST int kValueDim = ValueDim;
   STEELKIT_CONST int kExtraDim = ExtraDim;
+  STEELKIT_CONST bool kHasExtra = ExtraDim > 0;
+  STEELKIT_CONST int kExtraWidth = kHasExtra ? ExtraDim : 8; // a type needs some width
 
   static_assert(
       Dim > 0 && ValueDim > 0 && (Dim | ValueDim | ExtraDim) % 8 == 0,

@@ -15,6 +15,12 @@ namespace attn {
 // Every page size is a multiple of this, so that an aligned run of so many keys lies in one page.
 STEELKIT_CONST int kPageUnit = 16;
 
+// The keys of a block that are sure to lie in one page, if blocks start at multiples of as many.
+// A block's size is a power of two. Without pages, it is the whole block.
+STEELKIT_FUNC constexpr int aligned_run(int page_size, int block_size) {
+  return page_size ? lesser(page_size & -page_size, block_size) : block_size;
+}
+
 // Whether the step from page to page fits 32 bits, which halves the cost of finding a page. With
 // one page, the step does not matter.
 template <typename T>

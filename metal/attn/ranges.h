@@ -28,7 +28,8 @@ struct SpannedBlocks {
   BlockSpan span;
 
   static STEELKIT_FUNC SpannedBlocks of(BlockSpan span, bool may_be_full) {
-    return {0, span.count, {span.first, span.count, span.full_from, may_be_full ? span.full_to : 0}};
+    span.full_to = may_be_full ? span.full_to : 0;
+    return {0, span.count, span};
   }
 
   STEELKIT_FUNC Block at(int j) const thread {

@@ -22,8 +22,6 @@ struct VectorLoop {
   using T = typename In::Element;
   using At = typename Wiring::Row;
 
-  STEELKIT_CONST bool kHasExtra = In::kExtraDim > 0;
-  STEELKIT_CONST int kExtraDim = kHasExtra ? In::kExtraDim : 8; // a type needs some width
   STEELKIT_CONST int kRows = Shape::BM;
   STEELKIT_CONST int kGroupLanes = Shape::BK;
   STEELKIT_CONST int kSimdgroups = Shape::kThreads / kLanes;
@@ -53,7 +51,7 @@ struct VectorLoop {
   };
 
   using QKSlice = LaneSlice<In::kDim>;
-  using ExtraSlice = LaneSlice<kExtraDim>;
+  using ExtraSlice = LaneSlice<In::kExtraWidth>;
   using VSlice = LaneSlice<In::kValueDim>;
 
   template <int Dim>
@@ -101,14 +99,14 @@ struct VectorLoop {
 
       Row rows[kRows] = {};
       Query<In::kDim> q[kRows];
-      Query<kExtraDim> q_extra[kRows];
+      Query<In::kExtraWidth> q_extra[kRows];
       STEELKIT_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const At at = wiring.indices(tile, r);
         rows[r].at = at;
         q[r] = Query<In::kDim>::of(wiring.in.q, at, worker.lane);
-        if (kHasExtra) {
-          q_extra[r] = Query<kExtraDim>::of(wiring.in.q_extra, at, worker.lane);
+        if (In::kHasExtra) {
+          q_extra[r] = Query<In::kExtraWidth>::of(wiring.in.q_extra, at, worker.lane);
         }
       }
 
@@ -123,7 +121,7 @@ struct VectorLoop {
         // S = Q K^T
         Scores scores = {};
         multiply(q, keys, scores);
-        if (kHasExtra) {
+        if (In::kHasExtra) {
           const auto more = ExtraSlice::template of<kKeys>(k_extra, block.first, key, worker.lane);
           multiply(q_extra, more, scores);
         }

@@ -1,7 +1,7 @@
 // The work of a ragged batch, as kernels/attention_schedule.h lists it on the device.
 //
-// Layout: the list is an array of WorkItems. The first holds only the `count` of the others. A token
-// is a row of the output, in the order (batch, query).
+// Layout: the list is an array of WorkItems. The first holds only the `count` of the others.
+// A token is a row of the output, in the order (batch, query).
 // Bounds: both tables are trusted.
 #pragma once
 

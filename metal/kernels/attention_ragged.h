@@ -1,6 +1,6 @@
 // The attention wiring for a ragged batch, whose sequences have lengths that only the device knows.
-// It gives the loops what kernels/attention.h does, but its tiles are the items of a work list, once
-// for each head, and its keys come from a source:
+// It gives the loops what kernels/attention.h does, but its tiles are the items of a work list,
+// once for each head, and its keys come from a source:
 //
 //   PaddedKeys    a range of the sequence's own matrix
 //   PagedKeys     pages of a pool, through the sequence's block table

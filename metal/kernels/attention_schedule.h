@@ -20,6 +20,7 @@
 // Bounds: those tables may hold anything. Any number of threadgroups may run.
 #pragma once
 
+#include <steelkit/attn/pages.h>
 #include <steelkit/attn/work_list.h>
 
 namespace steelkit {
@@ -58,8 +59,8 @@ struct PaddedBatch {
   STEELKIT_FUNC int alignment(int) const thread { return 1; }
 };
 
-// A paged batch: the sequences share the rows of one Q, and a pool of pages. Tokens before the first
-// sequence and after the last make two more sequences, which have no keys.
+// A paged batch: the sequences share the rows of one Q, and a pool of pages. Tokens before the
+// first sequence and after the last make two more sequences, which have no keys.
 template <int PageSize, bool HasStarts>
 struct PagedBatch {
   const device int* tables;
@@ -76,7 +77,7 @@ struct PagedBatch {
     return !HasStarts ? i + 1 : i > batches ? tokens : lesser(starts[i], tokens);
   }
 
-  // Its last query stands at its last key. It does not use the keys before its first query's window.
+  // Its last query stands at its last key. Keys before its first query's window are unused.
   STEELKIT_FUNC Sequence at(int i, int token, int queries, Reach reach) const thread {
     const int index = lesser(greater(i - HasStarts, 0), batches - 1);
     const int given = index == i - HasStarts ? greater(lengths[index], 0) : 0;
@@ -102,9 +103,8 @@ struct PagedBatch {
     return votes(found) != 0;
   }
 
-  // The largest power of two that divides both, so that a block is a few runs within pages.
   STEELKIT_FUNC int alignment(int block_size) const thread {
-    return (PageSize | block_size) & -(PageSize | block_size);
+    return aligned_run(PageSize, block_size);
   }
 };
 
@@ -153,7 +153,8 @@ struct Scheduler {
         const int count = metal::simd_shuffle(splits, lane);
         const int after = metal::simd_shuffle(end_item, lane);
         write_items(sequence, count, items + 1 + after, worker.lane);
-        write_splits(sequence, count, metal::simd_shuffle(end_slot, lane), token_splits, worker.lane);
+        const int slots = metal::simd_shuffle(end_slot, lane);
+        write_splits(sequence, count, slots, token_splits, worker.lane);
         if (own == batch.count() - 1 && worker.lane == 0) {
           items[0].count = after;
         }
@@ -204,7 +205,8 @@ struct Scheduler {
     const RangedBand visible = sequence.visible;
     const int last = sequence.query + sequence.queries - 1;
     const int seen = greater(visible.to(last) - visible.from(sequence.query), 0);
-    return ceil_div(lesser(seen, tiling.rows + tiling.reach.behind + tiling.reach.ahead), tiling.keys);
+    const int reach = tiling.rows + tiling.reach.behind + tiling.reach.ahead;
+    return ceil_div(lesser(seen, reach), tiling.keys);
   }
 
   // A little low, so that no rounding makes more items than there is room for.
@@ -220,8 +222,9 @@ struct Scheduler {
   }
 
   STEELKIT_FUNC int splits_of(Sequence sequence, float share) const thread {
-    const float wanted = share * float(blocks(sequence)), most = blocks(sequence) / tiling.least_blocks;
-    return wanted < most ? int(wanted) + 1 : greater(int(most), 1);
+    const float wanted = share * float(blocks(sequence));
+    const int most = blocks(sequence) / tiling.least_blocks;
+    return wanted < float(most) ? int(wanted) + 1 : greater(most, 1);
   }
 
   // They end at `end`. The last rows come first: under causality they have the most keys.
@@ -232,14 +235,16 @@ struct Scheduler {
     STEELKIT_ROLLED
     for (int i = lane; i < row_blocks(sequence) * splits; i += kLanes) {
       const int split = i % splits, top = i / splits * tiling.rows;
-      const int first = sequence.query * tiling.packed + top, count = lesser(tiling.rows, rows - top);
+      const int first = sequence.query * tiling.packed + top;
+      const int count = lesser(tiling.rows, rows - top);
       BlockSpan span = sequence.visible.span(
           first / tiling.packed, (first + count - 1) / tiling.packed, tiling.keys,
           batch.alignment(tiling.keys));
       const int each = span.count / splits, longer = span.count % splits;
       span.first += (split * each + lesser(split, longer)) * tiling.keys;
       span.count = is_broken ? 0 : each + (split < longer);
-      end[-1 - i] = WorkItem{sequence.index, first, count, split, sequence.visible, span, is_broken};
+      end[-1 - i] =
+          WorkItem{sequence.index, first, count, split, sequence.visible, span, is_broken};
     }
   }
 

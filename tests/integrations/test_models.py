@@ -142,7 +142,9 @@ def test_a_padded_batch_agrees_with_each_sequence_alone(name):
     ]
     with sk.simulate() as run:
         found = in_steps(model, text, STEPS, cache)
-    assert all(x.plan.problem.mask == "bool" for x in run.launches if x.plan.op == ATTENTION)
+    problems = [x.plan.problem for x in run.launches if x.plan.op == ATTENTION]
+    assert all(x.ranged != (x.mask == "bool") for x in problems)
+    assert name == "deepseek_v3" or any(x.ranged for x in problems)
     for i, first in enumerate(padding):
         assert distance(found[i, first:], stock(text[i : i + 1, first:])[0]) < EXACT
 
@@ -186,6 +188,25 @@ def test_a_mask_is_called_a_window_only_if_it_is_one(size, window):
             assert mx.array_equal(mask, base.create_causal_mask(length, keys - length, reach))
             mask &= mx.array(False)
             assert masks.keywords(mask, 1, length, keys) == {"mask": mask}
+
+
+@pytest.mark.parametrize("window", [None, 3])
+@needs_known_release
+def test_left_padding_becomes_key_ranges(window):
+    cache = caches.BatchKVCache([0, 4, 9])
+    for length in (6, 1, 5, 1):
+        x = mx.zeros((3, length, 1))
+        mask = masks.create_attention_mask(base.create_attention_mask, x, cache, window)
+        keys = cache.update_and_fetch(x[:, None], x[:, None])[0].shape[2]
+        cache.left_padding += 1  # too late for this mask
+        found = masks.keywords(mask, 3, length, keys)
+        begins, ends = found.pop("key_ranges").T
+        assert found == {"mask": "causal", "window_size": window or -1} and (ends == keys).all()
+        meant = base.create_causal_mask(length, keys - length, window, left_padding=begins)
+        assert mx.array_equal(mask, meant)
+        assert masks.keywords(mask, 6, length, keys) == {"mask": mask}
+        mask &= mx.array(False)
+        assert masks.keywords(mask, 3, length, keys) == {"mask": mask}
 
 
 @pytest.mark.sweep(keep=["phi3"])

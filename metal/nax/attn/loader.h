@@ -1,5 +1,5 @@
-// The loaders for the rows of Q, K, V and dO. Two read device memory directly, from a matrix or from
-// pages, and the third dequantizes into threadgroup memory. All have
+// The loaders for the rows of Q, K, V and dO. Two read device memory directly, from a matrix or
+// from pages, and the third dequantizes into threadgroup memory. All have
 //   from(row)            a loader that starts at that row, which must exist
 //   each_chunk(visit)    calls visit(begin, end, read) for ranges of columns that cover the slice
 // read(row, col) is an element of the first 32 rows, for `col` in that range.
@@ -91,7 +91,7 @@ struct PageLoader {
   }
 
  private:
-  STEELKIT_CONST int kPartRows = PageSize % kFragmentCols ? attn::kPageUnit : kFragmentCols;
+  STEELKIT_CONST int kPartRows = attn::aligned_run(PageSize, kFragmentCols);
 
   // Rows of one page. The sequence's own have offsets from `least` to `most`.
   struct Part {

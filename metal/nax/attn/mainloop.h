@@ -149,8 +149,8 @@ struct AttentionLoop {
   }
 
   template <bool Near, typename Slice, int PageSize>
-  static STEELKIT_FUNC PageLoader<T, Slice, Near, PageSize>
-  loader(attn::PagedView<attn::Heads<T>, PageSize> pages, Slice slice, threadgroup Storage&, Coord) {
+  static STEELKIT_FUNC PageLoader<T, Slice, Near, PageSize> loader(
+      attn::PagedView<attn::Heads<T>, PageSize> pages, Slice slice, threadgroup Storage&, Coord) {
     return {pages, slice};
   }
 

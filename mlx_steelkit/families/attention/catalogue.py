@@ -17,24 +17,27 @@ from mlx_steelkit.runtime.plan import Plan
 
 
 def every_tile(chip: Chip) -> list[Plan]:
-    """Each kind of tile on each of the chip's layers, and then traced functions in each pass."""
-    plans = []
+    """Each kind of tile on each of the chip's layers, then traced functions and ragged batches."""
+    plans, more = [], [*_flex(), *_ragged()]
     for name, layer in LAYERS.items():
         if why_no_layer(name, chip) is None:
-            found = [*layer.examples(chip), *((x, layer.choose(x, chip)[0]) for x in _flex())]
+            found = [
+                *layer.examples(chip),
+                *((x, own[0]) for x in more if (own := layer.choose(x, chip))),
+            ]
             plans += [Plan(problem, chip, schedule, "an example") for problem, schedule in found]
     return plans
 
 
 def checklist(chip: Chip) -> list[Plan]:
-    """One for each layer and kernel, for a quantized cache, and for traced functions."""
+    """One for each layer and kernel, for a quantized cache, traced functions and key ranges."""
     families: dict[tuple[object, ...], Plan] = {}
     for plan in every_tile(chip):
         problem = plan.problem
         kind = (
             "traced" if problem.score_mod else "quantized" if problem.is_quantized else plan.kernel
         )
-        families.setdefault((plan.layer, kind), plan)
+        families.setdefault((plan.layer, "ranged" if problem.ranged else kind), plan)
     return list(families.values())
 
 
@@ -49,6 +52,17 @@ def _flex() -> list[Attention]:
     )
     sloped = replace(score, traced=score.traced.with_slope).function
     return [forward, *(replace(forward, goal=x, score_mod=sloped) for x in ("queries", "keys"))]
+
+
+def _ragged() -> list[Attention]:
+    prompts = Attention("scaled_dot_product_attention", 2, 2, 1, 75, 150, 64, 64, "bfloat16", 0.125)
+    decoding, four_bits = replace(prompts, heads=4, queries=1, keys=1100), Format("affine", 4, 64)
+    return [
+        *(replace(prompts, ranged=True, goal=goal) for goal in ("result", "queries", "keys")),
+        prompts.in_pages(16),
+        decoding.in_pages(16),
+        replace(decoding, key_format=four_bits, value_format=four_bits).in_pages(48),
+    ]
 
 
 def _alibi(

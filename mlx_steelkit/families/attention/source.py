@@ -114,7 +114,7 @@ def _source_of_keys(draft: Draft[Variant]) -> tuple[str, str]:
 
 
 def _splits(draft: Draft[Variant], count: str) -> str:
-    """Names the type `Splits`, and returns what initialises one. A ragged batch has no one count."""
+    """Names the type `Splits`, and returns what initialises one. `count` is for even ones."""
     if not draft.variant.form.is_ragged:
         draft.alias(Splits="attn::EvenSplits")
         return f"{{{count}}}"
@@ -195,9 +195,9 @@ def _combiner(variant: Variant) -> KernelSource:
         by_token, heads = "token_splits", "partials_shape[1]"
     sizes = f"{by_token}_shape[0], {heads}, {heads}, {by_token}_shape[1], 0"
     draft.body += [
+        f"const config::Destination out = {_final(draft)};",
         f"const steelkit::attn::Sizes sizes = {{\n    {sizes}}};",
         f"const config::Splits splits = {_splits(draft, 'partials_shape[3]')};",
-        f"const config::Destination out = {_final(draft)};",
         "config::Loop::run(partials, sizes, splits, out, worker);",
     ]
     return draft.finish(32 * ceil_div(variant.form.value_dim, 32))

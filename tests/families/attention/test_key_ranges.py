@@ -36,7 +36,7 @@ routes = pytest.mark.parametrize(
 
 
 def ranged(problem, ranges):
-    """The call's arguments, with NaN outside the ranges, and what replaces some for the reference."""
+    """The call's arguments, with NaN outside the ranges, and the reference's."""
     clean, ranges = arguments(problem), mx.array(ranges)
     keys, mask = mx.arange(problem.keys), clean.get("mask")
     seen = ((keys >= ranges[:, :1]) & (keys < ranges[:, 1:]))[:, None, None]
@@ -87,6 +87,7 @@ def ranges_of(keys):
 bands = st.tuples(st.booleans(), st.just(0) | st.integers(1, 150))
 
 
+@pytest.mark.sweep
 @decoding_layers
 def test_decoding(target):
     @seeded("decoding")
@@ -110,7 +111,7 @@ def test_prompts(target):
     holds()
 
 
-@pytest.mark.sweep(keep=["m3-max"])
+@pytest.mark.sweep
 @every_layer
 def test_gradients(target):
     @seeded("gradients")
@@ -162,7 +163,7 @@ def test_any_strides(target):
         assert_right(target, sized(PLAIN, 4, 2, 1, 70, 301), SOME, layout)
 
 
-@pytest.mark.sweep(keep=["m3-max"])
+@pytest.mark.sweep
 @pytest.mark.parametrize("chip", ["m3-max", "m5-max"])
 def test_keys_outside_the_ranges_are_not_read(chip):
     """Forward or backward: padding that is whole tiles adds not one byte."""

@@ -75,7 +75,7 @@ def test_decoding_has_no_limit_on_how_uneven_a_batch_is(target):
     holds()
 
 
-@pytest.mark.sweep(keep=["m3-max"])
+@pytest.mark.sweep
 @every_layer
 def test_prompts_and_decoding_share_a_call(target):
     sequence = st.tuples(st.integers(0, 2) | st.integers(0, 70), lengths(150))
@@ -127,7 +127,7 @@ def test_the_stock_route(problem, sequences):
     assert_right(None, served(problem, 24, sequences, shared=1))
 
 
-@pytest.mark.sweep(keep=["decoding-m3"])
+@pytest.mark.sweep
 @each_layer
 @pytest.mark.parametrize("sequences", [DECODING, MIXED[2:]], ids=["decoding", "mixed"])
 def test_pages_and_tables_may_have_any_strides(target, sequences):
@@ -151,6 +151,7 @@ routes = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.sweep(keep=["past the pool-decoding-m3", "wraps.*mixed-stock"])
 @routes
 @pytest.mark.parametrize("sequences", [DECODING, MIXED[2:]], ids=["decoding", "mixed"])
 @pytest.mark.parametrize("fault", ["negative", "past the pool", "wraps in 32 bits", "too long"])
@@ -168,6 +169,7 @@ def test_a_missing_page_gives_only_its_own_sequence_nan(target, sequences, fault
     case.check(out, [plan], skipped=[len(sequences) - 1])
 
 
+@pytest.mark.sweep(keep=["stock"])
 @routes
 def test_tokens_of_no_sequence_give_zeros(target):
     case = served(GROUPED, 16, [(3, 50), (40, 60), (2, 33), (30, 90)])
@@ -178,6 +180,7 @@ def test_tokens_of_no_sequence_give_zeros(target):
     assert mx.array_equal(out, again, equal_nan=True)
 
 
+@pytest.mark.sweep
 @decoding_layers
 def test_no_tables_lead_out_of_bounds(target):
     """The simulator faults on a stray access, a race or an unwritten result. Stock agrees."""
@@ -245,6 +248,7 @@ def test_scratch_does_not_grow_with_the_pool():
     assert ragged.room(small) == ragged.room(large)
 
 
+@pytest.mark.sweep
 def test_first_use_checks_the_page_lookup():
     case = served(GROUPED, 16, DECODING)
     with a_mac(), kit_wins(), sk.policy("auto"):
@@ -259,14 +263,8 @@ def test_first_use_refuses_a_wrong_page_lookup():
     case = served(GROUPED, 16, DECODING)
     wrong = edited_header("attn/pages.h", "table[key / PageSize]", "table[key / PageSize / 2]")
     with a_mac(), kit_wins(), wrong, sk.policy("auto"), pytest.warns(sk.FallbackWarning):
-        from mlx_steelkit.families.attention.source import kernels
-
-        kernels.cache_clear()
-        try:
-            out = sk.paged_attention(**case.given)
-            plans = sk.explain(lambda: sk.paged_attention(**case.given))
-        finally:
-            kernels.cache_clear()
+        out = sk.paged_attention(**case.given)
+        plans = sk.explain(lambda: sk.paged_attention(**case.given))
     assert plans[0].layer == "stock"
     case.check(out, plans)
 
@@ -287,6 +285,7 @@ def test_derivatives_are_refused(target):
             transform(q)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "target", [pytest.param(None, id="stock"), pytest.param(GPU, id="gpu", marks=needs_gpu)]
 )
