@@ -3,7 +3,7 @@
     python -m bench.rowwise            # timed on this machine's GPU
     python -m bench.rowwise --slots    # profiled for an M3 Max, on any machine
 
-A timing is of a chain of calls in one compiled graph, each of which reads the last one's results,
+A timing is of a chain of calls in one compiled graph, each of which waits for the last one,
 as a model's layers do. The profile leaves out MLX's rope and norm, which the wheel has no header
 for, and its element-wise kernels, so it flatters MLX.
 """
@@ -47,11 +47,11 @@ def rows(tokens: int) -> dict[str, tuple[Form, list[mx.array]]]:
 
     q, k = (normal(1, tokens, heads, 128).swapaxes(1, 2) for heads in (32, 4))
     norms, offset = [mx.ones(128, T)] * 2, mx.array(100)
-    sums = [normal(tokens, CHOSEN, WIDTH), normal(tokens, CHOSEN), normal(tokens, WIDTH)]
+    sums = [normal(1, tokens, CHOSEN, WIDTH), normal(1, tokens, CHOSEN), normal(1, tokens, WIDTH)]
     return {
         "rope": (Rope(128, 128, False, 1e6, 1.0), [q, k, offset]),
         "norms and rope": (Rope(128, 128, False, 1e6, 1.0, 1e-6), [q, k, *norms, offset]),
-        "top_k": (TopK(EXPERTS, CHOSEN, True, False, "Normalized"), [normal(tokens, EXPERTS)]),
+        "top_k": (TopK(EXPERTS, CHOSEN, True, False, "Normalized"), [normal(1, tokens, EXPERTS)]),
         "weighted_sum": (WeightedSum(CHOSEN, True), sums),
     }
 
@@ -61,7 +61,11 @@ def chained(form: Form, policy: str) -> Callable[..., Sequence[mx.array]]:
         results: list[mx.array] = []
         with sk.policy(policy):
             for _ in range(CHAIN):
-                results = form(*(mx.depends(list(arrays), results) if results else arrays))
+                if form.op == "rope":
+                    results = form(*(results or arrays[:2]), *arrays[2:])
+                else:
+                    first = mx.depends(arrays[0], results) if results else arrays[0]
+                    results = form(first, *arrays[1:])
         return results
 
     return mx.compile(chain)
@@ -83,7 +87,7 @@ def stock_launch(
 
 def stock_router(scores: mx.array) -> None:
     """Its softmax and its sort."""
-    tokens, ids = len(scores), f"{GROUP}.x, thread_position_in_threadgroup.x, {IDS}"
+    tokens, ids = scores.shape[1], f"{GROUP}.x, thread_position_in_threadgroup.x, {IDS}"
     text = headers("softmax.h").replace("constant int&", "const constant int&")
     kernel, result = "softmax_single_row<T, float>", Output(scores.shape, T)
     stock_launch(text, kernel, (tokens, 1), 1, scores, result, EXPERTS, ids)
@@ -95,14 +99,15 @@ def stock_router(scores: mx.array) -> None:
 def stock_sum(y: mx.array, *_: mx.array) -> None:
     """Its reduction."""
     text, kernel = headers("reduce_utils.h", "reduce.h"), "col_reduce_small<T, T, Sum<T>, int, 1>"
+    tokens = y.shape[1]
     arguments: list[Argument] = [
-        *(y, Output(y.shape[::2], T)),
+        *(y, Output((tokens, WIDTH), T)),
         *(Constant("size_t", "q", [CHOSEN], True), Constant("int64_t", "q", [WIDTH], True)),
-        *(ints(len(y)), longs(CHOSEN * WIDTH), 1),
+        *(ints(tokens), longs(CHOSEN * WIDTH), 1),
         *(ints(CHOSEN), longs(WIDTH), 1, Constant("size_t", "q", [1], True)),
         f"{GRID}, thread_position_in_threadgroup, threads_per_threadgroup",
     ]
-    stock_launch(text, kernel, (WIDTH // 128, len(y)), CHOSEN, *arguments)
+    stock_launch(text, kernel, (WIDTH // 128, tokens), CHOSEN, *arguments)
 
 
 def profiled(form: Form, arrays: list[mx.array]) -> str:

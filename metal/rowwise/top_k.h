@@ -4,8 +4,8 @@
 // They are the last K of the scores, or with `Descending` the first K of the negated scores.
 // With `HasValues` the scores only choose, and the weights come from those values.
 //
-// Layout: scores and values are (rows, count) with any strides. Results are contiguous (rows, K).
-// Bounds: the grid has a threadgroup for each row, and K <= count <= Capacity.
+// Layout: scores and values are (batch, length, count) with any strides. Results are contiguous.
+// Bounds: the grid is (length, batch), and K <= count <= Capacity.
 #pragma once
 
 #include <steelkit/rowwise/strided.h>
@@ -28,14 +28,16 @@ struct TopK {
   struct Storage {};
 
   Strided<T> scores;
+  int length;
   int count;
   Strided<T> values;
 
-  STEELKIT_FUNC void run(device uint* indices, device T* weights, int row, int lane) const thread {
+  STEELKIT_FUNC void run(device uint* indices, device T* weights, uint3 at, int lane) const thread {
+    const Strided<T> row = scores[at.y][at.x];
     float x[kSteps];
     STEELKIT_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      x[step] = float(scores[row].at(mirrored(lesser(step * kLanes + lane, count - 1))));
+      x[step] = float(row.at(mirrored(lesser(step * kLanes + lane, count - 1))));
     }
     if (SoftmaxFirst) {
       softmax<kSteps>(x, count, lane);
@@ -70,7 +72,7 @@ struct TopK {
     }
 
     const int index = mirrored(kept_place);
-    const float chosen = HasValues ? float(values[row].at(index)) : value_of(kept_key);
+    const float chosen = HasValues ? float(values[at.y][at.x].at(index)) : value_of(kept_key);
     float weight[1] = {lane < K ? chosen : 0.0f};
     if (Kind == Weights::Normalized) {
       weight[0] /= metal::simd_sum(weight[0]);
@@ -78,9 +80,9 @@ struct TopK {
       softmax<1>(weight, K, lane);
     }
     if (lane < K) {
-      const int at = row * K + (Descending ? lane : K - 1 - lane);
-      indices[at] = index;
-      weights[at] = T(weight[0]);
+      const int slot = (at.y * length + at.x) * K + (Descending ? lane : K - 1 - lane);
+      indices[slot] = index;
+      weights[slot] = T(weight[0]);
     }
   }
 

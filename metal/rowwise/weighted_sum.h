@@ -1,7 +1,7 @@
 // The end of a layer of experts: result[t] = residual[t] + sum over j of weights[t, j] * y[t, j].
 //
-// Layout: y is (tokens, K, width), the weights (tokens, K) and the residual (tokens, width), all
-// with any strides. The result is contiguous.
+// Layout: after (batch, length), y is (K, width), the weights are (K) and the residual is (width),
+// all with any strides. The result is contiguous.
 // Bounds: the grid covers the width along x, and has the tokens along y.
 #pragma once
 
@@ -18,11 +18,14 @@ struct WeightedSum {
 
   Strided<T> y;
   Strided<Weight> weights;
+  int length;
   int width;
   Strided<T> residual;
 
   STEELKIT_FUNC void run(device T* result, uint3 group, int thread_index) const thread {
-    const int token = group.y;
+    const Quotient token = divided(group.y, length);
+    const int sequence = token.whole;
+    const int position = token.rest;
     const int col = group.x * kThreads + thread_index;
     if (col >= width) {
       return;
@@ -30,9 +33,12 @@ struct WeightedSum {
     float sum = 0;
     STEELKIT_UNROLL
     for (int j = 0; j < K; ++j) {
-      sum += float(weights[token].at(j)) * float(y[token][j].at(col));
+      sum += float(weights[sequence][position].at(j)) * float(y[sequence][position][j].at(col));
     }
-    result[token * width + col] = T(HasResidual ? float(residual[token].at(col)) + sum : sum);
+    if (HasResidual) {
+      sum += float(residual[sequence][position].at(col));
+    }
+    result[group.y * width + col] = T(sum);
   }
 };
 

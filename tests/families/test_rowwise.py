@@ -20,6 +20,7 @@ LAYOUTS = st.sampled_from(
     ["contiguous", "transposed", "batch inside", "odd offset", "stepped", "reversed", "broadcast"]
 )
 SIZES = st.tuples(*[st.integers(1, most) for most in (3, 3, 9, 9)])
+TOKENS = st.tuples(st.integers(1, 3), st.integers(1, 3))
 SEEDS = st.integers(0, 2**16)
 
 
@@ -96,7 +97,7 @@ def softmax(x):
 def chosen(form, scores):
     """NumPy's stable sort puts NaN last too."""
     order = np.argsort(-scores if form.descending else scores, kind="stable")
-    return order[:, : form.k] if form.descending else order[:, -form.k :]
+    return order[..., : form.k] if form.descending else order[..., -form.k :]
 
 
 ROUTERS = {
@@ -115,16 +116,18 @@ def test_top_k(target, name):
     form, dtype = ROUTERS[name]
 
     @seeded(name)
-    @given(st.integers(1, 4), st.integers(form.k, form.capacity), LAYOUTS, SEEDS)
+    @given(TOKENS, st.integers(form.k, form.capacity), LAYOUTS, SEEDS)
     def agrees(tokens, experts, layout, seed):
-        x = stored(mx.round(8 * normal((tokens, experts), dtype, seed)) / 8, layout)  # many tie
+        x = stored(mx.round(8 * normal((*tokens, experts), dtype, seed)) / 8, layout)  # many tie
         values = [stored(abs(normal(x.shape, dtype)), layout)] * form.has_values
         indices, weights = launched(target, form, x, *values)
         scores = softmax(f64(x)) if form.softmax_first else f64(x)
         assert indices.tolist() == chosen(form, scores).tolist()
         exact = np.take_along_axis(f64(*values) if values else scores, np.array(indices), -1)
         if form.weights != "AsTheyAre":
-            exact = softmax(exact) if form.weights == "Softmax" else exact / exact.sum(-1)[:, None]
+            exact = (
+                softmax(exact) if form.weights == "Softmax" else exact / exact.sum(-1)[..., None]
+            )
         # Probabilities are rounded before they are compared: each weight's own, and its sum's.
         roundings = 3 if form.softmax_first else 1
         assert_within(weights, exact, 2.0**-19 * exact + roundings * rounding(exact, dtype))
@@ -137,8 +140,8 @@ def test_top_k(target, name):
 @pytest.mark.parametrize("descending", [False, True])
 def test_top_k_orders_special_values_as_a_sort_does(target, descending):
     special = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-30, -1e-30, 3e38, -3e38]
-    scores = np.random.default_rng(0).choice(special, (30, 37)).astype(np.float32)
-    scores[:3] = np.array([[np.nan], [-np.inf], [-0.0]])
+    scores = np.random.default_rng(0).choice(special, (1, 30, 37)).astype(np.float32)
+    scores[0, :3] = np.array([[np.nan], [-np.inf], [-0.0]])
     form = TopK(64, 32, False, descending, "AsTheyAre")
     indices, weights = launched(target, form, mx.array(scores))
     np.testing.assert_array_equal(np.array(indices), chosen(form, scores))
@@ -149,8 +152,8 @@ def test_top_k_orders_special_values_as_a_sort_does(target, descending):
 def test_probabilities_that_round_alike_tie(target):
     """The first scores are the highest, but not by enough to show in bfloat16."""
     form, dtype = ROUTERS["qwen3"]
-    x = (-(2.0**-20) * mx.arange(128))[None].astype(dtype)
-    assert launched(target, form, x)[0].tolist() == [list(range(120, 128))]
+    x = (-(2.0**-20) * mx.arange(128))[None, None].astype(dtype)
+    assert launched(target, form, x)[0].tolist() == [[list(range(120, 128))]]
 
 
 @on("m3-max")
@@ -158,8 +161,8 @@ def test_a_row_with_no_probabilities_still_names_experts(target):
     form, dtype = ROUTERS["qwen3"]
     x = normal((3, 100), dtype)
     x[0, 5], x[1, 7], x[2] = mx.nan, mx.inf, -mx.inf
-    indices, weights = launched(target, form, x)
-    assert indices.tolist() == [list(range(92, 100))] * 3 and mx.isnan(weights).all()
+    indices, weights = launched(target, form, x[None])
+    assert indices[0].tolist() == [list(range(92, 100))] * 3 and mx.isnan(weights).all()
 
 
 SUMS = {
@@ -176,16 +179,16 @@ def test_weighted_sum(target, name):
     form, dtype, weights_dtype = SUMS[name]
 
     @seeded(name)
-    @given(st.integers(1, 4), st.sampled_from([1, 3, 128, 300]), LAYOUTS, SEEDS)
+    @given(TOKENS, st.sampled_from([1, 3, 128, 300]), LAYOUTS, SEEDS)
     def agrees(tokens, width, layout, seed):
-        shapes = (tokens, form.k, width), (tokens, form.k), (tokens, width)
+        shapes = (*tokens, form.k, width), (*tokens, form.k), (*tokens, width)
         kinds = zip(shapes, (dtype, weights_dtype, dtype), form.roles, strict=False)
         y, weights, *residual = (stored(normal(*kind[:2], seed), layout) for kind in kinds)
         (found,) = launched(target, form, y, weights, *residual)
-        terms = [f64(y) * f64(weights)[..., None], *(f64(x)[:, None] for x in residual)]
-        terms = np.concatenate(terms, 1)
-        bound = (form.k + 2) * 2.0**-24 * abs(terms).sum(1)
-        assert_within(found, terms.sum(1), bound + rounding(abs(terms.sum(1)) + bound, dtype))
+        terms = [f64(y) * f64(weights)[..., None], *(f64(x)[:, :, None] for x in residual)]
+        terms = np.concatenate(terms, 2)
+        bound = (form.k + 2) * 2.0**-24 * abs(terms).sum(2)
+        assert_within(found, terms.sum(2), bound + rounding(abs(terms.sum(2)) + bound, dtype))
 
     agrees()
 

@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import mlx.core as mx
+
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.source import Draft, KernelSource
 from mlx_steelkit.core.arguments import Signature
@@ -71,9 +73,8 @@ class RowwiseKernels(Family[Rowwise]):
 
     def launches(self, plan: Plan[Rowwise]) -> Launches:
         problem, operands = plan.problem, plan.problem.operands()
-        # Any scalar needs an axis, to have strides.
         views = {
-            role: [in_device_space]
+            role: [in_device_space if shape else _with_strides]
             for role, (shape, _) in operands.items()
             if not shape or (plan.layer != "hopper" and math.prod(shape) < MIN_DEVICE_SIZE)
         }
@@ -114,6 +115,10 @@ class RowwiseKernels(Family[Rowwise]):
 
     def baselines(self, problem: Rowwise, chip: Chip) -> list[Baseline]:
         return []  # the wheel has no header for MLX's rope or norm
+
+
+def _with_strides(scalar: mx.array) -> mx.array:
+    return mx.broadcast_to(scalar, (MIN_DEVICE_SIZE,))
 
 
 class _Variant(NamedTuple):

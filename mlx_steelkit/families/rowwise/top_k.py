@@ -16,7 +16,7 @@ MAX_EXPERTS, MAX_CHOSEN = 1024, 32
 
 @dataclass(frozen=True)
 class TopK(Form):
-    """The scores are (tokens, experts). The options are those of rowwise/top_k.h."""
+    """The scores are (batch, length, experts). The options are those of rowwise/top_k.h."""
 
     op = "top_k"
 
@@ -32,12 +32,12 @@ class TopK(Form):
         return ("scores", "values")[: 1 + self.has_values]
 
     def results(self, *operands: Operand) -> dict[str, Operand]:
-        (tokens, _), dtype = operands[0]
-        shape = tokens, self.k
+        (*tokens, _), dtype = operands[0]
+        shape = *tokens, self.k
         return {"indices": Operand(shape, "uint32"), "weights": Operand(shape, dtype)}
 
     def small(self, *dtypes: str) -> list[Operand]:
-        return [Operand((3, max(self.k, self.capacity - 3)), dtype) for dtype in dtypes]
+        return [Operand((2, 3, max(self.k, self.capacity - 3)), dtype) for dtype in dtypes]
 
     def declare(self, draft: Draft[Any]) -> None:
         sizes = f"{type_name(draft.inputs['scores'])}, {self.capacity}, {self.k}"
@@ -45,12 +45,14 @@ class TopK(Form):
         draft.alias(Loop=f"TopK<{sizes}, {flags}, Weights::{self.weights}>")
         values = strided("values") if self.has_values else "{}"
         draft.body += [
-            f"const config::Loop router = {{{strided('scores')}, scores_shape[1], {values}}};",
-            f"router.run(indices, weights, {GROUP}.x, worker.lane);",
+            "const config::Loop router = {",
+            f"    {strided('scores')}, scores_shape[1], scores_shape[2], {values}}};",
+            f"router.run(indices, weights, {GROUP}, worker.lane);",
         ]
 
     def grid(self, *operands: Operand) -> tuple[int, int]:
-        return operands[0].shape[0], 1
+        batch, length, _ = operands[0].shape
+        return length, batch
 
     def stock(self, *arrays: mx.array) -> list[mx.array]:
         kth = self.k - 1 if self.descending else -self.k
@@ -79,7 +81,7 @@ class TopK(Form):
 
     def _chosen(self, sort: Function, arrays: Sequence[mx.array]) -> list[mx.array]:
         scores = self._probabilities(arrays[0])
-        indices = sort(-scores)[:, : self.k] if self.descending else sort(scores)[:, -self.k :]
+        indices = sort(-scores)[..., : self.k] if self.descending else sort(scores)[..., -self.k :]
         return [indices, self._weights(arrays[1] if self.has_values else scores, indices)]
 
     def _weights(self, values: mx.array, indices: mx.array) -> mx.array:

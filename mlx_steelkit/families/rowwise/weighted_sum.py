@@ -14,7 +14,7 @@ MAX_WIDTH = 2**15
 
 @dataclass(frozen=True)
 class WeightedSum(Form):
-    """y is (tokens, k, width). The weights are (tokens, k), in its dtype or in float32."""
+    """y is (batch, length, k, width). Its weights are in its dtype or in float32."""
 
     op = "weighted_sum"
     threads = 128
@@ -27,12 +27,13 @@ class WeightedSum(Form):
         return ("y", "weights", "residual")[: 2 + self.has_residual]
 
     def results(self, *operands: Operand) -> dict[str, Operand]:
-        shape, dtype = operands[0]
-        return {"result": Operand(shape[::2], dtype)}
+        (*tokens, _, width), dtype = operands[0]
+        return {"result": Operand((*tokens, width), dtype)}
 
     def small(self, *dtypes: str) -> list[Operand]:
         width = self.threads + 3
-        return list(map(Operand, [(3, self.k, width), (3, self.k), (3, width)], dtypes))
+        shapes = (2, 3, self.k, width), (2, 3, self.k), (2, 3, width)
+        return list(map(Operand, shapes, dtypes))
 
     def declare(self, draft: Draft[Any]) -> None:
         types = ", ".join(type_name(draft.inputs[role]) for role in ("y", "weights"))
@@ -40,13 +41,13 @@ class WeightedSum(Form):
         residual = strided("residual") if self.has_residual else "{}"
         draft.body += [
             "const config::Loop sum = {",
-            f"    {strided('y')}, {strided('weights')}, y_shape[2], {residual}}};",
+            f"    {strided('y')}, {strided('weights')}, y_shape[1], y_shape[3], {residual}}};",
             f"sum.run(result, {GROUP}, worker.index());",
         ]
 
     def grid(self, *operands: Operand) -> tuple[int, int]:
-        tokens, _, width = operands[0].shape
-        return ceil_div(width, self.threads), tokens
+        batch, length, _, width = operands[0].shape
+        return ceil_div(width, self.threads), batch * length
 
     def stock(self, *arrays: mx.array) -> list[mx.array]:
         y, weights, *residual = arrays

@@ -8,7 +8,7 @@ from mlx_steelkit.core.operands import power_of_two_from
 from mlx_steelkit.families.rowwise.problem import MAX_TOKENS
 from mlx_steelkit.families.rowwise.top_k import MAX_CHOSEN, MAX_EXPERTS, TopK
 from mlx_steelkit.fuser.graph import Node, Value, replace
-from mlx_steelkit.fuser.rules.rowwise import leads_to, results_of
+from mlx_steelkit.fuser.rules.rowwise import as_tokens, leads_to, results_of
 from mlx_steelkit.fuser.views import FLOATS, SUM, reduced_rows, reshape
 
 
@@ -43,7 +43,7 @@ def router(node: Node) -> None:
         inputs = softmax.inputs  # type: ignore[union-attr]
     (kind, weights), capacity = _scaled(taking.output), max(32, power_of_two_from(experts))
     form = TopK(capacity, k, softmax_first, descending, kind, len(inputs) == 2)
-    results = results_of(form, [reshape(x, (x.size // experts, experts)) for x in inputs])
+    results = results_of(form, [reshape(x, (*as_tokens(x.shape[:-1]), experts)) for x in inputs])
     for old, new in zip((indices, weights), results, strict=True):
         replace(old, reshape(new, old.shape))
 

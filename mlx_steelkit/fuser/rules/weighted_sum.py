@@ -6,7 +6,7 @@ from mlx_steelkit.families.rowwise.problem import MAX_TOKENS
 from mlx_steelkit.families.rowwise.top_k import MAX_CHOSEN
 from mlx_steelkit.families.rowwise.weighted_sum import MAX_WIDTH, WeightedSum
 from mlx_steelkit.fuser.graph import Node, Value, replace
-from mlx_steelkit.fuser.rules.rowwise import results_of
+from mlx_steelkit.fuser.rules.rowwise import as_tokens, results_of
 from mlx_steelkit.fuser.views import (
     FLOATS,
     SUM,
@@ -37,12 +37,12 @@ def of_experts(node: Node) -> None:
         if narrow.dtype == reader.output.dtype and narrow.dtype in FLOATS:
             y, (end, reader) = narrow, _next_step(reader.output)
 
-    tokens = terms.size // (k * width)
-    weights = reshape(broadcast(weights, (*terms.shape[:-1], 1)), (tokens, k))
-    inputs = [reshape(y, (tokens, k, width)), weights]
+    tokens = as_tokens(terms.shape[:-2])
+    weights = reshape(broadcast(weights, (*terms.shape[:-1], 1)), (*tokens, k))
+    inputs = [reshape(y, (*tokens, k, width)), weights]
     if reader and (residual := _residual(reader, end)):
         end = reader.output
-        inputs.append(reshape(residual, (tokens, width)))
+        inputs.append(reshape(residual, (*tokens, width)))
     (total,) = results_of(WeightedSum(k, len(inputs) == 3), inputs)
     replace(end, reshape(total, end.shape))
 
