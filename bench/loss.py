@@ -18,6 +18,8 @@ import mlx.core as mx
 import mlx_steelkit as sk
 from bench import models
 from bench.support import race
+from mlx_steelkit.core.chips import local_chip
+from mlx_steelkit.core.quirks.replay import compiled
 from mlx_steelkit.integrations.training import loss_for
 from mlx_steelkit.runtime.calls import watching
 from mlx_steelkit.runtime.timing import in_turns
@@ -111,7 +113,7 @@ def head(tokens: int, bits: int | None, wanted: tuple[int, ...], compared: bool 
     _require_kernels(sk.explain(step, kit, x))
     losses = {"kit": kit, "stock": stock} if compared else {"kit": kit}
     runs: dict[str, Run] = {
-        name: functools.partial(mx.compile(functools.partial(step, loss)), x)
+        name: functools.partial(compiled(functools.partial(step, loss)), x)
         for name, loss in losses.items()
     }
     reference = unpacked if bits and not compared else stock
@@ -137,7 +139,8 @@ def lora_step(tokens: int) -> Sides:
     plans: list[sk.Plan] = []
     with watching(lambda plan, _: plans.append(plan)):
         distance = _distance([kit.once()], [usual.once()])
-    _require_kernels([plan for plan in plans if plan.op == "linear_cross_entropy"])
+    if local_chip():
+        _require_kernels([plan for plan in plans if plan.op == "linear_cross_entropy"])
     return Sides(runs, distance, lambda x: 2 * x["stock"] // 3)
 
 

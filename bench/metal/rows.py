@@ -96,13 +96,16 @@ def _products(model: Model, formats: tuple[Format, ...]) -> Iterator[Row]:
         yield from (Row("prefill", linear(2048, *sizes, format), target) for sizes in (up, down))
 
 
-def _norms(model: Model) -> Iterator[Row]:
+def _norms(model: Model, formats: tuple[Format, ...]) -> Iterator[Row]:
     """The layers that follow a norm. Each is compared with the kit's own product without one."""
     kv = model.kv_heads * model.head_dim
     for format in (None, Q4):
         products = [linear(1, n, model.width, format) for n in (model.hidden, model.width, kv)]
         for each in (*products, linear(1, model.hidden, model.width, format, gated=True)):
             yield Row("norm", replace(each, norm=Norm(1e-5)), 1 / NORM_LIMIT)
+    for format in formats:
+        each = linear(1, model.hidden, model.width, format)
+        yield Row("norm", replace(each, norm=Norm(1e-5)), 1 / NORM_LIMIT)
 
 
 def _experts(model: Model, format: Format) -> Iterator[Row]:
@@ -133,7 +136,7 @@ def _loss() -> Iterator[Row]:
 def tuned() -> list[Row]:
     return [
         *_products(LLAMA, _OTHER_FORMATS),
-        *_norms(LLAMA),
+        *_norms(LLAMA, (Format("affine", 1, 64), *_OTHER_FORMATS)),
         *_experts(QWEN_MOE, Q4),
         *_experts(QWEN_MOE, MXFP4),
         *_attention(LLAMA),
@@ -148,7 +151,7 @@ def held_out() -> list[Row]:
     """Two models that nothing was tuned on."""
     return [
         *_products(QWEN, ()),
-        *_norms(QWEN),
+        *_norms(QWEN, ()),
         *_experts(GPT_OSS, MXFP4),
         *_attention(QWEN),
         *_attention(GPT_OSS),

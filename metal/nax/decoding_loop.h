@@ -1,6 +1,7 @@
 // The nax layer's "decoded" loop, for a quantized B. The threadgroup decodes each block of B once,
 // into threadgroup memory. Each simdgroup multiplies its columns of that, as a tensor, by fragments
-// of A from device memory. Edges and K tails are filled with zeros.
+// of A from device memory. Edges and K tails are filled with zeros. With a prologue, A's block goes
+// through threadgroup memory too, so that each element is changed once.
 //
 // Layout: a block of B keeps the orientation that it is stored in.
 // Bounds: nothing outside a tile's views is read, and only its rows and cols are written.
@@ -34,8 +35,12 @@ struct DecodingLoop {
   STEELKIT_CONST int kBlockSize = Loader<true>::kSize;
   STEELKIT_CONST int kStride = Loader<true>::kStride;
 
+  STEELKIT_CONST bool kStagesA = HasPrologue<Prologue>::kValue;
+  STEELKIT_CONST int kStrideA = Shape::BK + 16 / sizeof(T);
+
+  // A's block follows those of B.
   struct alignas(16) Blocks {
-    T b[kSides * kBlockSize];
+    T b[kSides * kBlockSize + kStagesA * Shape::BM * kStrideA];
   };
   using Storage = WithFactors<Blocks, Prologue, Shape::BM>;
 
@@ -94,10 +99,12 @@ struct DecodingLoop {
         if (kSides == 2) {
           decode(load_up, depth, tile.cols);
         }
+        if constexpr (kStagesA) {
+          stage<Fast>(tile, rows, span.end - a.cols, depth, storage, worker);
+        }
         metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
         if (part.rows > 0 && part.cols > 0) {
-          const Rows own = rows.from(part.first.row, span.end - a.cols);
-          add_block<Step>(sums, a, own, depth, storage, part.first.col);
+          add_block<Step>(sums, a, depth, storage, part.first);
         }
       }
     }
@@ -121,20 +128,50 @@ struct DecodingLoop {
     loader.next();
   }
 
-  // sums += a times the decoded columns from `col` on, for each side.
+  static STEELKIT_FUNC threadgroup T* staged(threadgroup Storage& storage, int row, int col) {
+    return storage.own.b + (kSides * kBlockSize + row * kStrideA + col);
+  }
+
+  // The block of A' from step `k`. A quantized line is whole eights, so a run is inside or outside.
+  template <bool Fast, typename Work>
+  static STEELKIT_FUNC void stage(
+      const thread Work& tile, Rows rows, int k, int depth, threadgroup Storage& storage,
+      Worker worker) {
+    constexpr uint kAcross = Shape::BK / 8, kRuns = Shape::BM * kAcross;
+    STEELKIT_UNROLL
+    for (uint first = 0; first < kRuns; first += kThreads) {
+      const uint i = first + worker.index();
+      const int row = i / kAcross, col = i % kAcross * 8;
+      if (kRuns % kThreads == 0 || i < kRuns) {
+        Run<T, 8> run = {};
+        if (Whole::K || col < depth) {
+          const int top = tile.origin.row, line = top + lesser(row, tile.rows - 1);
+          run = Fast ? tile.a.near(top).template run<8>(row, k + col)
+                     : tile.a.template gathered<8>(line, k + col);
+          run = rows.values(run, row, k + col);
+        }
+        *reinterpret_cast<threadgroup Run<T, 8>*>(staged(storage, row, col)) = run;
+      }
+    }
+  }
+
+  // sums += the part's rows of A times its decoded columns, for each side.
   template <typename Step, typename Totals>
   static STEELKIT_FUNC void add_block(
-      thread Totals (&sums)[kSides], View<T> a, Rows rows, int depth, threadgroup Storage& storage,
-      int col) {
+      thread Totals (&sums)[kSides], View<T> a, int depth, threadgroup Storage& storage,
+      GridCell first) {
     STEELKIT_ROLLED
     for (int k = 0; k < depth; k += kSide) {
       Fragments<Step, Role::Left, Part::SM, kSide> left;
-      left.load(a.from(0, k), Whole::K || k + kSide <= depth);
-      left.transform(rows.from(0, k), Whole::K || k + kSide <= depth);
+      if constexpr (kStagesA) {
+        left.fill([&](int row, int col) { return *staged(storage, first.row + row, k + col); });
+      } else {
+        left.load(a.from(0, k), Whole::K || k + kSide <= depth);
+      }
       STEELKIT_UNROLL
       for (int side = 0; side < kSides; ++side) {
         multiply_add_tensors(sums[side], left, [&](int n) {
-          return piece(storage.own.b + side * kBlockSize, k, col + n * kSide);
+          return piece(storage.own.b + side * kBlockSize, k, first.col + n * kSide);
         });
       }
     }

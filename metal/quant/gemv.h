@@ -67,6 +67,12 @@ struct QuantizedGemvLoop {
 
   using Weights = QuantizedRun<Format, kRun>;
 
+  // One mask readies two codes, half a word apart. After a prologue, narrow ones are taken together:
+  // no register is free to keep the second for later.
+  STEELKIT_CONST int kPerWord = 32 / Format::kBits;
+  STEELKIT_CONST bool kInPairs =
+      HasPrologue<Prologue>::kValue && Format::kBits <= 2 && kRun >= kPerWord;
+
   static_assert(Shape::BM <= Shape::BN, "a quantized matrix-vector product needs few rows");
 
   // sums += the products of one run from step `k`, over kRange. Each x takes its code's step(),
@@ -88,7 +94,8 @@ struct QuantizedGemvLoop {
       float total = -0.0f;
       float dots[kSides * kOwned];
       STEELKIT_UNROLL
-      for (int i = 0; i < kRun; ++i) {
+      for (int n = 0; n < kRun; ++n) {
+        const int i = kInPairs ? n - n % kPerWord + n % kPerWord / 2 + n % 2 * kPerWord / 2 : n;
         total += x.at(i);
         STEELKIT_UNROLL
         for (int line = 0; line < kSides * kOwned; ++line) {

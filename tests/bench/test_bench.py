@@ -138,6 +138,7 @@ def test_the_loss_rows_run(monkeypatch):
     for name, value in {"VOCABULARY": 99, "WIDTH": 64, "ROUNDS": 1}.items():
         monkeypatch.setattr(loss, name, value)
     monkeypatch.setattr(loss, "QWEN", loss.QWEN | small)
+    monkeypatch.setattr(loss, "compiled", lambda step: step)  # the simulator must evaluate
     with sk.simulate(checked=False) as run:
         result = loss.measure(loss.Case("a head", 1e9, lambda: loss.head(40, 4, (0,))))
     assert result.misses() == ["speed"] and run.launches and "a head" in loss.line(result)

@@ -250,11 +250,12 @@ _NORMED_GEMV = (
     _normed("one row after a norm, gated", Tile(1, 8, 256, 1, 2), gated=True),
     _normed("one row after a norm", Tile(1, 8, 512, 1, 2)),
 )
-_coded = partial(_normed, bits=(3, 4, 5, 6, 8))  # narrower codes would spill
 _NORMED_QUANTIZED_GEMV = (
-    _coded("one row after a norm, gated", Tile(1, 8, 512, 1, 2), gated=True),
-    _coded("one row after a norm, few columns", Tile(1, 8, 1024, 1, 2), max_outputs=1024),
-    _coded("one row after a norm", Tile(1, 16, 512, 1, 2)),
+    _normed("one row of 1-bit codes, gated", Tile(1, 8, 1024, 1, 2), gated=True, bits=(1,)),
+    _normed("one row after a norm, gated", Tile(1, 8, 512, 1, 2), gated=True),
+    _normed("one row after a norm, few columns", Tile(1, 8, 1024, 1, 2), max_outputs=1024),
+    _normed("one row of 1-bit codes after a norm", Tile(1, 16, 1024, 1, 2), bits=(1,)),
+    _normed("one row after a norm", Tile(1, 16, 512, 1, 2)),
 )
 # The rows' totals need registers too, so more than 16 rows take two tiles. Float32, and codes
 # that straddle words, take shorter steps as well.
@@ -267,6 +268,15 @@ _ONE_LAUNCH_FRAGMENTS = (
     _fragments("16 rows in short steps, gated", Tile(16, 8, 32, 1, 4), gated=True),
     _fragments("16 rows in short steps", Tile(16, 16, 32, 1, 4)),
     _gemv("4 rows at a time, of any length", Tile(4, 8, 256, 1, 4)),
+)
+# A threadgroup normalizes each block of A once, so here it has twice as many columns to do it for.
+# K cannot be split, so with few columns even 16 rows take the tile that has more simdgroups.
+_decoded = partial(Row, loop="decoded", half=True, gated=False)
+_ONE_LAUNCH_DECODED = (
+    _decoded("up to 32 rows, few columns", Tile(32, 128, 64, 2, 4), max_cols=8192),
+    _decoded("up to 16 rows, wide", Tile(16, 128, 64, 1, 4), max_rows=16),
+    _decoded("up to 32 rows, wide", Tile(32, 128, 64, 2, 4)),
+    *_DECODED,
 )
 
 # Each tile reads all of its rows of A, so a taller one is wider too, where registers allow.
@@ -293,7 +303,7 @@ def one_launch(layer: Layer, quantized: bool, normed: bool) -> tuple[Row, ...]:
         return _ONE_LAUNCH_QUANTIZED_HOPPER if quantized else _ONE_LAUNCH_HOPPER
     if layer == "nax":
         taller = replace(NAX_THIN[0], reason="16 rows at a time", max_rows=None)
-        return _DECODED if quantized else (*NAX_THIN, taller)
+        return _ONE_LAUNCH_DECODED if quantized else (*NAX_THIN, taller)
     first = _NORMED_QUANTIZED_GEMV if quantized else _NORMED_GEMV
     return first * normed + (QUANTIZED_GEMV if quantized else METAL_GEMV) + _ONE_LAUNCH_FRAGMENTS
 

@@ -84,7 +84,8 @@ def _nax(tile: Tile, problem: Gemm) -> bool:
         return False
     if problem.format is None:
         return True
-    return _decodes(tile, problem) and _b_bytes(tile, problem) <= _METAL_THREADGROUP_BYTES
+    a_bytes = _padded_bytes(problem, bm, bk) + 4 * bm if problem.norm else 0
+    return _decodes(tile, problem) and a_bytes + _b_bytes(tile, problem) <= _METAL_THREADGROUP_BYTES
 
 
 def _copies(tile: Tile, problem: Gemm, side: int, either_way: bool) -> bool:

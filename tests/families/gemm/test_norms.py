@@ -14,7 +14,7 @@ import mlx_steelkit as sk
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import FORMATS, Format
 from mlx_steelkit.families.gemm.linears.family import SeveralProducts
-from mlx_steelkit.runtime import budget
+from mlx_steelkit.runtime import budget, tuning
 from mlx_steelkit.runtime.check import check, first_failure
 from mlx_steelkit.runtime.plan import footprint
 from tests.support import transforms
@@ -122,6 +122,9 @@ def run_linears(target, shape, widths, formats, dtype=mx.bfloat16, norm="weighte
     ("target", "shape", "format", "dtype", "norm", "loop"),
     [
         (STEEL, (1, 1, 576), Q4, mx.bfloat16, "weighted", "gemv"),
+        sweep(STEEL, (1, 1152), Format("affine", 1, 32), mx.float16, "weighted", "gemv"),
+        sweep(STEEL, (1, 1152), Format("affine", 2, 64), mx.bfloat16, "weighted", "gemv"),
+        sweep(NAX, (7, 96), Q3, mx.float32, "weighted", "decoded"),
         sweep(STEEL, (3,), None, mx.float32, "weighted", "gemv"),
         sweep(STEEL, (2, 3, 64), NVFP4, mx.float16, "plain", "fragments"),
         sweep(STEEL, (31, 96), Q3, mx.float32, None, "fragments"),
@@ -473,6 +476,19 @@ def test_gated_kernels_pass_their_check(target, format, rows, loop):
     x, w = mx.zeros((rows, 192), mx.bfloat16), blank(37, 192, format)
     (plan,) = planned(target.name, sk.gated_linear, x, w, w, norm=(x[0], EPS))
     assert plan.problem.norm and check(plan, sk.sim.Run(chip=target.name)) is None
+
+
+def test_a_tuned_tile_serves_several_weights():
+    family, chip = SeveralProducts(), parse_chip("m3-max")
+    (usual,) = family.plans(family.example("linears", (1, 64, 128), "bfloat16", None), chip)
+    tuned = family.neighbours(usual)[0]
+    tuning.store(usual.problem, chip, tuned, {})
+    x, weights = mx.zeros((1, 128), mx.bfloat16), [blank(n, 128) for n in (64, 16, 16)]
+    (plan,) = planned("m3-max", sk.linears, x, weights, norm=(x[0], EPS))
+    assert plan.schedule == tuned != usual.schedule
+    assert not family.takes(plan.problem, chip, tuned._replace(parts=2))
+    huge = tuned._replace(tile=tuned.tile._replace(bm=1024, bn=1024, bk=1024))
+    assert "no small problem" in check(replace(plan, schedule=huge), sk.sim.Run()).message
 
 
 def test_a_trial_fits_its_budget():
