@@ -142,7 +142,8 @@ def _compile_related(plan: Plan) -> None:
         return
     with contextlib.suppress(*FAILURES):  # each kernel's own check reports them
         others = family.at_other_lengths(plan.problem)
-        related = (family.plans(x, chip)[0] for x in others if not family.why_unsupported(x, chip))
+        taken = (x for x in others if not family.why_unsupported(x, chip))
+        related = (first for x in taken for first in family.plans(x, chip)[:1])
         compile_ahead(source for each in (plan, *related) for source in each.kernels)
 
 

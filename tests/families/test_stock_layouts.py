@@ -103,7 +103,7 @@ PRODUCTS["batch of rows by weights"] = Case(
     [(3, 1, 64), (3, 10, 64)],
 )
 PRODUCT_LAYOUTS = ("transposed", "batch inside", "odd offset", "stepped", "broadcast")
-PRODUCT_LAYOUTS += ("reversed", "reversed batch", "unaligned")
+PRODUCT_LAYOUTS += ("reversed", "reversed batch")
 
 
 @pytest.mark.sweep(keep=["cpu-linear", "gather both", "segmented", "affine", "gated"])
@@ -133,3 +133,13 @@ def test_products(device, case):
                 if not (abs(x - wanted) <= slack * abs(wanted).max(initial=0)).all():
                     wrong.append(f"array {i}: operands {of_operands}, cotangent {of_cotangent}")
     assert not wrong, "; ".join(wrong)
+
+
+@pytest.mark.parametrize("rows", [1, 22])
+@everywhere
+def test_an_unaligned_input_of_a_quantized_product(device, rows):
+    with mx.stream(device), on_stock():
+        x = normal((rows, 512), mx.bfloat16, 1)
+        w = mx.quantize(normal((128, 512), mx.bfloat16, 2))
+        found = sk.quantized_matmul(stored(x, "unaligned"), *w)
+        np.testing.assert_array_equal(f64(found), f64(mx.quantized_matmul(x, *w)))

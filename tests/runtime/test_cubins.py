@@ -55,10 +55,11 @@ def test_an_entry_appears_whole_or_not_at_all(tmp_path, monkeypatch):
     assert symbols == "mlx::core::cu::k\tk\n"
 
 
-def test_a_layers_kernels_for_other_prompts_compile_ahead(monkeypatch):
+@pytest.mark.parametrize("norm", [None, (None, 1e-5)])
+def test_a_layers_kernels_for_other_prompts_compile_ahead(monkeypatch, norm):
     def plan(rows, chip):
         x, w = mx.zeros((rows, 4096), mx.bfloat16), mx.zeros((4096, 4096), mx.bfloat16)
-        return sk.explain(sk.linear, x, w, chip=chip)[0]
+        return sk.explain(lambda x, w: sk.linear(x, w, norm=norm), x, w, chip=chip)[0]
 
     started = []
     monkeypatch.setattr(routing, "compile_ahead", started.extend)

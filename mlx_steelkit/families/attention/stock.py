@@ -9,7 +9,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlx_steelkit.core.dtypes import dtype_named
-from mlx_steelkit.core.quirks.cuda import on_cuda, with_contiguous_cotangent
+from mlx_steelkit.core.quirks.cuda import on_cuda, packed, with_contiguous_cotangent
 from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Unfused
@@ -129,6 +129,7 @@ def _fast(whole: Unfused, force_fused: bool) -> mx.array:
         mask, visible = arrays["mask"], whole.visible()
         if problem.mask != "bool":
             visible = mask != -math.inf if visible is None else visible & (mask != -math.inf)
+            mask = packed(mask)  # cuDNN refuses a reversed one
         assert visible is not None
         has_keys = visible.any(3, keepdims=True)
         if is_followed(*arrays.values()):  # for the gradient's sake

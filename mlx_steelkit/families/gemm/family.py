@@ -32,7 +32,7 @@ from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.runtime.family import Baseline, Case, Family, Option, Trial
 from mlx_steelkit.runtime.plan import Plan
 
-_PROMPT_ROWS = (1, 100, 200, 600, 2048)
+_PROMPT_ROWS = (100, 200, 600, 2048)
 
 
 class Products(Family[Gemm]):
@@ -95,7 +95,8 @@ class Products(Family[Gemm]):
 
     def at_other_lengths(self, problem: Gemm) -> list[Gemm]:
         is_layer = problem.weight and problem.matrices == 1 and not problem.wiring
-        return [replace(problem, m=rows) for rows in _PROMPT_ROWS] if is_layer else []
+        # A prompt's norm runs apart.
+        return [replace(problem, m=rows, norm=None) for rows in _PROMPT_ROWS] if is_layer else []
 
     def random_cases(self, plan: Plan[Gemm]) -> list[Case]:
         from mlx_steelkit.families.gemm.trials import random_cases
