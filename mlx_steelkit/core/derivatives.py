@@ -22,6 +22,14 @@ def with_rules(function: Function, vjp: Function, jvp: Function, vmap: Function)
     return ruled
 
 
+with_contiguous_cotangent = with_rules(
+    lambda x: x,
+    lambda _, cotangent, __: mx.contiguous(cotangent),
+    lambda _, tangent: tangent,
+    lambda x, axis: (x, axis),
+)
+
+
 def with_rules_of(unfused: Function, function: Function) -> Function:
     """`function`, with the rules of an equal one. Both give an array, or both a list of them."""
 

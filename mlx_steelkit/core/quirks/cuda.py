@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from mlx_steelkit.core.derivatives import with_rules
-
 
 def on_cuda() -> bool:
     return mx.default_device().type is mx.gpu and mx.cuda.is_available()
@@ -25,14 +23,6 @@ def aligned(x: mx.array) -> mx.array:
     """In a buffer of its own: quantized products fault on an input that starts off a 16-byte
     boundary. An element-wise op would not do, since it may write over its operand."""
     return mx.concatenate([x, x[..., :0]], -1) if on_cuda() else x
-
-
-with_contiguous_cotangent = with_rules(
-    lambda x: x,
-    lambda _, cotangent, __: mx.contiguous(cotangent),
-    lambda _, tangent: tangent,
-    lambda x, axis: (x, axis),
-)
 
 
 def grouped(

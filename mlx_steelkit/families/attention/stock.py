@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlx_steelkit.core.derivatives import with_contiguous_cotangent
 from mlx_steelkit.core.dtypes import dtype_named
-from mlx_steelkit.core.quirks.cuda import on_cuda, packed, with_contiguous_cotangent
+from mlx_steelkit.core.quirks.cuda import on_cuda, packed
 from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Unfused

@@ -8,16 +8,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_steelkit.core.derivatives import with_contiguous_cotangent
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import ITEM_BYTES
 from mlx_steelkit.core.quantized import NVFP4_RANGE, dequantized
-from mlx_steelkit.core.quirks.cuda import (
-    aligned,
-    grouped,
-    on_cuda,
-    packed,
-    with_contiguous_cotangent,
-)
+from mlx_steelkit.core.quirks.cuda import aligned, grouped, on_cuda, packed
 from mlx_steelkit.core.quirks.replay import compiled
 from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.gemm import reduction
