@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlx_steelkit.core.derivatives import with_contiguous_cotangent
 from mlx_steelkit.core.dtypes import dtype_named
-from mlx_steelkit.core.quirks.cuda import on_cuda, with_contiguous_cotangent
+from mlx_steelkit.core.quirks.cuda import on_cuda, packed
 from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.attention.paged import gathered
 from mlx_steelkit.families.attention.problem import Attention
@@ -138,7 +139,7 @@ def _fast(whole: Unfused, force_fused: bool) -> mx.array:
             visible = is_finite if visible is None else visible & is_finite
         assert visible is not None
         if not problem.ranged:
-            mask = arrays["mask"]
+            mask = packed(arrays["mask"]) if is_added else arrays["mask"]  # cuDNN refuses others
         else:
             mask = mx.where(visible, arrays["mask"], -math.inf) if is_added else visible
         has_keys = visible.any(3, keepdims=True)
