@@ -28,6 +28,7 @@ class Splitting(NamedTuple):
     max_parts: int
 
 
+FEW_PARTS = 15  # that one thread of the reducer adds up alone
 GEMV_SPLITTING = Splitting(threadgroups_per_core=2, min_depth=2048, max_parts=64)
 STEEL_SPLITTING = Splitting(threadgroups_per_core=16, min_depth=128, max_parts=32)
 NAX_SPLITTING = Splitting(threadgroups_per_core=8, min_depth=512, max_parts=32)
@@ -205,6 +206,9 @@ def _parts(problem: Gemm, chip: Chip, row: Row, splitting: Splitting) -> int:
     if problem.reduces:
         return 1
     to_fill = chip.cores * splitting.threadgroups_per_core // problem.tiles(row.tile)
+    # More parts take a reducer of their own, whose first use a prompt would not repay.
+    if problem.rows > 32 and not chip.is_hopper and to_fill <= 2 * FEW_PARTS:
+        to_fill = min(to_fill, FEW_PARTS)
     return max(1, min(to_fill, problem.k // splitting.min_depth, splitting.max_parts))
 
 

@@ -18,6 +18,7 @@ from mlx_steelkit.fuser.rules import (
     norms,
     products,
     reshapes,
+    residuals,
     rope,
     softmax,
     top_k,
@@ -48,5 +49,6 @@ STAGES: tuple[dict[str, Callable[[Node], None]], ...] = (
     {"Product": linears.shared_input},
     dict.fromkeys(("Product", "Fused"), norms.before_layers),
     {"Multiply": norms.spelled_out},
+    {"Fused": residuals.of_large_products},
     dict.fromkeys((*RESHAPES, "Transpose"), reshapes.merged),
 )

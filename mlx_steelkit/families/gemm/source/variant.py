@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mlx_steelkit.core.schedule import Layer, Loop, Tile
+from mlx_steelkit.families.gemm.planner import FEW_PARTS
 from mlx_steelkit.families.gemm.problem import Gemm, Masking, Segmenting
 from mlx_steelkit.runtime.launchers import has_one_tile
 from mlx_steelkit.runtime.plan import Plan
@@ -48,7 +49,7 @@ def variant_of(plan: Plan) -> Variant:
         axes=_axes(problem, layer),
         rank=len(problem.batch) + 2 if is_ranked else 0,
         whole=(False, False, False) if has_edges else _whole(problem, tile),
-        ways=0 if parts == 1 else 8 if parts >= 16 else 1,
+        ways=0 if parts == 1 else 8 if parts > FEW_PARTS else 1,
         one_tile=has_one_tile(plan, most_tiles(problem, tile), launched_tiles(plan)),
     )
 
