@@ -1,7 +1,7 @@
 """Print the plan for an op and shape, or what a whole model would run, on any chip.
 
-Nothing is compiled or run, except by --profile. Stored tuning results and first-use verdicts count. A model needs no
-weights, only its config.
+Nothing is compiled or run, except by --profile. Stored tuning results and first-use verdicts count.
+A model needs no weights, only its config.
 """
 
 import argparse

@@ -1,7 +1,6 @@
 """Modules that run as fused graphs: whole blocks if their code allows, or else their parts."""
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import mlx.core as mx
@@ -56,7 +55,7 @@ def _cases(cls: type) -> Guarded[Program]:
     return Guarded(_decide)
 
 
-def _key(module: nn.Module, args: Any, kwargs: Any, *mode: bool) -> tuple[Hashable, Any]:
+def _key(module: nn.Module, args: Any, kwargs: Any, *mode: bool) -> tuple[Any, Any]:
     """What tells cases apart quickly, and the other arguments of `_decide`."""
     given = {**dict(enumerate(args)), **kwargs}
     varying: tuple[Any, ...] = ()
@@ -116,6 +115,6 @@ def _fusing(original: type, fallback: Method | None, attends: bool) -> Method:
                 kwargs = {name: new if each is old else each for name, each in kwargs.items()}
         if fallback:
             return fallback(self, *args, **kwargs)
-        return super(Patched, self).__call__(*args, **kwargs)  # type: ignore[misc]
+        return super(Patched, self).__call__(*args, **kwargs)
 
     return method

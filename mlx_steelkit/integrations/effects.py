@@ -238,7 +238,7 @@ def _by_sequence(mask: Any, scores: Any, *others: Any) -> tuple[Any, ...]:
     if type(mask) is type(scores) is Symbol and mask.node.is_mask:
         shape, rank = mask.node.blank.shape, scores.ndim
         if len(shape) == 4 and rank == 5 and shape[:2] == (len(scores.node.blank), 1):
-            mask = mask[:, None]
+            mask = mask.tape.apply(mx.expand_dims, (mask, 1), {})
     return mask, scores, *others
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -66,7 +66,7 @@ def forecast(model: nn.Module, chip: Chip, context: int) -> Forecast:
 
 
 class Estimate(NamedTuple):
-    """The profiler's seconds for a step. It has none of MLX's kernels but products and attention."""
+    """The profiler's seconds for a step. Of MLX's kernels it has only products and attention."""
 
     before: float
     after: float
@@ -82,7 +82,7 @@ def estimate(step: Step, chip: Chip) -> Estimate:
         best = profiling.best_of(family_of(problem).baselines(problem, chip), chip)
         return best.seconds if best else 0
 
-    before, after, lacking = 0.0, 0.0, {}
+    before, after, lacking = 0.0, 0.0, dict[str, bool | None]()
     for (_, plan), calls in step.uses.items():
         profiling.require_room(plan.problem)
         stock = sum(map(rival, getattr(plan.problem, "members", [plan.problem])))

@@ -112,8 +112,8 @@ class Ledger:
                 elif id(node) not in done:
                     done.add(id(node))
                     labels += [node.label] * (node.label not in _VIEWS)
-                    inputs = node.inputs * node.is_whole
-                    pending += [(node, True), *((y, False) for x in inputs for y in nodes_of(x))]
+                    needed = node.inputs * node.is_whole
+                    pending += [(node, True), *((y, False) for x in needed for y in nodes_of(x))]
             found.append(Evaluation(labels, max(depths.values(), default=0)))
         return found
 

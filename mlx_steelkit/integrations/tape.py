@@ -88,7 +88,7 @@ class Tape:
         name = function.__name__
         if name == "contiguous":  # MLX cannot export it, and it changes no value
             function, args, kwargs = copy.copy, args[:1], {}
-        step = Step(function, *mapped(node_of, (tuple(args), kwargs)), [])
+        step = Step(function, mapped(node_of, tuple(args)), mapped(node_of, kwargs), [])
         inputs = step.inputs()
         is_offset = any(node.is_offset for node in inputs) and _stays_an_int(name, step)
         if varies := any(node.varies for node in inputs):
@@ -108,8 +108,8 @@ class Tape:
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Any, *outputs: Node) -> None:
         """A function that may have a side effect. It is not called now."""
-        step = Step(function, *mapped(node_of, (tuple(args), kwargs)), list(outputs), True)
-        self.steps.append(step)
+        args, kwargs = mapped(node_of, (tuple(args), kwargs))
+        self.steps.append(Step(function, args, kwargs, list(outputs), is_apart=True))
 
     def has_length(self, shape: Sequence[int]) -> bool:
         return any(size and size % self.length == 0 for size in shape)

@@ -55,7 +55,7 @@ def _input_of(layer: nn.Module) -> tuple[int, mx.Dtype] | None:
         return None
     if not (isinstance(scales, mx.array) and {"mode", "bits", "group_size"} <= settings.keys()):
         return weight.shape[-1], weight.dtype
-    group = format_of("patch", *map(settings.get, ("mode", "bits", "group_size"))).group
+    group = format_of("patch", settings["mode"], settings["bits"], settings["group_size"]).group
     return scales.shape[-1] * group, mx.bfloat16 if scales.dtype == mx.uint8 else scales.dtype
 
 

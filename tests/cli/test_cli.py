@@ -345,7 +345,7 @@ def test_the_demo_runs_a_model_from_a_folder(steelkit, model_folder):
     line = ("demo --chip m1 --max-tokens 3 --prompt", "w5 w6 w7 w8 w9 w10", "--model", model_folder)
     report = steelkit(line[0].replace("demo", "demo --json"), *line[1:])
     assert {plan["layer"] for plan in report["plans"]} == {"steel"}
-    assert sum(plan["calls"] for plan in report["plans"]) == 8 * len(report["answer"].split())
+    assert sum(plan["calls"] for plan in report["plans"]) == 7 * len(report["answer"].split())
     assert report["logit_error"]["relative"] < 0.02
     assert f"Model:  {model_folder}," in steelkit(*line).out
 

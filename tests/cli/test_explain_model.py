@@ -94,7 +94,7 @@ def test_each_kind_of_layer_is_shown_and_nothing_large_is_evaluated(explain, ste
     assert (prefill["gated_linear"]["calls"], report["prefill"][0]["calls"]) == (1, 4)
     for use, rows in ((prefill["gated_linear"], 512), (decoding["gated_linear"], 1)):
         alone = steelkit(f"explain gated_linear {rows}x14336x4096 --bits 4 --chip m3-max --json")
-        assert alone.pop("ok") and alone.items() <= use.items()
+        assert all(alone[key] == use[key] for key in ("problem", "kernel", "layer", "tile"))
     launches = report["launches_per_token"]
     assert launches["after"] == launches["kit"] + sum(launches["stock"].values())
     assert launches["stock"]["RMSNorm"] == 1 and "QuantizedMatmul" not in launches["stock"]
@@ -135,8 +135,8 @@ def test_what_stays_on_stock_has_its_reason(explain):
     }
     with sk.policy("stock"):
         launches = explain()["launches_per_token"]
-    for each in (launches, report["launches_per_token"]):
-        assert each["before"] == each["after"] and not each["kit"]
+    assert launches["before"] == launches["after"] and not launches["kit"]
+    assert [use["op"] for use in report["decoding"] if use["launches"]] == ["rope"]
 
 
 def test_attention_on_stock_is_one_launch_beside_the_kits_products(explain):

@@ -269,3 +269,16 @@ def test_experts_on_kernels():
 def test_patches_on_a_kernel():
     fn = lambda x, w, b: mx.conv2d(x, w, stride=2) + b  # noqa: E731
     check_kernels(fn, *arrays((2, 5, 6, 4), (8, 2, 2, 4), (8,)), ops="linear+")
+
+
+@pytest.mark.parametrize(
+    ("chip", "rows", "is_fused"), [("m3-max", 33, False), ("m3-max", 32, True), ("h100", 33, True)]
+)
+def test_a_large_product_leaves_its_residual_to_mlx_on_metal(chip, rows, is_fused):
+    def plain(x, w, residual):
+        return residual + x @ w.T
+
+    found, given = [], arrays((rows, 4096), (8, 4096), (rows, 8), dtype=mx.bfloat16)
+    (plan,) = sk.explain(lambda: found.append(sk.compile(plain)(*given)), chip=chip)
+    assert bool(plan.problem.program) == is_fused
+    assert mx.allclose(found[0], plain(*given), rtol=0.02, atol=0.02)

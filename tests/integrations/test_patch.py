@@ -255,7 +255,7 @@ def test_an_unfamiliar_mlp_is_left_alone_and_listed(model, why):
         (lambda y: (parts := mx.split(y, 2, -1))[0] * nn.gelu_approx(parts[1]), True),
         (lambda y: nn.silu(y[..., 64:]) * mx.clip(y[:, :, :64], -3, 3), True),
         (lambda y: nn.silu(y[..., ::2]) * y[..., 1::2], True),
-        (lambda y: nn.silu(y[..., :64]) * y[..., 1:65], False),
+        (lambda y: nn.silu(y[..., :64]) * y[..., 64:].sum(-1, keepdims=True), False),
     ],
 )
 def test_joined_gate_and_up(activation, is_fused):

@@ -16,7 +16,7 @@ def assert_all_listed_take_part(model, report):
     for path, text in report.patched.items():
         parent = report.patched.get(path.rpartition(".")[0], "")
         is_inside = any(
-            path.startswith(f"{each}.") and "attention" != report.patched[each] for each in fused
+            path.startswith(f"{each}.") and report.patched[each] != "attention" for each in fused
         )
         if text == "attention masks" or parent.startswith("LoRA") or is_inside:
             continue
