@@ -9,10 +9,11 @@
 
 namespace steelkit {
 
-// A thread takes one result, so that a single token still spreads over many cores.
+// A threadgroup is one simdgroup, so that a single token still spreads over many cores.
 template <typename T, typename Weight, int K, bool HasResidual>
 struct WeightedSum {
-  STEELKIT_CONST int kThreads = 128;
+  STEELKIT_CONST int kThreads = kLanes;
+  STEELKIT_CONST int kCols = 4; // for each lane
 
   struct Storage {};
 
@@ -22,23 +23,39 @@ struct WeightedSum {
   int width;
   Strided<T> residual;
 
-  STEELKIT_FUNC void run(device T* result, uint3 group, int thread_index) const thread {
+  STEELKIT_FUNC void run(device T* result, uint3 group, int lane) const thread {
     const Quotient token = divided(group.y, length);
     const int sequence = token.whole;
     const int position = token.rest;
-    const int col = group.x * kThreads + thread_index;
-    if (col >= width) {
+    const int first = (group.x * kLanes + lane) * kCols;
+    if (first >= width) {
       return;
     }
-    float sum = 0;
+
+    float sums[kCols] = {};
     STEELKIT_UNROLL
     for (int j = 0; j < K; ++j) {
-      sum += float(weights[sequence][position].at(j)) * float(y[sequence][position][j].at(col));
+      const float weight = float(weights[sequence][position].at(j));
+      add(sums, weight, y[sequence][position][j].from(first), width - first);
     }
     if (HasResidual) {
-      sum += float(residual[sequence][position].at(col));
+      add(sums, 1.0f, residual[sequence][position].from(first), width - first);
     }
-    result[group.y * width + col] = T(sum);
+    STEELKIT_UNROLL
+    for (int i = 0; i < kCols; ++i) {
+      if (first + i < width) {
+        result[group.y * width + first + i] = T(sums[i]);
+      }
+    }
+  }
+
+ private:
+  // A column past the last repeats the first, so that no load waits in a branch.
+  static STEELKIT_FUNC void add(thread float* sums, float weight, Strided<T> row, int cols) {
+    STEELKIT_UNROLL
+    for (int i = 0; i < kCols; ++i) {
+      sums[i] += weight * float(row.data[i < cols ? i * row.strides[0] : 0]);
+    }
   }
 };
 

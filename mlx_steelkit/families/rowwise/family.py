@@ -30,6 +30,7 @@ from mlx_steelkit.runtime.family import Baseline, Case, Family, Trial
 from mlx_steelkit.runtime.launchers import MIN_DEVICE_SIZE, in_device_space
 from mlx_steelkit.runtime.plan import Plan
 
+_ONE_SIMDGROUP = Tile(1, 32, 1, 1, 1)
 # As Qwen3's mixture of experts has them.
 _EXAMPLES = {
     "rope": Rope(128, 128, False, 1e6, 1.0, 1e-6),
@@ -61,9 +62,7 @@ class RowwiseKernels(Family[Rowwise]):
         return None
 
     def plans(self, problem: Rowwise, chip: Chip) -> list[Plan[Rowwise]]:
-        threads = problem.form.threads
-        tile = Tile(1, threads, 1, 1, threads // 32)
-        schedule = Schedule("hopper" if chip.is_hopper else "steel", "rowwise", tile)
+        schedule = Schedule("hopper" if chip.is_hopper else "steel", "rowwise", _ONE_SIMDGROUP)
         return [Plan(problem, chip, schedule, "one launch in place of several")]
 
     def kernels(self, plan: Plan[Rowwise]) -> tuple[KernelSource, ...]:
@@ -136,4 +135,4 @@ def _kernel(variant: _Variant) -> KernelSource:
     draft = Draft(variant, form.op, outputs, dict(zip(form.roles, variant.dtypes, strict=True)))
     draft.includes.append(f"rowwise/{form.op}.h")
     form.declare(draft)
-    return draft.finish(form.threads)
+    return draft.finish(32)

@@ -23,7 +23,6 @@ class Form(ABC):
     """An op with its options. Calling it runs it on arrays, in the order of its `roles`."""
 
     op: ClassVar[str]
-    threads: ClassVar[int] = 32
 
     def __call__(self, *arrays: mx.array) -> list[mx.array]:
         function = prepared(Call(self), current_route(), arrays).function

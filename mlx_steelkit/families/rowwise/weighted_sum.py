@@ -10,6 +10,7 @@ from mlx_steelkit.core.operands import Operand, ceil_div
 from mlx_steelkit.families.rowwise.problem import GROUP, Form, strided
 
 MAX_WIDTH = 2**15
+_COLS = 128  # for each simdgroup
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,6 @@ class WeightedSum(Form):
     """y is (batch, length, k, width). Its weights are in its dtype or in float32."""
 
     op = "weighted_sum"
-    threads = 128
 
     k: int
     has_residual: bool
@@ -31,7 +31,7 @@ class WeightedSum(Form):
         return {"result": Operand((*tokens, width), dtype)}
 
     def small(self, *dtypes: str) -> list[Operand]:
-        width = self.threads + 3
+        width = _COLS + 3
         shapes = (2, 3, self.k, width), (2, 3, self.k), (2, 3, width)
         return list(map(Operand, shapes, dtypes))
 
@@ -42,12 +42,12 @@ class WeightedSum(Form):
         draft.body += [
             "const config::Loop sum = {",
             f"    {strided('y')}, {strided('weights')}, y_shape[1], y_shape[3], {residual}}};",
-            f"sum.run(result, {GROUP}, worker.index());",
+            f"sum.run(result, {GROUP}, worker.lane);",
         ]
 
     def grid(self, *operands: Operand) -> tuple[int, int]:
         batch, length, _, width = operands[0].shape
-        return ceil_div(width, self.threads), batch * length
+        return ceil_div(width, _COLS), batch * length
 
     def stock(self, *arrays: mx.array) -> list[mx.array]:
         y, weights, *residual = arrays
