@@ -5,6 +5,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -65,35 +66,53 @@ def bert():
     return Case(model, run, (tokens(2, 12), mask), attention=2, mlps=2)
 
 
-def qwen3_vl_text(length):
+def qwen3_vl():
     """On a Mac its rotary embedding is a custom kernel by default, which no graph can replay."""
     module = imported(QWEN3_VL)
-    config = module.TextConfig(
+    text = module.TextConfig(
         *("qwen3_vl_moe", 2, WIDTH, HIDDEN, 2),
         **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": HIDDEN},
         **{"decoder_sparse_step": 1, "mlp_only_layers": [0], "rms_norm_eps": 1e-6},
-        **{"vocab_size": 64, "num_key_value_heads": 1, "head_dim": 32, "rope_theta": 1e4},
+        **{"vocab_size": 67, "num_key_value_heads": 1, "head_dim": 32, "rope_theta": 1e4},
         max_position_embeddings=128,
         rope_scaling={"type": "default", "mrope_section": [8, 4, 4]},
     )
-    model = module.LanguageModel(config).model
+    vision = module.VisionConfig(
+        **{"depth": 1, "hidden_size": WIDTH, "intermediate_size": HIDDEN, "num_heads": 2},
+        **{"out_hidden_size": WIDTH, "patch_size": 2, "num_position_embeddings": 16},
+    )
+    special = {"vision_start_token_id": 64, "image_token_id": 65, "video_token_id": 66}
+    model = module.Model(module.ModelConfig(text, vision, "qwen3_vl_moe", **special))
     for layer in model.layers:
         layer.self_attn.rotary_emb.fused_apply = False
+    return model
+
+
+def qwen3_vl_text(length):
     inputs = tokens(1, length), tokens(3, 1, length, seed=1)
     run = lambda model, text, places: model(text, position_ids=places)  # noqa: E731
-    return Case(model, run, inputs, attention=2, mlps=1, experts=1)
+    return Case(qwen3_vl().language_model.model, run, inputs, attention=2, mlps=1, experts=1)
 
 
 def qwen3_vl_vision():
     """Two images. It reads the values of their sizes, so those cannot be an argument."""
-    module = imported(QWEN3_VL)
-    config = module.VisionConfig(
-        **{"depth": 1, "hidden_size": WIDTH, "intermediate_size": HIDDEN, "num_heads": 2},
-        **{"out_hidden_size": WIDTH, "patch_size": 2, "num_position_embeddings": 16},
-    )
     sizes = mx.array([[1, 4, 4], [1, 2, 6]])
     run = lambda model, pixels: model(pixels, sizes)[0]  # noqa: E731
-    return Case(module.VisionModel(config), run, arrays((28, 24)), attention=2, mlps=1)
+    return Case(qwen3_vl().vision_tower, run, arrays((28, 24)), attention=2, mlps=1)
+
+
+def qwen3_vl_generation():
+    """A prompt with an image, and then two tokens through mlx-vlm's own cache."""
+
+    def run(model, text, pixels):
+        cache = imported("mlx_vlm.models.cache").make_prompt_cache(model.language_model)
+        prompt = mx.concatenate([mx.array([[64, 65, 65, 65, 65]]), text[:, 2:]], 1)
+        first = model(prompt, pixels, cache=cache, image_grid_thw=mx.array([[1, 4, 4]]))
+        steps = [model.language_model(text[:, i : i + 1], cache=cache) for i in range(2)]
+        return [each.logits for each in (first, *steps)]
+
+    inputs = tokens(1, 37), *arrays((16, 24))
+    return Case(qwen3_vl(), run, inputs, attention=1 + 3 * 2, mlps=1 + 3, experts=3)
 
 
 def flux():
@@ -131,6 +150,7 @@ CASES = {
     "Qwen3-VL-MoE, vision": qwen3_vl_vision,
     "FLUX": flux,
 }
+WITH_STATE = {"Qwen3-VL-MoE, generation": qwen3_vl_generation}
 
 
 def kind_of(plan):
@@ -141,10 +161,11 @@ def kind_of(plan):
     return None
 
 
-@pytest.mark.parametrize("way", ["compile", "patch"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "way"), [*product(CASES, ["compile", "patch"]), *product(WITH_STATE, ["patch"])]
+)
 def test_it_reaches_the_kit(name, way):
-    case = CASES[name]()
+    case = (CASES | WITH_STATE)[name]()
     model = randomized(case.model)
     mx.eval(expected := case.run(model, *case.inputs))
     run = sk.compile(case.run) if way == "compile" else case.run
