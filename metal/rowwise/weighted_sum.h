@@ -1,7 +1,7 @@
 // The end of a layer of experts: result[t] = residual[t] + sum over j of weights[t, j] * y[t, j].
 //
-// Layout: y is (tokens, K, width), the weights (tokens, K) and the residual (tokens, width), all
-// with any strides. The result is contiguous.
+// Layout: after (batch, length), y is (K, width), the weights are (K) and the residual is (width),
+// all with any strides. The result is contiguous.
 // Bounds: the grid covers the width along x, and has the tokens along y.
 #pragma once
 
@@ -9,30 +9,53 @@
 
 namespace steelkit {
 
-// A thread takes one result, so that a single token still spreads over many cores.
+// A threadgroup is one simdgroup, so that a single token still spreads over many cores.
 template <typename T, typename Weight, int K, bool HasResidual>
 struct WeightedSum {
-  STEELKIT_CONST int kThreads = 128;
+  STEELKIT_CONST int kThreads = kLanes;
+  STEELKIT_CONST int kCols = 4; // for each lane
 
   struct Storage {};
 
   Strided<T> y;
   Strided<Weight> weights;
+  int length;
   int width;
   Strided<T> residual;
 
-  STEELKIT_FUNC void run(device T* result, uint3 group, int thread_index) const thread {
-    const int token = group.y;
-    const int col = group.x * kThreads + thread_index;
-    if (col >= width) {
+  STEELKIT_FUNC void run(device T* result, uint3 group, int lane) const thread {
+    const Quotient token = divided(group.y, length);
+    const int sequence = token.whole;
+    const int position = token.rest;
+    const int first = (group.x * kLanes + lane) * kCols;
+    if (first >= width) {
       return;
     }
-    float sum = 0;
+
+    float sums[kCols] = {};
     STEELKIT_UNROLL
     for (int j = 0; j < K; ++j) {
-      sum += float(weights[token].at(j)) * float(y[token][j].at(col));
+      const float weight = float(weights[sequence][position].at(j));
+      add(sums, weight, y[sequence][position][j].from(first), width - first);
     }
-    result[token * width + col] = T(HasResidual ? float(residual[token].at(col)) + sum : sum);
+    if (HasResidual) {
+      add(sums, 1.0f, residual[sequence][position].from(first), width - first);
+    }
+    STEELKIT_UNROLL
+    for (int i = 0; i < kCols; ++i) {
+      if (first + i < width) {
+        result[group.y * width + first + i] = T(sums[i]);
+      }
+    }
+  }
+
+ private:
+  // A column past the last repeats the first, so that no load waits in a branch.
+  static STEELKIT_FUNC void add(thread float* sums, float weight, Strided<T> row, int cols) {
+    STEELKIT_UNROLL
+    for (int i = 0; i < kCols; ++i) {
+      sums[i] += weight * float(row.data[i < cols ? i * row.strides[0] : 0]);
+    }
   }
 };
 

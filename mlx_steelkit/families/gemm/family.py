@@ -32,7 +32,7 @@ from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.runtime.family import Baseline, Case, Family, Option, Trial
 from mlx_steelkit.runtime.plan import Plan
 
-_PROMPT_ROWS = (1, 100, 200, 600, 2048)
+_PROMPT_ROWS = (100, 200, 600, 2048)
 
 
 class Products(Family[Gemm]):
