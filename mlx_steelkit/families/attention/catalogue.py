@@ -17,24 +17,27 @@ from mlx_steelkit.runtime.plan import Plan
 
 
 def every_tile(chip: Chip) -> list[Plan]:
-    """Each kind of tile on each of the chip's layers, and then traced functions in each pass."""
-    plans = []
+    """Each kind of tile on each of the chip's layers, then traced functions and ragged batches."""
+    plans, more = [], [*_flex(), *_ragged()]
     for name, layer in LAYERS.items():
         if why_no_layer(name, chip) is None:
-            found = [*layer.examples(chip), *((x, layer.choose(x, chip)[0]) for x in _flex())]
+            found = [
+                *layer.examples(chip),
+                *((x, own[0]) for x in more if (own := layer.choose(x, chip))),
+            ]
             plans += [Plan(problem, chip, schedule, "an example") for problem, schedule in found]
     return plans
 
 
 def checklist(chip: Chip) -> list[Plan]:
-    """One for each layer and kernel, for a quantized cache, and for traced functions."""
+    """One for each layer and kernel, for a quantized cache, traced functions and key ranges."""
     families: dict[tuple[object, ...], Plan] = {}
     for plan in every_tile(chip):
         problem = plan.problem
         kind = (
             "traced" if problem.score_mod else "quantized" if problem.is_quantized else plan.kernel
         )
-        families.setdefault((plan.layer, kind), plan)
+        families.setdefault((plan.layer, "ranged" if problem.ranged else kind), plan)
     return list(families.values())
 
 
@@ -49,6 +52,17 @@ def _flex() -> list[Attention]:
     )
     sloped = replace(score, traced=score.traced.with_slope).function
     return [forward, *(replace(forward, goal=x, score_mod=sloped) for x in ("queries", "keys"))]
+
+
+def _ragged() -> list[Attention]:
+    prompts = Attention("scaled_dot_product_attention", 2, 2, 1, 75, 150, 64, 64, "bfloat16", 0.125)
+    decoding, four_bits = replace(prompts, heads=4, queries=1, keys=1100), Format("affine", 4, 64)
+    return [
+        *(replace(prompts, ranged=True, goal=goal) for goal in ("result", "queries", "keys")),
+        prompts.in_pages(16),
+        decoding.in_pages(16),
+        replace(decoding, key_format=four_bits, value_format=four_bits).in_pages(48),
+    ]
 
 
 def _alibi(
@@ -72,6 +86,8 @@ def example(
     causal: bool = False,
     window: int = 0,
     softcap: float = 0.0,
+    key_ranges: bool = False,
+    page_size: int = 0,
 ) -> Attention:
     batch, queries, keys, dim = (1, *sizes)[-4:]
     kv_heads = kv_heads or heads // math.gcd(heads, 4)
@@ -79,7 +95,9 @@ def example(
         raise ValueError(f"{heads} heads are not a multiple of --kv-heads {kv_heads}")
     if format and dim % format.group:
         raise ValueError(f"in {format}, the dim must be a multiple of {format.group}, not {dim}")
-    return Attention(
+    if key_ranges and page_size:
+        raise ValueError("give --key-ranges or --page-size, not both")
+    problem = Attention(
         *("scaled_dot_product_attention", batch, heads, kv_heads, queries, keys, dim, dim, dtype),
         scale=dim**-0.5,
         key_format=format,
@@ -87,4 +105,6 @@ def example(
         causal=causal,
         window=window,
         softcap=softcap,
+        ranged=key_ranges,
     )
+    return problem.in_pages(page_size) if page_size else problem
