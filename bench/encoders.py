@@ -7,7 +7,6 @@ Each has its real sizes and all of its layers. `mx.compile` is timed too, since 
 whatever that gains.
 """
 
-import copy
 import functools
 import sys
 from collections.abc import Callable
@@ -107,7 +106,7 @@ def _contestants(case: Case) -> dict[str, Callable[[], mx.array]]:
     model, run, inputs = case.build()
     model.eval().set_dtype(mx.bfloat16)
     mx.eval(model.state, inputs)
-    sk.patch(patched := copy.deepcopy(model))
+    sk.patch(patched := case.build().model.eval().update(model.parameters()))
     functions: dict[str, Callable[..., mx.array]] = {
         "plain": functools.partial(run, model),
         "mx.compile": mx.compile(functools.partial(run, model)),

@@ -26,8 +26,8 @@ def sdpa(q, k, v, mask=None, **options):
 
 
 def layer(x, g, wq, wk, wo):
-    h = fast.rms_norm(x, g, 1e-5)
-    q, k = (rope((h @ w.T / 8)[:, None], offset=3) for w in (wq, wk))
+    h = fast.rms_norm(x, g / 8, 1e-5)
+    q, k = (rope((h @ w.T)[:, None], offset=3) for w in (wq, wk))
     return x + sdpa(q, k, k, "causal")[:, 0] @ wo.T
 
 
@@ -66,7 +66,6 @@ CASES = {
         "causal": (lambda *qkv: sdpa(*qkv, "causal"), [Q, KV, KV], "attention"),
         "window": (lambda *qkv: sdpa(*qkv, "causal", window_size=9), [Q, KV, KV], "attention"),
         "additive": (sdpa, [Q, KV, KV, (2, 1, 32, 48)], "attention"),
-        "boolean": (lambda q, k, v, m: sdpa(q, k, v, m > -1), [Q, KV, KV, (32, 48)], "attention"),
         "one query": (sdpa, [ONE, KV, KV], "attention"),
         "sinks": (lambda q, k, v, s: sdpa(q, k, v, sinks=s), [ONE, KV, KV, (4,)], "attention"),
         "latent": (
@@ -74,7 +73,7 @@ CASES = {
             [Q, KV, KV, Q, (2, 1, 48, 64)],
             "attention",
         ),
-        "a layer": (layer, [(2, 2, 64), G, *[(64, 64)] * 3], "linears attention linear+"),
+        "a layer": (layer, [(2, 2, 64), G, *[(64, 64)] * 3], "linears rope attention linear+"),
     },
 }
 
@@ -114,3 +113,15 @@ def test_gradients(case):
         compiled = sk.compile(fn)
         assert_close(loss(compiled), loss(fn))
     assert compiled.reason is None
+
+
+def test_a_boolean_mask():
+    """On CUDA, MLX's op passes it through a primitive that MLX cannot export."""
+    *qkv, noise = arrays(Q, KV, KV, (32, 48), dtype=mx.bfloat16)
+    compiled, given = sk.compile(sdpa), (*qkv, noise > -1)
+    with GPU.kit() as plans:
+        assert_close(compiled(*given), sdpa(*given))
+    if "Contiguous" in drawn([sdpa(*given)]):
+        assert GPU.chip.is_hopper and "Contiguous" in compiled.reason
+    else:
+        assert list(map(name_of, plans)) == ["attention"]
