@@ -94,7 +94,9 @@ def test_each_kind_of_layer_is_shown_and_nothing_large_is_evaluated(explain, ste
     assert (prefill["gated_linear"]["calls"], report["prefill"][0]["calls"]) == (1, 4)
     for use, rows in ((prefill["gated_linear"], 512), (decoding["gated_linear"], 1)):
         alone = steelkit(f"explain gated_linear {rows}x14336x4096 --bits 4 --chip m3-max --json")
-        assert all(alone[key] == use[key] for key in ("problem", "kernel", "layer", "tile"))
+        assert alone.pop("ok") and all(alone[key] == use[key] for key in ("problem", "kernel"))
+        # For one row, the kernel takes in the norm too.
+        assert alone.items() <= use.items() if rows > 1 else "norm" in use["extras"]
     launches = report["launches_per_token"]
     assert launches["after"] == launches["kit"] + sum(launches["stock"].values())
     assert launches["stock"]["RMSNorm"] == 1 and "QuantizedMatmul" not in launches["stock"]
