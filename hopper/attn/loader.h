@@ -20,6 +20,10 @@ STEELKIT_FUNC void store_shared(uint address, const uint (&words)[4]) {
                : "memory");
 }
 
+STEELKIT_FUNC void copy_vector(uint to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
 // One thread's view of its producer.
 template <int Warps>
 struct ProducerWarps {
@@ -56,8 +60,7 @@ struct ProducerWarps {
       const uint to = Tile::address(smem, i / kVectors, col);
       const bool exists = vector.rows > 0 && col < Tile::kDim;
       if (exists && vector.col_stride == 1 && reinterpret_cast<ulong>(vector.data) % 16 == 0) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(vector.data)
-                     : "memory");
+        copy_vector(to, vector.data);
         continue;
       }
       uint words[4] = {};
@@ -71,6 +74,27 @@ struct ProducerWarps {
     }
     copied = true;
   }
+
+  // The same for many rows, all aligned to 16 bytes. Two threads share a row, and find it once.
+  template <typename Tile, typename Source>
+  STEELKIT_FUNC void copy_aligned(uint smem, int rows, Source source) {
+    static_assert(Tile::kDim % 16 == 0, "there must be no columns to fill with zeros");
+    STEELKIT_ROLLED
+    for (int row = index() / 2; row < rows; row += kThreads / 2) {
+      const auto* from = source(row).data;
+      STEELKIT_STREAMING
+      for (int col = index() % 2 * 8; col < Tile::kDim; col += 16) {
+        copy_vector(Tile::address(smem, row, col), from + col);
+      }
+    }
+    copied = true;
+  }
+};
+
+// Where TMA finds a lane's box of a paged block. The shift is negative if it cannot load the block.
+struct Found {
+  int shift;
+  int row;
 };
 
 // Loads tiles of one array. The producer's warp `Owner` builds its tensor map, and issues its TMAs.
@@ -83,6 +107,7 @@ template <
 struct TileLoader {
   // What one TMA loads: a panel's rows, or as many of them as are sure to lie in one page.
   using Box = SharedTile<attn::aligned_run(PageSize, Tile::kLines), Tile::kDim>;
+  STEELKIT_CONST int kBoxes = Tile::kLines / Box::kLines;
 
   const Array& array;
   TensorMap& map;
@@ -94,7 +119,7 @@ struct TileLoader {
   }
 
   STEELKIT_FUNC void
-  load(View<T> matrix, int first, uint smem, Barrier full, Producer& producer) const {
+  load(View<T> matrix, int first, uint smem, Barrier full, Producer& producer, Found = {}) const {
     const int shift = TensorMap::shift_for(2 * (matrix.data - array.first.data));
     if (shift < 0 || !TensorMap::can_describe(array.first) || (Ragged && differs(matrix, first))) {
       producer.template copy<Tile>(
@@ -108,16 +133,26 @@ struct TileLoader {
     }
   }
 
-  // A lane for each box. Unused slots arrive as they are, and the consumer masks them.
+  // A lane looks up each box of the block. This comes before the wait for a free stage, after
+  // which any delay would hold the consumers up.
+  template <int Size>
+  STEELKIT_FUNC Found find(const attn::PagedView<Array, Size>& pages, int first, int lane) const {
+    const uint key = pages.key(first + lane % kBoxes * Box::kLines) / Box::kLines * Box::kLines;
+    const int shift = TensorMap::shift_for(2 * (pages.page_of(key).data - array.first.data));
+    const bool is_mapped = !votes(shift < 0) && TensorMap::can_describe(array.first);
+    Found found = {is_mapped ? shift : -1, int(key % Size)};
+    asm volatile("" : "+r"(found.shift)); // so that the work stays here
+    return found;
+  }
+
+  STEELKIT_FUNC Found find(View<T>, int, int) const { return {}; }
+
+  // Unused slots arrive as they are, and the consumer masks them.
   template <int Size>
   STEELKIT_FUNC void load(
       const attn::PagedView<Array, Size>& pages, int first, uint smem, Barrier full,
-      Producer& producer) const {
-    constexpr int kBoxes = Tile::kLines / Box::kLines;
-    const int top = producer.lane % kBoxes * Box::kLines;
-    const uint key = pages.key(first + top) / Box::kLines * Box::kLines;
-    const int shift = TensorMap::shift_for(2 * (pages.page_of(key).data - array.first.data));
-    if (votes(shift < 0) || !TensorMap::can_describe(array.first)) {
+      Producer& producer, Found found) const {
+    if (found.shift < 0) {
       producer.template copy<Tile>(smem, Tile::kLines, [&](int row) {
         const auto at = attn::locate<1>(pages, first, row);
         return at.matrix.from(at.row, 0);
@@ -126,11 +161,9 @@ struct TileLoader {
       full.expect(Tile::kCount * Box::kPanelBytes);
       STEELKIT_UNROLL
       for (int i = 0; i < Tile::kCount; ++i) {
-        const uint box = smem + i * Tile::kPanelBytes + top * 2 * Tile::kWidth;
-        map.load(box, key % Size, i * Tile::kWidth, shift, full);
+        const uint box = smem + i * Tile::kPanelBytes + producer.lane * Box::kPanelBytes;
+        map.load(box, found.row, i * Tile::kWidth, found.shift, full);
       }
-      const int* next = pages.table + pages.key(first + Tile::kLines + top) / Size;
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(next));
     }
   }
 
@@ -159,8 +192,12 @@ struct TileLoader<T, Tile, QuantizedTensor<Format, 2, true>, Producer, Owner, Ra
 
   STEELKIT_FUNC void prepare(TensorMap (&)[2], const Producer&) const {}
 
-  STEELKIT_FUNC void
-  load(QuantizedView<Format> matrix, int first, uint smem, Barrier, Producer& producer) const {
+  template <typename Source>
+  STEELKIT_FUNC Found find(const Source&, int, int) const { return {}; }
+
+  STEELKIT_FUNC void load(
+      QuantizedView<Format> matrix, int first, uint smem, Barrier, Producer& producer,
+      Found) const {
     if (matrix.words.has_aligned_rows(4 * kVector)) {
       matrix.words.col_stride = 1; // now a constant
       dequantize_tile<kVector, kUnroll>(matrix.from(first, 0), smem, producer.index());
@@ -172,7 +209,8 @@ struct TileLoader<T, Tile, QuantizedTensor<Format, 2, true>, Producer, Owner, Ra
 
   template <int Size>
   STEELKIT_FUNC void load(
-      attn::PagedView<Array, Size> pages, int first, uint smem, Barrier, Producer& producer) const {
+      attn::PagedView<Array, Size> pages, int first, uint smem, Barrier, Producer& producer,
+      Found) const {
     const long steps = array.words.batch_strides[0] | array.words.batch_strides[1];
     if (steps % kVector == 0 && array.words.first.has_aligned_rows(4 * kVector)) {
       pages.pool.words.first.col_stride = 1;

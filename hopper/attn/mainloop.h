@@ -155,8 +155,9 @@ struct AttentionLoop {
       STEELKIT_ROLLED
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const int first = blocks.at(j).first;
+        const Found found = k.find(wiring.keys(in.k, tile), first, producer.lane);
         keys.produce(producer, [&](uint smem, Barrier full) {
-          k.load(wiring.keys(in.k, tile), first, smem, full, producer);
+          k.load(wiring.keys(in.k, tile), first, smem, full, producer, found);
           if constexpr (kHasExtra) {
             k_extra.load(wiring.keys(in.k_extra, tile), first, smem + K::kBytes, full, producer);
           }
@@ -179,10 +180,17 @@ struct AttentionLoop {
   STEELKIT_FUNC void load_q(
       const Loader& q, Work tile, uint smem, Barrier full, Producer& producer) const {
     if constexpr (Wiring::kGrouped) {
-      producer.template copy<Tile>(smem, tile.count, [&](int row) {
+      const auto source = [&](int row) {
         const auto at = wiring.indices(tile, row);
         return attn::head_of(q.array, at.batch, at.head).from(at.query, 0);
-      });
+      };
+      // Over pages a prompt's tiles are grouped too, and they are full.
+      if constexpr (Wiring::kPageSize && Tile::kDim % 16 == 0) {
+        if (q.array.first.has_aligned_rows(16) && q.array.steps_forward_by(8)) {
+          return producer.template copy_aligned<Tile>(smem, tile.count, source);
+        }
+      }
+      producer.template copy<Tile>(smem, tile.count, source);
     } else {
       q.load(attn::head_of(q.array, tile.batch, tile.head), tile.first, smem, full, producer);
     }
@@ -197,8 +205,9 @@ struct AttentionLoop {
       STEELKIT_ROLLED
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const int first = blocks.at(j).first;
+        const Found found = v.find(wiring.keys(v.array, tile), first, producer.lane);
         values.produce(producer, [&](uint smem, Barrier full) {
-          v.load(wiring.keys(v.array, tile), first, smem, full, producer);
+          v.load(wiring.keys(v.array, tile), first, smem, full, producer, found);
         });
       }
     });

@@ -154,7 +154,9 @@ struct Scheduler {
         const int after = metal::simd_shuffle(end_item, lane);
         write_items(sequence, count, items + 1 + after, worker.lane);
         const int slots = metal::simd_shuffle(end_slot, lane);
-        write_splits(sequence, count, slots, token_splits, worker.lane);
+        if (tiling.parts > 1) {
+          write_splits(sequence, count, slots, token_splits, worker.lane);
+        }
         if (own == batch.count() - 1 && worker.lane == 0) {
           items[0].count = after;
         }
