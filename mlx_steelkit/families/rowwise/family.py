@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import mlx.core as mx
+
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.source import Draft, KernelSource
 from mlx_steelkit.core.arguments import Signature
@@ -28,6 +30,7 @@ from mlx_steelkit.runtime.family import Baseline, Case, Family, Trial
 from mlx_steelkit.runtime.launchers import MIN_DEVICE_SIZE, in_device_space
 from mlx_steelkit.runtime.plan import Plan
 
+_ONE_SIMDGROUP = Tile(1, 32, 1, 1, 1)
 # As Qwen3's mixture of experts has them.
 _EXAMPLES = {
     "rope": Rope(128, 128, False, 1e6, 1.0, 1e-6),
@@ -59,9 +62,7 @@ class RowwiseKernels(Family[Rowwise]):
         return None
 
     def plans(self, problem: Rowwise, chip: Chip) -> list[Plan[Rowwise]]:
-        threads = problem.form.threads
-        tile = Tile(1, threads, 1, 1, threads // 32)
-        schedule = Schedule("hopper" if chip.is_hopper else "steel", "rowwise", tile)
+        schedule = Schedule("hopper" if chip.is_hopper else "steel", "rowwise", _ONE_SIMDGROUP)
         return [Plan(problem, chip, schedule, "one launch in place of several")]
 
     def kernels(self, plan: Plan[Rowwise]) -> tuple[KernelSource, ...]:
@@ -71,14 +72,13 @@ class RowwiseKernels(Family[Rowwise]):
 
     def launches(self, plan: Plan[Rowwise]) -> Launches:
         problem, operands = plan.problem, plan.problem.operands()
-        # Any scalar needs an axis, to have strides.
         views = {
-            role: [in_device_space]
+            role: [in_device_space if shape else _with_strides]
             for role, (shape, _) in operands.items()
             if not shape or (plan.layer != "hopper" and math.prod(shape) < MIN_DEVICE_SIZE)
         }
         outputs = {name: each.shape for name, each in problem.results().items()}
-        launch = Launch(*self.kernels(plan), problem.form.grid(*problem.given), outputs, views)
+        launch = Launch(self.kernels(plan)[0], problem.form.grid(*problem.given), outputs, views)
         return Launches(list(operands), [launch], lambda arrays: [arrays[x] for x in outputs])
 
     def stock(self, problem: Rowwise, traced: bool = False) -> Function:
@@ -116,6 +116,10 @@ class RowwiseKernels(Family[Rowwise]):
         return []  # the wheel has no header for MLX's rope or norm
 
 
+def _with_strides(scalar: mx.array) -> mx.array:
+    return mx.broadcast_to(scalar, (MIN_DEVICE_SIZE,))
+
+
 class _Variant(NamedTuple):
     layer: Layer
     form: Form
@@ -131,4 +135,4 @@ def _kernel(variant: _Variant) -> KernelSource:
     draft = Draft(variant, form.op, outputs, dict(zip(form.roles, variant.dtypes, strict=True)))
     draft.includes.append(f"rowwise/{form.op}.h")
     form.declare(draft)
-    return draft.finish(form.threads)
+    return draft.finish(32)
