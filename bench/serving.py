@@ -17,6 +17,7 @@ import mlx_steelkit as sk
 from bench import models
 from bench.support import race
 from bench.support.attention_variants import HEADS, KV_HEADS, causal, count_wrong, normal
+from mlx_steelkit.integrations.cost_rule import eagerly
 
 DIM, PAGE = 128, 16
 SCALE = DIM**-0.5
@@ -63,6 +64,11 @@ def _masked(q: mx.array, k: mx.array, v: mx.array, _: mx.array, mask: mx.array) 
     return mx.fast.scaled_dot_product_attention(q, k, v, scale=SCALE, mask=mask)
 
 
+def _folded(q: mx.array, k: mx.array, v: mx.array, *rest: mx.array) -> mx.array:
+    """A group's heads as queries, so that MLX reads K and V once for them."""
+    return _masked(q.reshape(len(q), KV_HEADS, -1, DIM), k, v, *rest).reshape(q.shape)
+
+
 def _causal(q: mx.array, k: mx.array, v: mx.array, *_: mx.array) -> mx.array:
     return sk.scaled_dot_product_attention(q, k, v, scale=SCALE, mask="causal")
 
@@ -106,6 +112,8 @@ def generating(model: Any) -> models.Job:
         cache = [layer[0].merge(layer) for layer in zip(*_caches(model), strict=True)]
         return model(mx.arange(count)[:, None], cache=cache)
 
+    with eagerly():  # or first use would wait for these sizes to recur, and fall in a timing
+        run()
     return models.Job(run, once)
 
 
@@ -115,7 +123,8 @@ def _live() -> float:
 
 CASES = (
     race.Case(
-        *("ragged decode", 3, _with_mask, _ranged, {"padded and masked": _masked}, _count_wrong),
+        *("ragged decode", 3, _with_mask, _ranged),
+        *({"masked": _masked, "masked, with heads as queries": _folded}, _count_wrong),
         work=_live,
     ),
     race.Case(
