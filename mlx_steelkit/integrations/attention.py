@@ -17,11 +17,14 @@ from mlx_steelkit.families.attention.ops import Cache, scaled_dot_product_attent
 from mlx_steelkit.integrations import masks
 from mlx_steelkit.integrations.bytecode import summary
 from mlx_steelkit.integrations.classes import Change, Method, Patched, original_class
-from mlx_steelkit.integrations.cost_rule import decline, has_declined, is_allowed, pays
+from mlx_steelkit.integrations.cost_rule import decline, has_declined, has_kernels, is_allowed, pays
 from mlx_steelkit.integrations.guards import Guard, Guarded, Unfamiliar
 from mlx_steelkit.integrations.library import is_own, is_unmodified, require_unmodified
 
 ATTEND, _MASK = "scaled_dot_product_attention", "create_attention_mask"
+# Past this, reading a batch's keys takes far longer than the kit's Python does. First use, which
+# times a small problem, would underrate what skipping its padding saves.
+_LONG_BATCH_BYTES = 2**25
 # Python reads these from a function's globals without asking the view.
 _DUNDERS = ("__builtins__", "__file__", "__name__", "__package__", "__spec__")
 
@@ -179,7 +182,11 @@ def attend(
         kit = functools.partial(
             over_cache, queries, keys, values, cache, mask, scale=scale, sinks=sinks
         )
-        if (verdict := pays(queries, _speed_key(keys, mask), kit, queries.shape[2])) is False:
+        is_long = isinstance(mask, masks.Padded) and keys.nbytes >= _LONG_BATCH_BYTES
+        verdict = (is_long and has_kernels()) or pays(
+            queries, _speed_key(keys, mask), kit, queries.shape[2]
+        )
+        if verdict is False:
             decline(sizes)
         elif verdict and is_unmodified(helper):
             return kit()

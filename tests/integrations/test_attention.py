@@ -11,6 +11,7 @@ from mlx_lm.models import base, llama
 from mlx_lm.models import cache as caches
 
 import mlx_steelkit as sk
+from mlx_steelkit.integrations import attention, masks
 from tests.support.harness import normal
 from tests.support.language_models import (
     Logged,
@@ -207,3 +208,18 @@ def test_generating_with_a_4_bit_cache(name):
         found = last_scores(model, caches.KVCache)
     assert attended(simulation)[-1].is_quantized
     assert distance(found, last_scores(build(name), Rounded)) < 1e-3
+
+
+@needs_known_release
+@pytest.mark.parametrize(("keys", "uses_kit"), [(2**16, True), (64, False)])
+def test_a_long_padded_batch_does_not_ask_whether_the_kit_pays(keys, uses_kit, monkeypatch):
+    cache, q = caches.BatchKVCache([0, 9]), mx.zeros((2, 2, 1, 64))
+    cache.update_and_fetch(*mx.zeros((2, 2, 1, keys - 1, 64)))
+    mask = masks.create_attention_mask(base.create_attention_mask, q[:, 0], cache)
+    k, v = cache.update_and_fetch(q[:, :1], q[:, :1])
+    called = []
+    monkeypatch.setattr(attention, "has_kernels", lambda: True)
+    monkeypatch.setattr(attention, "pays", lambda *_: False)
+    monkeypatch.setattr(attention, ATTENTION, lambda *_, **options: called.append(set(options)))
+    attention.attend(base.scaled_dot_product_attention, q, k, v, cache, 1.0, mask)
+    assert ["key_ranges" in each for each in called] == [True] * uses_kit

@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx_steelkit import sim
 from mlx_steelkit.codegen import includes
 from mlx_steelkit.core import chips
+from mlx_steelkit.families.attention import source as attention_source
 from mlx_steelkit.families.gemm.linears import source as linears_source
 from mlx_steelkit.families.gemm.source import kernels
 from mlx_steelkit.runtime import launchers, routing, verdicts
@@ -17,6 +18,7 @@ from mlx_steelkit.runtime.warm import forget_plans
 def forget_everything():
     """What a new process would not know. Files stay."""
     linears_source.kernel.cache_clear()
+    attention_source.kernels.cache_clear()
     for cached in (chips.local_chip, kernels.kernels, kernels._product, launchers._build):
         cached.cache_clear()
     forget_plans()

@@ -112,7 +112,7 @@ def test_prompts(target):
 
 
 @pytest.mark.sweep
-@every_layer
+@each_layer
 def test_gradients(target):
     @seeded("gradients")
     @drawn(ranges_of(150), bands, st.integers(65, 100))
