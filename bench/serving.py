@@ -124,7 +124,8 @@ def _live() -> float:
 CASES = (
     race.Case(
         *("ragged decode", 3, _with_mask, _ranged),
-        *({"masked": _masked, "masked, with heads as queries": _folded}, _count_wrong),
+        {"masked": _masked, "masked, with heads as queries": _folded},
+        _count_wrong,
         work=_live,
     ),
     race.Case(
