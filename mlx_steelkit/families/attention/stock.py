@@ -138,8 +138,8 @@ def _fast(whole: Unfused, force_fused: bool) -> mx.array:
             is_finite = arrays["mask"] != -math.inf
             visible = is_finite if visible is None else visible & is_finite
         assert visible is not None
-        if not problem.ranged:  # cuDNN refuses a reversed additive mask
-            mask = packed(arrays["mask"]) if is_added else arrays["mask"]
+        if not problem.ranged:
+            mask = packed(arrays["mask"]) if is_added else arrays["mask"]  # cuDNN refuses others
         else:
             mask = mx.where(visible, arrays["mask"], -math.inf) if is_added else visible
         has_keys = visible.any(3, keepdims=True)
