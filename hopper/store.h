@@ -94,24 +94,12 @@ struct WarpStore {
   STEELKIT_FUNC void take(
       float (&sums)[Count], const Work& tile, int top, ReduceRows<Transform, Reduction> epilogue) {
     static_assert(2 * Count == N, "a gated product takes no reducing epilogue");
-    STEELKIT_UNROLL
-    for (int left = 0; left < N; left += kChunk) {
-      if (left > 0 && tile.cols <= left) {
-        break;
-      }
-      STEELKIT_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        RowPart<kChunk, ShuffledLanes<1, 2>, Work::kAxes> row;
-        STEELKIT_UNROLL
-        for (int i = 0; i < row.kCount; ++i) {
-          const int sum = i / 2 * 4 + 2 * half + i % 2;
-          row.values[i] = sums[left / 2 + sum];
-          row.offsets[i] = col_of(sum);
-        }
-        const GridCell start = {top + row_of(2 * half), left};
-        reduce_row<Aligned<false, false, false>>(
-            epilogue, row, tile.origin, tile.rows, tile.cols, start);
-      }
+    // Without the clamps, the loads of any operands would all be issued at once, and spill.
+    constexpr bool kReadsNothing = sizeof(Transform) < sizeof(void*);
+    if (kReadsNothing && tile.cols == N) {
+      reduce<Aligned<false, true, false>>(sums, tile, top, epilogue);
+    } else {
+      reduce<Aligned<false, false, false>>(sums, tile, top, epilogue);
     }
   }
 
@@ -147,6 +135,29 @@ struct WarpStore {
 
   STEELKIT_FUNC int row_of(int i) const { return lane / 4 + i / 2 % 2 * 8; }
   STEELKIT_FUNC int col_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
+
+  template <typename Whole, typename Work, typename Epilogue>
+  STEELKIT_FUNC void
+  reduce(const float (&sums)[N / 2], const Work& tile, int top, Epilogue epilogue) const {
+    STEELKIT_UNROLL
+    for (int left = 0; left < N; left += kChunk) {
+      if (left > 0 && tile.cols <= left) {
+        break;
+      }
+      STEELKIT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        RowPart<kChunk, ShuffledLanes<1, 2>, Work::kAxes> row;
+        STEELKIT_UNROLL
+        for (int i = 0; i < row.kCount; ++i) {
+          const int sum = i / 2 * 4 + 2 * half + i % 2;
+          row.values[i] = sums[left / 2 + sum];
+          row.offsets[i] = col_of(sum);
+        }
+        const GridCell start = {top + row_of(2 * half), left};
+        reduce_row<Whole>(epilogue, row, tile.origin, tile.rows, tile.cols, start);
+      }
+    }
+  }
 
   STEELKIT_FUNC void store_pairs(float (&y)[kChunk / 2], int left) const {
     const bool paired = (reinterpret_cast<ulong>(out.data) / 4 | out.row_stride | cols) % 2 == 0;

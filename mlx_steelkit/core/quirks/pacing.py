@@ -13,6 +13,13 @@ from mlx_steelkit.core.quirks.cuda import on_cuda
 
 _BATCH_ELEMENTS = 2**30
 _BATCHES = 6  # two steps then have more than ten, and a third waits for the first
+# MLX takes many seconds to compile any op of its own that reads only a part of its input.
+_EMPTY_KERNEL = b"""
+.version 7.0
+.target sm_70
+.address_size 64
+.visible .entry steelkit_pace(.param .u64 ballast, .param .u64 token, .param .u64 result) { ret; }
+"""
 
 
 def paced(results: Sequence[mx.array]) -> list[mx.array]:
@@ -20,11 +27,20 @@ def paced(results: Sequence[mx.array]) -> list[mx.array]:
     if not (results and on_cuda()):
         return list(results)
     zeros = mx.zeros(4, mx.uint32)
-    # MLX counts the span of an input. Only this one's first element is ever read.
+    # MLX counts the span of an input. This one's is never read, so it need not exist.
     ballast = mx.as_strided(zeros, (2,), (_BATCH_ELEMENTS,))
     token = mx.depends(zeros, list(results))
     for _ in range(_BATCHES):
-        token = mx.take_along_axis(ballast, token, 0)
+        (token,) = mx.fast.precompiled_cuda_kernel(
+            name="steelkit_pace",
+            compiled_source=_EMPTY_KERNEL,
+            inputs=[ballast, token],
+            output_shapes=[zeros.shape],
+            output_dtypes=[zeros.dtype],
+            scalars=[],
+            grid=(1, 1, 1),
+            threadgroup=(1, 1, 1),
+        )
     return [token]
 
 

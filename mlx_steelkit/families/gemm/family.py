@@ -104,8 +104,10 @@ class Products(Family[Gemm]):
     def at_other_lengths(self, problem: Gemm) -> list[Gemm]:
         is_layer = problem.weight and problem.matrices == 1 and not problem.wiring
         is_layer = is_layer and not problem.reduces
-        # Over many rows, MLX's norm comes first.
-        return [replace(problem, m=rows, norm=None) for rows in _PROMPT_ROWS] if is_layer else []
+        return [
+            replace(problem, m=rows, norm=problem.norm if rows <= tables.FEW_ROWS else None)
+            for rows in _PROMPT_ROWS * is_layer
+        ]
 
     def random_cases(self, plan: Plan[Gemm]) -> list[Case]:
         from mlx_steelkit.families.gemm.trials import random_cases

@@ -64,13 +64,14 @@ class Backward:
         of_weight = mx.broadcast_to(mx.array(0, dtypes["b"]), self.own[1].shape)
         lead = min(_BLOCK_DEPTH * len(row_cuts), _MOST_DEPTH // len(col_cuts))
         latest = [self.rows.total] if len(row_cuts + col_cuts) > 2 else []
+        own, masks_blocks = list(self.own), bool(self.moved) or "b" in self.roles
+        if masks_blocks and len(row_cuts) == 1:
+            own[0], masks_blocks = self._masked(own[0], row_cuts[0]), False
         for cols in col_cuts:
             for rows in row_cuts:
                 block = blocks.Block(rows, cols)
-                x, *weight = blocks.after(latest, blocks.factors(self.call, self.own, block))
-                x = x.astype(self.logits.dtype)
-                if self.moved or "b" in self.roles:  # these sum over rows
-                    x = mx.where(self.weights[rows, None] == 0, 0, x)
+                x, *weight = blocks.after(latest, blocks.factors(self.call, own, block))
+                x = (self._masked(x, rows) if masks_blocks else x).astype(self.logits.dtype)
                 if self.moved:
                     shares = self._of_arguments(block, x, *weight)
                     of_arguments = list(map(mx.add, of_arguments, shares))
@@ -98,6 +99,10 @@ class Backward:
             found[self.call.roles.index(role)] = whole
         # Whichever is wanted first, the weight's pieces are put away as they come.
         return {i: mx.depends(x, [found[1]] if 1 in found else []) for i, x in found.items()}
+
+    def _masked(self, x: mx.array, rows: slice) -> mx.array:
+        """An ignored row may hold NaN, which a sum over rows would spread."""
+        return mx.where(self.weights[rows, None] == 0, 0, x)
 
     def _cuts(self) -> blocks.Cuts:
         logits, sizes = self.logits, (*self.logits.shape, self.own[0].shape[-1])

@@ -58,4 +58,5 @@ def _merged(terms: list[mx.array], owners: mx.array) -> tuple[mx.array, mx.array
     if len(terms) == 1:
         return terms[0][:, 0], terms[0][:, 1]
     found = mx.stack(terms)
-    return mx.logsumexp(found[..., 0], 0), mx.take_along_axis(found[..., 1], owners[None], 0)[0]
+    is_owner = mx.arange(len(terms))[:, None] == owners  # CUDA is slow to compile a gather
+    return mx.logsumexp(found[..., 0], 0), mx.where(is_owner, found[..., 1], 0).sum(0)

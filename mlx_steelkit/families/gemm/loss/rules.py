@@ -50,12 +50,23 @@ def differentiable(logits: Logits, stream: mx.Stream, *given: mx.array) -> mx.ar
         return mx.stack(results), 0
 
     with mx.stream(stream):
-        result = with_rules(functools.partial(forward, logits), vjp, jvp, vmap)(*given)
+        arrays, zeros = zip(*map(_with_a_zero, given[1:]), strict=True)
+        result = with_rules(functools.partial(forward, logits), vjp, jvp, vmap)(given[0], *arrays)
         stopped = mx.stop_gradient(result)
-        for i, x in enumerate(given[1:]):
+        for i, zero in enumerate(zeros):
             # Coming after the result puts a witness's rule before the result's.
-            result = result + _witness(functools.partial(wanted.add, i))(x, stopped)
+            result = result + _witness(functools.partial(wanted.add, i))(zero, stopped)
         return result
+
+
+# An array, and a stand-in for its witness to read. A second reader of the array itself would have
+# MLX add their gradients, in a copy.
+_with_a_zero = with_rules(
+    lambda x: (x, mx.array(0.0)),
+    lambda _, cotangents, __: cotangents[0],
+    lambda _, tangent: (tangent, mx.array(0.0)),
+    lambda x, axis: ((x, mx.zeros(x.shape[axis])), (axis, 0)),
+)
 
 
 def _filled(x: mx.array, value: float) -> mx.array:
