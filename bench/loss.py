@@ -102,7 +102,8 @@ def head(tokens: int, bits: int | None, wanted: tuple[int, ...], compared: bool 
 
     def unpacked(x: mx.array, w: Any) -> mx.array:
         """It spares a row that times nothing the wait for MLX's quantized kernels."""
-        return mx.fast.cross_entropy(x @ mx.dequantize(*w[:3], bits=bits).T, targets[: len(x)])
+        values = mx.dequantize(w.packed, w.scales, w.biases, bits=bits)
+        return mx.fast.cross_entropy(x @ values.T, targets[: len(x)])
 
     def step(loss: Callable[..., mx.array], x: mx.array) -> list[mx.array]:
         if not wanted:

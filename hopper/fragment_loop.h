@@ -59,6 +59,7 @@ struct FragmentLoop {
   static STEELKIT_FUNC void run(
       const Wiring& wiring, Epilogue epilogue, Storage& storage, Worker worker,
       Prologue prologue = {}) {
+    static_assert(!Wiring::kScaled, "this loop takes no scaled spans");
     STEELKIT_ROLLED
     for (int i = worker.group; i < wiring.count(); i += worker.groups) {
       const auto tile = wiring.tile(i);

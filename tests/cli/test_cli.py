@@ -318,6 +318,16 @@ def test_tune_stores_a_winner_that_calls_then_use(steelkit):
     assert "tuned" in plan.reason
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("line", ["linears 1x40x128", "linear 1x40x128 --norm"])
+def test_tune_searches_kernels_with_a_norm(steelkit, line):
+    with a_mac(checked=False), clock(lambda name: 1 + (name not in ("new", "winner_us"))):
+        default = steelkit(f"explain {line} --json")
+        (result,) = steelkit(f"tune --op {line} --budget 2 --json")["results"]
+        tuned = steelkit(f"explain {line} --json")
+    assert tuned["extras"] == ["norm"] and tuned["tile"] == result["tile"] != default["tile"]
+
+
 def test_tune_keeps_the_default_when_nothing_is_faster(steelkit):
     with a_mac(), clock(lambda _: 1e-6):
         default = steelkit("explain linear 120x100x64 --json")

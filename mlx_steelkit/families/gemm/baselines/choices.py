@@ -24,6 +24,7 @@ def baselines(problem: Gemm, chip: Chip) -> list[Baseline]:
     """Each gives a result for each side. There are none where the wheel has no header for one."""
     has_more = problem.addend or problem.program or any(problem.low_ranks)
     note = "MLX's side is the products alone, without a bias, activation or LoRA." * bool(has_more)
+    note += " MLX's side has no norm." * bool(problem.norm)
     note += " It stores the logits, and does not reduce them." * problem.reduces
 
     def each_side(product: _Product, run: sim.Run, arrays: Operands) -> list[mx.array]:
