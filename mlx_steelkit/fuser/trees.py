@@ -12,6 +12,7 @@ import mlx.nn as nn
 _CONSTANTS = (bool, int, float, str, type(None))
 _SETTINGS = frozenset((*_CONSTANTS, mx.Dtype))
 _CONTAINERS = (dict, list, tuple)
+_NOTES = "_steelkit_"  # begins what a patched module remembers of its last call
 RANDOM_STATE: Any = mx.random.state  # acts as a list of one key
 
 Undo = list[tuple[Any, Any, Any]]  # a container, a key, and what was there
@@ -58,6 +59,8 @@ class Leaves:
             if isinstance(tree, nn.Module):
                 in_module = True
                 for name, setting in vars(tree).items():
+                    if name.startswith(_NOTES):
+                        continue
                     is_frozen = name == "_no_grad"  # the names of the frozen parameters
                     self.key += (name, frozenset(setting) if is_frozen else self._setting(setting))
             for item in self._items(tree):

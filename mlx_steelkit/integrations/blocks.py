@@ -24,13 +24,13 @@ from mlx_steelkit.runtime.context import current_route
 
 NOTHING = "it has nothing to fuse"
 _OWN = object()  # in place of a result: the module's own code is to run
+_MOST_KINDS = 128  # with mixed quantization, each layer may be a kind of its own
 
 
 def change_for(module: nn.Module, under: Change | None) -> Change:
     """`under` is the change with which the module's own code runs, if there is one."""
     methods = dict(under.methods if under else {})
-    fallback, attends = methods.get("__call__"), survey.attends(module)
-    methods["__call__"] = _fusing(original_class(module), fallback, attends)
+    methods["__call__"] = _fusing(module, methods.get("__call__"))
     return Change(f"fused, or {under.text if under else 'as it is'}", methods)
 
 
@@ -52,7 +52,7 @@ def _decide(guard: Guard, varying: tuple[Any, ...], is_transformed: bool, learns
 
 @functools.lru_cache(maxsize=256)
 def _cases(cls: type) -> Guarded[Program]:
-    return Guarded(_decide)
+    return Guarded(_decide, _MOST_KINDS)
 
 
 def _key(module: nn.Module, args: Any, kwargs: Any, *mode: bool) -> tuple[Any, Any]:
@@ -75,9 +75,14 @@ def _key(module: nn.Module, args: Any, kwargs: Any, *mode: bool) -> tuple[Any, A
     return (*described, *mode), (varying, *mode)
 
 
-def _fusing(original: type, fallback: Method | None, attends: bool) -> Method:
+def _is_quantized_cache(x: object) -> bool:
+    return effects.is_cache(x) and hasattr(x, "bits")
+
+
+def _fusing(like: nn.Module, fallback: Method | None) -> Method:
     """An epilogue's gradient repeats its product. So training fuses only a module's attention."""
-    cases, allowance = _cases(original), cost_rule.Allowance()
+    cases, allowance = _cases(original_class(like)), cost_rule.Allowance()
+    attends, attends_by_hand = survey.attends(like), survey.attends_by_hand(like)
 
     def attempt(self: Any, x: mx.array, args: Any, kwargs: Any) -> Any:
         route, root, is_transformed = current_route(), (self, args, kwargs), in_transform()
@@ -88,14 +93,19 @@ def _fusing(original: type, fallback: Method | None, attends: bool) -> Method:
             return case.result(held, policy)
 
         learns = is_transformed and bool(vars(self).get("_training"))
-        if not cost_rule.has_kernels() or (learns and not attends):
+        # Such code cannot read a quantized cache, so it needs its graph whatever that costs.
+        is_needed = attends_by_hand and any(map(_is_quantized_cache, (*args, *kwargs.values())))
+        if not (is_needed or cost_rule.has_kernels()) or (learns and not attends):
             return _OWN
         key, others = _key(self, args, kwargs, is_transformed, learns)
         if not (found := cases.known(root, key)):
             if key != last_key:
                 vars(self)[LAST] = _, case, _ = key, None, None
-            if not allowance.permits(x, key == last_key, case is not None):
+            is_settled = key == last_key and case is None
+            if not (is_needed or allowance.permits(x, is_settled, cases.count(key))):
                 return _OWN
+            if case:  # a setting has changed, and every call would check all its past values
+                cases.trim(key)
             found = cases.find(root, key, *others)
         case, held = found
         vars(self)[LAST] = key, case, case.result and policy

@@ -13,7 +13,7 @@ _OBSTACLES = {
     **dict.fromkeys(_WRITES_GLOBALS, "assigns a global"),
     **dict.fromkeys(("LOAD_BUILD_CLASS",), "defines a class"),
     **dict.fromkeys(("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"), "has a try or with block"),
-    **dict.fromkeys(("MATCH_MAPPING", "MATCH_SEQUENCE"), "matches a pattern"),
+    **dict.fromkeys(("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"), "matches a pattern"),
 }
 
 

@@ -31,7 +31,7 @@ _RECURRING_CALLS = 1000  # some five passes of an 8B model
 # In `host_us`. An op must save the time of the kit's Python. Among ops that are _SHORT, the host
 # sets the pace and time on the GPU is free, so they must save far more.
 _PRICE, _SHORT, _SHORT_PRICE = 5, 60, 50
-_BURST, _SECONDS_A_TRACE = 8, 10
+_BURST, _SECONDS_A_TRACE, _FEW_KINDS = 8, 10, 4
 _MAX_KNOWN = 4096
 _AUTO = Route("auto")
 _ABSENT = object()
@@ -74,18 +74,22 @@ class Allowance:
     def __init__(self) -> None:
         self._left, self._since = float(_BURST), time.monotonic()
 
-    def permits(self, x: mx.array, is_repeat: bool, was_traced: bool) -> bool:
-        """Whether the module's last call had these shapes too, and whether that had a trace."""
+    def permits(self, x: mx.array, is_settled: bool, kinds: int) -> bool:
+        """`is_settled` if the module's last call had these shapes too, and went without a trace.
+
+        `kinds` counts the class's traces for these shapes. Many rows help to repay a trace, unless
+        there is to be one for each layer.
+        """
         if not is_auto() or _is_eager.get():
             return True
         if (rows := _rows(x)) <= FEW_ROWS and _must_wait(x, rows):
             return False
-        if not was_traced and (is_repeat or rows > FEW_ROWS):
+        if is_settled:
             return True
-        now = time.monotonic()
+        now, price = time.monotonic(), FEW_ROWS / max(rows, FEW_ROWS) if kinds < _FEW_KINDS else 1
         self._left = min(_BURST, self._left + (now - self._since) / _SECONDS_A_TRACE)
-        self._since, is_permitted = now, self._left >= 1
-        self._left -= is_permitted
+        self._since, is_permitted = now, self._left >= price
+        self._left -= price * is_permitted
         return is_permitted
 
 

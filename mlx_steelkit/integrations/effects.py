@@ -10,6 +10,7 @@ import inspect
 import itertools
 import math
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from mlx_steelkit.integrations.tape import Node, Step, Symbol, Tape, mapped
 
 UPDATE = "update_and_fetch"
 _MOST_READABLE = 64  # integers in an argument whose values the code may ask for, such as lengths
+_MOST_MISSES = 64
 
 
 class Recording(NamedTuple):
@@ -121,15 +123,15 @@ class _Effects(Recorder):
         return self._cache and self._cache[1], self._answers
 
     def finish(self) -> None:
-        """MLX compares shapes and dtypes several times as fast as Python does."""
         super().finish()
-        for node in (*self.inputs, *(x for step in self.tape.steps for x in step.outputs)):
-            if node.pins:  # they would keep the module alive
-                node.pins, node.blank = None, mx.zeros(node.blank.shape, node.blank.dtype)
+        if any(node.pins for node in self.inputs):  # an argument's graph would keep weights alive
+            for node in (*self.inputs, *(x for step in self.tape.steps for x in step.outputs)):
+                if node.blank is not None:
+                    node.pins, node.blank = None, mx.zeros(node.blank.shape, node.blank.dtype)
         nodes = [node for node in self.inputs if node.blank is not None and not node.varies]
         reads = [self.guard.held_read(self.inputs[node]) for node in nodes]
-        matches = _matcher(tuple(_described(*(node.blank for node in nodes))))
-        self.guard.test(f"{{}}({'{}, ' * len(reads)})", matches, *reads)
+        matcher = _matcher(tuple(_described(*(node.blank for node in nodes))))
+        self.guard.test(f"{{}}.matches({'{}, ' * len(reads)})", matcher, *reads)
 
     def _is_the_cache(self, read: Read) -> bool:
         return self._cache is not None and read.value is self._cache[0].value
@@ -250,14 +252,37 @@ def _described(*arrays: mx.array) -> list[Any]:
     return [(x.shape, x.dtype) for x in arrays]
 
 
-@functools.lru_cache(maxsize=256)
-def _matcher(expected: tuple[Any, ...]) -> Callable[..., bool]:
-    return compiled(lambda *arrays: tuple(_described(*arrays)) == expected)
+class _Matcher:
+    """MLX compares shapes and dtypes several times as fast as Python does.
+
+    It also keeps every combination that it has met, so now and then this starts afresh.
+    """
+
+    def __init__(self, expected: tuple[Any, ...]) -> None:
+        self._expected = expected
+        self._renew()
+
+    def _renew(self) -> None:
+        self._misses, compare = 0, weakref.WeakMethod(self._compare)
+        self.matches = compiled(lambda *arrays: compare()(*arrays))  # type: ignore[misc]
+
+    def _compare(self, *arrays: mx.array) -> bool:
+        if tuple(_described(*arrays)) == self._expected:
+            return True
+        self._misses += 1
+        if self._misses > _MOST_MISSES:
+            self._renew()
+        return False
+
+
+_matcher = functools.lru_cache(maxsize=256)(_Matcher)
 
 
 def read_offset(cache: Any) -> tuple[Any, Any]:
-    offset = cache.offset
-    return offset, _as_array(offset) if type(offset) is int else offset
+    """The answer is the offset, and a copy if it is an array, which an update may change."""
+    if type(offset := cache.offset) is int:
+        return (offset, None), _as_array(offset)
+    return (offset, offset.__copy__() if type(offset) is mx.array else None), offset
 
 
 _as_array = functools.lru_cache(maxsize=8)(mx.array)

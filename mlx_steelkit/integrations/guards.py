@@ -6,6 +6,7 @@ start from the module, and so a guard serves any module of which the same facts 
 """
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -16,7 +17,7 @@ Result = TypeVar("Result")
 Held = tuple[Any, ...]
 
 _SCALARS = (type(None), type(...), bool, int, float, str, mx.Dtype)
-_MAX_KEYS, _MAX_CASES = 64, 16
+_MAX_KEYS, _MAX_CASES, _FEW_CASES = 64, 512, 16
 
 
 class Unfamiliar(Exception):
@@ -145,9 +146,9 @@ class Case(NamedTuple):
 class Guarded(Generic[Result]):
     """A bounded cache of `decide(guard, *args, **kwargs)`, which reads its root through `guard`."""
 
-    def __init__(self, decide: Callable[..., Result]) -> None:
-        self._decide = decide
-        self._cases: dict[Hashable, tuple[Case, ...]] = {}
+    def __init__(self, decide: Callable[..., Result], per_key: int = _FEW_CASES) -> None:
+        self._decide, self._per_key = decide, per_key
+        self._cases = OrderedDict[Hashable, tuple[Case, ...]]()  # the last used are at the end
 
     def __call__(self, root: object) -> Result | None:
         """For a decision that has no arguments, and holds nothing."""
@@ -159,8 +160,18 @@ class Guarded(Generic[Result]):
     def known(self, root: object, key: Hashable) -> tuple[Case, Held] | None:
         for case in self._cases.get(key, ()):
             if held := case.holds(root):
+                try:  # noqa: SIM105
+                    self._cases.move_to_end(key)
+                except KeyError:  # another thread dropped it
+                    pass
                 return case, held
         return None
+
+    def count(self, key: Hashable) -> int:
+        return len(self._cases.get(key, ()))
+
+    def trim(self, key: Hashable) -> None:
+        self._cases[key] = self._cases.get(key, ())[: _FEW_CASES - 1]
 
     def find(self, root: object, key: Hashable, /, *args: Any, **kwargs: Any) -> tuple[Case, Held]:
         """`key` must cover whatever `decide` reads of the arguments."""
@@ -172,7 +183,7 @@ class Guarded(Generic[Result]):
         except Exception as why:  # whatever went wrong, the root's own code is right
             reason = str(why) if isinstance(why, Unfamiliar) else f"looking at it raised {why!r}"
         case, cases = Case(guard.compiled(), result, reason), self._cases.pop(key, ())
-        self._cases[key] = (case, *cases[: _MAX_CASES - 1])
-        if len(self._cases) > _MAX_KEYS:
-            self._cases.pop(next(iter(self._cases)), None)
+        self._cases[key] = (case, *cases[: self._per_key - 1])
+        while len(self._cases) > _MAX_KEYS or sum(map(len, [*self._cases.values()])) > _MAX_CASES:
+            self._cases.popitem(last=False)
         return case, guard.held

@@ -81,9 +81,10 @@ def _verdict(place: "Place", text: str, obstacle: str, fused: set[int]) -> str:
 
     module, unfused = place.module, ""
     if isinstance(module, classes.Patched) and survey.may_fuse(module):
-        found, unfused = trial.trial(module)
+        found, unfused, is_always = trial.trial(module)
         if found:
-            fused.add(id(module))
+            if is_always:
+                fused.add(id(module))
             return found
         if not (unfused or obstacle or text):
             return trial.UNTRIED

@@ -221,7 +221,7 @@ class Recorder:
         if type(lookups.on_class(kind, "__call__")) is types.FunctionType:
             function = lookups.method(guard, callee, "__call__")
             return self._run(function, (self.stand_in(callee), *args), kwargs)
-        name = value.__name__ if _is_constant(value) else kind.__name__
+        name = value.__name__ if _is_constant(value) or kind in library.NATIVE else kind.__name__
         raise Unfamiliar(f"it calls {name}, which may have side effects")
 
     def _call_watched(self, op: library.Watched, args: Sequence[Any], kwargs: Any) -> Any:
@@ -319,6 +319,8 @@ class _Super:
 
 def _is_constant(value: object) -> bool:
     """These are guarded by identity. Any other object may differ from one module to the next."""
+    if type(value) is types.BuiltinFunctionType:  # a method is new at each read, and has an owner
+        return isinstance(value.__self__, types.ModuleType | None)
     kinds = (types.ModuleType, library.COMPILED, *library.NATIVE)
     return type(value) in kinds or issubclass(type(value), type)
 

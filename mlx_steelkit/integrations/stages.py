@@ -74,8 +74,8 @@ class Program:
         function = step.function if _is_flat(step) else _as_written([step], inputs, step.outputs)
         is_attention = getattr(function, "func", None) is attention.attend
         self.attends_apart |= is_attention
-        if not is_attention and any(node.varies for node in step.inputs()):
-            raise Unfamiliar("it passes on an array of the cache's length")
+        if not is_attention and any(node.varies or node.is_offset for node in step.inputs()):
+            raise Unfamiliar("it passes on what its cache gave")
         if step.function is effects.read_offset or (is_attention and self._recording.answers):
             function = _checked(function, step.outputs[-1].blank)
         elif step.function is not effects.update:
@@ -233,6 +233,7 @@ class _Repeating:
 
     def __init__(self, cache: Any, answers: list[tuple[str, Any]]) -> None:
         self._cache, self._answers = cache, deque(answers)
+        self._offset: Any = None  # the last that it gave since an update, as `read_offset` has it
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -240,11 +241,22 @@ class _Repeating:
 
     @property
     def offset(self) -> Any:
-        return self._answers.popleft()[1] if self._answers else self._cache.offset
+        """The code may read it more often than the tape did, as `hasattr` does."""
+        if self._answers and self._answers[0][0] == "offset":
+            self._offset = self._answers.popleft()[1]
+        elif not (self._answers and self._offset):
+            return self._cache.offset
+        offset, as_it_was = self._offset
+        return offset if as_it_was is None or not self._answers else as_it_was
 
     def update_and_fetch(self, keys: Any, values: Any) -> Any:
-        if self._answers:
-            return self._answers.popleft()[1]
+        while self._answers:
+            name, answer = self._answers.popleft()
+            if name == effects.UPDATE:
+                if self._offset and self._offset[1] is not None:
+                    self._offset[1][...] = self._offset[0]
+                self._offset = None
+                return answer
         return self._cache.update_and_fetch(keys, values)
 
     def __getattr__(self, name: str) -> Any:

@@ -141,10 +141,18 @@ def left_out(module: nn.Module, unfused: str) -> str | None:
 
 def attends(module: nn.Module) -> bool:
     """Whether its own code calls an attention function, or has a softmax and two products."""
-    code = _methods(module)
-    names = frozenset[str]().union(*(each.names for each in code))
-    products = sum(each.products + 2 * bool(each.names & _PRODUCTS) for each in code)
-    return ATTEND in names or ("softmax" in names and products > 1)
+    names = frozenset[str]().union(*(each.names for each in _methods(module)))
+    return ATTEND in names or ("softmax" in names and _products(_methods(module)) > 1)
+
+
+def attends_by_hand(module: nn.Module) -> bool:
+    """Whether its own code also multiplies arrays, which may be its keys."""
+    code = [each for each in _methods(module) if "quantized_matmul" not in each.names]
+    return attends(module) and _products(code) > 0
+
+
+def _products(code: list[Summary]) -> int:
+    return sum(each.products + 2 * bool(each.names & _PRODUCTS) for each in code)
 
 
 def _recurs(module: nn.Module, inside: list[nn.Module]) -> bool:

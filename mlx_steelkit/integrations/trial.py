@@ -24,6 +24,14 @@ class Trial(NamedTuple):
 
     text: str = ""
     obstacle: str = ""
+    is_always: bool = True  # with a cache too
+
+
+class _Cache:
+    offset = 0
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        return keys, values
 
 
 def trial(module: nn.Module) -> Trial:
@@ -32,10 +40,21 @@ def trial(module: nn.Module) -> Trial:
     for args in _likely_arguments(module, parameters):
         case = blocks.case_for(module, *args)
         if case.result:
-            return Trial(_described(module, case.result))
+            text = _described(module, case.result)
+            if _stays_fused_with_cache(module, parameters, args):
+                return Trial(text)
+            return Trial(f"{text}, but not with a cache", is_always=False)
         is_misfit = "code raises" in case.reason and ("ValueError" in case.reason or parameters[1:])
         found = found if found.obstacle or is_misfit else Trial(obstacle=case.reason)
     return found
+
+
+def _stays_fused_with_cache(module: nn.Module, parameters: list[Any], args: list[Any]) -> bool:
+    if "cache" not in (names := [x.name for x in parameters]):
+        return True
+    given = [_Cache() if name == "cache" else x for name, x in zip(names, args, strict=False)]
+    named = {} if "cache" in names[: len(args)] else {"cache": _Cache()}
+    return bool(blocks.case_for(module, *given, **named).result)
 
 
 def _likely_arguments(module: nn.Module, parameters: list[Any]) -> Iterator[list[Any]]:

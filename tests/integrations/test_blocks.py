@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import itertools
+import weakref
 from unittest import mock
 
 import mlx.core as mx
@@ -133,6 +135,14 @@ def test_a_warm_step_runs_no_rewritten_graph_in_python_and_sees_new_weights():
         assert step() < 1e-5 and not calls.called
 
 
+@pytest.fixture
+def uncompiled(automatic, monkeypatch):
+    """Time stands still, and no graph goes to a CPU's slow compiler."""
+    monkeypatch.setattr("mlx_steelkit.integrations.stages.replayed", lambda function, _: function)
+    monkeypatch.setattr(cost_rule, "_SECONDS_A_TRACE", 1e9)
+    return automatic
+
+
 class Gained(nn.Module):
     def __init__(self):
         super().__init__()
@@ -143,15 +153,13 @@ class Gained(nn.Module):
 
 
 @pytest.mark.parametrize("what", ["gain", "past"])
-def test_what_changes_at_every_step_is_not_traced_at_every_step(what, automatic, monkeypatch):
-    monkeypatch.setattr("mlx_steelkit.integrations.stages.replayed", lambda function, _: function)
-    monkeypatch.setattr(cost_rule, "_SECONDS_A_TRACE", 1e9)
+def test_what_changes_at_every_step_is_not_traced_at_every_step(what, uncompiled):
     sk.patch(model := copy.deepcopy(stock := Gained().eval()))
-    automatic.reset_mock()
+    uncompiled.reset_mock()
     for step in range(1, 30):
         named = {what: float(step) if what == "gain" else mx.zeros(step)}
         assert distance(*(each(mx.ones((1, 8)), **named) for each in (model, stock))) < 1e-5
-    assert 0 < automatic.call_count <= cost_rule._BURST + 1
+    assert 0 < uncompiled.call_count <= cost_rule._BURST + 1
 
 
 def test_a_few_rows_are_traced_only_once_they_recur(automatic, monkeypatch):
@@ -204,9 +212,17 @@ def by_hand(q, k, v, *_):
     return mx.softmax(q @ k.swapaxes(-1, -2), axis=-1) @ v
 
 
+def by_kind_of_offset(q, k, v, cache):
+    match cache.offset:
+        case int():
+            q = 2 * q
+    return by_hand(q, k, v)
+
+
 @pytest.mark.parametrize(
     ("attend", "is_fused"),
     [
+        (by_kind_of_offset, False),
         (by_hand, True),
         (lambda q, k, v, _: mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3), True),
         (lambda q, k, v, c: base.scaled_dot_product_attention(q, k, v, c, 0.3, None), True),
@@ -275,3 +291,135 @@ def test_checkpointing_the_first_layers_class_reaches_every_layer(traces):
 
     found, ops = explained(gradient, model)
     assert distance(found, gradient(stock)) < 1e-4 and "gated_linear" in ops
+
+
+@pytest.mark.parametrize("policy", ["auto", "stock"])
+@pytest.mark.parametrize("name", ["gemma2", "deepseek_v3"])
+def test_attention_by_hand_takes_a_quantized_cache_whatever_a_trace_costs(name, policy, traces):
+    stock, model, x = build(name), build(name), normal((1, 5, 64), mx.float32)
+    sk.patch(model)
+    with sk.policy(policy):
+        found = model.layers[0](x, None, caches.QuantizedKVCache(64, 8))
+    assert distance(found, stock.layers[0](x, None, caches.KVCache())) < 0.05
+
+
+def test_other_attention_is_not_traced_for_a_quantized_cache(traces):
+    sk.patch(model := build("llama"))
+    traces.reset_mock()
+    with sk.policy("stock"):
+        model(tokens(1, 5), [caches.QuantizedKVCache(64, 8) for _ in range(2)])
+    assert not traces.called
+
+
+def test_a_growing_input_of_many_rows_is_not_traced_at_every_step(uncompiled):
+    sk.patch(model := Gained().eval())
+    uncompiled.reset_mock()
+    for rows in range(41, 100):
+        model(mx.ones((rows, 8)), 2.0)
+    assert 0 < (count := uncompiled.call_count) <= 2 * cost_rule._BURST
+    model(mx.ones((rows, 8)), 2.0)
+    assert uncompiled.call_count == count + 1  # once it stops growing
+
+
+def test_layers_that_all_differ_keep_their_traces_for_decoding(uncompiled):
+    sk.patch(model := nn.Sequential(*[Gained() for _ in range(20)]).eval())
+
+    def traces(rows):
+        uncompiled.reset_mock()
+        for gain, layer in enumerate(model.layers):
+            layer(mx.ones((rows, 8)), gain + 2.0)
+        return uncompiled.call_count
+
+    assert traces(1) + traces(1) == 20
+    assert traces(4096) <= cost_rule._FEW_KINDS and traces(1) == 0
+
+
+def test_the_check_of_shapes_does_not_keep_every_shape_that_it_refused():
+    matcher = effects._Matcher((((1,), mx.float32),))
+    first = weakref.ref(matcher.matches)
+    found = [matcher.matches(mx.zeros(size)) for size in (*range(1, 200), 1)]
+    assert found == [True, *[False] * 198, True] and first() is None
+
+
+class Counting(caches.ConcatenateKVCache):
+    """It changes its offset in place, and gives another dtype than it gets."""
+
+    def __init__(self):
+        self.keys, self.offset = None, mx.array([3])
+
+    def update_and_fetch(self, keys, values):
+        self.offset += keys.shape[2]
+        return keys.astype(mx.float32), values.astype(mx.float32)
+
+
+class Rotating(Attending):
+    def __call__(self, x, cache):
+        offset = cache.offset if hasattr(cache, "offset") else 0
+        q = mx.fast.rope(self.q(x)[None], 32, traditional=False, base=9.0, scale=1.0, offset=offset)
+        k, v = cache.update_and_fetch(self.k(x)[None], x[None])
+        return by_hand(q, k, v) + offset
+
+
+@pytest.mark.usefixtures("traces")
+def test_code_that_starts_again_sees_the_offsets_that_it_would_have():
+    (stock := Rotating(None).eval()).set_dtype(mx.float16)
+    sk.patch(model := copy.deepcopy(stock))
+    x = 3 * normal((1, 4, 32), mx.float16)
+    found, ops = explained(model, x, Counting())
+    assert "linears" in ops and distance(found, stock(x, Counting())) < 2e-3
+
+
+def shift(q, offset):
+    return q * (0.5 * offset)
+
+
+@pytest.mark.usefixtures("traces")
+def test_a_compiled_function_gets_the_offset_as_a_number():
+    shifted = mx.compile(lambda q, offset: shift(q, offset))
+    stock = Attending(lambda q, k, v, c: shifted(by_hand(q, k, v), c.offset)).eval()
+    stock.set_dtype(mx.float16)
+    sk.patch(model := copy.deepcopy(stock))
+    x = normal((1, 1, 32), mx.float16)
+    assert explained(model, x, caches.KVCache())[0].dtype == stock(x, caches.KVCache()).dtype
+
+
+class WithHook(Gained):
+    def __call__(self, x):
+        self.hook(x)
+        return super().__call__(x, 2.0)
+
+
+def test_a_trace_does_not_keep_the_list_that_a_hook_appends_to(traces):
+    sk.patch(model := WithHook().eval())
+    model.hook = [].append
+    explained(model, x := mx.ones((9, 8)))
+    seen = weakref.ref(x)
+    del model, x
+    traces.reset_mock()
+    gc.collect()
+    assert seen() is None
+
+
+def test_a_trace_keeps_nothing_that_made_a_small_argument(traces):
+    class Picking(Gained):
+        def __call__(self, x, rows):
+            return nn.relu(self.last(self.first(x)[rows]))
+
+    sk.patch(model := Picking().eval())
+    gc.collect()
+    before = mx.get_active_memory()
+    mx.eval(large := mx.ones(2**20, mx.int32))
+    assert blocks.case_for(model, mx.ones((9, 8)), large[:4] + 1).result
+    del large
+    traces.reset_mock()
+    gc.collect()
+    assert mx.get_active_memory() < before + 2**20
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_compiling_a_patched_module_traces_each_shape_once():
+    sk.patch(model := copy.deepcopy(stock := Gained().eval()))
+    function = sk.compile(model)
+    for rows in (40, 41) * 2:
+        assert distance(function(x := mx.ones((rows, 8)), 2.0), stock(x, 2.0)) < 1e-5
+    assert len(function._traces) == 2 and "changes" not in (function.reason or "")

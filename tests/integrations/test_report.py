@@ -6,6 +6,7 @@ import pytest
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_steelkit as sk
+from bench.support import small_models
 from tests.support.language_models import build, needs_known_release, tokens
 
 
@@ -92,3 +93,10 @@ def test_untouched_attention_and_recurrences_are_listed():
     assert "recurrence" in report.skipped["model.layers.0.self_attn"]
     assert report.patched["model.layers.1.self_attn"] == "latent attention"
     assert not {"", "model", "model.layers.1"} & report.skipped.keys()
+
+
+@needs_known_release
+def test_a_block_that_a_cache_keeps_from_fusing_is_listed_so():
+    hybrid, usual = (sk.patch(small_models.build(name)).patched for name in ("lfm2", "qwen3"))
+    notes = {hybrid[f"model.layers.{i}"].endswith("not with a cache") for i in range(4)}
+    assert notes == {True, False} and not any("cache" in text for text in usual.values())
