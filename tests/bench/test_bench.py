@@ -105,11 +105,12 @@ def test_a_row_is_verified_timed_and_set_against_its_aim(monkeypatch):
     assert race.line(result).count("|") == race.HEADER.partition("\n")[0].count("|")
 
 
-def test_the_norms_row_is_verified_whether_the_norm_is_fused_or_not():
+def test_the_norms_row_is_verified():
     case = quantized.norm_and_qkv((64, 16, 16), 512, 2.5)
     arrays = case.operands()
     with a_mac(checked=False):
-        assert race.verified(case).kernel == "linears_gemv"
+        plan = race.verified(case)
+    assert plan.kernel == "linears_gemv"
     x, (scale, *parts) = arrays[0], arrays[1:]
     # Rounded once, as the kernels round it. MLX's own norm rounds twice.
     normalized = (
@@ -118,7 +119,7 @@ def test_the_norms_row_is_verified_whether_the_norm_is_fused_or_not():
     weights = (mx.dequantize(*parts[i : i + 3]).astype(mx.float32) for i in (0, 3, 6))
     q, k, v = ((normalized @ w.T).astype(mx.bfloat16) for w in weights)
     assert (
-        case.count_wrong(None, [q, k, v], *arrays) == 0 < case.count_wrong(None, [q, v, k], *arrays)
+        case.count_wrong(plan, [q, k, v], *arrays) == 0 < case.count_wrong(plan, [q, v, k], *arrays)
     )
 
 

@@ -20,7 +20,7 @@ struct uint4 { unsigned x, y, z, w; };
 
 // Named by the headers, and never called here.
 extern uint3 threadIdx;
-unsigned __ballot_sync(...), __clz(...), __brev(...);
+unsigned __ballot_sync(...), __clz(...), __brev(...), __reduce_max_sync(...);
 float __fdividef(...), __shfl_xor_sync(...), __shfl_sync(...), fmaxf(float, float);
 float2 make_float2(...);
 void __syncthreads();
