@@ -120,7 +120,7 @@ class Family(ABC, Generic[Posed]):
     def trial(self, plan: Plan[Posed], limit: float = math.inf, memory: int | None = None) -> Trial:
         """`limit` is the most `budget.work` for a call. `memory` replaces `budget.MEMORY`."""
 
-    def at_other_lengths(self, problem: Posed) -> Iterable[Posed]:
+    def at_other_lengths(self, problem: Posed) -> Iterable[Problem]:
         """What the same layer will pose for other prompts, so that Hopper can compile ahead."""
         return ()
 

@@ -137,14 +137,13 @@ def _failure(plan: Plan, session: Session) -> verdicts.Verdict | None:
 
 def _compile_related(plan: Plan) -> None:
     """On Hopper compiling is most of first use, and the other cores are idle."""
-    family, chip = family_of(plan.problem), plan.chip
-    if chip is None or not chip.is_hopper:
+    if (chip := plan.chip) is None or not chip.is_hopper:
         return
     with contextlib.suppress(*FAILURES):  # each kernel's own check reports them
-        others = family.at_other_lengths(plan.problem)
-        taken = (x for x in others if not family.why_unsupported(x, chip))
-        related = (first for x in taken for first in family.plans(x, chip)[:1])
-        compile_ahead(source for each in (plan, *related) for source in each.kernels)
+        compile_ahead(plan.kernels)
+        for problem in family_of(plan.problem).at_other_lengths(plan.problem):
+            if not (family := family_of(problem)).why_unsupported(problem, chip):
+                compile_ahead(x for each in family.plans(problem, chip)[:1] for x in each.kernels)
 
 
 def _summary(failure: verdicts.Verdict) -> str:

@@ -68,3 +68,17 @@ def test_a_layers_kernels_for_other_prompts_compile_ahead(monkeypatch, norm):
     routing._compile_related(plan(1, "h100"))
     assert started[0] is plan(1, "h100").kernels[0]
     assert plan(1999, "h100").kernels[0] in started
+
+
+def test_attentions_other_kernels_compile_ahead(monkeypatch):
+    def plan(queries, keys):
+        q, k = (mx.zeros((1, 8, length, 128), mx.bfloat16) for length in (queries, keys))
+        options = {"scale": 0.1, "mask": "causal" if queries > 1 else None}
+        return sk.explain(
+            lambda q, k: sk.scaled_dot_product_attention(q, k, k, **options), q, k, chip="h100"
+        )[0]
+
+    started = []
+    monkeypatch.setattr(routing, "compile_ahead", started.extend)
+    routing._compile_related(plan(1, 23))
+    assert {*plan(1, 3000).kernels, *plan(900, 900).kernels} <= set(started)

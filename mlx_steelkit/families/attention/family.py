@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -71,6 +72,14 @@ class Attentions(Family[Attention]):
         from mlx_steelkit.families.attention.samples import trial
 
         return trial(plan, limit, memory)
+
+    def at_other_lengths(self, problem: Attention) -> list[Attention]:
+        """A decoding step over a short cache and a long one, and a prompt."""
+        is_causal = problem.causal or problem.queries == 1
+        if problem.op == "flex_attention" or problem.goal != "result" or problem.is_ragged:
+            return []
+        sizes = ((1, 128), (1, 4096), (512, 512)) if is_causal and not problem.mask else ()
+        return [replace(problem, queries=m, keys=n, causal=m > 1) for m, n in sizes]
 
     def random_cases(self, plan: Plan[Attention]) -> list[Case]:
         from mlx_steelkit.families.attention.cases import random_cases

@@ -32,7 +32,7 @@ from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.runtime.family import Baseline, Case, Family, Option, Trial
 from mlx_steelkit.runtime.plan import Plan
 
-_PROMPT_ROWS = (100, 200, 600, 2048)
+_PROMPT_ROWS = (100, 200, 600, 1300, 2048)
 
 
 class Products(Family[Gemm]):
@@ -103,11 +103,9 @@ class Products(Family[Gemm]):
 
     def at_other_lengths(self, problem: Gemm) -> list[Gemm]:
         is_layer = problem.weight and problem.matrices == 1 and not problem.wiring
-        is_layer = is_layer and not problem.reduces
-        return [
-            replace(problem, m=rows, norm=problem.norm if rows <= tables.FEW_ROWS else None)
-            for rows in _PROMPT_ROWS * is_layer
-        ]
+        if not is_layer or problem.reduces:
+            return []
+        return [replace(problem, m=rows, norm=None) for rows in _PROMPT_ROWS]  # it runs apart
 
     def random_cases(self, plan: Plan[Gemm]) -> list[Case]:
         from mlx_steelkit.families.gemm.trials import random_cases

@@ -107,11 +107,25 @@ def working_dtype(problem: Gemm) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _tail(form: Gemm, on_gpu: bool) -> Callable[..., mx.array]:
+    if _adds_a_residual(form):
+        return lambda found, inputs: found[0] + inputs[0]
+
     def tail(found: list[mx.array], inputs: list[mx.array]) -> mx.array:
         assert form.program is not None
         return form.program.evaluate(found, inputs).astype(dtype_named(form.result_dtype))
 
     return compiled(tail) if on_gpu else tail
+
+
+def _adds_a_residual(form: Gemm) -> bool:
+    """Then one op of MLX's rounds as the program does, and nothing has to be compiled."""
+    assert form.program is not None
+    nodes, inputs = form.program.nodes, form.program.inputs
+    steps = sorted(node.op for node in nodes if node.op != "AsType")
+    dtypes = {form.dtype, working_dtype(form), form.result_dtype, *(x.dtype for x in inputs)}
+    is_wide_enough = all(node.dtype in (form.dtype, "float32") for node in nodes)
+    is_plain_sum = steps == ["Add", "Field", "Sum"] and len(inputs) == 1 and not form.gated
+    return is_plain_sum and len(dtypes) == 1 and is_wide_enough
 
 
 def sums(

@@ -13,6 +13,7 @@ from mlx_steelkit.families.gemm.source.kernels import kernels
 from mlx_steelkit.families.gemm.source.variant import variant_of
 from mlx_steelkit.runtime.samples import Storage, stored_as
 from mlx_steelkit.tracer.lowering import MAX_ARRAYS
+from mlx_steelkit.tracer.size import drawn
 from tests.support import reference
 from tests.support.harness import GPU, Target, f64, needs_gpu, on
 
@@ -415,3 +416,21 @@ def test_a_fused_call_is_one_launch_that_writes_only_its_result(chip):
     (launch,) = run.launches
     assert launch.counters.device_written == result.nbytes
     assert_exact(result, lambda x, w, b, r: mx.maximum(x @ w.T + b, 0) + r, x, w, bias, residual)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "dtype", "is_one_op"),
+    [
+        (lambda y, r: y + r, mx.bfloat16, True),
+        (lambda y, r: r.astype(mx.bfloat16) + y.astype(mx.bfloat16), mx.bfloat16, True),
+        (lambda y, r: y + r, mx.float32, False),
+        (lambda y, r: y.astype(mx.int32) + r, mx.bfloat16, False),
+    ],
+)
+def test_stock_adds_a_residual_with_no_casts(epilogue, dtype, is_one_op):
+    x, w = (mx.random.normal(shape).astype(mx.bfloat16) for shape in ((5, 64), (7, 64)))
+    mx.eval(x, w, r := mx.random.normal((5, 7)).astype(dtype))
+    with sk.policy("stock"):
+        found = sk.linear(x, w, epilogue=epilogue, operands=(r,))
+    assert ("AsType" not in drawn([found])) == is_one_op
+    assert mx.array_equal(found, epilogue(wide(x @ w.T), wide(r)).astype(mx.bfloat16))

@@ -28,7 +28,8 @@ from mlx_steelkit.runtime.binder import Function
 from mlx_steelkit.runtime.calls import current_stream
 from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.runtime.family import Baseline, Case, Family, Trial
-from mlx_steelkit.runtime.plan import Plan
+from mlx_steelkit.runtime.plan import Plan, Problem
+from mlx_steelkit.runtime.registry import family_of
 
 
 class SeveralProducts(Family[Linears]):
@@ -113,6 +114,11 @@ class SeveralProducts(Family[Linears]):
         from mlx_steelkit.families.gemm.linears.cases import trial
 
         return trial(plan, limit, memory)
+
+    def at_other_lengths(self, problem: Linears) -> list[Problem]:
+        """For a prompt, each member is a product of its own."""
+        members = (replace(each, op="linear") for each in problem.members)
+        return [x for each in members for x in family_of(each).at_other_lengths(each)]
 
     def random_cases(self, plan: Plan[Linears]) -> list[Case]:
         from mlx_steelkit.families.gemm.linears.cases import random_cases
