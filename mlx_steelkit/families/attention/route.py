@@ -22,7 +22,8 @@ def plan_for(call: Call, signature: Signature, route: Route, traced: bool) -> Pl
     problem = describe(call, signature)
     if call.obstacle:
         return routing.without_kernel(problem, route, call.obstacle)
-    plan = routing.choose(problem, route, timed=not call.force_fused)
+    # Stock gathers all that the block tables could name, so no small trial may choose it for pages.
+    plan = routing.choose(problem, route, timed=not (call.force_fused or problem.paging))
     traced = traced and not problem.paging
     if traced and route.policy == "auto" and not call.force_fused and _trains_slower(plan):
         plan = plan.as_stock("with its backward pass, stock is faster here")

@@ -1,6 +1,7 @@
 """sk.paged_attention, against float64 on each sequence alone."""
 
 from dataclasses import replace
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -24,7 +25,7 @@ from tests.support.attention_cases import (
     on_stock,
 )
 from tests.support.harness import GPU, needs_gpu, on, require_buffer, seeded, sparse
-from tests.support.machines import a_mac, edited_header, kit_wins
+from tests.support.machines import a_mac, edited_header
 from tests.support.ragged_cases import each_part, served
 
 GROUPED = replace(PLAIN, heads=8, kv_heads=2)
@@ -249,12 +250,14 @@ def test_scratch_does_not_grow_with_the_pool():
 
 
 @pytest.mark.sweep
-def test_first_use_checks_the_page_lookup():
+def test_no_timing_sends_pages_to_stock():
+    """A server's pool leaves little memory for a trial, and less for gathering every table."""
     case = served(GROUPED, 16, DECODING)
-    with a_mac(), kit_wins(), sk.policy("auto"):
+    full = mock.patch("mlx_steelkit.runtime.timing.in_turns", side_effect=RuntimeError("no memory"))
+    with a_mac(), full, sk.policy("auto"):
         out = sk.paged_attention(**case.given)
         (plan,) = sk.explain(lambda: sk.paged_attention(**case.given))
-    assert plan.kernel == "paged_attention_decode_split" and "kit 1 us" in plan.reason
+    assert plan.kernel == "paged_attention_decode_split" and plan.layer == "steel"
     case.check(out, [plan])
 
 
@@ -262,7 +265,7 @@ def test_first_use_checks_the_page_lookup():
 def test_first_use_refuses_a_wrong_page_lookup():
     case = served(GROUPED, 16, DECODING)
     wrong = edited_header("attn/pages.h", "table[key / PageSize]", "table[key / PageSize / 2]")
-    with a_mac(), kit_wins(), wrong, sk.policy("auto"), pytest.warns(sk.FallbackWarning):
+    with a_mac(), wrong, sk.policy("auto"), pytest.warns(sk.FallbackWarning):
         out = sk.paged_attention(**case.given)
         plans = sk.explain(lambda: sk.paged_attention(**case.given))
     assert plans[0].layer == "stock"
@@ -319,6 +322,13 @@ def test_empty_arrays(empty):
     with sk.simulate():
         out = sk.paged_attention(**given)
     assert out.shape == given["q"].shape and not out.any()
+
+
+def test_values_of_no_width_still_give_the_lse():
+    given = served(replace(GROUPED, has_lse=True), 16, FEW).given
+    _, expected = sk.paged_attention(**given)
+    out, lse = sk.paged_attention(**given | {"v_pages": given["v_pages"][..., :0]})
+    assert out.shape == (*lse.shape, 0) and mx.allclose(lse, expected, 1e-2, 1e-2)
 
 
 @pytest.mark.parametrize(

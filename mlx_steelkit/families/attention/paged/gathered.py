@@ -48,7 +48,7 @@ def results(
     token = mx.arange(tokens)
     owner = _owners(token, starts[1:])
     found = unowned
-    if pages and not problem.is_empty:
+    if pages and problem.keys:
         posed, rows = padded(problem), problem.queries
         blocks = (counts + rows - 1) // rows
         first_block = mx.cumsum(blocks, inclusive=False)
