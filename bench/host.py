@@ -31,6 +31,7 @@ def calls() -> dict[str, Callable[[], object]]:
     )
     codes, scales, biases = mx.quantize(w)
     packed = sk.Quantized(codes, scales, biases, 64, 4)
+    norm = mx.ones(4096, mx.bfloat16), 1e-5
     make: Callable = mx.fast.cuda_kernel if mx.cuda.is_available() else mx.fast.metal_kernel
     bare = make("bare", ["x", "w"], ["out"], "out[0] = x[0] * w[0];", ensure_row_contiguous=False)
     return {
@@ -46,6 +47,7 @@ def calls() -> dict[str, Callable[[], object]]:
         "`linear` with a lambda": lambda: sk.linear(x, w, epilogue=lambda y: 2 * y),
         "`linear`, 4-bit": lambda: sk.linear(x, packed),
         "`gated_linear`, 4-bit": lambda: sk.gated_linear(x, packed, packed),
+        "`linears` of three, 4-bit, with a norm": lambda: sk.linears(x, [packed] * 3, norm=norm),
         "decoding attention": lambda: sk.scaled_dot_product_attention(q, cache, cache, scale=1.0),
     }
 

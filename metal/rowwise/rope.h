@@ -28,6 +28,13 @@ struct Wavelengths {
   }
 };
 
+// In place of a Strided<int> with an offset for each sequence.
+struct SharedOffset {
+  int value;
+
+  STEELKIT_FUNC int at(int) const thread { return value; }
+};
+
 // A simdgroup takes kHeads heads of one token, which share their angles. Only the first `Dims`
 // elements of a head turn.
 template <typename T, int HeadDim, int Dims, bool Traditional, bool Normed>
@@ -53,12 +60,12 @@ struct Rope {
   Heads q;
   Heads k;
   int length;
-  Strided<int> offsets;
   float scale;
   float eps;
 
-  template <typename Frequencies>
-  STEELKIT_FUNC void run(Frequencies frequencies, uint3 group, int lane) const thread {
+  template <typename Frequencies, typename Offsets>
+  STEELKIT_FUNC void
+  run(Frequencies frequencies, Offsets offsets, uint3 group, int lane) const thread {
     const int query_groups = ceil_div(q.count, kHeads);
     const bool is_key = int(group.x) >= query_groups;
     const Heads heads = is_key ? k : q;

@@ -64,7 +64,8 @@ def _metal_signature(source: KernelSource) -> str:
     buffers = []
     for name, dtype in source.inputs.items():
         space = "constant" if name in source.constants else "device"
-        buffers.append(f"const {space} {type_name(dtype, cuda=False)}* {name}")
+        passing = "&" if name in source.scalars else "*"
+        buffers.append(f"const {space} {type_name(dtype, cuda=False)}{passing} {name}")
         for part in source.injected(name):
             buffers.append(f"const constant {_METAL_INJECTED[part]} {name}_{part}")
     for name, dtype in source.outputs.items():

@@ -54,6 +54,7 @@ class KernelSource:
     is_cuda: bool
     packed: frozenset[str]  # inputs that must be contiguous
     constants: frozenset[str]  # inputs that are small enough for Metal's constant address space
+    scalars: frozenset[str]  # those with no axes, which Metal passes by reference
     maps: int  # tensor maps that each threadgroup writes to the output "maps"
 
     @functools.cached_property
@@ -95,6 +96,7 @@ class Draft(Generic[AnyVariant]):
     body: list[str] = field(default_factory=list)
     packed: set[str] = field(default_factory=set)
     constants: set[str] = field(default_factory=set)
+    scalars: set[str] = field(default_factory=set)
     maps: int = 0
 
     @property
@@ -112,6 +114,10 @@ class Draft(Generic[AnyVariant]):
     def take_constant(self, name: str, dtype: str) -> None:
         self.inputs[name] = dtype
         self.constants.add(name)
+
+    def scalar(self, name: str) -> str:
+        """The value of an input that has no axes."""
+        return f"*{name}" if self.is_cuda else name
 
     def reserve_maps(self, count: int) -> None:
         self.outputs["maps"], self.maps = "uint8", count
@@ -159,6 +165,7 @@ class Draft(Generic[AnyVariant]):
             shared_bytes=_HOPPER_SHARED_BYTES if is_persistent else 0,
             is_cuda=self.is_cuda,
             packed=frozenset(self.packed),
-            constants=frozenset(self.constants),
+            constants=frozenset(self.constants | self.scalars),
+            scalars=frozenset(self.scalars),
             maps=self.maps,
         )

@@ -137,6 +137,7 @@ class Recorder:
         if self.compares_identities:
             reads = [read for read, _ in self._known.values()]
             self.guard.test(f"len({{{{{'id({}), ' * len(reads)}}}}}) == {len(reads)}", *reads)
+        self._known.clear()  # its proxies refer back here, and so would keep the call's arrays
 
     def named(self, read: Read, name: str) -> Any:
         """A compiled function keeps the values of its first call, which nobody can read back."""
@@ -259,7 +260,10 @@ class Recorder:
             lambda x: Symbol(tape, Node(x.node.blank, True)) if type(x) is Symbol else x,
             (tuple(args), kwargs),
         )
-        result = inner._run(callee, *given)
+        try:
+            result = inner._run(callee, *given)
+        finally:
+            inner._known.clear()
         if inner._may_be_stale:  # only a real call is sure to get the function that it first saw
             self._may_be_stale = True
             result = mapped(lambda x: self.tape.symbol(x.shape, x.dtype), result)

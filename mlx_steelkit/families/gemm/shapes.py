@@ -66,7 +66,12 @@ class _Arguments:
         for role, kind in zip(
             self.inputs, call.program.inputs if call.program else (), strict=True
         ):
-            inputs.append(("table", shapes[role][0]) if kind.is_table else (self._spread(role), 0))
+            if kind.is_table:
+                inputs.append(("table", shapes[role][0]))
+            elif self.given[role] == (*batch, m, n) == self.result and n > 1:
+                inputs.append(("full", 0))  # even if it is one row, since a view takes host time
+            else:
+                inputs.append((self._spread(role), 0))
         problem = Gemm(
             call.op,
             m,

@@ -19,7 +19,8 @@ _TOLERANCES = {mx.float32: 2.0**-14, mx.float16: 2.0**-9, mx.bfloat16: 2.0**-6}
 
 def cases(plan: Plan[Rowwise]) -> Iterator[Case]:
     form, dtypes = plan.problem.form, [each.dtype for each in plan.problem.given]
-    small = replace(plan, problem=Rowwise(form, tuple(form.small(*dtypes))))
+    problem = Rowwise(form, tuple(form.small(*dtypes))).with_scalars(plan.problem.scalars)
+    small = replace(plan, problem=problem)
     return (case(small, order) for order in ("rows", "strided"))
 
 
@@ -28,9 +29,10 @@ def case(plan: Plan[Rowwise], order: Literal["rows", "strided"]) -> Case:
     random, values, operands = np.random.default_rng(0), [], []
     for role, (shape, dtype) in plan.problem.operands().items():
         lowest = {"offset": 0, "freqs": 8, "scores": -8, "values": 1}.get(role, -24)
-        whole = random.integers(lowest, lowest + 48, shape)
+        whole = np.asarray(random.integers(lowest, lowest + 48, shape))
         values.append(whole.astype(np.int32) if role == "offset" else whole.astype(np.float32) / 8)
-        operands.append(stored_as(values[-1], Storage(order), dtype_named(dtype)))
+        stored = stored_as(values[-1], Storage(order), dtype_named(dtype)) if shape else None
+        operands.append(mx.array(values[-1]) if stored is None else stored)
     return Case(f"by {order}", plan, operands, on_cpu(_count_wrong, plan.problem.form, values))
 
 

@@ -9,8 +9,6 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import mlx.core as mx
-
 from mlx_steelkit import sim
 from mlx_steelkit.codegen.source import Draft, KernelSource
 from mlx_steelkit.core.arguments import Signature
@@ -68,14 +66,14 @@ class RowwiseKernels(Family[Rowwise]):
     def kernels(self, plan: Plan[Rowwise]) -> tuple[KernelSource, ...]:
         problem = plan.problem
         inputs = tuple(each.dtype for each in problem.given)
-        return (_kernel(_Variant(plan.layer, problem.form, inputs)),)
+        return (_kernel(_Variant(plan.layer, problem.form, inputs, problem.scalars)),)
 
     def launches(self, plan: Plan[Rowwise]) -> Launches:
         problem, operands = plan.problem, plan.problem.operands()
         views = {
-            role: [in_device_space if shape else _with_strides]
+            role: [in_device_space]
             for role, (shape, _) in operands.items()
-            if not shape or (plan.layer != "hopper" and math.prod(shape) < MIN_DEVICE_SIZE)
+            if shape and plan.layer != "hopper" and math.prod(shape) < MIN_DEVICE_SIZE
         }
         outputs = {name: each.shape for name, each in problem.results().items()}
         launch = Launch(self.kernels(plan)[0], problem.form.grid(*problem.given), outputs, views)
@@ -107,23 +105,22 @@ class RowwiseKernels(Family[Rowwise]):
         return Rowwise(form, tuple(form.small(*dtypes)))
 
     def catalogue(self, chip: Chip) -> list[Plan[Rowwise]]:
-        return [self.plans(self.example(op, (), "bfloat16", None), chip)[0] for op in _EXAMPLES]
+        problems = [self.example(op, (), "bfloat16", None) for op in _EXAMPLES]
+        problems.insert(0, problems[0].with_scalars({"offset"}))
+        return [self.plans(problem, chip)[0] for problem in problems]
 
     def checklist(self, chip: Chip) -> list[Plan[Rowwise]]:
-        return self.catalogue(chip)
+        return self.catalogue(chip)[1:]
 
     def baselines(self, problem: Rowwise, chip: Chip) -> list[Baseline]:
         return []  # the wheel has no header for MLX's rope or norm
-
-
-def _with_strides(scalar: mx.array) -> mx.array:
-    return mx.broadcast_to(scalar, (MIN_DEVICE_SIZE,))
 
 
 class _Variant(NamedTuple):
     layer: Layer
     form: Form
     dtypes: tuple[str, ...]
+    scalars: frozenset[str]
     one_tile: bool = False
 
 
@@ -134,5 +131,6 @@ def _kernel(variant: _Variant) -> KernelSource:
     outputs = {name: each.dtype for name, each in results.items()}
     draft = Draft(variant, form.op, outputs, dict(zip(form.roles, variant.dtypes, strict=True)))
     draft.includes.append(f"rowwise/{form.op}.h")
+    draft.scalars |= variant.scalars
     form.declare(draft)
     return draft.finish(32)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -119,6 +119,15 @@ class Rowwise:
     @property
     def slug(self) -> str:
         return str(self).replace(" ", "-")
+
+    @property
+    def scalars(self) -> frozenset[str]:
+        """The roles that have no axes. A kernel is written for them."""
+        return frozenset(role for role, each in self.operands().items() if not each.shape)
+
+    def with_scalars(self, roles: Collection[str]) -> "Rowwise":
+        named = self.operands().items()
+        return Rowwise(self.form, tuple(Operand((), x.dtype) if r in roles else x for r, x in named))
 
     def operands(self) -> dict[str, Operand]:
         return dict(zip(self.form.roles, self.given, strict=True))

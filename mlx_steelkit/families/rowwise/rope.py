@@ -51,12 +51,17 @@ class Rope(Form):
             frequencies = f"Wavelengths{{{strided('freqs')}}}"
         else:
             frequencies = f"PowersOfBase{{{math.log2(self.base):#.9g}f}}"
+        if "offset" in draft.scalars:
+            offsets = f"SharedOffset{{{draft.scalar('offset')}}}"
+        else:
+            offsets = f"Strided<int>{strided('offset')}"
         draft.body += [
             "const config::Loop rope = {",
             f"    {{{strided('q')}, q_shape[1], queries, {q_norm}}},",
             f"    {{{strided('k')}, k_shape[1], keys, {k_norm}}},",
-            f"    q_shape[2], {strided('offset')}, {self.scale:#.9g}f, {self.eps or 0.0:#.9g}f}};",
-            f"rope.run(steelkit::{frequencies}, {GROUP}, worker.lane);",
+            f"    q_shape[2], {self.scale:#.9g}f, {self.eps or 0.0:#.9g}f}};",
+            f"rope.run(steelkit::{frequencies}, steelkit::{offsets},",
+            f"    {GROUP}, worker.lane);",
         ]
 
     def grid(self, *operands: Operand) -> tuple[int, int]:

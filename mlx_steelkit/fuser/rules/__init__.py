@@ -51,4 +51,5 @@ STAGES: tuple[dict[str, Callable[[Node], None]], ...] = (
     {"Multiply": norms.spelled_out},
     {"Fused": residuals.of_large_products},
     dict.fromkeys((*RESHAPES, "Transpose"), reshapes.merged),
+    {"Fused": linears.as_they_are_read},
 )

@@ -52,14 +52,17 @@ class Call:
         return node.function._mapped(lambda _: next(inputs))
 
     def _mapped(self, change: Callable[[Value], Any]) -> "Call":
-        def mapped(item: Any) -> Any:
-            if type(item) is Value:
-                return change(item)
-            is_tuple = isinstance(item, tuple)
-            return getattr(item, "_make", tuple)(map(mapped, item)) if is_tuple else item
+        args = _changed(change, self.args)
+        return Call(self.op, args, {key: _changed(change, x) for key, x in self.keywords.items()})
 
-        args = mapped(self.args)
-        return Call(self.op, args, {name: mapped(item) for name, item in self.keywords.items()})
+
+def _changed(change: Callable[[Value], Any], item: Any) -> Any:
+    """No closure: one that called itself would hold a call's arrays until Python's collector ran."""
+    if type(item) is Value:
+        return change(item)
+    if not isinstance(item, tuple):
+        return item
+    return getattr(item, "_make", tuple)([_changed(change, each) for each in item])
 
 
 def is_eligible(node: Node) -> bool:

@@ -24,7 +24,7 @@ from mlx_steelkit.families.gemm.product import product
 from mlx_steelkit.families.gemm.rules import with_fixed_codes
 from mlx_steelkit.families.gemm.shapes import describe
 from mlx_steelkit.runtime import routing
-from mlx_steelkit.runtime.binder import Function
+from mlx_steelkit.runtime.binder import Function, bind
 from mlx_steelkit.runtime.calls import current_stream
 from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.runtime.family import Baseline, Case, Family, Trial
@@ -61,9 +61,11 @@ class SeveralProducts(Family[Linears]):
             for each, form in zip(call.members, forms, strict=True)
         ).values()
         launch = stepping(steps, _differentiable(kernel, call, route) if traced else kernel)
-        shapes = [form.result for form in forms]
+        shapes = list(call.shapes or [form.result for form in forms])
         if shapes == [each.shape for each in plan.problem.results().values()]:
             return launch
+        if plan.schedule and not (traced or route.session):  # even a view takes host time
+            return stepping(steps, bind(source.launches(plan, shapes), plan))
         return lambda *arrays: list(map(mx.reshape, launch(*arrays), shapes))
 
     def why_unsupported(self, problem: Linears, chip: Chip) -> str | None:

@@ -2,15 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from threading import get_ident
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_steelkit.core.arguments import Signature, signature_of
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.layers import METAL_BUFFERS
+from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quantized import Quantized
 from mlx_steelkit.families.gemm import norms, planner, stock
 from mlx_steelkit.families.gemm.call import Call
@@ -20,7 +22,7 @@ from mlx_steelkit.families.gemm.ops.layers import Weight, linear_call
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.shapes import describe
 from mlx_steelkit.runtime import warm
-from mlx_steelkit.runtime.calls import prepared
+from mlx_steelkit.runtime.calls import is_watched, prepared
 from mlx_steelkit.runtime.context import current_route
 
 
@@ -43,10 +45,30 @@ def linears(
 
     `norm=(weight or None, eps)` first normalizes `x`, as `mx.fast.rms_norm` does.
     """
+    return shaped((), x, weights, biases, norm)
+
+
+def shaped(
+    shapes: tuple[Shape, ...],
+    x: mx.array,
+    weights: Sequence[Weight],
+    biases: Sequence[mx.array | None] | None,
+    norm: norms.NormArguments | None = None,
+) -> list[mx.array]:
+    """`linears`, with its results reshaped if there are `shapes`."""
     biases = _checked_biases(weights, biases)
     if not isinstance(x, mx.array):
         raise TypeError(f"[linears] x must be an mx.array, not {type(x).__name__}")
     scale, eps = ([], None) if norm is None else norms.checked("linears", norm)
+    route, flat = current_route(), [x, *scale]
+    forms = tuple([_form(w, bias, flat) for w, bias in zip(weights, biases)])  # noqa: B905
+    # Sessions and watchers have to see each call.
+    is_plain = not (None in forms or route.session or is_watched())
+    launches = warm.table_for(get_ident(), forms, eps, shapes, route) if is_plain else None
+    if launches and (known := launches.get(flat)):
+        function, pick = known
+        return function(*pick(flat))
+
     calls, arrays = [], []
     for i, (w, bias) in enumerate(zip(weights, biases, strict=True)):
         try:
@@ -56,33 +78,61 @@ def linears(
         calls.append(norms.normed(call, bool(scale), eps))
         arrays.append((x, *own, *scale))
 
-    route = current_route()
     table = warm.table_for(get_ident(), _groups, *calls, route)
-    every = [each for own in arrays for each in own]
-    if (groups := table.get(every)) is None:
+    if (groups := table.get(flat)) is None:
         signatures = tuple(map(_signature, itertools.count(), calls, arrays))
         groups = _groups(tuple(calls), signatures, norms.target(route))
-        table.add(every, groups)
+        table.add(flat, groups)
     if not groups:
         if eps is not None:
             named = dict(zip(calls[0].roles, arrays[0], strict=True))
             x = stock.normalized(eps, named, mx.result_type(x, *scale, x))
         bare = (norms.normed(call, False, None) for call in calls)
-        return [
+        found = [
             run(call, (x, *own[1 : len(call.roles)]), None, (), None)
             for call, own in zip(bare, arrays, strict=True)
         ]
+        return list(map(mx.reshape, found, shapes)) if shapes else found
 
     results: dict[int, mx.array] = {}
     for layers, shared, places in groups:
         given = [arrays[layer][place] for layer, place in places]
         if len(layers) == 1:
-            results[layers[0]] = run(calls[layers[0]], given, None, (), None)
-        else:
-            function = prepared(shared, route, given).function
-            assert function is not None
-            results.update(zip(layers, function(*given), strict=True))
+            y = run(calls[layers[0]], given, None, (), None)
+            results[layers[0]] = y.reshape(shapes[layers[0]]) if shapes else y
+            continue
+        shared = shared._replace(shapes=shapes and tuple(shapes[i] for i in layers))
+        function = prepared(shared, route, given).function
+        assert function is not None
+        results.update(zip(layers, function(*given), strict=True))
+        if launches and len(groups) == 1:
+            launches.add(flat, (function, _picker(arrays, len(scale), places)))
     return [results[i] for i in range(len(calls))]
+
+
+def _form(w: Weight, bias: mx.array | None, arrays: list[mx.array]) -> Hashable | None:
+    """Adds a layer's arrays in `linear_call`'s order, and gives all else about it if it is valid."""
+    if not isinstance(w, Quantized):
+        arrays += (w,) if bias is None else (w, bias)
+        return bias is None
+    packed, scales, biases, group_size, bits, mode, global_scale = w
+    arrays += (packed, scales) if bias is None else (packed, bias, scales)
+    if biases is not None:
+        arrays.append(biases)
+    if global_scale is not None:
+        arrays.append(global_scale)
+    if type(group_size) is type(bits) is int and type(mode) is str:
+        return group_size, bits, mode, bias is None, biases is None, global_scale is None
+    return None
+
+
+def _picker(
+    arrays: Sequence[Sequence[mx.array]], scales: int, places: Sequence[tuple[int, int]]
+) -> Callable[..., Any]:
+    """Takes a launch's arrays from a list of x, the norm's weight, and then each layer's own."""
+    count = itertools.count(1 + scales)
+    own = [(0, *itertools.islice(count, len(each) - 1 - scales), 1) for each in arrays]
+    return operator.itemgetter(*(own[layer][place] for layer, place in places))
 
 
 def _signature(place: int, call: Call, arrays: Sequence[mx.array]) -> Signature:

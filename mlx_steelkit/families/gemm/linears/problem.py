@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, TypeVar
 
-from mlx_steelkit.core.operands import Operand
+from mlx_steelkit.core.operands import Operand, Shape
 from mlx_steelkit.families.gemm.call import Call
 from mlx_steelkit.families.gemm.problem import Gemm
 
@@ -34,6 +34,7 @@ def split(roles: Sequence[Iterable[str]], items: Sequence[Item]) -> list[tuple[I
 
 class Calls(NamedTuple):
     members: tuple[Call, ...]
+    shapes: tuple[Shape, ...] = ()  # to give the results, in place of their own
 
     @property
     def op(self) -> str:

@@ -2,11 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlx_steelkit.codegen.source import Draft, KernelSource
+from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.schedule import Layer
 from mlx_steelkit.families.gemm.linears.problem import Linears, numbered
 from mlx_steelkit.families.gemm.problem import Gemm
@@ -112,7 +114,8 @@ def _epilogue(draft: Draft[Variant], member: Gemm, i: int) -> str:
     return value
 
 
-def launches(plan: Plan[Linears]) -> Launches:
+def launches(plan: Plan[Linears], shapes: Sequence[Shape] = ()) -> Launches:
+    """Results are contiguous, so they can be given any `shapes` of their sizes."""
     assert plan.chip is not None
     source, operands = kernel(variant_of(plan)), plan.problem.operands()
 
@@ -122,6 +125,7 @@ def launches(plan: Plan[Linears]) -> Launches:
         return [*packing, in_device_space] if is_small else packing
 
     outputs = {name: each.shape for name, each in plan.problem.results().items()}
+    outputs |= zip(list(outputs), shapes, strict=False)
     grid = threadgroups(plan.chip, _tiles(plan))
     return Launches(
         operands=list(operands),
