@@ -11,6 +11,7 @@ import copy
 import functools
 import importlib
 import io
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -262,9 +263,34 @@ def measure(case: Case) -> Result:
         peaks["rival"] = _started(case.rival, models["stock"])[2]
     for name, model in models.items():
         jobs[name], results[name], peaks[name] = _started(case.job, model)
-    distance = mx.linalg.norm(results["kit"] - results["stock"]) / mx.linalg.norm(results["stock"])
+    is_chaotic = case.is_whole and "num_experts" in CONFIGS[case.model]
+    distance = by_layer(**models) if is_chaotic else _distance(results["kit"], results["stock"])
     seconds = in_turns({name: job.run for name, job in jobs.items()}, [()], ROUNDS, room=0)
-    return Result(case.name, case.target, seconds, peaks, _launches(jobs["kit"]), float(distance))
+    return Result(case.name, case.target, seconds, peaks, _launches(jobs["kit"]), distance)
+
+
+def _distance(found: mx.array, expected: mx.array) -> float:
+    found, expected = found.astype(mx.float32), expected.astype(mx.float32)
+    return float(mx.linalg.norm(found - expected) / mx.linalg.norm(expected))
+
+
+def by_layer(kit: Any, stock: Any) -> float:
+    """For a step through many random routers, where one near tie sends all later layers astray.
+
+    So both models' layers get the unpatched model's input, and what they add to it is compared. A
+    near tie still spoils its own layer, so this is the upper quartile, or else the head's distance.
+    """
+    x, distances = stock.model.embed_tokens(_tokens(stock, 1)), []
+    caches = filled(kit, CONTEXT), filled(stock, CONTEXT)
+    for ours, theirs, our_cache, their_cache in zip(kit.layers, stock.layers, *caches, strict=True):
+        found, expected = ours(x, None, our_cache), theirs(x, None, their_cache)
+        before, x = x.astype(mx.float32), expected
+        distances.append(_distance(found - before, expected - before))
+    x = stock.model.norm(x)
+    head = _distance(kit.lm_head(x), stock.lm_head(x))
+    if math.isnan(sum(distances) + head):
+        return math.nan
+    return max(head, sorted(distances)[3 * len(distances) // 4])
 
 
 def _launches(job: Job) -> int:

@@ -6,6 +6,7 @@ start from the module, and so a guard serves any module of which the same facts 
 """
 
 import functools
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -38,12 +39,12 @@ def is_plain(value: object) -> bool:
 
 def _same(value: object, plain: object) -> bool:
     """Unlike ==, this tells 1 from 1.0 and 0.0 from -0.0, and runs no code of the value's."""
-    if type(plain) in (int, str):
+    if type(plain) in (int, str) or (type(plain) is float and 0 != plain == plain):
         return type(value) is type(plain) and value == plain
     return is_plain(value) and repr(value) == repr(plain)
 
 
-_HELPERS = {"same": _same, "get": dict.get}
+_HELPERS: dict[str, Any] = {"same": _same, "get": dict.get}
 
 
 class Guard:
@@ -63,7 +64,7 @@ class Guard:
             try:
                 value = self._evaluate(template, operands)
             except (AttributeError, LookupError, ValueError):
-                self._lines[f"try: {text}\n   except Exception: pass\n   else: return"] = None
+                self._lines[f"try: {text}\n  except Exception: pass\n  else: return"] = None
                 raise
             self._reads[text] = found = Read(f"v{len(self._reads)}", value)
             self._lines[f"{found.name} = {text}"] = None
@@ -101,8 +102,9 @@ class Guard:
     def compiled(self) -> Callable[[Any], Held | None]:
         """Takes a root, and gives None unless every fact is true of it. It keeps only constants."""
         lines = [*self._lines, f"return {', '.join(read.name for read in self._held)},"]
-        make = _maker(len(self._constants), "\n   ".join(lines))
-        return make(*(constant.value for constant in self._constants.values()))
+        # Globals cost a call less than a closure's cells do. Python fits a copy of the code to them.
+        code = _code("\n  ".join(lines)).replace()
+        return types.FunctionType(code, _HELPERS | dict(self._constants.values()))
 
     def _text(self, template: str, operands: tuple[Any, ...]) -> str:
         return template.format(*(self._named(each).name for each in operands))
@@ -124,15 +126,11 @@ def _evaluator(template: str, count: int) -> Callable[..., Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _maker(constants: int, body: str) -> Callable[..., Any]:
-    scope: dict[str, Any] = dict(_HELPERS)
-    source = (
-        f"def make({', '.join(f'c{i}' for i in range(constants))}):\n"
-        f" def holds(root):\n  try:\n   {body}\n  except Exception: return\n"
-        " return holds"
-    )
+def _code(body: str) -> types.CodeType:
+    scope: dict[str, Any] = {}
+    source = f"def holds(root):\n try:\n  {body}\n except Exception: return"
     exec(compile(source, "<guard>", "exec"), scope)
-    return scope["make"]
+    return scope["holds"].__code__
 
 
 class Case(NamedTuple):

@@ -81,12 +81,13 @@ def _is_builtin(method: object) -> bool:
     return isinstance(method, kinds) and method.__objclass__ in _ORDINARY
 
 
-def require_builtin(guard: Guard, owner: Read, name: str) -> None:
-    """Guards that its method of that name is a dict's, a list's or a tuple's."""
+def require_builtin(guard: Guard, owner: Read, name: str) -> Any:
+    """Guards that its method of that name is a dict's, a list's or a tuple's, and returns it."""
     cls = guard.kind(owner)
     found = guard.fix(guard.read(f"getattr({{}}, {name!r}, None)", cls))
     if not _is_builtin(found) or hasattr(cls, "__missing__"):
         raise Unfamiliar(f"it uses {cls.__name__}.{name}")
+    return found
 
 
 def is_patched_method(guard: Guard, owner: Read, found: Read, name: str) -> bool:

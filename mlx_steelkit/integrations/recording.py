@@ -172,9 +172,11 @@ class Recorder:
         return self.stand_in(read)
 
     def container(self, owner: Read, method: str, template: str, *keys: Any) -> Any:
-        lookups.require_builtin(self.guard, owner, method)
+        builtin = lookups.require_builtin(self.guard, owner, method)
         if not is_plain(keys):
             raise Unfamiliar("it indexes a container with an object")
+        if builtin in (dict.__getitem__, dict.__contains__):  # a subclass looks them up each time
+            return self.stand_in(self.guard.read("{}({}, {})", builtin, owner, *keys))
         return self.stand_in(self.guard.read(template, owner, *keys))
 
     def contains(self, owner: Read, key: Any) -> bool:

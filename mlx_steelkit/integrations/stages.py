@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx_steelkit.core.quirks.tracers import final_graph
 from mlx_steelkit.fuser import graph
 from mlx_steelkit.fuser.rewrite import Rewritten
-from mlx_steelkit.fuser.rules.products import Call
+from mlx_steelkit.fuser.rules.products import Call, leave_to_stock_if_unsupported
 from mlx_steelkit.integrations import attention, effects, lengths
 from mlx_steelkit.integrations.effects import Recording
 from mlx_steelkit.integrations.guards import Held, Unfamiliar
@@ -95,6 +95,8 @@ class Program:
             rewritten = Rewritten(found)
         except graph.Obstacle as why:
             raise Unfamiliar(str(why)) from None
+        for node in found.nodes():  # such as a float32 adapter's, on Hopper
+            leave_to_stock_if_unsupported(node)
         if any(node.varies or node.is_mask for node in inputs):
             function = lengths.Attending(found, inputs, self._recording.length)
             if cache:

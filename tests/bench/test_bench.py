@@ -58,6 +58,21 @@ def test_a_model_row_fails_without_kit_kernels(case, monkeypatch):
     assert "no kit kernel" in result.misses() and "result" not in result.misses()
 
 
+@pytest.mark.parametrize("fault", [None, "experts", "head"])
+def test_the_check_by_layer_sees_a_fault(fault, monkeypatch):
+    name = "Qwen3-30B-A3B"
+    small = dict.fromkeys(("hidden_size", "moe_intermediate_size", "head_dim", "vocab_size"), 128)
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    small |= {"num_hidden_layers": 4, "num_experts": 8}
+    monkeypatch.setitem(models.CONFIGS, name, models.CONFIGS[name] | small)
+    with mx.stream(mx.cpu):
+        ours, stock = (models.build(name, None, True) for _ in range(2))
+        faulty = {"experts": [x.mlp.switch_mlp.down_proj for x in ours.layers], None: []}
+        for layer in faulty.get(fault, [ours.lm_head]):
+            layer.weight = 0.5 * layer.weight
+        assert (models.by_layer(ours, stock) < models.TOLERANCE) == (fault is None)
+
+
 def test_every_row_builds_its_graphs():
     """Nothing is evaluated, so this needs no GPU."""
     for case in (*every.OPS, *held_out.CASES):

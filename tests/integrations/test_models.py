@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+import weakref
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -22,7 +23,10 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_steelkit as sk
 from mlx_steelkit.cli import main
+from mlx_steelkit.core.quirks.lifetimes import uncollected
 from mlx_steelkit.integrations import masks, models
+from mlx_steelkit.runtime.calls import watching
+from mlx_steelkit.tracer.size import drawn
 from tests.support.harness import GPU, normal, on
 from tests.support.language_models import (
     MODELS,
@@ -33,6 +37,7 @@ from tests.support.language_models import (
     needs_known_release,
     tokens,
 )
+from tests.support.machines import a_hopper
 
 every_model = pytest.mark.parametrize("name", MODELS)
 ATTENTION = "scaled_dot_product_attention"
@@ -133,6 +138,51 @@ def test_lora_gradients(target, name):
         assert distance(found, lora_gradients(stock, text)) < 2 * tolerance
     assert {"attention_dq", "attention_dkv"} <= {plan.kernel for plan in plans}
     assert any(any(getattr(plan.problem, "low_ranks", ())) for plan in plans)
+
+
+@pytest.mark.sweep(keep=["llama"])
+@pytest.mark.parametrize("length", [33, 40])
+@every_model
+@needs_known_release
+def test_on_hopper_float32_adapters_stay_with_mlx(name, length):
+    model, plans = build(name), []
+    model.set_dtype(mx.bfloat16)
+    sk.patch(model)
+    adapt(model)
+    with a_hopper(), sk.policy("kit"), watching(lambda plan, _: plans.append(plan)):
+        lora_gradients(model, tokens(1, length))
+    found = {(plan.problem.dtype, plan.layer) for plan in plans}
+    assert found == {("bfloat16", "hopper"), ("float32", "stock")}
+
+
+@needs_known_release
+def test_a_decoding_step_reshapes_only_to_join_its_heads():
+    model = build("qwen3")
+    model.set_dtype(mx.bfloat16)
+    sk.patch(model)
+    cache = caches.KVCache()
+    with a_hopper(), sk.policy("kit"):
+        for _ in range(3):
+            mx.eval(cache.keys, cache.values)
+            y = model.layers[0](mx.zeros((1, 1, 64), mx.bfloat16), None, cache)
+    assert drawn([y]).count('"Reshape"') == 1
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@needs_known_release
+def test_no_cycle_keeps_a_calls_arrays(name):
+    model, cache = build(name), [caches.KVCache(), caches.KVCache()]
+    model.set_dtype(mx.bfloat16)
+    sk.patch(model)
+    text, watches = tokens(1, 211), list(map(weakref.ref, cache))
+    mx.eval(text, model.parameters())
+    with a_hopper(), sk.policy("kit"), uncollected():
+        before = mx.get_active_memory()
+        mx.eval(model(text, cache=cache))
+        del cache
+        mx.synchronize()
+        assert mx.get_active_memory() - before < 211 * 64 * 2
+        assert not any(watch() for watch in watches)
 
 
 @pytest.mark.sweep

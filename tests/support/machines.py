@@ -9,6 +9,7 @@ from mlx_steelkit import sim
 from mlx_steelkit.codegen import includes
 from mlx_steelkit.core import chips
 from mlx_steelkit.families.attention import source as attention_source
+from mlx_steelkit.families.gemm import gradients
 from mlx_steelkit.families.gemm.linears import source as linears_source
 from mlx_steelkit.families.gemm.source import kernels
 from mlx_steelkit.runtime import launchers, routing, verdicts
@@ -49,6 +50,22 @@ def a_mac(chip="m3-max", macos="26.2", **simulation):
         sim.Run(macos=macos, **simulation) as run,
     ):
         yield run
+
+
+def a_hopper():
+    """The kit takes its CUDA route, where kernels give lazy zeros. It is for the policy "kit"."""
+
+    def launch(inputs, output_shapes, output_dtypes, **_):
+        zeros = list(map(mx.zeros, output_shapes, output_dtypes))
+        return mx.depends(zeros, list(map(mx.stop_gradient, inputs)))
+
+    return _patched(
+        mx.stream(mx.cpu),
+        mock.patch.object(mx, "gpu", mx.cpu),
+        mock.patch.object(chips, "chip_from_device", lambda *_: chips.parse_chip("h100")),
+        mock.patch.object(launchers, "launcher", lambda *_: launch),
+        mock.patch.object(gradients, "on_cuda", lambda: True),
+    )
 
 
 def no_gpu():

@@ -7,6 +7,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_steelkit.core.dtypes import dtype_name
+from mlx_steelkit.core.layers import why_not_dtype
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quantized import Quantized
 from mlx_steelkit.families.gemm.ops.dense import addmm, matmul
@@ -15,6 +17,7 @@ from mlx_steelkit.families.gemm.ops.quantized import quantized_matmul
 from mlx_steelkit.fuser.graph import Node, Value, replace
 from mlx_steelkit.fuser.primitives import quantization
 from mlx_steelkit.fuser.views import FLOATS, cast, compact, is_reshape, matrices, reshape, swapped
+from mlx_steelkit.runtime.context import current_route, routed
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,26 @@ def _changed(change: Callable[[Value], Any], item: Any) -> Any:
     if not isinstance(item, tuple):
         return item
     return getattr(item, "_make", tuple)([_changed(change, each) for each in item])
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WherePossible(Call):
+    call: Call
+    dtype: str
+
+    def __call__(self, *arrays: mx.array) -> Any:
+        route = current_route()
+        if route.policy == "kit" and (chip := route.chip) and why_not_dtype(self.dtype, chip):
+            with routed(route._replace(policy="stock")):
+                return self.call(*arrays)
+        return self.call(*arrays)
+
+
+def leave_to_stock_if_unsupported(node: Node) -> None:
+    """Even under "kit", a product stays MLX's if no layer of the chip takes its dtype."""
+    if isinstance(call := node.function, Call) and node.name in ("Product", "Fused"):
+        dtype = dtype_name(node.output.dtype)
+        node.function = _WherePossible(call.op, call.args, call.keywords, call=call, dtype=dtype)
 
 
 def is_eligible(node: Node) -> bool:
