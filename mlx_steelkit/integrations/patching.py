@@ -82,11 +82,11 @@ def _verdict(place: "Place", text: str, obstacle: str, fused: set[int]) -> str:
     module, unfused = place.module, ""
     if isinstance(module, classes.Patched) and survey.may_fuse(module):
         found, unfused, is_always = trial.trial(module)
-        if found:
-            if is_always:
-                fused.add(id(module))
+        if found and is_always:
+            fused.add(id(module))
+        if found and (is_always or not survey.recurs(module)):
             return found
-        if not (unfused or obstacle or text):
+        if not (found or unfused or obstacle or text):
             return trial.UNTRIED
     if survey.is_bypassed(place):
         raise Unfamiliar("its parent reads its weight, and never calls it")

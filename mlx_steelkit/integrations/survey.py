@@ -126,15 +126,14 @@ def left_out(module: nn.Module, unfused: str) -> str | None:
     name = original_class(module).__name__
     if name.endswith("Linear"):
         return f"{name} is no linear layer that the kit knows"
-    inside = [place.module for place in places(module)[1:]]
-    is_attention, is_block = attends(module), any(map(attends, inside))
-    if not is_attention and not is_block and _recurs(module, inside):
+    if recurs(module):
         return f"{name} is a recurrence or keeps a state, and the kit has no kernel for that"
     if unfused:
         return unfused
     if name.endswith(("MLP", "FeedForward")):
         return f"{name} is no MLP that the kit can fuse"
-    if is_attention or (_ATTENTION.search(name) and not is_block):
+    is_block = any(attends(place.module) for place in places(module)[1:])
+    if attends(module) or (_ATTENTION.search(name) and not is_block):
         return f"{name} calls no attention function that the kit knows"
     return None
 
@@ -155,8 +154,10 @@ def _products(code: list[Summary]) -> int:
     return sum(each.products + 2 * bool(each.names & _PRODUCTS) for each in code)
 
 
-def _recurs(module: nn.Module, inside: list[nn.Module]) -> bool:
-    own = _calls(module)[:1]
+def recurs(module: nn.Module) -> bool:
+    own, inside = _calls(module)[:1], [place.module for place in places(module)[1:]]
+    if any(map(attends, (module, *inside))):
+        return False
     if any(map(_takes_state, inside)):  # it may only be passing the state on
         return _takes_state(module) and any(x.has_item_store and not x.has_loop for x in own)
     is_scan = any(x.has_loop and "stack" in x.names for x in own)

@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from mlx_steelkit.integrations.guards import Unfamiliar, is_plain
 
+MAX_STEPS = 1000  # several times a block's. A loop over tokens would take seconds to rewrite.
 _FACTS = ("shape", "dtype", "ndim", "size", "itemsize")
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHERS = "eq ne lt le gt ge neg pos abs invert getitem"
@@ -85,6 +86,8 @@ class Tape:
 
     def apply(self, function: Any, args: Sequence[Any], kwargs: Any, inside: Any = ()) -> Any:
         """A function with no side effect. `inside` names the ops that it is made of."""
+        if len(self.steps) >= MAX_STEPS:
+            raise Unfamiliar(f"it has over {MAX_STEPS} operations, which take too long to trace")
         name = function.__name__
         if name == "contiguous":  # MLX cannot export it, and it changes no value
             function, args, kwargs = copy.copy, args[:1], {}

@@ -423,3 +423,15 @@ def test_compiling_a_patched_module_traces_each_shape_once():
     for rows in (40, 41) * 2:
         assert distance(function(x := mx.ones((rows, 8)), 2.0), stock(x, 2.0)) < 1e-5
     assert len(function._traces) == 2 and "changes" not in (function.reason or "")
+
+
+class Scanning(Gained):
+    def __call__(self, x):
+        return nn.relu(self.last(sum(self.first(x))))
+
+
+@pytest.mark.usefixtures("traces")
+def test_a_long_loop_over_tokens_is_not_rewritten():
+    sk.patch(model := Scanning().eval())
+    short, long = (blocks.case_for(model, mx.ones((rows, 1, 8))) for rows in (9, 2000))
+    assert short.result and "too long to trace" in long.reason

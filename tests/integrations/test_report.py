@@ -99,4 +99,5 @@ def test_untouched_attention_and_recurrences_are_listed():
 def test_a_block_that_a_cache_keeps_from_fusing_is_listed_so():
     hybrid, usual = (sk.patch(small_models.build(name)).patched for name in ("lfm2", "qwen3"))
     notes = {hybrid[f"model.layers.{i}"].endswith("not with a cache") for i in range(4)}
+    assert "recurrence" in sk.patch(small_models.build("mamba")).skipped["backbone.layers.0.mixer"]
     assert notes == {True, False} and not any("cache" in text for text in usual.values())
