@@ -2,9 +2,9 @@
 
     python -m bench.all FILE [--models | --held-out] [--only REGEX] [--patience SECONDS]
 
-Compiling takes longer than timing, and MLX keeps no custom kernel on disk. So each group of rows
-gets a process, and all compile at once. They are then timed one after another, while the rest sleep
-or are stopped. FILE gets a line of JSON for each row.
+Compiling takes longer than timing, so each group of rows gets a process, and all compile at once.
+They are then timed one after another, while the rest sleep or are stopped. FILE gets a line of
+JSON for each row.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from unittest import mock
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from bench import attention, fusions, gemm, held_out, models, quantized
+from bench import attention, fusions, gemm, held_out, models, quantized, serving
 from bench.support import race
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.binder import executor
@@ -34,7 +34,8 @@ from mlx_steelkit.runtime.context import Session
 from mlx_steelkit.runtime.registry import family_of
 from mlx_steelkit.runtime.warm import forget_plans
 
-OPS = (*gemm.CASES, *fusions.CASES, *quantized.CASES, *attention.CASES)
+OPS = (*gemm.CASES, *fusions.CASES, *quantized.CASES, *attention.CASES, *serving.CASES)
+MODELS = (*models.CASES, *serving.MODEL_CASES)
 # Rows that share kernels, in groups that take about as long to compile. The first match counts.
 GROUPS = (
     r"^(?!16x|64x).* linear$",
@@ -51,6 +52,7 @@ GROUPS = (
     "softcap$(?<!flex softcap)",
     "^causal|flex causal",
     "^decode",
+    "^ragged|^paged",
     "backward",
     *(f"flex {name}" for name in ("documents", "softcap", "alibi", "window")),
 )
@@ -89,7 +91,7 @@ def warm(case: object) -> None:
 def work(names: list[str], path: str, parent: Connection) -> None:
     """Reports when it is ready, then whether each row met its target, and then None."""
     warnings.simplefilter("error", sk.FallbackWarning)
-    known: tuple[Any, ...] = (*OPS, *held_out.CASES, *models.CASES)
+    known: tuple[Any, ...] = (*OPS, *held_out.CASES, *MODELS)
     cases = [case for case in known if case.name in names]
     mx.set_memory_limit(WARM_BYTES)
     for case in cases:
@@ -173,7 +175,7 @@ def main() -> int:
     parser.add_argument("--patience", type=float, default=70, help="before the first turns begin")
     arguments = parser.parse_args()
     cases: Sequence[Any] = held_out.CASES if arguments.held_out else OPS
-    cases = models.CASES if arguments.models else cases
+    cases = MODELS if arguments.models else cases
     if not (cases := [case for case in cases if re.search(arguments.only, case.name)]):
         parser.error(f"no row's name matches {arguments.only!r}")
     print(_method(cases[0]).HEADER, flush=True)
