@@ -66,10 +66,10 @@ def test_the_check_by_layer_sees_a_fault(fault, monkeypatch):
     small |= {"num_hidden_layers": 4, "num_experts": 8}
     monkeypatch.setitem(models.CONFIGS, name, models.CONFIGS[name] | small)
     with mx.stream(mx.cpu):
-        ours, stock = (models.build(name, None, True) for _ in range(2))
+        ours, stock = (models.build(name, 4, True) for _ in range(2))
         faulty = {"experts": [x.mlp.switch_mlp.down_proj for x in ours.layers], None: []}
         for layer in faulty.get(fault, [ours.lm_head]):
-            layer.weight = 0.5 * layer.weight
+            layer.scales, layer.biases = layer.scales / 2, layer.biases / 2
         assert (models.by_layer(ours, stock) < models.TOLERANCE) == (fault is None)
 
 
