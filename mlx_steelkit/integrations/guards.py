@@ -102,7 +102,7 @@ class Guard:
     def compiled(self) -> Callable[[Any], Held | None]:
         """Takes a root, and gives None unless every fact is true of it. It keeps only constants."""
         lines = [*self._lines, f"return {', '.join(read.name for read in self._held)},"]
-        # Globals cost a call less than a closure's cells do. Python fits a copy of the code to them.
+        # A call copies a closure's cells, but not globals. Python tunes this copy of the code.
         code = _code("\n  ".join(lines)).replace()
         return types.FunctionType(code, _HELPERS | dict(self._constants.values()))
 

@@ -105,12 +105,12 @@ class RowwiseKernels(Family[Rowwise]):
         return Rowwise(form, tuple(form.small(*dtypes)))
 
     def catalogue(self, chip: Chip) -> list[Plan[Rowwise]]:
-        problems = [self.example(op, (), "bfloat16", None) for op in _EXAMPLES]
-        problems.insert(0, problems[0].with_scalars({"offset"}))
-        return [self.plans(problem, chip)[0] for problem in problems]
+        by_sequence = self.example("rope", (), "bfloat16", None)
+        return [*self.checklist(chip), *self.plans(by_sequence, chip)]
 
     def checklist(self, chip: Chip) -> list[Plan[Rowwise]]:
-        return self.catalogue(chip)[1:]
+        problems = (self.example(op, (), "bfloat16", None) for op in _EXAMPLES)
+        return [self.plans(each.with_scalars({"offset"}), chip)[0] for each in problems]
 
     def baselines(self, problem: Rowwise, chip: Chip) -> list[Baseline]:
         return []  # the wheel has no header for MLX's rope or norm

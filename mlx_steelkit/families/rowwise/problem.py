@@ -127,7 +127,9 @@ class Rowwise:
 
     def with_scalars(self, roles: Collection[str]) -> "Rowwise":
         named = self.operands().items()
-        return Rowwise(self.form, tuple(Operand((), x.dtype) if r in roles else x for r, x in named))
+        return Rowwise(
+            self.form, tuple(Operand((), x.dtype) if r in roles else x for r, x in named)
+        )
 
     def operands(self) -> dict[str, Operand]:
         return dict(zip(self.form.roles, self.given, strict=True))

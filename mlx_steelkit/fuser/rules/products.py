@@ -60,7 +60,7 @@ class Call:
 
 
 def _changed(change: Callable[[Value], Any], item: Any) -> Any:
-    """No closure: one that called itself would hold a call's arrays until Python's collector ran."""
+    """A closure that called itself would hold a call's arrays until Python's collector ran."""
     if type(item) is Value:
         return change(item)
     if not isinstance(item, tuple):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from dataclasses import replace
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,6 +14,7 @@ import pytest
 import mlx_steelkit as sk
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import FORMATS, Format
+from mlx_steelkit.families.gemm.linears import ops
 from mlx_steelkit.families.gemm.linears.family import SeveralProducts
 from mlx_steelkit.runtime import budget, tuning
 from mlx_steelkit.runtime.check import check, first_failure
@@ -235,6 +237,25 @@ def test_what_shares_a_launch(chip, rows, formats, expected):
 @transforms.lazily
 def test_results_keep_their_order_across_launches(target, rows):
     run_linears(target, (rows, 64), (9, 8, 7, 6, 5, 4, 3, 2, 1), [Q4, Q4, None], mx.float32)
+
+
+@pytest.mark.parametrize("format", [Q4, sweep(None), sweep(NVFP4)], ids=str)
+@pytest.mark.parametrize("has_scale", [True, sweep(False)])
+def test_a_warm_call_finds_each_of_its_own_arrays(format, has_scale):
+    """No session may be open, since one sees every call. The shapes are as a fused graph asks."""
+    shapes = (1, 2, 1, 16), (1, 1, 1, 32), (32,)
+    with a_mac() as run, sk.policy("kit"):
+        for seed in (0, 10, 20):
+            x, scale = normal((1, 1, 128), mx.float16, seed), normal((128,), mx.float16, seed + 1)
+            scale = scale if has_scale else None
+            layers = [weight(32, 128, mx.float16, format, seed + i) for i in range(3)]
+            biases = [None, normal((32,), mx.float16, seed + 2), None]
+            with mock.patch.object(ops, "linear_call", wraps=ops.linear_call) as cold:
+                found = ops.shaped(shapes, x, [w for w, _ in layers], biases, (scale, EPS))
+            assert cold.called == (seed == 0) and tuple(y.shape for y in found) == shapes
+            for y, (_, values), bias in zip(found, layers, biases, strict=True):
+                assert_layer(y.reshape(1, 1, 32), normalized(x, scale), values, bias)
+    assert len(run.launches) == 3
 
 
 def test_no_weight_is_copied():

@@ -111,7 +111,7 @@ def shaped(
 
 
 def _form(w: Weight, bias: mx.array | None, arrays: list[mx.array]) -> Hashable | None:
-    """Adds a layer's arrays in `linear_call`'s order, and gives all else about it if it is valid."""
+    """Adds a layer's arrays in `linear_call`'s order, and gives the rest of it, if it is plain."""
     if not isinstance(w, Quantized):
         arrays += (w,) if bias is None else (w, bias)
         return bias is None
