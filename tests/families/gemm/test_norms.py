@@ -242,7 +242,7 @@ def test_results_keep_their_order_across_launches(target, rows):
 @pytest.mark.parametrize("format", [Q4, sweep(None), sweep(NVFP4)], ids=str)
 @pytest.mark.parametrize("has_scale", [True, sweep(False)])
 def test_a_warm_call_finds_each_of_its_own_arrays(format, has_scale):
-    """No session may be open, since one sees every call. The shapes are as a fused graph asks."""
+    """The results take shapes of their own, as in a fused graph."""
     shapes = (1, 2, 1, 16), (1, 1, 1, 32), (32,)
     with a_mac() as run, sk.policy("kit"):
         for seed in (0, 10, 20):

@@ -26,7 +26,7 @@ from mlx_steelkit.families.gemm.shapes import describe
 from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.binder import Function, bind
 from mlx_steelkit.runtime.calls import current_stream
-from mlx_steelkit.runtime.context import Route
+from mlx_steelkit.runtime.context import Route, Session
 from mlx_steelkit.runtime.family import Baseline, Case, Family, Trial
 from mlx_steelkit.runtime.plan import Plan, Problem
 from mlx_steelkit.runtime.registry import family_of
@@ -64,8 +64,10 @@ class SeveralProducts(Family[Linears]):
         shapes = list(call.shapes or [form.result for form in forms])
         if shapes == [each.shape for each in plan.problem.results().values()]:
             return launch
-        if plan.schedule and not (traced or route.session):  # even a view takes host time
-            return stepping(steps, bind(source.launches(plan, shapes), plan))
+        session = route.session or Session()
+        if plan.schedule and not (traced or session.dry):  # even a view takes host time
+            reshaped = source.launches(plan, shapes)
+            return stepping(steps, bind(reshaped, plan, session.run, session.poison))
         return lambda *arrays: list(map(mx.reshape, launch(*arrays), shapes))
 
     def why_unsupported(self, problem: Linears, chip: Chip) -> str | None:

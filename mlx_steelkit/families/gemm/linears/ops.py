@@ -62,8 +62,8 @@ def shaped(
     scale, eps = ([], None) if norm is None else norms.checked("linears", norm)
     route, flat = current_route(), [x, *scale]
     forms = tuple([_form(w, bias, flat) for w, bias in zip(weights, biases)])  # noqa: B905
-    # Sessions and watchers have to see each call.
-    is_plain = not (None in forms or route.session or is_watched())
+    is_noted = is_watched() or (route.session and route.session.plans is not None)
+    is_plain = not (is_noted or None in forms)
     launches = warm.table_for(get_ident(), forms, eps, shapes, route) if is_plain else None
     if launches and (known := launches.get(flat)):
         function, pick = known
