@@ -102,7 +102,7 @@ def _aligned(code: str, alignments: dict[str, int]) -> str:
     """An Apple GPU loads adjacent elements at once from anywhere, and NVIDIA's only if aligned.
 
     Threads share a row out in equal runs, so a run is taken to be aligned as its length and its
-    buffer's rows allow.
+    buffer's rows allow. Its constant offset counts too, since it may be some fields of a struct.
     """
     module, types = ir.Module(code), dataflow.named_types(code)
     for function in module.functions:
@@ -112,9 +112,10 @@ def _aligned(code: str, alignments: dict[str, int]) -> str:
                 continue
             origins = graph.origins(run[0].pointer.rpartition(" ")[2])
             rows = (alignments[each] for each in origins if each in alignments)
-            start = math.gcd(dataflow.WIDEST_ACCESS, pricing.extent(run), *rows)
+            offset = run[0].address.constant
+            start = math.gcd(dataflow.WIDEST_ACCESS, pricing.extent(run), offset, *rows)
             for access in run:
-                alignment = math.gcd(start, access.address.constant - run[0].address.constant)
+                alignment = math.gcd(start, access.address.constant - offset)
                 line = access.instruction.line
                 function.body[line] = _promised(function.body[line], access, alignment)
     return _COPY.sub(_as_vectors, module.render(metadata=True, host=False))

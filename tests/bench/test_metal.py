@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from bench.metal import judging, ptxas, report, rows
+from bench.metal import export, judging, ptxas, report, rows, sides
 from bench.metal.command import main
 from bench.metal.rows import LLAMA, Row, attention, linear
 from mlx_steelkit.core.chips import parse_chip
@@ -46,6 +46,16 @@ def test_a_saved_row_has_both_sides_as_ptx(tmp_path):
 def test_sizes_stay_run_time_values(tmp_path):
     larger = saved(tmp_path, "linear", "1x8192x2048", "--bits", "4")
     assert saved(tmp_path, *ONE_ROW)["programs"] == larger["programs"]
+
+
+@pytest.mark.sweep
+def test_no_vector_access_is_at_an_offset_that_misaligns_it():
+    """The paged kernel reads two fields of a work item at once, from its second word on."""
+    row, programs = Row("", attention(LLAMA, 256, 256).in_pages(16)), {}
+    export.side(sides.kit(row, chip := parse_chip("m3-max")), chip, programs)
+    pattern = r"(?:ld|st)\.(?:global|shared)\S*\.v(\d)\.[bf](\d+)\s.*\[\S+\+(\d+)\]"
+    accesses = [map(int, each) for ptx in programs.values() for each in re.findall(pattern, ptx)]
+    assert {offset % (count * bits // 8) for count, bits, offset in accesses} == {0}
 
 
 def test_timing_without_a_gpu_says_what_else_there_is(tmp_path, capsys, monkeypatch):
