@@ -61,7 +61,7 @@ def norm_errors(problem: Gemm, arrays: Mapping[str, mx.array]) -> list[mx.array]
     assert problem.norm is not None
     unit = max(mx.finfo(dtype_named(problem.dtype)).eps / 2, 2.0**-10)
     a = stock.normalized(problem.norm.eps, arrays, mx.float32)
-    weights = (arrays[side].astype(mx.float32).T for side, _ in problem.sides)
+    weights = (arrays[side].astype(mx.float32).swapaxes(-1, -2) for side, _ in problem.sides)
     return [unit * (mx.abs(a @ b) + 4 * mx.sqrt(a.square() @ b.square())) for b in weights]
 
 
