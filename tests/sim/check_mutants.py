@@ -25,11 +25,11 @@ from mlx_steelkit.families.gemm.catalogue import every_reduction, every_row, eve
 from mlx_steelkit.families.gemm.linears.family import SeveralProducts
 from mlx_steelkit.families.gemm.problem import Gemm, Norm
 from mlx_steelkit.families.gemm.samples import random_operands
-from mlx_steelkit.runtime import launchers
 from mlx_steelkit.runtime.binder import executor
 from mlx_steelkit.runtime.check import Failure, check
 from mlx_steelkit.runtime.plan import Plan
 from tests.support.harness import sparse
+from tests.support.machines import edited_header
 
 HARMLESS = {
     "gemm/log_sum_exp.h: lesser(row.cols, Row::kWidth)": "it only saves work: no value matches",
@@ -87,6 +87,7 @@ SPELLED_OUT = {
     "quant/codes.h": (IS_NEAR,),
     "quant/gemv.h": (IS_NEAR,),
     "quant/loader.h": (IS_NEAR,),
+    "quant/staged_gemv.h": (IS_NEAR,),
     "quant/tensor.h": (IS_NEAR, r"(?<=&& )alike"),
 }
 
@@ -172,15 +173,19 @@ def nax_witnesses():
 def weight_witnesses():
     """Gated, so that each of two weights can miss a short path. Each has the headers it is for."""
 
-    def plan(layer, loop, tile, format=None):
+    def plan(layer, loop, tile, format=None, norm=None):
         sizes = (tile[0] + 3, tile[1] + 3, 160)
         problem = products.problem("gated_linear", sizes, "bfloat16", format=format)
+        problem = dataclasses.replace(problem, norm=norm)
         return Plan(problem, parse_chip("m5-max"), Schedule(layer, loop, Tile(*tile)), "a witness")
 
     straddling = Format("affine", 3, 32)
     return {
         plan("steel", "gemv", (2, 8, 256, 1, 4)): "core/view|gemm/gemv",
         plan("steel", "gemv", (2, 8, 256, 1, 4), straddling): "core/view|quant/(gemv|tensor)",
+        plan(
+            "steel", "gemv", (1, 8, 256, 1, 4), straddling, Norm(1e-5, False)
+        ): "quant/staged_gemv",
         plan("steel", "fragments", (16, 8, 32, 1, 2)): "gemm/(fragment_loop|sliced_k)",
         plan("steel", "staged", (16, 16, 16, 1, 2)): "gemm/mainloop",
         plan("nax", "thin", (16, 32, 64, 1, 2)): "nax/thin_loop",
@@ -399,27 +404,17 @@ def uses(plan, header):
     return any(f'"steelkit/{header}"' in source.header for source in plan.kernels)
 
 
-@pytest.fixture(autouse=True)
-def uncached():
-    launchers._build.cache_clear()
-    yield
-    launchers._build.cache_clear()
-
-
 @pytest.mark.parametrize("plan", WITNESSES, ids=lambda plan: f"{plan.kernel} {plan.schedule}")
 def test_unmutated_kernels_pass(plan):
     assert first_failure(plan) is None
 
 
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.name)
-def test_mutant_is_caught_or_harmless(mutant, monkeypatch):
+def test_mutant_is_caught_or_harmless(mutant):
     plans = [plan for plan in WITNESSES if uses(plan, mutant.header)]
     assert plans, f"no table row uses {mutant.header}"
-    read = includes.read_header
-    monkeypatch.setattr(
-        includes, "read_header", lambda name: mutant.text if name == mutant.header else read(name)
-    )
-    failure = next(filter(None, (first_failure(plan, timeout=10) for plan in plans)), None)
+    with edited_header(mutant.header, includes.read_header(mutant.header), mutant.text):
+        failure = next(filter(None, (first_failure(plan, timeout=10) for plan in plans)), None)
     if mutant.name in HARMLESS:
         assert failure is None
     else:

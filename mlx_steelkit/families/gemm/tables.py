@@ -38,6 +38,7 @@ class Row:
     gated: bool | None = None
     sorted: bool | None = None
     max_rows: int | None = None
+    min_cols: int = 0
     max_cols: int | None = None
     max_outputs: int | None = None
     bits: tuple[int, ...] | None = None  # of a weight's codes, or 0 for a dense one
@@ -57,6 +58,7 @@ class Row:
             and self.half in (None, problem.half)
             and self.weight in (None, problem.weight)
             and self.gated in (None, problem.gated)
+            and problem.n >= self.min_cols
             and not (self.whole_cols and problem.n % self.tile.bn)
             and (problem.format is None or problem.format.group >= self.min_group)
             and self.sorted in (None, bool(problem.sorting))
@@ -244,18 +246,18 @@ QUANTIZED_HOPPER = (
 # Up to this many rows, a norm is part of its product's launch, and so are several weights.
 FEW_ROWS = 32
 
-# Every simdgroup normalizes the row for itself, so here each has twice as many lines to do it for.
 _normed = partial(_gemv, max_rows=1)
+# Every simdgroup normalizes the row for itself, so here each has twice as many lines to do it for.
 _NORMED_GEMV = (
     _normed("one row after a norm, gated", Tile(1, 8, 256, 1, 2), gated=True),
     _normed("one row after a norm", Tile(1, 8, 512, 1, 2)),
 )
+# With a quantized weight, four simdgroups share that work, and each has as many lines as usual.
 _NORMED_QUANTIZED_GEMV = (
-    _normed("one row of 1-bit codes, gated", Tile(1, 8, 1024, 1, 2), gated=True, bits=(1,)),
-    _normed("one row after a norm, gated", Tile(1, 8, 512, 1, 2), gated=True),
-    _normed("one row after a norm, few columns", Tile(1, 8, 1024, 1, 2), max_outputs=1024),
-    _normed("one row of 1-bit codes after a norm", Tile(1, 16, 1024, 1, 2), bits=(1,)),
-    _normed("one row after a norm", Tile(1, 16, 512, 1, 2)),
+    _normed("one row after a norm, gated", Tile(1, 8, 1024, 1, 4), gated=True),
+    _normed("one row after a norm, few columns", Tile(1, 8, 1024, 1, 4), max_outputs=1024),
+    _normed("one row of wide codes after a norm", Tile(1, 16, 512, 1, 4), bits=(8,)),
+    _normed("one row after a norm", Tile(1, 16, 1024, 1, 4)),
 )
 # The rows' totals need registers too, so more than 16 rows take two tiles. Float32, and codes
 # that straddle words, take shorter steps as well.
@@ -279,17 +281,34 @@ _ONE_LAUNCH_DECODED = (
     *_DECODED,
 )
 
-# Each tile reads all of its rows of A, so a taller one is wider too, where registers allow.
+# Each tile reads all of its rows of A, so a taller one is wider too, where registers allow. With
+# few columns, it matters more to have many warps. The rows for few and many were timed on an H200.
+_few = partial(_fragments, max_cols=8192)
+_many = partial(_fragments, min_cols=8193, gated=True)
 _ONE_LAUNCH_HOPPER = (
     _fragments("up to 8 rows, gated", Tile(8, 16, 128, 1, 4), max_rows=8, gated=True),
     _fragments("up to 8 rows", Tile(8, 16, 256, 1, 4), max_rows=8),
+    _many("up to 16 rows, gated, many columns", Tile(16, 32, 128, 1, 4), max_rows=16),
+    _few("up to 16 rows, few columns", Tile(16, 16, 128, 1, 4), max_rows=16),
     _fragments("up to 16 rows, gated", Tile(16, 16, 128, 1, 4), max_rows=16, gated=True),
     _fragments("up to 16 rows", Tile(16, 16, 128, 1, 8), max_rows=16),
+    _many("up to 32 rows, gated, many columns", Tile(32, 32, 128, 1, 4)),
+    _few("up to 32 rows, few columns", Tile(32, 16, 128, 1, 4)),
     _fragments("up to 32 rows, gated", Tile(32, 16, 128, 1, 4), gated=True),
     _fragments("up to 32 rows", Tile(32, 32, 128, 1, 4)),
 )
+# Wider codes take more registers than these tiles leave.
+_four_bits = partial(_gemv, bits=(4,))
+_few_codes = partial(_four_bits, max_cols=8192, gated=False)
+_many_codes = partial(_four_bits, min_cols=8193, gated=True)
 _ONE_LAUNCH_QUANTIZED_HOPPER = (
+    _many_codes("up to 8 rows, gated, many columns", Tile(8, 16, 128, 1, 2), max_rows=8),
+    _four_bits("up to 8 rows, gated", Tile(8, 16, 128, 1, 4), max_rows=8, gated=True),
+    _few_codes("up to 8 rows, few columns", Tile(8, 16, 128, 1, 8), max_rows=8, max_cols=4096),
     *QUANTIZED_HOPPER_GEMV,
+    _many_codes("16 rows at a time, gated, many columns", Tile(16, 32, 128, 1, 4)),
+    _few_codes("up to 16 rows, few columns", Tile(16, 16, 128, 1, 4), max_rows=16),
+    _few_codes("16 rows at a time, few columns", Tile(16, 32, 128, 1, 4)),
     _gemv("up to 16 rows, gated", Tile(16, 16, 128, 1, 4), max_rows=16, gated=True),
     _gemv("up to 16 rows", Tile(16, 32, 128, 1, 8), max_rows=16),
     _gemv("up to 32 rows, gated", Tile(32, 16, 128, 1, 4), gated=True),

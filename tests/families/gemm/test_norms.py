@@ -14,11 +14,15 @@ import pytest
 import mlx_steelkit as sk
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import FORMATS, Format
+from mlx_steelkit.core.schedule import Schedule, Tile
+from mlx_steelkit.families.gemm import examples, stock
 from mlx_steelkit.families.gemm.linears import ops
 from mlx_steelkit.families.gemm.linears.family import SeveralProducts
+from mlx_steelkit.families.gemm.problem import Norm
 from mlx_steelkit.runtime import budget, tuning
 from mlx_steelkit.runtime.check import check, first_failure
-from mlx_steelkit.runtime.plan import footprint
+from mlx_steelkit.runtime.plan import Plan, footprint
+from mlx_steelkit.runtime.registry import family_of
 from tests.support import transforms
 from tests.support.formats import exact_weight
 from tests.support.harness import UNIT_ROUNDOFF, Target, assert_within, f64, needs_gpu, normal
@@ -497,6 +501,85 @@ def test_gated_kernels_pass_their_check(target, format, rows, loop):
     x, w = mx.zeros((rows, 192), mx.bfloat16), blank(37, 192, format)
     (plan,) = planned(target.name, sk.gated_linear, x, w, w, norm=(x[0], EPS))
     assert plan.problem.norm and check(plan, sk.sim.Run(chip=target.name)) is None
+
+
+def batched(chip, op, rows, format):
+    """Its check has a batch of weights in every other case."""
+    x = mx.zeros((2, rows, 128), mx.bfloat16)
+    w = blank(24, 128, format)
+    weights = {sk.linear: [w], sk.gated_linear: [w, w], sk.linears: [[w, w]]}[op]
+    (plan,) = planned(chip, op, x, *weights, norm=(x[0, 0], EPS))
+    assert "norm" in plan.problem.extras
+    return plan
+
+
+@pytest.mark.parametrize("format", [None, Q4], ids=str)
+@pytest.mark.parametrize("op", [sk.linear, sk.gated_linear, sk.linears])
+@pytest.mark.parametrize(
+    ("chip", "layer"), [("m3-max", "steel"), ("m5-max", "nax"), ("h100", "hopper")]
+)
+def test_the_judges_of_a_batched_norm_tell_right_from_wrong(chip, layer, op, format):
+    """Stock's float32 results stand in for a kernel's, so this covers every layer anywhere."""
+    plan = batched(chip, op, 4, format)
+    family = family_of(plan.problem)
+    cases = list(itertools.islice(family.cases(plan, None), 2))
+    assert plan.layer == layer
+    for case in (*cases, *family.random_cases(cases[1].plan)):
+        problem = case.plan.problem
+        members = getattr(problem, "members", [problem])
+        operands = problem.split(case.operands) if op is sk.linears else [case.operands]
+        right = list(map(in_float32, members, operands))
+        for results, is_right in ((right, True), ([y[::-1] for y in right], False)):
+            assert (case.count_wrong(results if op is sk.linears else results[0]) == 0) == is_right
+    assert op is sk.linears or cases[1].plan.problem.operands()["b"].shape[0] == 2
+
+
+def in_float32(problem, operands):
+    with mx.stream(mx.cpu):
+        dense, arrays = stock.densified(
+            problem, dict(zip(problem.operands(), operands, strict=True))
+        )
+        sums = stock.sums(dense, arrays, mx.float32)
+        return (problem.program.evaluate(sums, []) if problem.gated else sums[0]).astype(
+            mx.bfloat16
+        )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("target", "rows"),
+    [(STEEL, 1), (NAX, 4), pytest.param(Target("gpu"), 1, marks=needs_gpu)],
+    ids=str,
+)
+@pytest.mark.parametrize("format", [None, Q4], ids=str)
+def test_a_batched_norm_passes_its_check(target, rows, format):
+    chip = None if target.name == "gpu" else target.name
+    assert (
+        check(batched(chip, sk.gated_linear, rows, format), chip and sk.sim.Run(chip=chip)) is None
+    )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("format", "op", "tile"),
+    [
+        (Q4, "linear", (16, 1024, 4)),
+        (Q4, "gated_linear", (8, 1024, 4)),
+        (Q3, "linear", (16, 1024, 8)),
+        (Format("affine", 1, 32), "linear", (16, 1024, 4)),
+        (Format("affine", 6, 128), "linear", (8, 256, 8)),
+        (Format("affine", 8, 64), "linear", (16, 512, 4)),
+        (NVFP4, "linear", (16, 1024, 4)),
+    ],
+    ids=str,
+)
+def test_simdgroups_share_one_rows_norm(format, op, tile):
+    """The check has edges along N and K, a batch, and every kind of stride."""
+    problem = examples.problem(op, (2, 1, 37, 256), "bfloat16", format=format)
+    schedule = Schedule("steel", "gemv", Tile(1, *tile[:2], 1, tile[2]))
+    plan = Plan(replace(problem, norm=Norm(EPS)), parse_chip("m3-max"), schedule, "a test")
+    assert "StagedGemvLoop" in plan.kernels[0].config
+    assert check(plan, sk.sim.Run()) is None
 
 
 def test_a_tuned_tile_serves_several_weights():

@@ -52,6 +52,7 @@ _QUANTIZED_LOOPS: dict[tuple[Layer, Loop], tuple[str, str]] = {
         "hopper::DecodingLoop<T, Shape, Expected, false, Format>",
     ),
 }
+_STAGED_GEMV = "quant/staged_gemv.h", "StagedGemvLoop<T, Shape, Format>"
 _PRODUCER_THREADS = 128
 
 REDUCER_THREADS = _TABLE_THREADS = 256
@@ -107,19 +108,30 @@ def finished(draft: Draft[Any], variant: Variant) -> KernelSource:
         return draft.finish(threads + _PRODUCER_THREADS, is_persistent=True)
     if draft.is_cuda and (form.format or variant.loop == "fragments"):
         # Left alone, the compiler spends the registers that more warps could hide latency with.
-        warps = 28 if tile.bn == 16 and tile.wn <= 4 and not form.gated else 16
-        warps = 12 if form.norm or len(draft.outputs) > 1 else warps  # these have more to keep
-        warps = 8 if tile.bm > 8 else warps
+        warps = _warps(variant, keeps_more=bool(form.norm) or len(draft.outputs) > 1)
         return draft.finish(threads, resident=max(1, warps // tile.wn))
     if draft.is_cuda and variant.loop == "gemv" and tile.bn < tile.bm:
         return draft.finish(threads, resident=2)  # left alone, it spills to fit more
     return draft.finish(threads)
 
 
+def _warps(variant: Variant, keeps_more: bool) -> int:
+    """Of Hopper's loop for a few rows, in a multiprocessor. A norm or several weights keep more."""
+    form, (bm, bn, bk, _, wn) = variant.form, variant.tile
+    if bm > 8:
+        return 12 if keeps_more and not form.gated and bm * bn <= 512 else 8
+    if not keeps_more:
+        return 28 if bn == 16 and wn <= 4 and not form.gated else 16
+    holds_one_run = bool(form.format) and (bn, bk) == (16, 128)  # of each line, in a lane
+    return 16 if holds_one_run else 12
+
+
 def declare_loop(draft: Draft[Any], variant: Variant) -> None:
     """Names the type `Loop`, and declares the `prologue` that it takes, if any."""
     form = variant.form
     header, loop = (_QUANTIZED_LOOPS if form.format else _LOOPS)[variant.layer, variant.loop]
+    if _stages_row(variant):
+        header, loop = _STAGED_GEMV
     layouts = ("RowMajor", "RowMajor") if form.format else ("Any", "Any")
     layouts = ("RowMajor", "ColumnMajor") if form.weight else layouts
     draft.includes.append(header)
@@ -131,6 +143,15 @@ def declare_loop(draft: Draft[Any], variant: Variant) -> None:
         Expected="Layouts<Layout::{}, Layout::{}>".format(*layouts),
         Whole="Aligned<{}, {}, {}>".format(*variant.whole).lower().capitalize(),
         Loop=loop,
+    )
+
+
+def _stages_row(variant: Variant) -> bool:
+    """Four or eight simdgroups repay the barriers that sharing one row's norm takes."""
+    form, tile = variant.form, variant.tile
+    is_gemv = (variant.layer, variant.loop) == ("steel", "gemv")
+    return (
+        is_gemv and bool(form.format and form.norm) and tile.bm == 1 and tile.wm * tile.wn in (4, 8)
     )
 
 
