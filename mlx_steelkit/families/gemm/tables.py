@@ -253,9 +253,13 @@ _NORMED_GEMV = (
     _normed("one row after a norm", Tile(1, 8, 512, 1, 2)),
 )
 # With a quantized weight, four simdgroups share that work, and each has as many lines as usual.
+# Codes of 1 bit are small enough for twice the lines.
+_one_bit = partial(_normed, bits=(1,))
 _NORMED_QUANTIZED_GEMV = (
+    _one_bit("one row of 1-bit codes, gated", Tile(1, 8, 1024, 1, 2), gated=True),
     _normed("one row after a norm, gated", Tile(1, 8, 1024, 1, 4), gated=True),
     _normed("one row after a norm, few columns", Tile(1, 8, 1024, 1, 4), max_outputs=1024),
+    _one_bit("one row of 1-bit codes after a norm", Tile(1, 16, 1024, 1, 2)),
     _normed("one row of wide codes after a norm", Tile(1, 16, 512, 1, 4), bits=(8,)),
     _normed("one row after a norm", Tile(1, 16, 1024, 1, 4)),
 )
