@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,7 @@ import mlx.nn as nn
 import mlx_steelkit as sk
 from bench import models
 from mlx_steelkit.core import chips
-from mlx_steelkit.runtime import calls, routing, timing, verdicts
+from mlx_steelkit.runtime import calls, cubins, routing, timing, verdicts
 from mlx_steelkit.runtime.plan import footprint
 from mlx_steelkit.runtime.registry import family_of
 from mlx_steelkit.runtime.warm import forget_plans
@@ -188,7 +189,12 @@ def prompts() -> bool:
     """Each figure is a new process's. Stock runs twice, since MLX compiles its own kernels too."""
     found = {}
     with tempfile.TemporaryDirectory() as folder:
+        # MLX's own compiled kernels are kept, but the kit's must be compiled anew.
+        code, kits = os.path.join(folder, "ptx"), shutil.ignore_patterns("custom_kernel*")
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copytree(cubins.folder(), code, ignore=kits)
         environment = os.environ | {"STEELKIT_CACHE_DIR": folder, "STEELKIT_POLICY": "auto"}
+        environment["MLX_PTX_CACHE_DIR"] = code
         for name in ("stock, cold", "stock", "cold", "later"):
             side = "stock" if name.startswith("stock") else "kit"
             command = [sys.executable, "-m", "bench.first_use", "--child", side]

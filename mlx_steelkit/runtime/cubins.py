@@ -74,12 +74,16 @@ def store(name: str, text: str, header: str) -> None:
 
 def entry(name: str, text: str) -> Path:
     """Where MLX looks for a custom kernel's code."""
-    default = Path(tempfile.gettempdir(), "mlx", mx.__version__, "ptx")  # type: ignore[attr-defined]
     hashed = _libraries()._ZSt11_Hash_bytesPKvmm
     hashed.argtypes = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_size_t]
     hashed.restype = ctypes.c_size_t
     key = hashed(text.encode(), len(text.encode()), _HASH_SEED)
-    return Path(os.environ.get("MLX_PTX_CACHE_DIR", default), f"{name}_{key:x}.ptx")
+    return folder() / f"{name}_{key:x}.ptx"
+
+
+def folder() -> Path:
+    default = Path(tempfile.gettempdir(), "mlx", mx.__version__, "ptx")  # type: ignore[attr-defined]
+    return Path(os.environ.get("MLX_PTX_CACHE_DIR", default))
 
 
 @functools.cache
