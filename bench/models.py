@@ -10,7 +10,6 @@ share of the work.
 import copy
 import functools
 import importlib
-import io
 import math
 import sys
 from collections.abc import Callable
@@ -25,6 +24,7 @@ from mlx.utils import tree_flatten
 import mlx_steelkit as sk
 from bench.support import race
 from mlx_steelkit.runtime.timing import in_turns
+from mlx_steelkit.tracer.size import drawn
 
 LAYERS, ROUNDS, TOKENS = 4, 12, 16
 CONTEXT, GENERATED = 140, 64
@@ -295,8 +295,7 @@ def by_layer(kit: Any, stock: Any) -> float:
 
 def _launches(job: Job) -> int:
     """From the graph itself, since a module may decline what `auto` would give the kit."""
-    mx.export_to_dot(graph := io.StringIO(), job.once())
-    return graph.getvalue().count("CustomKernel")
+    return drawn([job.once()]).count("CustomKernel")
 
 
 def line(result: Result) -> str:
