@@ -192,7 +192,7 @@ def test_doctor_checks_every_kind_of_kernel(steelkit):
     assert kernels == {
         *("fused", "split_k", "gemv", "gemv_split_k", "gated_fused", "gated_gemv"),
         *("masked", "gather", "sorted_gather", "segmented", "fused_loss", "linears"),
-        *("rope", "top_k", "weighted_sum"),
+        *("rope", "top_k", "weighted_sum", "paged_attention", "paged_attention_decode_split"),
         *(f"attention{name}" for name in ("", "_decode", "_decode_split", "_dq", "_dkv")),
     }
     products = [check for check in report["checks"] if "attention" not in check["op"]]
@@ -370,7 +370,8 @@ def test_the_demo_runs_quantized_models(steelkit, model_folder, quantized_folder
     made = steelkit(f"{line} --mode mxfp4 --model", model_folder)
     assert made["plans"] == saved["plans"] and made["logit_error"] == saved["logit_error"]
     calls = sum(plan["calls"] for plan in made["plans"] if "mxfp4" in plan["problem"])
-    assert calls == 6 * len(made["answer"].split())
+    # q, k and v; o; gate and up; the head. The down projection's 48 inputs are not whole groups.
+    assert calls == 4 * len(made["answer"].split())
     assert (
         "whole groups of 64"
         in steelkit(f"{line} --bits 4 --model", model_folder, status=1)["error"]
