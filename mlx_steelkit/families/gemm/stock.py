@@ -66,13 +66,12 @@ def composition(problem: Gemm) -> Callable[..., mx.array]:
     working = dtype_named(working_dtype(problem))
     if problem.format and replace(problem, format=None).is_plain and _has_kernel(problem):
         return _quantized_layer(problem, roles)
-    form = problem.without_sizes()
 
     def function(*arrays: mx.array) -> mx.array:
         found = sums(problem, dict(zip(roles, arrays, strict=True)), working)
         if problem.program is None:
             return found[0].astype(dtype)
-        tail = _tail(form, mx.default_device() == mx.gpu)
+        tail = _tail(problem, mx.default_device() == mx.gpu)
         return tail(found, arrays[len(arrays) - len(problem.inputs) :])
 
     return function
@@ -106,13 +105,14 @@ def working_dtype(problem: Gemm) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _tail(form: Gemm, on_gpu: bool) -> Callable[..., mx.array]:
-    if _adds_a_residual(form):
+def _tail(problem: Gemm, on_gpu: bool) -> Callable[..., mx.array]:
+    """One for each size, since a compiled function keeps a graph for every shape that it meets."""
+    if _adds_a_residual(problem):
         return lambda found, inputs: found[0] + inputs[0]
 
     def tail(found: list[mx.array], inputs: list[mx.array]) -> mx.array:
-        assert form.program is not None
-        return form.program.evaluate(found, inputs).astype(dtype_named(form.result_dtype))
+        assert problem.program is not None
+        return problem.program.evaluate(found, inputs).astype(dtype_named(problem.result_dtype))
 
     return compiled(tail) if on_gpu else tail
 

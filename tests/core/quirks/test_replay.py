@@ -1,12 +1,17 @@
 """MLX knows a compiled function by its address, which the next one may be given."""
 
+import collections
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
+import mlx.nn as nn
 
 import mlx_steelkit as sk
+from mlx_steelkit.core.quirks.lifetimes import release
 from mlx_steelkit.core.quirks.replay import compiled
 from mlx_steelkit.families.gemm import stock
+from tests.support.machines import a_mac
 
 
 def of_zero(function):
@@ -38,9 +43,39 @@ def test_a_freed_stock_epilogue_is_never_replayed_in_another_thread():
 
     def through(function):
         (plan,) = sk.explain(sk.matmul, y, y, epilogue=function)
-        return stock._tail(plan.problem.without_sizes(), True)([y], [])[0, 0].item()
+        return stock._tail(plan.problem, True)([y], [])[0, 0].item()
 
     with ThreadPoolExecutor(1) as other:
         for function, expected in [(mx.negative, -3), (mx.square, 9)] * 4:
             assert other.submit(through, function).result() == through(function) == expected
             stock._tail.cache_clear()
+
+
+def test_a_freed_function_leaves_no_graph_in_any_thread():
+    """A graph holds whatever its function returned besides arrays, and so can be counted."""
+    mark = str(10**20)
+    function = compiled(lambda x: (x + 1, mark))
+    with ThreadPoolExecutor(1) as other:
+        before = sys.getrefcount(mark)
+        for size in (1, 2):
+            other.submit(lambda size=size, f=function: f(mx.zeros(size))[0].size).result()
+            function(mx.zeros(size))
+        assert sys.getrefcount(mark) == before + 4
+        del function
+        other.submit(release).result()
+        assert sys.getrefcount(mark) == before
+
+
+def test_a_stock_epilogue_keeps_no_graph_for_every_length(monkeypatch):
+    shapes = collections.defaultdict(set)
+
+    def noting(function):
+        return lambda found, inputs: shapes[function].add(found[0].shape) or function(found, inputs)
+
+    monkeypatch.setattr(stock, "compiled", noting)
+    stock._tail.cache_clear()
+    with a_mac(), sk.policy("stock"):
+        for rows in range(1, 9):
+            sk.linear(mx.zeros((rows, 8)), mx.zeros((8, 8)), epilogue=nn.relu)
+    stock._tail.cache_clear()
+    assert [len(each) for each in shapes.values()] == [1] * 8
