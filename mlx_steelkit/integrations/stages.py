@@ -39,6 +39,8 @@ class Program:
         self.calls: list[graph.Node] = []
         self.attends_apart = False
         self._recording, self._stages = recording, list[Stage]()
+        self._replays: dict[str, list[Stage]] = {}  # by policy
+        self._era = warm.era
         parts = list(_cut(recording.steps))
         # The values are what the guard holds, then constants, and then each stage's results.
         self._constants = [x for part in parts if _is_flat(part[0]) for x in part[0].args]
@@ -112,15 +114,18 @@ class Program:
 
         That starts at the second call, since first use times kernels best outside a trace.
         """
-        compiled = _compiled(self, policy) if policy else None
+        if self._era is not warm.era:
+            self._replays, self._era = {}, warm.era
+        replays = self._replays
+        compiled = replays.get(policy) if policy else None
         values = [*held, *self._constants]
         try:
             for function, arguments, _ in compiled or self._stages:
                 values += function(*arguments(values))
         except Surprise as surprise:
             raise self._restart(values, *surprise.args) from None
-        if compiled == []:
-            compiled[:] = map(_replaying, self._stages)
+        if policy and not compiled:
+            replays.setdefault(policy, list(map(_replaying, self._stages)))
         places, result = self._places, self._recording.result
         if type(result) is Node:
             return values[places[result]]
@@ -133,14 +138,6 @@ class Program:
         answers = [(name, values[place]) for name, place in places if place < len(values)]
         cache = values[self._places[recording.cache]]
         return Restart(cache, _Repeating(cache, answers))
-
-
-@functools.lru_cache(maxsize=256)
-def _compiled(program: Program, policy: str) -> list[Stage]:
-    return []
-
-
-warm.forgetters.append(_compiled.cache_clear)
 
 
 def _replaying(stage: Stage) -> Stage:

@@ -11,6 +11,8 @@ Known = TypeVar("Known")
 
 # MLX searches a compiled function's entries one by one.
 _MAX_ENTRIES = 64
+# It gains one at each look-up of new shapes, even if nothing is then added.
+_MAX_MISSES = 4 * _MAX_ENTRIES
 
 _serials = itertools.count()
 
@@ -28,12 +30,17 @@ class Table(Generic[Known]):
     def _clear(self) -> None:
         self._number = mx.compile(lambda *_: next(_serials))
         self._known: dict[int, Known] = {}
+        self._missed: set[int] = set()
 
     def get(self, arrays: Sequence[object]) -> Known | None:
         for x in arrays:
             if type(x) is not mx.array:
                 return None
-        return self._known.get(self._number(*arrays))
+        if (known := self._known.get(number := self._number(*arrays))) is None:
+            self._missed.add(number)
+            if len(self._missed) > _MAX_MISSES:
+                self._clear()
+        return known
 
     def add(self, arrays: Sequence[mx.array], known: Known) -> None:
         """Does nothing if the arrays are being traced."""
@@ -51,9 +58,13 @@ def table_for(thread: int, *key: Hashable) -> Table[Any]:
 
 # Each empties a cache of plans.
 forgetters: list[Callable[[], None]] = [table_for.cache_clear]
+# Whatever keeps plans of its own drops them once this is another object.
+era = object()
 
 
 def forget_plans() -> None:
     """The next call of each shape plans afresh."""
+    global era
+    era = object()
     for forget in forgetters:
         forget()

@@ -11,11 +11,12 @@ import pytest
 from mlx_lm.tuner.lora import LoRALinear
 
 import mlx_steelkit as sk
-from mlx_steelkit.integrations import guards
+from mlx_steelkit.integrations import blocks, guards
 from mlx_steelkit.runtime import routing
+from mlx_steelkit.runtime.warm import forget_plans
 from tests.support.harness import normal
 from tests.support.language_models import build, distance
-from tests.support.machines import a_mac
+from tests.support.machines import a_hopper, a_mac
 
 
 def block(name):
@@ -85,3 +86,30 @@ def test_a_repeated_call_still_has_gradients_and_holds_no_weight():
     module.gate_proj = nn.Linear(1, 1)
     gc.collect()
     assert weight() is None
+
+
+def test_a_dropped_trace_takes_its_graphs_with_it(monkeypatch):
+    monkeypatch.setattr(guards, "_MAX_KEYS", 2)
+    sk.patch(module := block("llama"))
+    module.set_dtype(mx.bfloat16)
+    programs = weakref.WeakSet()
+    with a_hopper(), sk.policy("kit"):
+        for rows in range(41, 46):
+            module(x := mx.zeros((1, rows, 64), mx.bfloat16)), module(x)
+            programs.add(blocks.case_for(module, x).result)
+        gc.collect()
+        assert len(programs) == 2
+
+
+def test_a_fused_module_plans_again_once_plans_are_forgotten():
+    sk.patch(module := block("llama"))
+    module.set_dtype(mx.bfloat16)
+    x = mx.zeros((1, 40, 64), mx.bfloat16)
+    with a_hopper(), sk.policy("kit"):
+        module(x), module(x)
+        with mock.patch.object(routing, "choose", wraps=routing.choose) as choose:
+            module(x)
+            assert not choose.called
+            forget_plans()
+            module(x)
+            assert choose.called

@@ -51,6 +51,15 @@ def test_a_table_stays_small_and_right():
     assert len(table._known) <= 64
 
 
+def test_look_ups_alone_do_not_fill_a_table():
+    """`linears` asks about every prompt, and adds none. MLX's entry for each is its number."""
+    table, x = warm.Table(), mx.zeros(1)
+    first = table._number(x)
+    for size in range(2, 600):
+        assert table.get([mx.zeros(size)]) is None
+    assert table._number(x) != first
+
+
 def test_a_warm_call_still_has_its_rules():
     """MLX's own jvp would forget alpha."""
     a, c = mx.ones((2, 2)), mx.zeros((2, 2))
