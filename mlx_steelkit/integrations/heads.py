@@ -7,6 +7,7 @@ a softcap is found by what the model does, whatever its config calls it.
 import contextlib
 import copy
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,6 +28,8 @@ from mlx_steelkit.tracer.program import Program
 _METHODS = {"linear": "__call__", "head": "as_linear"}
 # Of the tokens. Nothing is computed at these sizes.
 _SHAPES = ((1, 2), (4, 2048))
+
+_swapping = threading.RLock()  # classes must be given back in the reverse order
 
 
 @dataclass(frozen=True)
@@ -167,7 +170,7 @@ def _with_output(
     model: nn.Module, layer: nn.Module, y: mx.array, tokens: mx.array
 ) -> tuple[mx.array, mx.array]:
     """The model's result, were the layer to return `y`, and the layer's input."""
-    with _returning(layer, y) as calls:
+    with _swapping, _returning(layer, y) as calls:
         logits = model(tokens)
     if len(calls) != 1 or calls[0].x.shape[:-1] != tokens.shape:
         raise Unfamiliar("the model does not call it once, on every token")
@@ -183,18 +186,21 @@ class _Called(NamedTuple):
 
 @contextlib.contextmanager
 def _returning(layer: nn.Module, y: mx.array) -> Iterator[list[_Called]]:
-    """Yields the list that its calls go to."""
+    """Yields the list that its calls go to. Other threads still get the layer's own results."""
     cls, calls = type(layer), list[_Called]()
+    name, thread = _METHODS[kind_of(layer)[0]], threading.get_ident()
 
-    def method(_: nn.Module, x: mx.array) -> mx.array:
+    def method(self: nn.Module, x: mx.array) -> mx.array:
+        if threading.get_ident() != thread:
+            return getattr(cls, name)(self, x)
         calls.append(_Called(copy.copy(x), dict(layer)))  # the model may yet overwrite x
         return y
 
-    stand_in = type(cls.__name__, (cls,), {_METHODS[kind_of(layer)[0]]: method})
+    stand_in = type(cls.__name__, (cls,), {name: method})
     object.__setattr__(layer, "__class__", stand_in)
     try:
         yield calls
     finally:
         object.__setattr__(layer, "__class__", cls)
         # A class is only freed by the collector, and must not keep a step's arrays until then.
-        delattr(stand_in, _METHODS[kind_of(layer)[0]])
+        delattr(stand_in, name)

@@ -37,7 +37,13 @@ _compilers = ThreadPoolExecutor(thread_name_prefix="steelkit-nvrtc")
 
 def ahead(kernel: Callable[..., Any], source: KernelSource, header: str) -> Future[None]:
     """Starts on `kernel`, which `mx.fast.cuda_kernel` made of `source` with this `header`."""
-    return _compilers.submit(store, *_as_launched(kernel, source), header)
+    job = functools.partial(store, *_as_launched(kernel, source), header)
+    try:
+        return _compilers.submit(job)
+    except RuntimeError:  # an executor refuses work once the main thread has finished
+        done: Future[None] = Future()
+        done.set_result(job())
+        return done
 
 
 def _as_launched(kernel: Callable[..., Any], source: KernelSource) -> tuple[str, str]:

@@ -7,6 +7,7 @@ steps down to the next layer, and at last to stock. Metal and Hopper share all o
 import contextlib
 import dataclasses
 import inspect
+import threading
 import warnings
 
 import mlx.core as mx
@@ -25,6 +26,8 @@ from mlx_steelkit.runtime.registry import family_of
 from mlx_steelkit.runtime.waiting import announced
 
 _warned: set[tuple[tuple[str, str], ...]] = set()
+# Threads take turns: two timings would disturb each other, and their verdicts last.
+_first_use = threading.RLock()
 
 
 def foresee(problem: Problem, chip: Chip, policy: str) -> Plan:
@@ -127,11 +130,12 @@ def check_and_record(plan: Plan, run: sim.Run | None) -> verdicts.Verdict:
 
 def _failure(plan: Plan, session: Session) -> verdicts.Verdict | None:
     """None if the plan's kernel passed its check, or in a dry run has not had it yet."""
-    verdict = verdicts.recall(verdicts.key_for(plan, session.run, "check"))
+    verdict = verdicts.recall(key := verdicts.key_for(plan, session.run, "check"))
     if verdict is None and not session.dry:
         with announced(f"compiling and checking the kernel for {plan.problem.label}"):
             _compile_related(plan)
-            verdict = check_and_record(plan, session.run)
+            with _first_use:
+                verdict = verdicts.recall(key) or check_and_record(plan, session.run)
     return verdict if verdict and verdict["failure"] else None
 
 
@@ -177,8 +181,8 @@ def _faster(plan: Plan, session: Session) -> Plan:
         if session.dry:
             return plan
         try:
-            with announced(f"timing {plan.problem.label}"):
-                times = verdicts.record(key, _race(plan))
+            with announced(f"timing {plan.problem.label}"), _first_use:
+                times = verdicts.recall(key) or verdicts.record(key, _race(plan))
         except RuntimeError as error:
             return plan.as_stock(f"timing failed: {error}")
     measured = "kit {kit_us:.0f} us, stock {stock_us:.0f} us".format(**times)

@@ -4,6 +4,8 @@ import importlib
 import json
 import operator
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -115,6 +117,27 @@ def test_a_trained_head_gets_its_gradients(tail):
     loss, text = loss_for(model, default_loss)
     assert "stores no logits" in text
     assert_same(step(model, loss), step(model, default_loss))
+
+
+def test_another_thread_gets_the_models_own_logits_meanwhile():
+    found, is_armed = [], threading.Event()
+
+    def logits():
+        with mx.stream(mx.cpu):
+            return model(BATCH[0][:, :-1]).tolist()
+
+    def tail(m, x, y):
+        if is_armed.is_set():
+            is_armed.clear()
+            with ThreadPoolExecutor(1) as other:
+                found.append(other.submit(logits).result())
+        return y
+
+    mx.eval((model := Toy(tail)).state, BATCH)
+    loss, _ = loss_for(model, default_loss)
+    is_armed.set()
+    loss(model, *BATCH)
+    assert found == [logits()]
 
 
 class TiedAtEachCall(Toy):

@@ -10,6 +10,7 @@ import pytest
 import mlx_steelkit as sk
 from mlx_steelkit.core.chips import local_chip
 from mlx_steelkit.runtime import cubins, routing
+from tests.support.processes import printed
 
 PRODUCT = """
 import mlx.core as mx, mlx_steelkit as sk
@@ -53,6 +54,19 @@ def test_an_entry_appears_whole_or_not_at_all(tmp_path, monkeypatch):
     code, symbols = (path.read_text() for path in sorted(tmp_path.iterdir()))
     assert code.endswith('header; extern "C" __global__ void k() {}') and "slow" not in code
     assert symbols == "mlx::core::cu::k\tk\n"
+
+
+def test_a_thread_can_compile_once_the_main_one_has_finished():
+    script = """
+import threading
+from mlx_steelkit.runtime import cubins
+cubins._as_launched, cubins.store = lambda *_: ("name", "text"), print
+def work():
+    threading.main_thread().join()
+    cubins.ahead(None, None, "header").result()
+threading.Thread(target=work).start()
+"""
+    assert printed(script) == "name text header"
 
 
 @pytest.mark.parametrize("norm", [None, (None, 1e-5)])

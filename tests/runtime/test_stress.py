@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -11,6 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlx_steelkit as sk
+from mlx_steelkit.runtime import routing
+from tests.support.machines import a_hopper
 
 
 def test_each_thread_keeps_its_own_policy_chip_and_stream():
@@ -32,6 +35,45 @@ def test_each_thread_keeps_its_own_policy_chip_and_stream():
     with ThreadPoolExecutor(len(settings)) as pool:
         layers = list(pool.map(work, range(len(settings))))
     assert layers == [["steel"] * 16, [], ["nax"] * 16, []]
+
+
+def test_a_block_mask_serves_a_thread_while_anothers_call_is_still_lazy():
+    def attend():
+        q = mx.zeros((1, 1, 256, 64), mx.bfloat16)
+        with mx.stream(mx.cpu), sk.policy("kit"):
+            return sk.flex_attention(q, q, q, block_mask=blocks)
+
+    with a_hopper(), ThreadPoolExecutor(1) as other:
+        blocks = sk.create_block_mask(lambda b, h, q, k: q >= k, None, None, 256, 256)
+        mx.eval(blocks.kinds)
+        other.submit(attend).result()
+        assert not attend().any()
+
+
+def test_threads_take_turns_at_first_use_and_share_its_verdicts(monkeypatch):
+    log, together = [], threading.Barrier(2, timeout=600)
+
+    def slow(name, verdict):
+        def step(*_):
+            log.append(name)
+            time.sleep(0.1)
+            log.append("done")
+            return verdict
+
+        return step
+
+    def work(_):
+        x = mx.zeros((256, 256), mx.bfloat16)
+        with mx.stream(mx.cpu), sk.policy("auto"):
+            together.wait()
+            sk.linear(x, x)
+
+    monkeypatch.setattr(routing, "compile_ahead", list)
+    monkeypatch.setattr(routing, "check", slow("check", None))
+    monkeypatch.setattr(routing, "_race", slow("time", {"kit_us": 1, "stock_us": 2}))
+    with a_hopper(), ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
+    assert log == ["check", "done", "time", "done"]
 
 
 @pytest.mark.sweep

@@ -1,5 +1,6 @@
 """From the kinds of a mask's blocks to the lists that attn/block_mask.h walks."""
 
+import threading
 import weakref
 from typing import NamedTuple
 
@@ -42,18 +43,20 @@ class Layout(NamedTuple):
         )
 
 
-# By the id of an array of kinds, for as long as that array lives.
-_derived: dict[int, dict[Layout, mx.array]] = {}
+# By the id of an array of kinds, for as long as that array lives. A list is lazy, and only the
+# thread that made it can evaluate it.
+_derived: dict[int, threading.local] = {}
 
 
 def keep_with(kinds: mx.array) -> None:
-    """Lists of this very object are then made only once. It must never be assigned to."""
-    _derived[id(kinds)] = {}
+    """Lists of this very object are then made once in each thread. It must never be assigned to."""
+    _derived[id(kinds)] = threading.local()
     weakref.finalize(kinds, _derived.pop, id(kinds))
 
 
 def listed(kinds: mx.array, layout: Layout) -> mx.array:
-    known = _derived.get(id(kinds), {})
+    own = _derived.get(id(kinds))
+    known: dict[Layout, mx.array] = vars(own).setdefault("lists", {}) if own else {}
     if layout not in known:
         known[layout] = _derive(kinds, layout)
     return known[layout]
