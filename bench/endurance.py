@@ -155,7 +155,8 @@ def growth(history: Sequence[Held], without_plans: Sequence[Held], lengths: int)
                 yield f"{name} grew by {more} in two rounds, where {slacks[name]} may pass"
     first, second, *_, last = (each.unlimited for each in history)
     for name, size in last.items():
-        if second[name] - first[name] >= max(8, lengths // 2):
+        # Among few lengths, each has its own size class, and so its own verdicts.
+        if lengths >= 32 and second[name] - first[name] >= lengths // 2:
             yield f"{name} has no limit, and grows with each new length"
         if size > max(each.unlimited[name] for each in history[:-2]) + 8:
             yield f"{name} has no limit, and grew to {size} entries in the last two rounds"
