@@ -33,6 +33,7 @@ import mlx_steelkit as sk
 from bench.support.small_models import randomized
 from mlx_steelkit.core.chips import local_chip
 from mlx_steelkit.core.quirks.lifetimes import release
+from mlx_steelkit.integrations.cost_rule import eagerly
 from mlx_steelkit.runtime.launchers import compile_ahead
 from mlx_steelkit.runtime.warm import forget_plans
 from mlx_steelkit.tracer.size import drawn
@@ -180,6 +181,7 @@ class Worker:
         self.pool, self._contexts = ThreadPoolExecutor(1), contextlib.ExitStack()
         self.run = self._enter(sk.simulate(chip, checked=False)) if chip else None
         self._enter(sk.policy(policy))
+        self._enter(eagerly())  # "auto" rations traces by the clock, and would take long to fill up
 
     def _enter(self, context: Any) -> Any:
         return self.pool.submit(self._contexts.enter_context, context).result()
