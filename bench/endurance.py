@@ -33,7 +33,7 @@ import mlx_steelkit as sk
 from bench.support.small_models import randomized
 from mlx_steelkit.core.chips import local_chip
 from mlx_steelkit.core.quirks.lifetimes import release
-from mlx_steelkit.integrations.cost_rule import eagerly
+from mlx_steelkit.integrations import cost_rule
 from mlx_steelkit.runtime.launchers import compile_ahead
 from mlx_steelkit.runtime.warm import forget_plans
 from mlx_steelkit.tracer.size import drawn
@@ -142,7 +142,10 @@ def held() -> Held:
                 else:
                     unlimited[f"{module.__name__}.{name}"] = info.currsize
             elif isinstance(x, dict | set | list | deque) and not name.startswith("__"):
-                unlimited[f"{module.__name__}.{name}"] = len(x)
+                if module is cost_rule and len(x) <= cost_rule._MAX_KNOWN + 1:
+                    limited += len(x)
+                else:
+                    unlimited[f"{module.__name__}.{name}"] = len(x)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
     return Held(mx.get_active_memory(), sys.getallocatedblocks(), peak, limited, unlimited)
@@ -181,7 +184,8 @@ class Worker:
         self.pool, self._contexts = ThreadPoolExecutor(1), contextlib.ExitStack()
         self.run = self._enter(sk.simulate(chip, checked=False)) if chip else None
         self._enter(sk.policy(policy))
-        self._enter(eagerly())  # "auto" rations traces by the clock, and would take long to fill up
+        # "auto" rations traces by the clock, and would take long to fill its caches.
+        self._enter(cost_rule.eagerly())
 
     def _enter(self, context: Any) -> Any:
         return self.pool.submit(self._contexts.enter_context, context).result()
