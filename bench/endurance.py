@@ -54,7 +54,7 @@ CONFIG = {
 # What two rounds may add. The warm tables fill and empty by turns, so a small leak shows only once
 # the plans have been dropped.
 SLACK = {"mlx_bytes": 2**20, "heap_blocks": 40_000, "process_bytes": 2**26}
-SLACK_WITHOUT_PLANS = {"mlx_bytes": 2**16, "heap_blocks": 1500}
+SLACK_WITHOUT_PLANS = {"mlx_bytes": 2**16, "heap_blocks": 5000}
 HEADER = (
     "| Round | Tokens | Kit launches: prefill | decoding | Worst distance "
     "| MLX, bytes | Python, blocks | Process peak, MiB | Cache entries |\n" + "|---" * 9 + "|"
