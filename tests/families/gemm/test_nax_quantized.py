@@ -249,7 +249,7 @@ def test_each_matrix_of_a_batch_takes_the_path_that_its_address_allows():
 
 # The first spoils only what matmul2d is given as it is stored, and the second only decoded blocks.
 WRONG_PLANE = ("nax/block_scaled_loop.h", "type)lines.scales.data", "type)b.scales.data")
-WRONG_PIECE = ("nax/decoding_loop.h", "k, col + n * kSide)", "0, col + n * kSide)")
+WRONG_PIECE = ("nax/decoding_loop.h", "k, first.col + n * kSide)", "0, first.col + n * kSide)")
 NO_PLANES = ("nax/block_scaled_loop.h", "metal::tensor_plane_scales", "metal::no_such_plane")
 
 
