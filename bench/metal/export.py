@@ -80,7 +80,7 @@ def side(way: Baseline, chip: Chip, programs: dict[str, str]) -> Data:
         results = [located(result, "output") for result in way.launch(run, arrays)]
     return {
         "name": way.name,
-        "problem": _described(way.problem) | {"columns": results[0]["shape"][-1]},
+        "problem": _described(way) | {"columns": results[0]["shape"][-1]},
         "buffers": buffers,
         "operands": operands,
         "launches": launches,
@@ -89,10 +89,12 @@ def side(way: Baseline, chip: Chip, programs: dict[str, str]) -> Data:
     }
 
 
-def _described(problem: Any) -> Data:
+def _described(way: Baseline) -> Data:
+    problem: Any = way.problem
     if isinstance(problem, Attention):
         names = ("scale", "causal", "window", "softcap", "goal")
-        return {"format": problem.key_format} | {name: getattr(problem, name) for name in names}
+        cache = {"format": problem.key_format, "dequantizes": "flash" in way.name}
+        return cache | {name: getattr(problem, name) for name in names}
     if isinstance(problem, Linears):  # only its registers are checked
         return {}
     block = problem.wiring.block if isinstance(problem.wiring, Masking) else 0

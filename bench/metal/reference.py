@@ -108,7 +108,12 @@ def _paged(problem: Data, operands: Operands) -> list[torch.Tensor]:
 
 
 def _attention(problem: Data, operands: Operands) -> list[torch.Tensor]:
-    q, k, v = (_dense(operands, role, problem["format"]).requires_grad_() for role in "qkv")
+    # A flash loop gets a cache's values in the dtype of q, as `mx.dequantize` would give them.
+    dtype = operands["q"].dtype if problem["dequantizes"] else torch.float32
+    q, k, v = (
+        _dense(operands, role, problem["format"]).to(dtype).float().requires_grad_()
+        for role in "qkv"
+    )
     scores = problem["scale"] * q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT
     if cap := problem["softcap"]:
         scores = cap * (scores / cap).tanh()
