@@ -105,7 +105,7 @@ def _reformatted(row: Row, chip: Chip, formats: Iterator[Format]) -> tuple[Row, 
 
 
 def attentions() -> list[Forms]:
-    """Up to head dim 128. Lengths are run-time values, so ragged ones get the same kernels."""
+    """Up to head dim 128. Lengths are run-time values, so every length gets the same kernels."""
     forward = attention(LLAMA._replace(heads=8, kv_heads=2), 131, 203)
     decoding = replace(forward, queries=1, keys=1027, causal=False)
     kinds = [
@@ -114,6 +114,9 @@ def attentions() -> list[Forms]:
         replace(decoding, keys=131),
     ]
     kinds += [replace(each, key_format=Q4, value_format=Q4) for each in kinds[:5]]
+    ragged = (*kinds[:1], *kinds[3:5], *kinds[8:9], *kinds[11:13])
+    kinds += [each.in_pages(16) for each in ragged]
+    kinds += [replace(each, batch=2, ranged=True) for each in ragged]
     kinds.append(replace(forward, goal="keys"))
     return [
         [

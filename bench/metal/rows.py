@@ -119,7 +119,7 @@ def _experts(model: Model, format: Format) -> Iterator[Row]:
 
 
 def _attention(model: Model) -> Iterator[Row]:
-    for keys in (128, 512, 2048, 8192, 32768):
+    for keys in (128, 512, 1024, 2048, 8192, 32768):
         yield Row("decoding", attention(model, 1, keys), 1.0 if keys <= 2048 else 1.2)
     yield Row("decoding", attention(model, 1, 16384, Q4), 1.0)
 

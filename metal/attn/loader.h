@@ -55,8 +55,10 @@ struct SharedTile {
       return;
     }
 
+    // The threads' columns rotate from block to block. Otherwise the compiler would keep this rare
+    // path's offsets in registers throughout the main loop.
     STEELKIT_ROLLED
-    for (int col = in_row; col < Dim; col += kPerRow) {
+    for (int col = uint(in_row + at.top + at.row) % kPerRow; col < Dim; col += kPerRow) {
       values[row * kStride + col] = T(at.matrix.element(at.top + at.row, col));
     }
   }

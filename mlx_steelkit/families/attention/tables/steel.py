@@ -24,7 +24,8 @@ _MAX_DECODING_WORDS = 32
 _MAX_DECODED_QUERIES = 8
 _MAX_FLASH_DIM = 256
 # Up to here K and V stay in the cache, and reading them for each row buys more threadgroups.
-_SHORT_KEYS = 1024
+_SHORT_KEYS, _SHORT_ELEMENTS = 1024, 2**16
+_MAX_SHORT_PARTS = 4
 
 _SIMDGROUPS_PER_CORE = 64
 
@@ -58,11 +59,13 @@ def _vector_tile(problem: Attention, chip: Chip) -> Tile | None:
     if any(dim > 8 * lanes and (dim % 16 or dim > 16 * lanes) for dim in dims):
         return None
     rows = power_of_two_from(max(1, problem.queries * problem.group))
-    if problem.tiles(1, True) <= 2 * chip.cores and _keys_of_a_tile(problem, 1) <= _SHORT_KEYS:
+    # Rows that would fill a matrix gain from it sooner.
+    short = _SHORT_KEYS if rows < _ROW_GROUP else _SHORT_ELEMENTS // (8 * lanes) - 1
+    if problem.tiles(1, True) <= 2 * chip.cores and _keys_of_a_tile(problem, 1) <= short:
         rows = 1
-    # Short runs of 16-bit numbers leave registers for four rows, or else for four keys.
+    # Short runs of 16-bit numbers leave registers for four keys, or four rows with no key range.
     is_light = problem.half and max(dims) <= 8 * lanes and not problem.extra_dim
-    if rows > (4 if is_light else 2):
+    if rows > (4 if is_light and not problem.ranged else 2):
         return None
     keys = 4 if is_light and rows <= 2 else 2
     simdgroups = _MAX_SIMDGROUPS if rows <= 2 else _SIMDGROUPS
@@ -107,7 +110,10 @@ def _flash_tile(problem: Attention) -> Tile | None:
     # The registers that the sums leave go to scores.
     longest = 32 if 2 * sums <= budget * wn else 16
     longest = longest if problem.half or problem.goal == "result" else 8
-    step = 32 if problem.goal == "result" else 16
+    # Shorter steps leave registers for a ragged batch's tables.
+    step = (
+        32 if problem.goal == "result" and not (problem.is_ragged and sums == budget * wn) else 16
+    )
     tiles = (
         Tile(_ROW_GROUP * row_groups, bn, step, row_groups, wn)
         for bn in (32, 16, 8)
@@ -144,7 +150,10 @@ def _parts(problem: Attention, chip: Chip, tile: Tile, grouped: bool) -> int:
     simdgroups = max(1, problem.tiles(tile.bm, grouped)) * tile.wm * tile.wn
     to_fill = _SIMDGROUPS_PER_CORE * chip.cores // simdgroups
     to_fill = max(to_fill, 2 * problem.is_uneven) if grouped else to_fill // 2
-    worthwhile = _keys_of_a_tile(problem, tile.bm) // least_keys(tile, grouped)
+    keys = _keys_of_a_tile(problem, tile.bm)
+    worthwhile = keys // least_keys(tile, grouped)
+    if tile.bm == 1 and keys <= _SHORT_KEYS:
+        worthwhile = min(worthwhile, _MAX_SHORT_PARTS)
     # A power of two shares the usual lengths out evenly.
     return 1 << max(1, min(to_fill, worthwhile)).bit_length() - 1
 
