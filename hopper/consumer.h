@@ -1,30 +1,42 @@
 // A consumer warpgroup: it multiplies 64 rows of each stage as it fills, and stores them.
 #pragma once
 
+#include <steelkit/hopper/addends.h>
 #include <steelkit/hopper/stages.h>
 
 namespace steelkit::hopper {
 
 // `Mapped` says that TMA fills the stages, which leaves this role more registers.
-template <typename T, typename Shape, typename Expected, bool Mapped>
-struct Consumer : Stages<T, Shape, Expected> {
-  using Base = Stages<T, Shape, Expected>;
+template <typename T, typename Shape, typename Expected, bool Cached, bool Mapped>
+struct Consumer : Stages<T, Shape, Expected, Cached> {
+  using Base = Stages<T, Shape, Expected, Cached>;
   using Base::a, Base::b, Base::ring, Base::storage;
 
   STEELKIT_CONST int kWidth = Shape::kSides * Shape::BN;
   using MMA = WarpgroupMMA<T, kWidth>;
+
+  // With a K loop for each orientation, there are too few registers to defer an epilogue.
+  STEELKIT_CONST bool kHasOneLoop = Expected::A != Layout::Any && Expected::B != Layout::Any;
+
+  template <typename Wiring, typename Epilogue>
+  using Store = WarpStore<
+      typename Wiring::Work::Result, Shape::BN, Mapped,
+      metal::conditional_t<
+          kHasOneLoop, AfterAddends<T, Shape::BN, Epilogue, Wiring::Work::kAxes>, void>>;
 
   template <typename Wiring, typename Epilogue>
   STEELKIT_FUNC void run(const Wiring& wiring, Epilogue epilogue, Worker worker) {
     if (worker.group >= wiring.count()) {
       return;
     }
-    WarpStore<typename Wiring::Work::Result, Shape::BN, Mapped> store(
-        storage.staging[worker.simdgroup], worker.lane);
+    Store<Wiring, Epilogue> store(storage.staging[worker.simdgroup], worker.lane);
+    const int top = worker.simdgroup * kWarpRows;
     auto next = wiring.tile(worker.group);
     for (int i = worker.group; i < wiring.count(); i += worker.groups) {
       const auto tile = Mapped ? next : wiring.tile(i);
       MMA mma;
+      Addends<T, Shape::BN, Epilogue> addends;
+      const auto part = warp_part(tile, top, worker.lane, storage.staging[worker.simdgroup]);
       // wgmma takes its operands' orientations as immediates.
       a.oriented([&](auto a_k_major) {
         b.oriented([&](auto b_k_major) {
@@ -33,14 +45,18 @@ struct Consumer : Stages<T, Shape, Expected> {
           int reading = -1;
           for (Span k = wiring.span(tile, {}); !k.empty(); k = wiring.span(tile, k)) {
             if constexpr (Wiring::kScaled) {
-              MMA part;
-              accumulate<SlabA, SlabB>(part, k, reading, store, worker);
-              settle(part, reading, worker);
-              mma.add_scaled(part, k.scale);
+              MMA scaled;
+              accumulate<SlabA, SlabB>(scaled, k, reading, store, worker);
+              settle(scaled, reading, worker);
+              mma.add_scaled(scaled, k.scale);
             } else {
               accumulate<SlabA, SlabB>(mma, k, reading, store, worker);
             }
           }
+          if (addends.kUsesStaging) {
+            store.finish();
+          }
+          addends.fetch(epilogue, part);
           if (Mapped) {
             // Finding a tile takes divisions. Here the last block's wgmmas hide them.
             next = wiring.tile(lesser(i + worker.groups, wiring.count() - 1));
@@ -49,14 +65,14 @@ struct Consumer : Stages<T, Shape, Expected> {
           settle(mma, reading, worker);
         });
       });
-      store.take(mma.sums, tile, worker.simdgroup * kWarpRows, epilogue);
+      store.take(mma.sums, tile, top, addends.add_to(mma.sums, epilogue, part));
     }
     store.finish();
   }
 
   // One block's wgmmas stay in flight while the next block's are issued. `reading` is their stage.
-  template <typename SlabA, typename SlabB, typename Store>
-  STEELKIT_FUNC void accumulate(MMA& mma, Span span, int& reading, Store& store, Worker worker) {
+  template <typename SlabA, typename SlabB, typename Out>
+  STEELKIT_FUNC void accumulate(MMA& mma, Span span, int& reading, Out& store, Worker worker) {
     const uint stages = shared_address(storage.stages) / 16 & 0x3FFF;
     const uint first_a = stages + worker.simdgroup / 4 * 512;
     const uint first_b = stages + Base::offset_of(0) / 16;

@@ -40,7 +40,7 @@ struct Pieces {
   // Asynchronous, from contiguous rows aligned to a piece. `ViaL1` joins the requests for a sector.
   template <bool ViaL1, int MaxBurst = 16, typename T>
   STEELKIT_FUNC void copy_async(View<T> source) {
-    constexpr int kBurst = lesser(kCount, MaxBurst);
+    constexpr int kBurst = burst(MaxBurst);
     source.col_stride = 1;
     in_bursts<kBurst>(source, [&](View<T> mine, uint start, auto checked) {
       walk<kBurst>(mine, start, [&](int, const T* from, int valid, uint at) {
@@ -62,7 +62,7 @@ struct Pieces {
   template <int MaxBurst, typename T>
   STEELKIT_FUNC void copy_elements(View<T> source) {
     static_assert(N == 2, "elements go in pairs");
-    constexpr int kBurst = lesser(kCount, MaxBurst);
+    constexpr int kBurst = burst(MaxBurst);
     in_bursts<kBurst>(source, [&](View<T> mine, uint start, auto checked) {
       ushort pairs[kBurst][2];
       walk<kBurst>(mine, start, [&](int i, const T* from, int valid, uint) {
@@ -85,6 +85,15 @@ struct Pieces {
           Slab::swizzled(start), as_type<ushort>(mine.value(0, 0)),
           as_type<ushort>(mine.value(0, 1)));
     });
+  }
+
+  // The most pieces that can go together: an even share of a panel, or whole panels.
+  static STEELKIT_FUNC constexpr int burst(int most) {
+    int count = lesser(kCount, most);
+    while (!is_power_of_two(kCount) && kPasses % count) {
+      --count;
+    }
+    return count;
   }
 
   // Calls body(mine, start, checked) from each `Burst`th piece.

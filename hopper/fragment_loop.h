@@ -6,9 +6,8 @@
 // A sum does not care how K is ordered, so steps pair up in whichever way suits the weight.
 #pragma once
 
+#include <steelkit/hopper/partial_sums.h>
 #include <steelkit/hopper/runs.h>
-#include <steelkit/core/tile.h>
-#include <steelkit/gemm/transforms.h>
 
 namespace steelkit::hopper {
 
@@ -50,9 +49,7 @@ struct FragmentLoop {
   using Rows = RowRuns<T, Shape::BM, Prologue>;
 
   // A last column has the warp's part of the row's total.
-  struct Parts {
-    float sums[Shape::WN][Shape::BM][kSides * Shape::BN + Rows::kScalesSums];
-  };
+  using Parts = PartialSums<Shape, Rows::kScalesSums>;
   using Storage = WithFactors<Parts, Prologue, Shape::BM>;
 
   template <typename Wiring, typename Epilogue>
@@ -90,7 +87,7 @@ struct FragmentLoop {
   STEELKIT_CONST Reading kRagged = kCrowded ? Reading::ByEights : Reading::AtOnce;
 
   using Packed = typename Runs::Packed;
-  using Sums = float[kRows * kLines / 2][4];
+  using Sums = typename Parts::Sums;
   using Pairs = uint[kRows][kRun / 2];
 
   template <int M = 0, typename Body>
@@ -177,49 +174,28 @@ struct FragmentLoop {
     }
   }
 
-  // A lane's sums[m kLines / 2 + j][2 h + i] is for line 16 j + 8 h + r, and row 8 m + 2 q + i.
   template <typename Work, typename Epilogue>
   static STEELKIT_FUNC void write(
       const Sums& sums, const Rows& rows, const Work& tile, Epilogue epilogue, Parts& parts,
       Worker worker) {
-    STEELKIT_UNROLL
-    for (int i = 0; i < 2 * kRows * kLines; ++i) {
-      const int row = i / 2 / kLines * 8 + worker.lane % 4 * 2 + i % 2;
-      const int col = i / 2 % kLines * 8 + worker.lane / 4;
-      parts.sums[worker.simdgroup][row][col] = sums[i / 4][i % 4];
-    }
+    parts.put(sums, worker);
     if constexpr (Rows::kScalesSums) {
       rows.each_total(worker.lane, [&](int row, float total) {
-        parts.sums[worker.simdgroup][row][kSides * Shape::BN] = total;
+        parts.values[worker.simdgroup][row][Parts::kCols] = total;
       });
     }
-    __syncthreads();
-    STEELKIT_ROLLED
-    for (uint i = worker.index(); i < tile.rows * Shape::BN; i += kThreads) {
-      const int row = i / Shape::BN;
-      const int col = i % Shape::BN;
-      float totals[kSides] = {};
-      STEELKIT_UNROLL
-      for (int j = 0; j < Shape::WN * kSides; ++j) {
-        totals[j % kSides] += parts.sums[j / kSides][row][j % kSides * Shape::BN + col];
-      }
+    parts.write(tile, epilogue, worker, [&](int row) {
       if constexpr (Rows::kScalesSums) {
         float of_row = 0;
         STEELKIT_UNROLL
         for (int warp = 0; warp < Shape::WN; ++warp) {
-          of_row += parts.sums[warp][row][kSides * Shape::BN];
+          of_row += parts.values[warp][row][Parts::kCols];
         }
-        STEELKIT_UNROLL
-        for (int side = 0; side < kSides; ++side) {
-          totals[side] *= rows.prologue.factor(of_row, tile.a.cols);
-        }
+        return rows.prologue.factor(of_row, tile.a.cols);
+      } else {
+        return 1.0f;
       }
-      if (col < tile.cols) {
-        const auto at = tile.origin.moved(row, col);
-        tile.out.write(row, col, transform<kSides>(epilogue, totals[0], totals[kSides - 1], at));
-      }
-    }
-    __syncthreads();
+    });
   }
 };
 

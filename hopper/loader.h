@@ -17,21 +17,24 @@ struct StageLoader {
   STEELKIT_CONST int kBytes = BK / kSlabDepth * kSlabBytes; // of one side
 
   static_assert(Sides == 1 || Expected == Layout::RowMajor, "a gated product needs weights");
+  static_assert(Expected == Layout::RowMajor || is_power_of_two(Extent) || Extent % 64 == 0,
+                "BN must be a power of two or 192, unless B is a weight");
 
-  // TMA and cp.async fetch every sector twice for a row that starts in mid-sector. A large tile is
-  // bound by that traffic, and takes such rows through L1 instead.
-  STEELKIT_CONST int kGoodAlignment = Extent >= 128 ? 32 : 16;
+  // TMA and cp.async fetch every sector twice for a row that starts in mid-sector. The widest
+  // blocks are bound by that traffic, so copies take such rows through L1 instead.
+  STEELKIT_CONST int kGoodAlignment = Extent > 128 ? 32 : 16;
 
   bool k_major;
 
   // `first`, here and below, is the batch's first matrix. The map describes it.
   STEELKIT_FUNC StageLoader(View<T> first) : k_major(!first.template is_column_major<Expected>()) {}
 
-  template <typename Operand>
+  // With `Cached`, rows that are better copied through L1 are not mapped.
+  template <bool Cached = false, typename Operand>
   static STEELKIT_FUNC bool can_map(const Operand& operand, bool transpose) {
     const View<T> first = operand.first.transposed_if(transpose);
     const View<T> lines = first.transposed_if(!StageLoader(first).k_major);
-    return TensorMap::can_describe(lines) && lines.has_aligned_rows(kGoodAlignment) &&
+    return TensorMap::can_describe(lines) && (!Cached || lines.has_aligned_rows(kGoodAlignment)) &&
         operand.steps_forward_by(8);
   }
 
@@ -133,7 +136,11 @@ struct StageLoader {
   // Calls `body` with k_major as a constant.
   template <typename Body>
   STEELKIT_FUNC void oriented(Body body) const {
-    k_major ? body(Known<true>{}) : body(Known<false>{});
+    if constexpr (Expected == Layout::RowMajor) {
+      body(Known<true>{});
+    } else {
+      k_major ? body(Known<true>{}) : body(Known<false>{});
+    }
   }
 
  private:

@@ -25,11 +25,12 @@ template <typename Wiring>
 constexpr bool kHasProduct<Wiring, decltype(void(&Wiring::product))> = !Wiring::Work::kImplicit;
 
 // Without `UseTma` no map is built, which gets the first bytes moving sooner in a short kernel.
-template <typename T, typename Shape, typename Expected, bool UseTma>
+// `Cached` is for rows that start in mid-sector: it gives up a stage for more L1 to copy through.
+template <typename T, typename Shape, typename Expected, bool UseTma, bool Cached = false>
 struct PipelinedLoop {
-  using Shared = Stages<T, Shape, Expected>;
+  using Shared = Stages<T, Shape, Expected, Cached>;
   using Storage = typename Shared::Storage;
-  using Fill = Producer<T, Shape, Expected>;
+  using Fill = Producer<T, Shape, Expected, Cached>;
 
   STEELKIT_CONST int kSides = Shape::kSides;
   STEELKIT_CONST int kConsumerWarps = Shared::kConsumerWarps;
@@ -57,9 +58,10 @@ struct PipelinedLoop {
   template <bool TryTma, typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
   run_roles(const Wiring& given, Epilogue epilogue, Storage& storage, Worker worker, void* maps) {
-    const bool mapped = TryTma && Shared::LoaderA::can_map(given.product.a, false) &&
-        Shared::LoaderB::can_map(given.product.b[0], true) &&
-        Shared::LoaderB::can_map(given.product.b[kSides - 1], true);
+    const bool mapped = TryTma &&
+        Shared::LoaderA::template can_map<Cached>(given.product.a, false) &&
+        Shared::LoaderB::template can_map<Cached>(given.product.b[0], true) &&
+        Shared::LoaderB::template can_map<Cached>(given.product.b[kSides - 1], true);
     // The wiring waits in shared memory: each role reads what it needs, and keeps no more.
     static_assert(sizeof(Wiring) <= sizeof(storage.wiring), "the wiring is too large");
     Wiring& wiring = *reinterpret_cast<Wiring*>(storage.wiring);
@@ -73,21 +75,25 @@ struct PipelinedLoop {
     const bool produces = worker.simdgroup >= kConsumerWarps;
     const Worker producer = {
         worker.group, worker.groups, worker.simdgroup - kConsumerWarps, worker.lane};
+    using Mapped = Consumer<T, Shape, Expected, Cached, true>;
+    using Copied = Consumer<T, Shape, Expected, Cached, false>;
+    // Deferred sums take twice the registers of results.
+    constexpr int kMore = Mapped::template Store<Wiring, Epilogue>::kDefers ? 8 : 0;
     if (mapped && produces) {
-      set_registers<kThreads, 72>();
+      set_registers<kThreads, 72 - 2 * kMore>();
       if constexpr (TryTma) {
         TensorMap* own = static_cast<TensorMap*>(maps) + (1 + kSides) * worker.group;
         Fill{{wiring.product, storage}}.fetch_blocks(wiring, producer, own);
       }
     } else if (mapped) {
-      set_registers<kThreads, 216>();
-      Consumer<T, Shape, Expected, true>{{wiring.product, storage}}.run(wiring, epilogue, worker);
+      set_registers<kThreads, 216 + kMore>();
+      Mapped{{wiring.product, storage}}.run(wiring, epilogue, worker);
     } else if (produces) {
       set_registers<kThreads, 136>();
       Fill{{wiring.product, storage}}.copy_blocks(wiring, producer);
     } else {
       set_registers<kThreads, 184>();
-      Consumer<T, Shape, Expected, false>{{wiring.product, storage}}.run(wiring, epilogue, worker);
+      Copied{{wiring.product, storage}}.run(wiring, epilogue, worker);
     }
   }
 };

@@ -5,9 +5,9 @@
 
 namespace steelkit::hopper {
 
-template <typename T, typename Shape, typename Expected>
-struct Producer : Stages<T, Shape, Expected> {
-  using Base = Stages<T, Shape, Expected>;
+template <typename T, typename Shape, typename Expected, bool Cached = false>
+struct Producer : Stages<T, Shape, Expected, Cached> {
+  using Base = Stages<T, Shape, Expected, Cached>;
   using Base::a, Base::b, Base::kSides, Base::offset_of, Base::ring, Base::storage;
 
   // How many arrive on a stage's `full` barrier: a thread for each map, or else every warp.

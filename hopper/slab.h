@@ -8,6 +8,10 @@ namespace steelkit::hopper {
 
 STEELKIT_CONST int kSlabDepth = 64;
 
+STEELKIT_FUNC constexpr bool is_power_of_two(int n) {
+  return (n & (n - 1)) == 0;
+}
+
 // A condition that a generic lambda gets as a constant.
 template <bool Value>
 struct Known {
@@ -29,8 +33,8 @@ struct Slab {
   STEELKIT_CONST int kPanelBytes = kLines * kLineBytes;
   STEELKIT_CONST int kBytes = kPanels * kPanelBytes;
 
-  static_assert(Extent >= 16 && Extent <= 256 && (Extent & (Extent - 1)) == 0,
-                "BM and BN must be powers of two from 16 to 256");
+  static_assert(Extent >= 16 && Extent <= 256 && Extent % (Extent > 128 ? 32 : 16) == 0,
+                "BM and BN must be multiples of 16 up to 128, or of 32 up to 256");
 
   // Of step `k` of row or column `i`, before the swizzle.
   static STEELKIT_FUNC uint offset(uint i, uint k) {
@@ -64,7 +68,7 @@ struct Block {
   STEELKIT_CONST int kRows = KMajor ? Extent : BK;
   STEELKIT_CONST int kCols = KMajor ? BK : Extent;
 
-  static_assert(BK >= kSlabDepth && (BK & (BK - 1)) == 0, "BK must be a power of two from 64");
+  static_assert(BK >= kSlabDepth && is_power_of_two(BK), "BK must be a power of two from 64");
 
   // Where panel i starts, in the source and in shared memory.
   static STEELKIT_FUNC int row(int i) { return KMajor ? 0 : i / Slab::kPanels * kSlabDepth; }

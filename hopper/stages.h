@@ -6,13 +6,15 @@
 
 namespace steelkit::hopper {
 
-template <typename T, typename Shape, typename Expected>
+// `Cached` leaves the L1 cache 60 KB and not 28, for copies of unaligned rows in flight.
+template <typename T, typename Shape, typename Expected, bool Cached>
 struct Stages {
   STEELKIT_CONST int kSides = Shape::kSides;
   STEELKIT_CONST int kConsumerWarps = Shape::WM;
 
   static_assert(Shape::WN == 1 && Shape::WM == 4 * ceil_div(Shape::BM, 64) && Shape::BM <= 128,
                 "WM must be 4 warps for each 64 rows of BM, at most 8, and WN must be 1");
+  static_assert(is_power_of_two(Shape::BM), "BM must be a power of two");
 
   STEELKIT_CONST Layout kTransposedB = Expected::B == Layout::Any ? Layout::Any
       : Expected::B == Layout::RowMajor                           ? Layout::ColumnMajor
@@ -20,8 +22,8 @@ struct Stages {
   using LoaderA = StageLoader<T, Shape::BM, Shape::BK, Expected::A>;
   using LoaderB = StageLoader<T, Shape::BN, Shape::BK, kTransposedB, kSides>;
 
-  // A launch gets all of a multiprocessor's shared memory; 1 KB is kept for the small members.
-  STEELKIT_CONST int kSharedBytes = 227 * 1024;
+  // What the launch supplies. 1 KB is kept for the small members.
+  STEELKIT_CONST int kSharedBytes = (Cached ? 195 : 227) * 1024;
   STEELKIT_CONST int kStageBytes = LoaderA::kBytes + kSides * LoaderB::kBytes;
   STEELKIT_CONST int kCount = lesser(
       16, (kSharedBytes - 1024 - kConsumerWarps * sizeof(Staging<Shape::BN>)) / kStageBytes);

@@ -2,7 +2,8 @@
 //
 // Every multiprocessor ends a tile at about the same time, and memory cannot take all of those
 // stores at once. So 16-bit results wait, the first 128 columns in shared memory and the rest in
-// registers, and leave a step at a time while the next tile's wgmmas run.
+// registers, and leave a step at a time while the next tile's wgmmas run. A pure epilogue
+// waits with them: the registers then hold sums, and it is applied to those under the wgmmas.
 #pragma once
 
 #include <steelkit/hopper/wgmma.h>
@@ -25,9 +26,9 @@ STEELKIT_FUNC void store_if(bool wanted, void* to, ushort word) {
                "l"(to), "h"(word));
 }
 
-// Columns that are staged at a time.
+// Columns that are staged at a time: a power of two, so that the lanes share whole rows.
 STEELKIT_FUNC constexpr int staged_width(int n) {
-  return lesser(n, 128);
+  return n > 64 ? 128 : n > 32 ? 64 : n;
 }
 
 // A lane's 16-bit pairs make 16-byte pieces of a row. Staging joins them into full lines.
@@ -36,9 +37,18 @@ struct alignas(16) Staging {
   ushort values[kWarpRows][staged_width(N) + 8];
 };
 
-// Without `Hold` no registers are spent on that: of 256 columns, the first 128 leave at once.
-template <typename U, int N, bool Hold>
+// An epilogue with `kIsPure` is an inlined function of the sum alone, and has no members.
+template <typename Epilogue, typename = void>
+constexpr bool kIsPure = false;
+template <typename Epilogue>
+constexpr bool kIsPure<Epilogue, decltype(void(Epilogue::kIsPure))> = Epilogue::kIsPure;
+
+// Without `Hold` no results wait in registers: of over 128 columns, the first 128 leave at once.
+// `Given` is the type of the epilogue that take() gets, or void if it must not be deferred.
+template <typename U, int N, bool Hold, typename Given>
 struct WarpStore {
+  STEELKIT_CONST bool kDefers = Hold && N > staged_width(N) && sizeof(U) == 2 && kIsPure<Given>;
+
   STEELKIT_FUNC WarpStore(Staging<N>& staging, int lane) : staging(staging), lane(lane) {}
 
   // The warp's rows start at row `top` of the tile. A second side's sums follow the first's.
@@ -52,15 +62,18 @@ struct WarpStore {
     const auto corner = tile.origin.moved(tile.rows - 1, tile.cols - 1);
 
     STEELKIT_UNROLL
-    for (int left = 0; left < N; left += kChunk) {
+    for (int left = 0; left < (kDefers ? kWidth : N); left += kChunk) {
       // This branch also keeps later chunks' operands from loading early, which would spill.
       if (left > 0 && tile.cols <= left) {
         break;
       }
       // Positions are clamped, not tested, so that the epilogue's loads can be issued together.
-      float y[kChunk / 2];
+      float y[kChunk / 2] = {};
       STEELKIT_UNROLL
       for (int i = 0; i < kChunk / 2; ++i) {
+        if (left + 2 * i >= N) {
+          continue;
+        }
         const int row = lesser(mine.row + (row_of(i) - row_of(0)), corner.row);
         const int col = lesser(mine.col + (left + col_of(i) - col_of(0)), corner.col);
         const float first = sums[left / 2 + i];
@@ -84,6 +97,12 @@ struct WarpStore {
         }
       }
     }
+    if constexpr (kDefers) {
+      STEELKIT_UNROLL
+      for (int i = kWidth / 2; i < N / 2; ++i) {
+        held[i - kWidth / 2] = as_type<uint>(sums[i]);
+      }
+    }
     if (sizeof(U) == 4 || rows <= 0) {
       cols = 0;
     }
@@ -94,6 +113,7 @@ struct WarpStore {
   STEELKIT_FUNC void take(
       float (&sums)[Count], const Work& tile, int top, ReduceRows<Transform, Reduction> epilogue) {
     static_assert(2 * Count == N, "a gated product takes no reducing epilogue");
+    static_assert(N % kChunk == 0, "BN must be 32 or a multiple of 64 for a reducing epilogue");
     // Without the clamps, the loads of any operands would all be issued at once, and spill.
     constexpr bool kReadsNothing = sizeof(Transform) < sizeof(void*);
     if (kReadsNothing && tile.cols == N) {
@@ -103,9 +123,17 @@ struct WarpStore {
     }
   }
 
-  // Sends one staging area's worth on its way, if any is waiting.
+  // Sends one staging area's worth on its way, if any is waiting, or stages a deferred chunk.
   STEELKIT_FUNC void step() {
-    if constexpr (sizeof(U) == 2) {
+    if constexpr (kDefers) {
+      asm volatile("" : "+r"(lane)); // no registers are left to keep its offsets in
+      if (deferred > 0) {
+        --deferred ? stage_deferred<kChunk>() : stage_deferred<0>();
+      } else if (cols > 0) {
+        send();
+        deferred = (cols > 0) + (cols > kChunk);
+      }
+    } else if constexpr (sizeof(U) == 2) {
       if (cols > 0) {
         send();
         if (Hold && N > kWidth && cols > 0) {
@@ -124,14 +152,15 @@ struct WarpStore {
 
  private:
   STEELKIT_CONST int kWidth = staged_width(N);
-  STEELKIT_CONST int kChunk = lesser(N, 64);
+  STEELKIT_CONST int kChunk = lesser(kWidth, 64);
 
   Staging<N>& staging;
   int lane;
   Output<U> out; // with rows and cols: what is waiting
   int rows;
   int cols = 0;
-  uint held[kWidth / 4] = {};
+  int deferred = 0; // chunks to stage before the next send()
+  uint held[kDefers ? (N - kWidth) / 2 : kWidth / 4] = {};
 
   STEELKIT_FUNC int row_of(int i) const { return lane / 4 + i / 2 % 2 * 8; }
   STEELKIT_FUNC int col_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
@@ -175,6 +204,23 @@ struct WarpStore {
           }
         }
       }
+    }
+  }
+
+  template <int Left>
+  STEELKIT_FUNC void stage_deferred() {
+    STEELKIT_UNROLL
+    for (int left = Left; left < lesser(Left + kChunk, N - kWidth); left += 16) {
+      const auto result = [&](int i) {
+        asm volatile("" : "+r"(held[left / 2 + i])); // or it is hoisted out of the K loop
+        return Given{}.apply(as_type<float>(held[left / 2 + i]), Position<0>{});
+      };
+      uint packed[4];
+      STEELKIT_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        packed[i] = pack<U>(result(2 * i), result(2 * i + 1));
+      }
+      stage(packed, left);
     }
   }
 

@@ -9,24 +9,33 @@
 // Inline PTX cannot loop over its operands, so each width spells out its registers.
 #define STEELKIT_NAMES8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define STEELKIT_NAMES16 STEELKIT_NAMES8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define STEELKIT_NAMES32 STEELKIT_NAMES16 \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define STEELKIT_NAMES64 STEELKIT_NAMES32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define STEELKIT_NAMES96 STEELKIT_NAMES64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+#define STEELKIT_NAMES24 STEELKIT_NAMES16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define STEELKIT_NAMES32 STEELKIT_NAMES24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define STEELKIT_NAMES40 STEELKIT_NAMES32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define STEELKIT_NAMES48 STEELKIT_NAMES40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define STEELKIT_NAMES56 STEELKIT_NAMES48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define STEELKIT_NAMES64 STEELKIT_NAMES56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define STEELKIT_NAMES80 STEELKIT_NAMES64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define STEELKIT_NAMES96 STEELKIT_NAMES80 \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define STEELKIT_NAMES128 STEELKIT_NAMES96 \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+#define STEELKIT_NAMES112 STEELKIT_NAMES96 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define STEELKIT_NAMES128 STEELKIT_NAMES112 \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define STEELKIT_SUMS4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define STEELKIT_SUMS8(i) STEELKIT_SUMS4(i), STEELKIT_SUMS4(i + 4)
 #define STEELKIT_SUMS16(i) STEELKIT_SUMS8(i), STEELKIT_SUMS8(i + 8)
+#define STEELKIT_SUMS24(i) STEELKIT_SUMS16(i), STEELKIT_SUMS8(i + 16)
 #define STEELKIT_SUMS32(i) STEELKIT_SUMS16(i), STEELKIT_SUMS16(i + 16)
+#define STEELKIT_SUMS40(i) STEELKIT_SUMS32(i), STEELKIT_SUMS8(i + 32)
+#define STEELKIT_SUMS48(i) STEELKIT_SUMS32(i), STEELKIT_SUMS16(i + 32)
+#define STEELKIT_SUMS56(i) STEELKIT_SUMS32(i), STEELKIT_SUMS24(i + 32)
 #define STEELKIT_SUMS64(i) STEELKIT_SUMS32(i), STEELKIT_SUMS32(i + 32)
+#define STEELKIT_SUMS80(i) STEELKIT_SUMS64(i), STEELKIT_SUMS16(i + 64)
 #define STEELKIT_SUMS96(i) STEELKIT_SUMS64(i), STEELKIT_SUMS32(i + 64)
+#define STEELKIT_SUMS112(i) STEELKIT_SUMS64(i), STEELKIT_SUMS48(i + 64)
 #define STEELKIT_SUMS128(i) STEELKIT_SUMS64(i), STEELKIT_SUMS64(i + 64)
 
 #define STEELKIT_WGMMA_AS(type, n, count, inputs, ...)                                   \
@@ -86,12 +95,19 @@ struct WarpgroupMMA {
   // sums += A B over 16 steps of K, given Slab descriptors. Without `Keep`, sums = A B.
   template <bool KMajorA, bool KMajorB, bool Keep = true>
   STEELKIT_FUNC void add(ulong a, ulong b) {
-    static_assert(N == 32 || N == 64 || N == 128 || N == 256,
-                  "BN must be 32, 64, 128 or 256, or half of that in a gated product");
+    static_assert(N >= 32 && N <= 256 && N % (N > 128 ? 32 : 16) == 0,
+                  "BN must be from 32 to 256, or half of that in a gated product");
 #define STEELKIT_INPUTS "l"(a), "l"(b), "n"(int(Keep)), "n"(int(!KMajorA)), "n"(int(!KMajorB))
     STEELKIT_WGMMA(32, 16, "%16, %17, %18, 1, 1, %19, %20", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(48, 24, "%24, %25, %26, 1, 1, %27, %28", STEELKIT_INPUTS)
     STEELKIT_WGMMA(64, 32, "%32, %33, %34, 1, 1, %35, %36", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(80, 40, "%40, %41, %42, 1, 1, %43, %44", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(96, 48, "%48, %49, %50, 1, 1, %51, %52", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(112, 56, "%56, %57, %58, 1, 1, %59, %60", STEELKIT_INPUTS)
     STEELKIT_WGMMA(128, 64, "%64, %65, %66, 1, 1, %67, %68", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(160, 80, "%80, %81, %82, 1, 1, %83, %84", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(192, 96, "%96, %97, %98, 1, 1, %99, %100", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(224, 112, "%112, %113, %114, 1, 1, %115, %116", STEELKIT_INPUTS)
     STEELKIT_WGMMA(256, 128, "%128, %129, %130, 1, 1, %131, %132", STEELKIT_INPUTS)
 #undef STEELKIT_INPUTS
   }
@@ -105,6 +121,7 @@ struct WarpgroupMMA {
     STEELKIT_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21", STEELKIT_INPUTS)
     STEELKIT_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", STEELKIT_INPUTS)
     STEELKIT_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", STEELKIT_INPUTS)
+    STEELKIT_WGMMA(160, 80, "{%80, %81, %82, %83}, %84, 1, 1, 1, %85", STEELKIT_INPUTS)
     STEELKIT_WGMMA(192, 96, "{%96, %97, %98, %99}, %100, 1, 1, 1, %101", STEELKIT_INPUTS)
     STEELKIT_WGMMA(256, 128, "{%128, %129, %130, %131}, %132, 1, 1, 1, %133", STEELKIT_INPUTS)
 #undef STEELKIT_INPUTS

@@ -23,24 +23,30 @@ struct PackedBlock {
   Words words;
   Scales scales[1 + Format::kAffine]; // then the biases
 
-  // One producer thread's way along K. `source` starts at the first block's corner.
+  // One thread's way from block to block. `source` starts at the first block's corner.
+  template <int Threads>
   struct Copier {
-    LineCopier<Words> words;
-    LineCopier<Scales> scales;
-    LineCopier<Scales> biases;
+    LineCopier<Words, Threads> words;
+    LineCopier<Scales, Threads> scales;
+    LineCopier<Scales, Threads> biases;
 
     STEELKIT_FUNC Copier(QuantizedView<Format> source, uint index)
         : words(source.words, index), scales(source.scales, index), biases(source.biases, index) {}
 
+    STEELKIT_FUNC bool is_regular() const {
+      return words.is_regular() && scales.is_regular() && biases.is_regular();
+    }
+
+    template <bool AlongLines = IsWeight, bool Regular = false>
     STEELKIT_FUNC void copy_next(PackedBlock& block) {
-      words.copy(block.words);
-      scales.copy(block.scales[0]);
+      words.template copy<Regular>(block.words);
+      scales.template copy<Regular>(block.scales[0]);
       if constexpr (Format::kAffine) {
-        biases.copy(block.scales[1]);
+        biases.template copy<Regular>(block.scales[1]);
       }
-      words.template next<IsWeight>();
-      scales.template next<IsWeight>();
-      biases.template next<IsWeight>();
+      words.template next<AlongLines, Regular>();
+      scales.template next<AlongLines, Regular>();
+      biases.template next<AlongLines, Regular>();
     }
   };
 

@@ -1,4 +1,4 @@
-// Lines of codes or of scales in shared memory, and a producer thread's part in copying them there.
+// Lines of codes or of scales in shared memory, and a thread's part in copying them there.
 #pragma once
 
 #include <steelkit/hopper/copy.h>
@@ -22,7 +22,7 @@ STEELKIT_FUNC constexpr int power_of_two_from(int n) {
 
 // A thread has the same piece, of up to 16 bytes, in every kDown-th line. All that does not change
 // from block to block is worked out once: with one warp to a scheduler, every instruction shows.
-template <typename Block>
+template <typename Block, int Threads>
 struct LineCopier {
   using Element = typename Block::Element;
 
@@ -33,12 +33,16 @@ struct LineCopier {
         mine(source.from(line, col)),
         whole_pieces(kPiece >= 4 && source.has_aligned_rows(kPiece) && source.cols % kCount == 0) {}
 
-  // What the source lacks becomes zero. Copies may be left in flight.
+  STEELKIT_FUNC bool is_regular() const { return whole_pieces; }
+
+  // What the source lacks becomes zero. Copies may be left in flight. Here and in next(), `Regular`
+  // promises is_regular().
+  template <bool Regular = false>
   STEELKIT_FUNC void copy(Block& block) const {
     if (col >= Block::kLength || line >= Block::kLines) {
       return;
     }
-    if (whole_pieces) {
+    if (Regular || whole_pieces) {
       const uint to = shared_address(&block.values[line][col]);
       const int lines = mine.cols > 0 ? mine.rows : 0;
       const Element* from = mine.data;
@@ -63,9 +67,14 @@ struct LineCopier {
     }
   }
 
-  template <bool AlongLines>
+  template <bool AlongLines, bool Regular = false>
   STEELKIT_FUNC void next() {
-    mine = AlongLines ? mine.from(0, Block::kLength) : mine.from(Block::kLines, 0);
+    if constexpr (AlongLines && Regular) {
+      mine.data += Block::kLength;
+      mine.cols -= Block::kLength;
+    } else {
+      mine = AlongLines ? mine.from(0, Block::kLength) : mine.from(Block::kLines, 0);
+    }
   }
 
  private:
@@ -73,7 +82,7 @@ struct LineCopier {
   STEELKIT_CONST int kPiece = lesser(16, kBytes & -kBytes);
   STEELKIT_CONST int kCount = kPiece / sizeof(Element);
   STEELKIT_CONST int kAcross = power_of_two_from(kBytes / kPiece);
-  STEELKIT_CONST int kDown = kProducerThreads / kAcross;
+  STEELKIT_CONST int kDown = Threads / kAcross;
 
   int line;
   int col;

@@ -28,6 +28,8 @@ struct DecodingLoop {
       Shape::WM == 1 && Shape::BN == 8 * kLaneCols * Shape::WN &&
           (Shape::WN == 4 || Shape::WN == 8),
       "with quantized weights WM must be 1, WN 4 or 8, and BN 16 WN, or for a gated product 8 WN");
+  static_assert(is_power_of_two(Shape::BM) || Shape::BM == 160,
+                "with quantized weights BM must be a power of two, or 160");
   static_assert(Shape::BK >= 128, "with quantized weights BK must be at least 128");
 
   using LoaderA = StageLoader<T, Shape::BM, Shape::BK, Layout::RowMajor>;
@@ -87,7 +89,7 @@ struct DecodingLoop {
       const auto tile = wiring.tile(i);
       const int shift = mapped ? a.locate(first, tile.a, tile.origin.row) : -1;
       for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
-        using Copier = typename Packed::Copier;
+        using Copier = typename Packed::template Copier<kProducerThreads>;
         const int col = tile.origin.col;
         Copier b(stored_from<kIsWeight>(tile.b[0], span.begin, col), worker.index());
         Copier up(stored_from<kIsWeight>(tile.b[kSides - 1], span.begin, col), worker.index());

@@ -63,6 +63,19 @@ struct PairDecoder {
     }
   }
 
+  // In 128 as a bfloat16, and 1024 as a half, the last bit is worth 1.
+  static STEELKIT_FUNC uint integers(uint codes) {
+    constexpr uint kBase = both(kIsBfloat<T> ? 0x4300 : 0x6400);
+    constexpr uint kMinusOne = both(kIsBfloat<T> ? 0xBF80 : 0xBC00);
+    if constexpr (kBits == 8 && kIsBfloat<T>) {
+      // Seven bits fit. The base stands in for the eighth, and is taken off where that is clear.
+      const uint unwanted = (~codes & both(0x80)) * (0x4300 / 0x80);
+      return pair_fma<T>(unwanted, kMinusOne, masked_onto<both(0x7F), kBase>(codes));
+    } else {
+      return pair_fma<T>(kBase, kMinusOne, masked_onto<kMask, kBase>(codes));
+    }
+  }
+
  private:
   STEELKIT_CONST int kBits = Format::kBits;
   STEELKIT_CONST uint kMask = both((1 << kBits) - 1);
@@ -76,19 +89,6 @@ struct PairDecoder {
   static STEELKIT_FUNC uint spread(uint codes) {
     return 3 * kBits <= 16 ? codes * (1 + (1 << (16 - kBits)))
                            : __byte_perm(codes, codes << (16 - kBits), 0x7610);
-  }
-
-  // In 128 as a bfloat16, and 1024 as a half, the last bit is worth 1.
-  static STEELKIT_FUNC uint integers(uint codes) {
-    constexpr uint kBase = both(kIsBfloat<T> ? 0x4300 : 0x6400);
-    constexpr uint kMinusOne = both(kIsBfloat<T> ? 0xBF80 : 0xBC00);
-    if constexpr (kBits == 8 && kIsBfloat<T>) {
-      // Seven bits fit. The base stands in for the eighth, and is taken off where that is clear.
-      const uint unwanted = (~codes & both(0x80)) * (0x4300 / 0x80);
-      return pair_fma<T>(unwanted, kMinusOne, masked_onto<both(0x7F), kBase>(codes));
-    } else {
-      return pair_fma<T>(kBase, kMinusOne, masked_onto<kMask, kBase>(codes));
-    }
   }
 
   template <typename U>

@@ -127,11 +127,14 @@ class Draft(Generic[AnyVariant]):
         body = "\n".join(self.body)
         return len(self.outputs) + sum(1 + len(_injected(each, body)) for each in self.inputs)
 
-    def finish(self, threads: int, resident: int = 0, is_persistent: bool = False) -> KernelSource:
+    def finish(
+        self, threads: int, resident: int = 0, is_persistent: bool = False, spared_bytes: int = 0
+    ) -> KernelSource:
         """The config must have named a `Loop`, which has the kernel's `Storage`.
 
         On CUDA, registers are limited so that a multiprocessor holds `resident` threadgroups. A
-        persistent one has it to itself, with all of its shared memory.
+        persistent one has it to itself, with all of its shared memory but `spared_bytes`, which
+        go to the L1 cache.
         """
         assert self.buffers <= METAL_BUFFERS, f"{self.name} would bind {self.buffers} buffers"
         # Named after the kernel, so that a plan's two kernels can share a translation unit.
@@ -162,7 +165,7 @@ class Draft(Generic[AnyVariant]):
             config="\n".join(config) + "\n",
             body=textwrap.indent("\n".join(lines), "  ") + "\n",
             threads=threads,
-            shared_bytes=_HOPPER_SHARED_BYTES if is_persistent else 0,
+            shared_bytes=_HOPPER_SHARED_BYTES - spared_bytes if is_persistent else 0,
             is_cuda=self.is_cuda,
             packed=frozenset(self.packed),
             constants=frozenset(self.constants | self.scalars),

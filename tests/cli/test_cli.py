@@ -279,7 +279,7 @@ def test_tune_searches_quantized_kernels(steelkit):
         ("m3-max", 512, (64, 64, 16, 2, 2), (64, 64, 64, 2, 2)),
         ("m3-max", 1, (1, 4, 1024, 1, 2), (1, 16, 1024, 1, 2)),
         ("m5-max", 512, (64, 32, 64, 2, 2), (64, 64, 128, 2, 2)),
-        ("h100", 16, (16, 128, 256, 1, 4), (16, 64, 256, 1, 4)),
+        ("h100", 16, (16, 128, 512, 1, 16), (16, 64, 512, 1, 4)),
     ],
 )
 def test_the_tuner_offers_tiles_that_decode(chip, rows, refused, allowed):
@@ -293,6 +293,17 @@ def test_the_tuner_offers_tiles_that_decode(chip, rows, refused, allowed):
     loops -= {("nax", "block_scaled")}  # it takes no affine weights
     for_few_rows = {("steel", "gemv"), ("steel", "fragments")}
     assert starts == (loops if rows == 1 else loops - for_few_rows)
+
+
+def test_the_tuner_offers_only_tiles_that_hoppers_decoding_pipeline_has():
+    def offered(op, sizes):
+        problem = examples.problem(op, sizes, "bfloat16", format=FORMATS[0])
+        (plan,) = planner.plans(problem, parse_chip("h100"))
+        return {each.tile for each in schedules.neighbours(plan)}
+
+    tiles = offered("linear", (32, 4096, 4096))
+    assert (32, 64, 256, 1, 4) in tiles and (32, 128, 256, 1, 4) not in tiles
+    assert {tile.bm for tile in offered("gather_qmm", (8, 1024, 768, 2048))} == {160}
 
 
 @pytest.mark.sweep

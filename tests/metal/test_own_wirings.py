@@ -245,3 +245,26 @@ def test_hoppers_producer_stages_implicit_operands(expected, tile, tmp_path):
         a, b = np.array(a, order=a_order), np.array(b, order=b_order)
         strides = [stride // 2 for stride in a.strides + b.strides]
         np.testing.assert_array_equal(run(a, b, product.shape, [*strides, cuts_rows]), product)
+
+
+@pytest.mark.sweep(keep=["224"])
+@pytest.mark.parametrize(
+    ("expected", "width"), [(LAYOUTS[0], 112), (LAYOUTS[0], 224), (LAYOUTS[1], 192)]
+)
+def test_hoppers_producer_stages_widths_between_powers_of_two(expected, width, tmp_path):
+    """Each padding aligns the lines differently, and so takes another way of copying."""
+    m, n, k = 67, width + 21, 150
+    body = f"""
+        using Shape = TileShape<64, {width}, 64, 4, 1>;
+        const Product<short, 0> product = {{
+            {{{{1}}, 1}}, {{{{a, n[0], n[1], {m}, {k}}}}}, {{{{{{b, n[2], n[3], {k}, {n}}}}}}}}};
+        return multiply<Shape, {layouts(expected)}>(
+            Fused<Product<short, 0>, short, Shape, 4>{{product, out}});
+    """
+    run = producer_on_cpu(tmp_path, "#include <steelkit/kernels/fused.h>", body)
+    a, lines = whole_numbers(m, k), whole_numbers(256, 272)
+    for padding, transposed in itertools.product((0, 8, 4, 2, 1), (False, True)):
+        stored = np.pad(lines, ((0, 0), (0, padding)))
+        b = (stored.T if transposed else stored)[:k, :n]
+        strides = [stride // 2 for stride in a.strides + b.strides]
+        np.testing.assert_array_equal(run(a, b, (m, n), strides), a @ b)

@@ -13,6 +13,7 @@ from mlx_steelkit.families.attention.flex import functions
 from mlx_steelkit.families.attention.flex.functions import MaskTrace, ScoreTrace
 from mlx_steelkit.families.attention.planner import LAYERS
 from mlx_steelkit.families.attention.problem import Attention, Blocks
+from mlx_steelkit.families.attention.tables import hopper
 from mlx_steelkit.runtime.plan import Plan
 
 
@@ -30,13 +31,15 @@ def every_tile(chip: Chip) -> list[Plan]:
 
 
 def checklist(chip: Chip) -> list[Plan]:
-    """One for each layer and kernel, for a quantized cache, traced functions and key ranges."""
+    """One for each layer and kernel, each loop for a quantized cache, traced code and ranges."""
     families: dict[tuple[object, ...], Plan] = {}
     for plan in every_tile(chip):
         problem = plan.problem
         kind = (
             "traced" if problem.score_mod else "quantized" if problem.is_quantized else plan.kernel
         )
+        if plan.layer == "hopper" and plan.tile and hopper.keeps_packed(plan.tile):
+            kind = "packed"
         families.setdefault((plan.layer, "ranged" if problem.ranged else kind), plan)
     return list(families.values())
 

@@ -103,7 +103,19 @@ def _forward(variant: Variant) -> KernelSource:
     draft.body.append(
         f"const config::Wiring wiring = {{in, score, visible, {destination}, {rest}}};"
     )
+    if draft.is_cuda and hopper.keeps_packed(variant.tile):
+        return _finish_packed(draft)
     return _finish(draft, *_FORWARD[variant.layer, variant.loop])
+
+
+def _finish_packed(draft: Draft[Variant]) -> KernelSource:
+    form = draft.variant.form
+    assert form.key_format and form.value_format
+    formats = f"{format_name(form.key_format)}, {format_name(form.value_format)}"
+    draft.includes.append("hopper/attn/decode.h")
+    draft.alias(Loop=f"hopper::PackedDecodeLoop<Wiring, {formats}>")
+    draft.body.append("config::Loop::run(wiring, storage, worker);")
+    return draft.finish(32 * draft.variant.tile.wn, is_persistent=True)
 
 
 def _source_of_keys(draft: Draft[Variant]) -> tuple[str, str]:

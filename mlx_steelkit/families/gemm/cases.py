@@ -137,6 +137,8 @@ def miniature(plan: Plan, shared_b: bool) -> Plan:
     # Where simdgroups share out K, some must come round to a second block.
     blocks = max(2, parts, plan.schedule.tile.wn * tile_rules.shares_out_k(plan.schedule))
     blocks += plan.schedule.tile.wn * tile_rules.takes_turns(plan.schedule, problem)
+    if plan.loop == "streaming":  # its ring must come round
+        blocks = max(blocks, min(parts, 2) * tile_rules.MOST_STREAMED_STAGES)
     m, n, k = (
         count * size + (size if whole else min(size, max(3, step)))
         for count, size, step, whole in zip(
@@ -147,6 +149,9 @@ def miniature(plan: Plan, shared_b: bool) -> Plan:
         # Lines of scales with gaps between them would be decoded, and leave matmul2d's way untried.
         assert problem.format is not None
         k += -k % math.lcm(PITCH * problem.format.group, plan.schedule.tile.bk)
+    if plan.loop == "streaming":
+        # Otherwise scales would be copied one by one, and leave the usual way untried.
+        k += -k % plan.schedule.tile.bk
     batch = resized_batch(problem.batch, 3 if wiring else 2)
     if isinstance(wiring, Gathering):
         wiring = replace(

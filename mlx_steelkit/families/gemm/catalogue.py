@@ -36,7 +36,7 @@ def dense_forms(schedule: Schedule, dtype: str) -> tuple[Gemm, Gemm, Gemm]:
     """Whole, ragged and deep problems that the schedule takes."""
     bm, bn, bk = schedule.tile[:3]
     whole = Gemm("linear", bm, bn, bk, dtype, weight=True, addend="column")
-    weight = tile_rules.shares_out_k(schedule)
+    weight = not planner.suits(dataclasses.replace(whole, weight=False), schedule)
     tail = 3 if planner.suits(dataclasses.replace(whole, k=bk + 3), schedule) else 0
     m, n = bm + 3, bn + 3
     ragged = Gemm("addmm", m, n, bk + tail, dtype, (2,), weight=weight, addend="full", alpha=2)
@@ -112,8 +112,17 @@ def checklist(chip: Chip) -> list[Plan]:
             problem = dataclasses.replace(plan.problem, alpha=1)
             key = (plan.layer, plan.loop, plan.kernel, problem.dtype)
             families[key] = dataclasses.replace(plan, problem=problem)
-    others = (every_wiring, _quantized_families, every_reduction)
+    others = (_filling_widths, every_wiring, _quantized_families, every_reduction)
     return [*families.values(), *(plan for group in others for plan in group(chip))]
+
+
+def _filling_widths(chip: Chip) -> list[Plan]:
+    """Each of Hopper's widths between powers of two has an instruction of its own."""
+    return [
+        scheduled(dense_forms(schedule, "bfloat16")[0], chip, schedule, "a table row")
+        for schedule in table_schedules(chip)
+        if schedule.tile.bn.bit_count() > 1
+    ]
 
 
 def _quantized_families(chip: Chip) -> list[Plan]:

@@ -107,6 +107,10 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
         return problem.weight and in_group and problem.k % tile.bk == 0
     if schedule[:2] in (("nax", "thin"), ("hopper", "fragments")):
         return problem.weight and problem.format is None
+    if schedule.loop == "streaming":
+        # Other groups would spill.
+        is_bare = problem.weight and not (wiring or problem.gated)
+        return schedule.layer == "hopper" and problem.format == ("affine", 4, 64) and is_bare
     if schedule.loop == "block_scaled":
         return (
             problem.format is not None
@@ -124,12 +128,18 @@ def suits(problem: Gemm, schedule: Schedule) -> bool:
         return False
     if problem.gated and schedule.loop == "gemv" and tile.bm > tile.bn:
         return False
-    if problem.gated and schedule.layer == "hopper" and tile.bn > 128:
+    if schedule.layer == "hopper" and schedule.loop != "gemv" and not _has_width(problem, tile.bn):
         return False
     if isinstance(wiring, Masking):
         rows, cols = wiring.out or wiring.lhs, wiring.out or wiring.rhs
         return not (rows and wiring.block % tile.bm) and not (cols and wiring.block % tile.bn)
     return True
+
+
+def _has_width(problem: Gemm, bn: int) -> bool:
+    """In Hopper's dense pipeline. A B that lies along N, and a reduction, go by 64 columns."""
+    goes_by_64 = problem.reduces or not problem.weight
+    return len(problem.sides) * bn <= 256 and not (goes_by_64 and bn > 32 and bn % 64)
 
 
 def takes_prologue(problem: Gemm, schedule: Schedule) -> bool:
@@ -164,7 +174,7 @@ def _rows(table: tuple[Row, ...], layer: Layer, problem: Gemm, chip: Chip) -> li
     found = []
     for row in table:
         bm, bn, _, wm, wn = row.tile
-        is_wgmma = row.loop in ("tma", "cp_async") and not problem.format
+        is_wgmma = row.loop in tables.PIPELINED_LOOPS and not problem.format
         height = max(bm, 64) if is_wgmma else bm
         sums = height * bn * (1 + (problem.gated or scales))
         fits = sums <= _ACCUMULATORS[layer] * 32 * wm * wn
@@ -240,8 +250,9 @@ def _hopper(problem: Gemm, chip: Chip) -> Plan:
     for row in _rows(gemv, "hopper", problem, chip):
         splitting = GEMV_SPLITTING._replace(min_depth=8192)
         return _plan(problem, chip, "hopper", row, _parts(problem, chip, row, splitting))
-    if problem.sorting and problem.rows > 16 and not problem.format:
-        for row in _rows(tables.HOPPER_EXPERTS, "hopper", problem, chip):
+    experts = tables.QUANTIZED_HOPPER_EXPERTS if problem.format else tables.HOPPER_EXPERTS
+    if problem.sorting and problem.rows > 16:
+        for row in _rows(experts, "hopper", problem, chip):
             return _plan(problem, chip, "hopper", row, 1)
     table = tables.QUANTIZED_HOPPER if problem.format else tables.HOPPER
     choices = [

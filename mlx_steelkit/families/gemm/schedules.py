@@ -65,7 +65,10 @@ def _fits(schedule: Schedule, problem: Gemm) -> bool:
         return False
     if schedule.loop == "gemv" and min(problem.rows, problem.n) > 2 * min(bm, bn):
         return False
-    if tile_rules.shares_out_k(schedule) and problem.rows > 2 * bm:
+    if schedule.loop == "unaligned" and problem.k % 16 == 0:
+        return False
+    is_thin = tile_rules.shares_out_k(schedule) or schedule.loop == "streaming"
+    if is_thin and problem.rows > 2 * bm:
         return False
     return (
         tile_rules.sums_per_thread(schedule, problem) <= _MAX_ACCUMULATORS

@@ -15,14 +15,16 @@ from mlx_steelkit.families.gemm.problem import Gemm, Masking
 DENSE_LOOPS: dict[Layer, tuple[Loop, ...]] = {
     "steel": ("staged", "fragments", "gemv"),
     "nax": ("fragments", "thin", "whole_tile"),
-    "hopper": ("tma", "cp_async", "fragments", "gemv"),
+    "hopper": ("tma", "unaligned", "cp_async", "fragments", "gemv"),
 }
 QUANTIZED_LOOPS: dict[Layer, tuple[Loop, ...]] = {
     "steel": ("staged", "fragments", "gemv"),
     "nax": ("block_scaled", "decoded"),
-    "hopper": ("tma", "cp_async", "gemv"),
+    "hopper": ("tma", "cp_async", "gemv", "streaming"),
 }
 LOOPS = {layer: {*loops, *QUANTIZED_LOOPS[layer]} for layer, loops in DENSE_LOOPS.items()}
+# Hopper's loops that have producer and consumer warps.
+PIPELINED_LOOPS = ("tma", "unaligned", "cp_async")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Row:
     weight: bool | None = None
     gated: bool | None = None
     sorted: bool | None = None
+    min_rows: int = 0
     max_rows: int | None = None
     min_cols: int = 0
     max_cols: int | None = None
@@ -44,7 +47,10 @@ class Row:
     bits: tuple[int, ...] | None = None  # of a weight's codes, or 0 for a dense one
     min_group: int = 0  # of a quantized weight
     whole_cols: bool = False  # only where the tile divides N
+    whole_depth: bool = False  # only where the tile divides K
+    aligned: bool | None = None  # whether rows without padding would start on 32-byte sectors
     splits: bool = True  # or else it gives way to a smaller tile, where K would be split
+    plain: bool = False  # only where there is no wiring and no reducing epilogue
     narrow: bool = False  # only for masks and gated products, which the other rows may not fit
 
     def matches(self, problem: Gemm, chip: Chip) -> bool:
@@ -53,17 +59,22 @@ class Row:
             (problem.n, self.max_cols),
             (problem.outputs, self.max_outputs),
         )
+        is_aligned = problem.k % 16 == 0 and (problem.weight or problem.n % 16 == 0)
         return (
             (self.sizes is None or chip.size in self.sizes)
             and self.half in (None, problem.half)
             and self.weight in (None, problem.weight)
             and self.gated in (None, problem.gated)
+            and problem.rows >= self.min_rows
             and problem.n >= self.min_cols
             and not (self.whole_cols and problem.n % self.tile.bn)
+            and not (self.whole_depth and problem.k % self.tile.bk)
+            and self.aligned in (None, is_aligned)
             and (problem.format is None or problem.format.group >= self.min_group)
             and self.sorted in (None, bool(problem.sorting))
             and (self.bits is None or (problem.format.bits if problem.format else 0) in self.bits)
             and (problem.gated or isinstance(problem.wiring, Masking) or not self.narrow)
+            and not (self.plain and (problem.wiring or problem.reduces))
             and all(limit is None or value <= limit for value, limit in limits)
         )
 
@@ -156,11 +167,16 @@ HOPPER_EXPERTS = (
     Row("gated experts that are read once", Tile(64, 64, 128, 4, 1), "tma", max_rows=160),
 )
 
+_filling = partial(Row, "a width that fills the last wave", loop="tma", plain=True, aligned=True)
+_unaligned = partial(Row, loop="unaligned", weight=True, plain=True, aligned=False)
 # Every row that matches is a candidate here: the one that finishes its last wave first wins,
 # and a tie goes to the earlier row.
 HOPPER = (
+    _unaligned("rows that start in mid-sector", Tile(128, 256, 64, 8, 1)),
     Row("the widest tile", Tile(128, 256, 64, 8, 1), "tma"),
     Row("a square tile", Tile(128, 128, 64, 8, 1), "tma"),
+    _filling(Tile(128, 192, 64, 8, 1)),
+    *(_filling(Tile(128, bn, 64, 8, 1), weight=True) for bn in (224, 160, 112)),
     Row("a short tile", Tile(64, 128, 64, 4, 1), "tma"),
     Row("a small tile", Tile(64, 64, 128, 4, 1), "cp_async"),
     Row("a narrow tile", Tile(64, 32, 128, 4, 1), "cp_async"),
@@ -233,8 +249,11 @@ QUANTIZED_HOPPER_GEMV = (
     Row("up to 8 rows", Tile(8, 16, 256, 1, 4), "gemv", weight=True, max_rows=8),
 )
 
-# Here warps lie along N, and the cheapest matching row wins.
+_streaming = partial(Row, loop="streaming", weight=True, bits=(4,), whole_depth=True)
+# The cheapest matching row wins, and a tie goes to the earlier one. Warps lie along N, except in
+# `streaming`, where each has a slice of bk. That loop is not persistent, so it gets only one wave.
 QUANTIZED_HOPPER = (
+    _streaming("up to 16 rows of 4 bits", Tile(16, 128, 512, 1, 8), max_rows=16, max_cols=16384),
     Row("up to 16 rows", Tile(16, 128, 256, 1, 8), "cp_async", max_rows=16),
     Row("up to 32 rows", Tile(32, 128, 256, 1, 8), "cp_async", max_rows=32),
     Row("the tallest tile", Tile(256, 128, 128, 1, 8), "tma"),
@@ -242,6 +261,10 @@ QUANTIZED_HOPPER = (
     Row("a square tile", Tile(128, 128, 128, 1, 8), "tma"),
     Row("a short tile", Tile(64, 128, 256, 1, 8), "tma"),
 )
+
+# With about 128 rows each, many experts would be decoded again for the few rows of a second tile.
+_tall_experts = partial(Row, loop="tma", weight=True, gated=False, min_rows=116, max_rows=152)
+QUANTIZED_HOPPER_EXPERTS = (_tall_experts("experts in one tile each", Tile(160, 128, 128, 1, 8)),)
 
 # Up to this many rows, a norm is part of its product's launch, and so are several weights.
 FEW_ROWS = 32
@@ -334,7 +357,7 @@ def one_launch(layer: Layer, quantized: bool, normed: bool) -> tuple[Row, ...]:
 QUANTIZED_BY_LAYER: dict[Layer, tuple[Row, ...]] = {
     "steel": QUANTIZED_GEMV + STEEL_FRAGMENTS + QUANTIZED_STEEL,
     "nax": QUANTIZED_NAX,
-    "hopper": QUANTIZED_HOPPER_GEMV + QUANTIZED_HOPPER,
+    "hopper": QUANTIZED_HOPPER_GEMV + QUANTIZED_HOPPER + QUANTIZED_HOPPER_EXPERTS,
 }
 
 _DENSE_FRAGMENTS = tuple(row for row in STEEL_FRAGMENTS if row.bits is None or 0 in row.bits)

@@ -1,6 +1,6 @@
 """What the product loops' headers assert of a tile, so that the tuner spends no try on a refusal.
 
-Tiles are taken to be powers of two, as the tables' are.
+Tiles are taken to be powers of two, as the tables' are, but for those of Hopper's pipelines.
 """
 
 from mlx_steelkit.core.operands import ITEM_BYTES, ceil_div
@@ -10,6 +10,7 @@ from mlx_steelkit.families.gemm.problem import Gemm
 _METAL_THREADGROUP_BYTES = 32 * 1024
 _CUDA_STATIC_BYTES = 48 * 1024
 _HOPPER_STAGES_BYTES = 226 * 1024
+MOST_STREAMED_STAGES = 4  # as in hopper/quant/multistage.h
 
 
 def compiles(schedule: Schedule, problem: Gemm) -> bool:
@@ -17,14 +18,18 @@ def compiles(schedule: Schedule, problem: Gemm) -> bool:
     layer, loop, tile, _ = schedule
     if takes_turns(schedule, problem):
         return _turns(tile, problem)
+    if loop == "streaming":
+        return _streaming(tile, problem)
     if layer == "hopper" and problem.format:
         return _hopper(tile, problem)
     if loop == "gemv":
         return _gemv(tile, problem)
     if shares_out_k(schedule):
         return _ways(schedule, problem)
-    # Hopper's dense tiles are left to the compiler.
-    return layer == "hopper" or (_nax if layer == "nax" else _steel)(tile, problem)
+    if layer == "hopper":
+        # The rest of a dense tile is left to the compiler.
+        return tile.bn % (32 if tile.bn > 128 else 16) == 0
+    return (_nax if layer == "nax" else _steel)(tile, problem)
 
 
 def shares_out_k(schedule: Schedule) -> bool:
@@ -39,7 +44,8 @@ def takes_turns(schedule: Schedule, problem: Gemm) -> bool:
 
 def sums_per_thread(schedule: Schedule, problem: Gemm) -> float:
     bm, bn, _, wm, wn = schedule.tile
-    is_whole = shares_out_k(schedule) or takes_turns(schedule, problem)
+    is_streaming = schedule.loop == "streaming"
+    is_whole = is_streaming or shares_out_k(schedule) or takes_turns(schedule, problem)
     return len(problem.sides) * bm * bn / (32 if is_whole else 32 * wm * wn)
 
 
@@ -47,6 +53,14 @@ def _turns(tile: Tile, problem: Gemm) -> bool:
     bm, bn, bk, wm, wn = tile
     fits = 4 * bm * (wn * (len(problem.sides) * bn + 1) + 1) <= _CUDA_STATIC_BYTES
     return fits and 8 <= bm <= 32 and 16 <= bn <= 64 and bk >= 128 and wm == 1 and wn <= 8
+
+
+def _streaming(tile: Tile, problem: Gemm) -> bool:
+    assert problem.format is not None
+    bm, bn, bk, wm, wn = tile
+    stage = bm * (2 * bk + 64) + bn * (bk // 2 + 16 + 4 * ceil_div(bk, problem.format.group))
+    fits = max(2 * stage, 4 * wn * bm * (bn + 4)) <= _HOPPER_STAGES_BYTES
+    return fits and wm == 1 and 8 <= bm <= 32 and bn >= 16 and 64 * wn <= bk <= 256 * wn
 
 
 def _gemv(tile: Tile, problem: Gemm) -> bool:
@@ -119,7 +133,7 @@ def _hopper(tile: Tile, problem: Gemm) -> bool:
         wm == 1
         and (bn == 16 * wn or (bn == 8 * wn and problem.gated))
         and wn in (4, 8)
-        and 16 <= bm <= 256
+        and bm in (16, 32, 64, 128, 160, 256)
         and bk >= 128
         and 2 * stage <= _HOPPER_STAGES_BYTES
     )

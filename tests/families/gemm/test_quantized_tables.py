@@ -61,6 +61,8 @@ def test_every_row_is_exact_in_every_layout(target, layer, row, turn):
     format, dtype = EVERY_FORMAT[(23 + 5 * turn) % 24], ("bfloat16", "float16")[turn % 2]
     if row.loop == "block_scaled":
         format, dtype = EVERY_FORMAT[21 + turn % 2], "float16"
+    elif row.loop == "streaming":
+        format = Q4
     elif layer == "steel" and row.half is None:
         dtype = "float32"
     weight = bool(row.gated or turn % 2 == 0) if row.weight is None else row.weight
@@ -81,7 +83,7 @@ def test_every_row_can_be_reached():
     for m, n, (k, format), dtype, (weight, gated) in itertools.product(
         (1, 2, 4, 8, 16, 32, 64, 128, 4096),
         (1024, 4096, 14336),
-        [(4096, MXFP4), (4096, Format("affine", 8, 64)), (4096, NVFP4), (4112, NVFP4)],
+        [(4096, MXFP4), (4096, Q4), (4096, Format("affine", 8, 64)), (4096, NVFP4), (4112, NVFP4)],
         ("float32", "float16"),
         [(1, 0), (1, 1), (0, 0)],
     ):
@@ -148,3 +150,14 @@ def test_up_to_32_rows_are_one_tile_high(chip):
         problem = problem_for(m, 4096, 4096, "bfloat16", format, weight, gated)
         for plan in planner.plans(problem, parse_chip(chip)):
             assert plan.tile.bm >= m and (weight or plan.tile.bn >= format.group)
+
+
+def test_hopper_streams_only_whole_blocks_of_nibbles_in_one_wave():
+    def loop(m=16, n=14336, k=4096, format=Q4, weight=True, gated=False):
+        problem = problem_for(m, n, k, "bfloat16", format, weight, gated)
+        return planner.plans(problem, parse_chip("h100"))[0].loop
+
+    assert loop() == loop(m=9) == loop(n=4096, k=14336) == "streaming"
+    assert loop(m=8) == "gemv"
+    others = {"m": 17, "n": 32000, "k": 1600, "format": MXFP4, "weight": False, "gated": True}
+    assert {loop(**{name: value}) for name, value in others.items()} == {"cp_async"}

@@ -8,7 +8,7 @@ import pytest
 
 import mlx_steelkit as sk
 from mlx_steelkit.core.chips import local_chip, parse_chip
-from mlx_steelkit.core.schedule import Schedule
+from mlx_steelkit.core.schedule import Schedule, Tile
 from mlx_steelkit.families.gemm import planner, tables, tile_rules
 from mlx_steelkit.families.gemm.catalogue import dense_forms
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking
@@ -155,3 +155,29 @@ def test_default_tiles_are_modest(schedule):
     """No counter sees a register spill, so defaults stay within what MLX's own kernels use."""
     assert 32 * schedule.tile.wm * schedule.tile.wn <= 256
     assert tile_rules.sums_per_thread(schedule, Gemm("matmul", 1, 1, 1, "float16")) <= 64
+
+
+@pytest.mark.parametrize(("n", "k"), [(3584, 18944), (3072, 8192), (1600, 6400)])
+def test_hoppers_tiles_nearly_fill_one_wave(n, k):
+    chip, problem = parse_chip("h100"), Gemm("linear", 1000, n, k, "bfloat16", weight=True)
+    (plan,) = planner.plans(problem, chip)
+    assert 0.9 * chip.cores <= problem.tiles(plan.tile) <= chip.cores
+
+
+def test_only_a_weight_takes_hoppers_finer_widths():
+    weight = Gemm("linear", 1000, 3584, 4096, "bfloat16", weight=True)
+    plain = dataclasses.replace(weight, op="matmul", weight=False)
+    for width, takes_any in ((32, True), (112, False), (192, True), (224, False), (256, True)):
+        schedule = Schedule("hopper", "tma", Tile(128, width, 64, 8, 1))
+        assert planner.suits(weight, schedule)
+        assert planner.suits(plain, schedule) == takes_any
+
+
+def test_hopper_gives_up_a_stage_only_where_a_weights_rows_start_in_mid_sector():
+    def launched(k, weight=True):
+        problem = Gemm("linear", 4000, 4040, k, "bfloat16", weight=weight)
+        (plan,) = planner.plans(problem, parse_chip("h100"))
+        return plan.loop, plan.tile.bn, plan.kernels[0].shared_bytes // 1024
+
+    assert {launched(k) for k in (4072, 4100, 4093)} == {("unaligned", 256, 195)}
+    assert launched(4080) == launched(4072, weight=False) == ("tma", 256, 227)

@@ -15,6 +15,7 @@ _REGISTERS = 192
 # Tiles are dealt out in advance, so a core needs several if their lengths are to even out.
 _UNEVEN_ROUNDS = 4
 _WIDEST = "the widest block that fits"
+_PACKED = Tile(8, 256, _SWIZZLE_WIDTH, 1, 8)
 
 
 def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
@@ -27,7 +28,7 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
     is_wide = max(problem.dim, problem.value_dim) > 256
     if problem.queries > 64 and not is_wide:
         return Schedule("hopper", "flash", _forward_tile(problem, 128)), _WIDEST
-    tile = _forward_tile(problem, 64)
+    tile = _PACKED if _can_keep_packed(problem) else _forward_tile(problem, 64)
     to_fill = chip.cores // max(1, problem.tiles(tile.bm, grouped=True))
     if problem.is_uneven:
         to_fill = max(
@@ -40,7 +41,22 @@ def choose(problem: Attention, chip: Chip) -> tuple[Schedule, str] | None:
 
 def least_keys(tile: Tile, grouped: bool) -> int:
     """Shorter parts would spend more on starting and merging than on their keys."""
-    return 4 * tile.bn
+    return tile.bn if keeps_packed(tile) else 4 * tile.bn
+
+
+def keeps_packed(tile: Tile) -> bool:
+    """Whether the tile is for hopper/attn/decode.h."""
+    return tile.bm == _PACKED.bm
+
+
+def _can_keep_packed(problem: Attention) -> bool:
+    formats = (problem.key_format, problem.value_format)
+    return (
+        all(each and each.is_affine and each.bits == 4 for each in formats)
+        and problem.queries * problem.group <= _PACKED.bm
+        and {problem.dim, problem.value_dim} <= {64, 128}
+        and not (problem.is_ragged or problem.blocks or problem.extra_dim)
+    )
 
 
 def producer_warps(problem: Attention, tile: Tile) -> int:
@@ -98,6 +114,8 @@ def examples(chip: Chip) -> list[tuple[Attention, Schedule]]:
         replace(wide, softcap=30.0, has_lse=True),
         replace(base, key_format=eight, value_format=eight),
         replace(base, queries=1, key_format=four, value_format=four),
+        replace(base, queries=3, dim=64, value_dim=64, key_format=four, value_format=four),
+        replace(base, queries=1, key_format=eight, value_format=eight),
         replace(base, queries=3, dim=512, value_dim=512, extra_dim=64),
         *(replace(each, goal=goal) for each in (base, wide) for goal in ("queries", "keys")),
     ]

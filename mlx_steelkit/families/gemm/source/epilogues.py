@@ -10,6 +10,8 @@ from mlx_steelkit.tracer.program import Node, Program
 
 # A main loop calls its epilogue from up to 128 places. Past this cost it is not inlined.
 _MAX_INLINED_COST = 100
+# Hopper defers an epilogue that is marked pure. A cheaper one would not repay the registers.
+_MIN_DEFERRED_COST = 8
 
 
 def declare_epilogue(draft: Draft[Variant], batch: str, rows: str, cols: str) -> list[str]:
@@ -92,7 +94,7 @@ def declare_epilogue(draft: Draft[Variant], batch: str, rows: str, cols: str) ->
             wanted = draft.buffers + len(form.inputs) - i + 1
             names.append(operand(f"x{i}", spread, wanted > METAL_BUFFERS and spread != "scalar"))
         draft.includes.append("core/math.h")
-        draft.config += _struct(form.program)
+        draft.config += _struct(form.program, draft.is_cuda)
         stages.append(("Traced", f"{{{', '.join(names)}}}"))
 
     kind, value = stages[0]
@@ -120,11 +122,14 @@ def _cross_entropy(draft: Draft[Variant], cols: str) -> str:
     return "reduction"
 
 
-def _struct(program: Program) -> list[str]:
+def _struct(program: Program, is_cuda: bool) -> list[str]:
     sums = "".join(f"float y{i}, " for i in range(program.sums))
-    inlining = "STEELKIT_FUNC" if program.cost <= _MAX_INLINED_COST else "STEELKIT_CALLED"
+    is_inlined = program.cost <= _MAX_INLINED_COST
+    inlining = "STEELKIT_FUNC" if is_inlined else "STEELKIT_CALLED"
+    is_pure = is_cuda and is_inlined and program.cost >= _MIN_DEFERRED_COST and not program.inputs
     return [
         "struct Traced {",
+        *["  STEELKIT_CONST bool kIsPure = true;"] * is_pure,
         *(f"  X{i} x{i};" for i in range(len(program.inputs))),
         "  template <int Axes>",
         f"  {inlining} float apply({sums}Position<Axes> at) const thread {{",

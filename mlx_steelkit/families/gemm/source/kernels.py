@@ -28,6 +28,10 @@ _LOOPS: dict[tuple[Layer, Loop], tuple[str, str]] = {
         "hopper::FragmentLoop<T, Shape, hopper::DenseRuns<T>>",
     ),
     ("hopper", "tma"): ("hopper/mainloop.h", "hopper::PipelinedLoop<T, Shape, Expected, true>"),
+    ("hopper", "unaligned"): (
+        "hopper/mainloop.h",
+        "hopper::PipelinedLoop<T, Shape, Expected, true, true>",
+    ),
     ("hopper", "cp_async"): (
         "hopper/mainloop.h",
         "hopper::PipelinedLoop<T, Shape, Expected, false>",
@@ -43,6 +47,10 @@ _QUANTIZED_LOOPS: dict[tuple[Layer, Loop], tuple[str, str]] = {
         f"nax::BlockScaledLoop<{_ARGUMENTS}, Format>",
     ),
     ("hopper", "gemv"): ("hopper/quant/gemv.h", "hopper::QuantizedGemvLoop<T, Shape, Format>"),
+    ("hopper", "streaming"): (
+        "hopper/quant/streaming_loop.h",
+        "hopper::StreamingLoop<T, Shape, Format>",
+    ),
     ("hopper", "tma"): (
         "hopper/quant/mainloop.h",
         "hopper::DecodingLoop<T, Shape, Expected, true, Format>",
@@ -54,6 +62,7 @@ _QUANTIZED_LOOPS: dict[tuple[Layer, Loop], tuple[str, str]] = {
 }
 _STAGED_GEMV = "quant/staged_gemv.h", "StagedGemvLoop<T, Shape, Format>"
 _PRODUCER_THREADS = 128
+_SPARED_FOR_L1 = 32 * 1024  # as in hopper/stages.h
 
 REDUCER_THREADS = _TABLE_THREADS = 256
 
@@ -83,7 +92,7 @@ def _product(variant: Variant) -> KernelSource:
     name += "_norm" * bool(form.norm)
     draft = Draft(variant, name, {"result": form.result_dtype})
     draft.outputs |= {"picked": "float32"} if form.reduces else {}
-    if variant.loop == "tma":
+    if variant.loop in ("tma", "unaligned"):
         draft.reserve_maps(2 + form.gated)
 
     declare_product(draft)
@@ -105,7 +114,10 @@ def finished(draft: Draft[Any], variant: Variant) -> KernelSource:
     form, tile = variant.form, variant.tile
     threads = 32 * tile.wm * tile.wn
     if variant.is_persistent:
-        return draft.finish(threads + _PRODUCER_THREADS, is_persistent=True)
+        spared = _SPARED_FOR_L1 if variant.loop == "unaligned" else 0
+        return draft.finish(threads + _PRODUCER_THREADS, is_persistent=True, spared_bytes=spared)
+    if variant.loop == "streaming":
+        return draft.finish(threads, is_persistent=True)
     if draft.is_cuda and (form.format or variant.loop == "fragments"):
         # Left alone, the compiler spends the registers that more warps could hide latency with.
         warps = _warps(variant, keeps_more=bool(form.norm) or len(draft.outputs) > 1)

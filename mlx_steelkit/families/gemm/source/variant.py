@@ -7,6 +7,7 @@ from typing import NamedTuple
 from mlx_steelkit.core.schedule import Layer, Loop, Tile
 from mlx_steelkit.families.gemm.planner import FEW_PARTS
 from mlx_steelkit.families.gemm.problem import Gemm, Masking, Segmenting
+from mlx_steelkit.families.gemm.tables import PIPELINED_LOOPS
 from mlx_steelkit.runtime.launchers import has_one_tile
 from mlx_steelkit.runtime.plan import Plan
 
@@ -31,7 +32,7 @@ class Variant(NamedTuple):
 
     @property
     def is_persistent(self) -> bool:
-        return self.loop in ("tma", "cp_async")
+        return self.loop in PIPELINED_LOOPS
 
 
 def variant_of(plan: Plan) -> Variant:

@@ -1,0 +1,246 @@
+// The addends that begin an epilogue, a low-rank update and a bias, which a warp adds to all of
+// its 16 x N sums at once. Their loads start under the tile's last wgmmas. Element by element they
+// would start after those, and the tensor cores would wait for each in turn.
+//
+// Addends<T, N, Epilogue> has
+//   fetch(epilogue, part)          starts the loads
+//   add_to(sums, epilogue, part)   adds what it can, and returns the rest of the epilogue
+//   kIsAll                         whether that rest does nothing
+//   kUsesStaging                   whether the warp's staging area must be free from fetch() on
+//
+// Layout: sums are as in wgmma.h.
+// Bounds: nothing outside the tile is read. Sums outside it get any values.
+#pragma once
+
+#include <steelkit/hopper/copy.h>
+#include <steelkit/hopper/store.h>
+#include <steelkit/gemm/transforms.h>
+
+namespace steelkit::hopper {
+
+// A warp's rows of a tile. `rows` counts from its first, and may be negative.
+template <int Axes>
+struct WarpPart {
+  Position<Axes> origin;
+  int rows;
+  int cols;
+  int lane;
+  uint staging; // its address
+};
+
+template <typename Work, int N>
+STEELKIT_FUNC WarpPart<Work::kAxes>
+warp_part(const Work& tile, int top, int lane, Staging<N>& staging) {
+  return {tile.origin.moved(top, 0), tile.rows - top, tile.cols, lane, shared_address(&staging)};
+}
+
+template <typename Epilogue>
+constexpr bool kIsNone = false;
+template <>
+constexpr bool kIsNone<TransformNone> = true;
+
+// Any other epilogue is left as it is.
+template <typename T, int N, typename Epilogue>
+struct Addends {
+  STEELKIT_CONST bool kIsAll = kIsNone<Epilogue>;
+  STEELKIT_CONST bool kUsesStaging = false;
+
+  template <typename Part>
+  STEELKIT_FUNC void fetch(const Epilogue&, Part) {}
+
+  template <typename Part>
+  STEELKIT_FUNC Epilogue add_to(float*, const Epilogue& epilogue, Part) {
+    return epilogue;
+  }
+};
+
+// A lane loads every 32nd column's bias, and shuffles hand them out.
+template <typename T, int N, typename Bias>
+struct Addends<T, N, TransformAdd<PerColumn<Bias>>> {
+  using Epilogue = TransformAdd<PerColumn<Bias>>;
+  STEELKIT_CONST bool kIsAll = true;
+  STEELKIT_CONST bool kUsesStaging = false;
+
+  Bias biases[ceil_div(N, kLanes)];
+
+  template <typename Part>
+  STEELKIT_FUNC void fetch(const Epilogue& epilogue, Part part) {
+    STEELKIT_UNROLL
+    for (int left = 0; left < N; left += kLanes) {
+      const int col = lesser(left + part.lane, part.cols - 1);
+      biases[left / kLanes] = epilogue.c.at(part.origin.col + col);
+    }
+  }
+
+  template <typename Part>
+  STEELKIT_FUNC TransformNone add_to(float* sums, const Epilogue&, Part part) {
+    STEELKIT_UNROLL
+    for (int left = 0; left < N; left += 8) {
+      STEELKIT_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const int holder = left % kLanes + part.lane % 4 * 2 + i;
+        const float bias = __shfl_sync(~0u, float(biases[left / kLanes]), holder);
+        sums[left / 2 + i] += bias;
+        sums[left / 2 + 2 + i] += bias;
+      }
+    }
+    return {};
+  }
+};
+
+// L R by mma.sync, whose sums lie as wgmma's do, for eight steps of the rank at a time. R's eight
+// rows go through the staging area, where the padding keeps them in different banks.
+template <typename T, int N, int Axes, int Rank>
+struct Addends<T, N, TransformLowRank<T, T, Axes, Rank>> {
+  using Epilogue = TransformLowRank<T, T, Axes, Rank>;
+  STEELKIT_CONST bool kIsAll = true;
+  STEELKIT_CONST bool kUsesStaging = true;
+  STEELKIT_CONST int kRowBytes = 2 * (N + 8);
+
+  static_assert(8 * kRowBytes <= sizeof(Staging<N>));
+
+  ushort lefts[2][2]; // two steps of two rows
+
+  STEELKIT_FUNC void fetch(const Epilogue& epilogue, WarpPart<Axes> part, int first = 0) {
+    asm volatile("" : "+r"(part.lane)); // or its offsets are kept through the K loop, and spill
+    const auto [batch, top, left, choice] = part.origin;
+    const int row = part.lane / 4, step = first + part.lane % 4 * 2;
+    STEELKIT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int down = row + i / 2 * 8;
+      const T* from = epilogue.left.matrix(batch).at(top + down, step + i % 2);
+      const bool exists = down < part.rows && step + i % 2 < Rank;
+      lefts[i / 2][i % 2] = exists ? __ldg(reinterpret_cast<const ushort*>(from)) : 0;
+    }
+
+    View<T> right = epilogue.right.from(first, left);
+    right.data += greater(choice, 0) * epilogue.expert_stride;
+    const int cols = first + row < Rank ? part.cols : 0;
+    const uint to = part.staging + row * kRowBytes;
+    if (right.has_aligned_rows(16)) {
+      right.col_stride = 1; // now a constant
+      STEELKIT_UNROLL
+      for (int across = 0; across < N; across += 32) {
+        if (const int col = across + part.lane % 4 * 8; col < N) {
+          asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to + 2 * col),
+                       "l"(right.at(row, col)), "r"(2 * greater(0, lesser(8, cols - col)))
+                       : "memory");
+        }
+      }
+    } else {
+      STEELKIT_STREAMING
+      for (int col = part.lane % 4; col < N; col += 4) {
+        const auto* from = reinterpret_cast<const ushort*>(right.at(row, col));
+        const ushort value = col < cols ? __ldg(from) : 0;
+        asm volatile("st.shared.b16 [%0], %1;" ::"r"(to + 2 * col), "h"(value));
+      }
+    }
+  }
+
+  STEELKIT_FUNC TransformNone add_to(float* sums, const Epilogue& epilogue, WarpPart<Axes> part) {
+    STEELKIT_ROLLED
+    for (int next = 8; next < Rank + 8; next += 8) {
+      const uint a[] = {
+          lefts[0][0] | uint(lefts[0][1]) << 16, lefts[1][0] | uint(lefts[1][1]) << 16};
+      wait_for_copies();
+      __syncwarp();
+      const uint rows = part.staging + part.lane % 8 * kRowBytes + part.lane / 8 % 2 * 16;
+      STEELKIT_UNROLL
+      for (int left = 0; left < N; left += 16) {
+        uint b[2];
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                     : "=r"(b[0]), "=r"(b[1])
+                     : "r"(rows + 2 * left));
+        multiply(sums + left / 2, a, b[0]);
+        multiply(sums + left / 2 + 4, a, b[1]);
+      }
+      __syncwarp();
+      if (next < Rank) {
+        fetch(epilogue, part, next);
+      }
+    }
+    return {};
+  }
+
+ private:
+  // 16 x 8 sums += a (16 x 8) times b (8 x 8).
+  static STEELKIT_FUNC void multiply(float* sums, const uint (&a)[2], uint b) {
+#define STEELKIT_MMA(type)                                                  \
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32" \
+               " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"       \
+               : STEELKIT_SUMS4(0)                                          \
+               : "r"(a[0]), "r"(a[1]), "r"(b))
+    if constexpr (kIsBfloat<T>) {
+      STEELKIT_MMA("bf16");
+    } else {
+      STEELKIT_MMA("f16");
+    }
+#undef STEELKIT_MMA
+  }
+};
+
+// The second's addends come forward if the first has nothing else. After a low-rank update, they
+// would spill.
+template <typename T, int N, typename First, typename Second>
+struct Addends<T, N, TransformChain<First, Second>> {
+  Addends<T, N, First> first;
+  Addends<T, N, Second> second;
+
+  STEELKIT_CONST bool kTakesSecond = decltype(first)::kIsAll && !decltype(first)::kUsesStaging;
+  STEELKIT_CONST bool kIsAll = kTakesSecond && decltype(second)::kIsAll;
+  STEELKIT_CONST bool kUsesStaging =
+      decltype(first)::kUsesStaging || (kTakesSecond && decltype(second)::kUsesStaging);
+
+  template <typename Part>
+  STEELKIT_FUNC void fetch(const TransformChain<First, Second>& chain, Part part) {
+    first.fetch(chain.first, part);
+    if constexpr (kTakesSecond) {
+      second.fetch(chain.second, part);
+    }
+  }
+
+  template <typename Part>
+  STEELKIT_FUNC auto add_to(float* sums, const TransformChain<First, Second>& chain, Part part) {
+    auto rest = first.add_to(sums, chain.first, part);
+    if constexpr (kTakesSecond) {
+      return second.add_to(sums, chain.second, part);
+    } else {
+      return TransformChain<decltype(rest), Second>{rest, chain.second};
+    }
+  }
+};
+
+// Each side has half of the sums, and half of the staging area.
+template <typename T, int N, typename Gate, typename Up, typename Activation>
+struct Addends<T, N, TransformGated<Gate, Up, Activation>> {
+  using Epilogue = TransformGated<Gate, Up, Activation>;
+
+  Addends<T, N, Gate> gate;
+  Addends<T, N, Up> up;
+
+  STEELKIT_CONST bool kIsAll = false;
+  STEELKIT_CONST bool kUsesStaging = decltype(gate)::kUsesStaging || decltype(up)::kUsesStaging;
+
+  template <typename Part>
+  STEELKIT_FUNC void fetch(const Epilogue& epilogue, Part part) {
+    gate.fetch(epilogue.gate, part);
+    part.staging += sizeof(Staging<N>) / 2;
+    up.fetch(epilogue.up, part);
+  }
+
+  template <typename Part>
+  STEELKIT_FUNC auto add_to(float* sums, const Epilogue& epilogue, Part part) {
+    auto of_gate = gate.add_to(sums, epilogue.gate, part);
+    part.staging += sizeof(Staging<N>) / 2;
+    auto of_up = up.add_to(sums + N / 2, epilogue.up, part);
+    return TransformGated<decltype(of_gate), decltype(of_up), Activation>{
+        of_gate, of_up, epilogue.activation};
+  }
+};
+
+// The type of the rest. The pointer only stands for an epilogue: nothing is evaluated.
+template <typename T, int N, typename Epilogue, int Axes>
+using AfterAddends = decltype(Addends<T, N, Epilogue>{}.add_to(
+    nullptr, *static_cast<Epilogue*>(nullptr), WarpPart<Axes>{}));
+
+} // namespace steelkit::hopper

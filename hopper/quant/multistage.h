@@ -1,0 +1,40 @@
+// A ring of cp.async stages for loops that memory bounds. There is no producer: every thread copies
+// its share of a later block, and then works on the oldest one.
+#pragma once
+
+#include <steelkit/hopper/slab.h>
+
+namespace steelkit::hopper {
+
+// A threadgroup has a multiprocessor's shared memory to itself. This much is for its stages.
+STEELKIT_CONST int kStreamBytes = 226 * 1024;
+
+template <typename Stage>
+STEELKIT_CONST int kStreamStages = lesser(4, kStreamBytes / sizeof(Stage));
+
+// For each of `count` blocks in order, calls copy(stage, Known<regular>), and use(block, stage)
+// once the whole threadgroup's copies have landed. All threads call it. It leaves the stages free.
+template <typename Stage, int Count, typename Copy, typename Use>
+STEELKIT_FUNC void
+stream_through(Stage (&stages)[Count], int count, bool regular, Copy copy, Use use) {
+  static_assert(Count >= 2, "two stages must fit in shared memory");
+  int free = 0;
+  STEELKIT_ROLLED
+  for (int block = 1 - Count; block < count; ++block) {
+    if (block >= 0) {
+      asm volatile("cp.async.wait_group %0;" ::"n"(Count - 2) : "memory");
+      __syncthreads();
+    }
+    if (block + Count - 1 < count) {
+      regular ? copy(stages[free], Known<true>{}) : copy(stages[free], Known<false>{});
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    free = free + 1 == Count ? 0 : free + 1;
+    if (block >= 0) {
+      use(block, stages[free]);
+    }
+  }
+  __syncthreads();
+}
+
+} // namespace steelkit::hopper

@@ -1,0 +1,130 @@
+"""Hopper's loops on more than the first-use check's small problems: many tiles and long rings."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_steelkit as sk
+from mlx_steelkit.core.quantized import Format
+from mlx_steelkit.core.schedule import Schedule, Tile
+from tests.support.attention_cases import arguments, attend, form, laid_out, sized
+from tests.support.attention_reference import Reference
+from tests.support.formats import Q4, assert_equal, exact_weight, integers, multiply, stored, wide
+from tests.support.harness import GPU, UNIT_ROUNDOFF
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not (GPU.chip and GPU.chip.is_hopper), reason="needs a Hopper GPU"),
+]
+
+
+def on_schedule(loop, tile, call, parts=1):
+    schedule = Schedule("hopper", loop, Tile(*tile), parts)
+    with GPU.kit(schedule) as plans:
+        result = call()
+    assert [plan.schedule for plan in plans] == [schedule]
+    return result
+
+
+def operands(*shapes):
+    """Small integers, whose sums are exact, and the same in bfloat16."""
+    values = [integers(shape, seed) for seed, shape in enumerate(shapes)]
+    return values, [stored(each, mx.bfloat16) for each in values]
+
+
+@pytest.mark.parametrize("k", [328, 324, 322, 321, 336])
+@pytest.mark.parametrize("loop", ["unaligned", "tma"])
+def test_rows_of_every_alignment(loop, k):
+    (x, w), arrays = operands((2100, k), (4504, k))
+    assert_equal(on_schedule(loop, (128, 256, 64, 8, 1), lambda: sk.linear(*arrays)), x @ w.T)
+
+
+@pytest.mark.parametrize("width", [112, 160, 192, 224, 256])
+def test_a_bias_and_a_lora_at_every_width(width):
+    (x, w, bias, left, right), (*arrays, a, b) = operands(
+        (2100, 336), (4504, 336), (4504,), (2100, 19), (19, 4504)
+    )
+    result = on_schedule("tma", (128, width, 64, 8, 1), lambda: sk.linear(*arrays, lora=(a, b)))
+    assert_equal(result, x @ w.T + bias + left @ right)
+
+
+@pytest.mark.parametrize(("loop", "width"), [("tma", 256), ("tma", 224), ("unaligned", 256)])
+def test_an_epilogue_that_waits_for_the_next_tile(loop, width):
+    """One block of K leaves it no time to wait, and thirteen leave plenty."""
+
+    def bump(y):
+        return mx.sigmoid(y / 32) * mx.sigmoid(-y / 16)
+
+    for k in (64, 784):
+        (x, w, bias), arrays = operands((2100, k), (4509, k), (4509,))
+        result = on_schedule(
+            loop, (128, width, 64, 8, 1), lambda given=arrays: sk.linear(*given, epilogue=bump)
+        )
+        assert (
+            "kIsPure = true" in sk.explain(sk.linear, *arrays, epilogue=bump, chip="h100")[0].source
+        )
+        y = x @ w.T + bias
+        expected = 1 / (1 + np.exp(-y / 32)) / (1 + np.exp(y / 16))
+        np.testing.assert_allclose(wide(result), expected, UNIT_ROUNDOFF[mx.bfloat16] + 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "parts"), [("bfloat16", 1), ("bfloat16", 3), ("float16", 1)])
+def test_streaming(dtype, parts):
+    """The second K is no multiple of a block, so its scales are copied one by one.
+
+    The last rows come as a batch, as they do when decoding.
+    """
+    for *rows, k in ((16, 7168), (11, 2688), (12, 1, 4096)):
+        w, x = exact_weight(Q4, (1003, k)), integers((*rows, k))
+        arrays = stored(x, getattr(mx, dtype)), w.quantized(getattr(mx, dtype))
+        result = on_schedule(
+            "streaming", (16, 128, 512, 1, 8), lambda given=arrays: multiply(*given), parts
+        )
+        assert_equal(result, x @ w.values.T)
+
+
+@pytest.mark.parametrize("width", [112, 128])
+def test_each_gated_side_has_its_own_addends(width):
+    def mix(gate, up):
+        return mx.maximum(gate, 0) - 3 * up
+
+    (x, gate, up, bias, left, right), (*arrays, c, a, b) = operands(
+        (2100, 328), (2244, 328), (2244, 328), (2244,), (2100, 8), (8, 2244)
+    )
+    options = {"gate_bias": c, "up_lora": (a, b), "activation": mix}
+    result = on_schedule("tma", (128, width, 64, 8, 1), lambda: sk.gated_linear(*arrays, **options))
+    assert_equal(result, np.maximum(x @ gate.T + bias, 0) - 3 * (x @ up.T + left @ right))
+
+
+def test_experts_on_both_sides_of_a_tall_tiles_height():
+    counts = [160, 0, 161, 1, 159, 330, 96, 117]
+    w, x = exact_weight(Q4, (len(counts), 2243, 1088)), integers((sum(counts), 1088))
+    options = {"rhs_indices": mx.array(np.repeat(np.arange(len(counts), dtype=np.uint32), counts))}
+    arrays = stored(x[:, None], mx.bfloat16), w.quantized(mx.bfloat16)
+    result = on_schedule(
+        "tma", (160, 128, 128, 1, 8), lambda: multiply(*arrays, sorted_indices=True, **options)
+    )
+    shares = zip(np.split(x, np.cumsum(counts)[:-1]), w.values, strict=True)
+    assert_equal(result, np.concatenate([rows @ expert.T for rows, expert in shares])[:, None])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "group", "options"),
+    [
+        pytest.param("bfloat16", 128, 64, {"causal": True}, id="plain"),
+        pytest.param("bfloat16", 64, 64, {"causal": True, "window": 1500}, id="window"),
+        pytest.param("float16", 128, 32, {"mask": "bool", "sinks": True}, id="masked"),
+        pytest.param("bfloat16", 128, 128, {"softcap": 5.0, "has_lse": True}, id="capped"),
+    ],
+)
+def test_a_cache_that_stays_packed(dtype, dim, group, options):
+    """Few heads split their keys. Many do not, and so go round the ring."""
+    formats = dict.fromkeys(("key_format", "value_format"), Format("affine", 4, group))
+    problem = form(dtype, dim, **formats, **options)
+    for sizes, is_split in (((1, 6, 2, 2, 4101), True), ((17, 4, 4, 2, 1301), False)):
+        given = arguments(sized(problem, *sizes))
+        for layout in ("contiguous", "odd offset")[: 1 + is_split]:
+            strided = {role: laid_out(x, layout) for role, x in given.items()}
+            result, plan = attend(GPU, strided, problem.has_lse)
+            assert (plan.tile.bm, plan.parts > 1) == (8, is_split)
+            Reference(**given, plans=[plan]).check(result)
