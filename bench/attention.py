@@ -16,6 +16,7 @@ from bench.support import cuda_peer, race
 from bench.support.attention_variants import HEADS, KV_HEADS, LENGTH, Variant, normal, shapes
 from bench.support.limits import Aim
 from bench.support.race import Function
+from mlx_steelkit.core.derivatives import with_contiguous_cotangent
 from mlx_steelkit.core.quirks import replay
 from mlx_steelkit.runtime.context import current_route
 
@@ -150,6 +151,7 @@ def training(
     ours: Function,
     baseline: Function,
     transform: Callable[[Function], Function] = lambda function: function,
+    cotangent: Callable[..., mx.array] = normal,
 ) -> race.Case:
     def gradients(function: Function, *arrays: mx.array) -> list[mx.array]:
         return mx.vjp(function, list(arrays[:3]), [arrays[3]])[1]
@@ -165,16 +167,21 @@ def training(
     return race.Case(
         f"forward and backward, {name}",
         target,
-        lambda: tuple(normal(*shape) for shape in (*shapes(DIM), shapes(DIM)[0])),
+        lambda: (*(normal(*shape) for shape in shapes(DIM)), cotangent(*shapes(DIM)[0])),
         transform(functools.partial(step, ours)),
         {"vjp": transform(functools.partial(step, baseline))},
         count_wrong,
         functools.partial(cuda_peer.attention, shapes(DIM), cuda_peer.causal_attention, True)
         if variant is variants.causal
         else None,
-        aim=Aim(0.9, "stock") if variant is variants.causal else None,
+        aim=Aim(1.0, "stock") if variant is variants.causal else None,
         work=lambda: 3.5,  # five products follow the forward pass's two
     )
+
+
+def of_a_sum(*shape: int) -> mx.array:
+    """The cotangent that `.sum()` gives: one element, with strides of zero."""
+    return mx.broadcast_to(mx.ones((), mx.bfloat16), shape)
 
 
 _WINDOW = CAUSAL | {"window_size": variants.WINDOW}
@@ -220,8 +227,16 @@ CASES = (
             (variants.window, None, {"sdpa": stock(**_WINDOW)}),
         )
     ),
-    training("causal", 0.75, variants.causal, kit(**CAUSAL), stock(**CAUSAL)),
+    training("causal", 0.9, variants.causal, kit(**CAUSAL), stock(**CAUSAL)),
     training("causal, compiled", None, variants.causal, kit(**CAUSAL), stock(**CAUSAL), compiled),
+    training(
+        "causal, summed",
+        0.9,
+        variants.causal,
+        kit(**CAUSAL),
+        lambda *qkv: with_contiguous_cotangent(stock(**CAUSAL)(*qkv)),  # or MLX's is wrong on CUDA
+        cotangent=of_a_sum,
+    ),
     training("softcap", 4, variants.softcap, _SOFTCAP, unfused_softcap),
 )
 

@@ -6,6 +6,7 @@ With no GPU this times the Metal route inside an export, the one place where MLX
 kernel's node without Metal.
 """
 
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -24,7 +25,7 @@ BARE = "a bare custom kernel"
 
 
 def calls() -> dict[str, Callable[[], object]]:
-    """Those of a decoding step."""
+    """Those of a decoding step, and one of a training step."""
     x, w, q, cache = (
         mx.zeros(shape, mx.bfloat16)
         for shape in ((1, 1, 4096), (4096, 4096), (1, 32, 1, 128), (1, 8, 200, 128))
@@ -34,6 +35,8 @@ def calls() -> dict[str, Callable[[], object]]:
     norm = mx.ones(4096, mx.bfloat16), 1e-5
     make: Callable = mx.fast.cuda_kernel if mx.cuda.is_available() else mx.fast.metal_kernel
     bare = make("bare", ["x", "w"], ["out"], "out[0] = x[0] * w[0];", ensure_row_contiguous=False)
+    prompt = mx.zeros((1, 32, 200, 128), mx.bfloat16)
+    causal = functools.partial(sk.scaled_dot_product_attention, scale=1.0, mask="causal")
     return {
         BARE: lambda: bare(
             inputs=[x, w],
@@ -49,6 +52,9 @@ def calls() -> dict[str, Callable[[], object]]:
         "`gated_linear`, 4-bit": lambda: sk.gated_linear(x, packed, packed),
         "`linears` of three, 4-bit, with a norm": lambda: sk.linears(x, [packed] * 3, norm=norm),
         "decoding attention": lambda: sk.scaled_dot_product_attention(q, cache, cache, scale=1.0),
+        "attention and its gradient, in four launches": lambda: mx.vjp(
+            causal, [prompt, cache, cache], [prompt]
+        ),
     }
 
 

@@ -65,13 +65,13 @@ def _backward(problem: Attention, chip: Chip) -> Baseline:
     def launch(run: sim.Run, arrays: Operands) -> list[mx.array]:
         q, k, v, cotangent, unused = arrays.values()
         result, statistics = executor(forward, run)(q, k, v)
-        record = launches.preprocess(for_queries, run)(
+        stats, cotangent = launches.preprocess(for_queries, run)(
             result, statistics, cotangent, unused[..., 0]
         )
         return [
             gradient
             for plan in (for_queries, for_keys)
-            for gradient in executor(plan, run)(q, k, v, cotangent, *record)
+            for gradient in executor(plan, run)(q, k, v, cotangent, stats)
         ]
 
     return Baseline(f"{for_queries.schedule} and {for_keys.tile}", problem, launch)

@@ -1,5 +1,6 @@
 // The launch before attention's backward pass. It writes each query's RowStats: the forward pass's
-// log-sum-exp, and delta = dO . O - d lse.
+// log-sum-exp, and delta = dO . O - d lse. With `Packs` it also writes a contiguous copy of dO, for
+// a loop that is slow on some strides.
 //
 // Layout: O and dO are (batch, head, query, ValueDim), the log-sum-exp is (batch, head, query, 2)
 // as in FinalOutput, and d lse is (batch, head, query, 1). All may have any strides.
@@ -12,7 +13,7 @@ namespace steelkit {
 namespace attn {
 
 // A threadgroup takes kRows queries of one head, with a group of kGroupLanes lanes for each.
-template <typename T, int ValueDim>
+template <typename T, int ValueDim, bool Packs = false>
 struct BackwardPreprocess {
   STEELKIT_CONST int kThreads = 256;
   STEELKIT_CONST int kGroupLanes = 8;
@@ -25,6 +26,7 @@ struct BackwardPreprocess {
   Heads<T> d_out;
   Heads<float> lse;
   Heads<float> d_lse;
+  device T* packed;
 
   STEELKIT_FUNC void run(device float* stats, Worker worker) const thread {
     const int row_blocks = ceil_div(sizes.queries, kRows);
@@ -33,7 +35,7 @@ struct BackwardPreprocess {
       const int row = i % row_blocks * kRows + worker.index() / kGroupLanes;
       const Indices at = {
           matrix / sizes.heads, matrix % sizes.heads, lesser(row, sizes.queries - 1), 0};
-      const float dot = dot_product(at, worker.lane % kGroupLanes);
+      const float dot = dot_product(at, row, worker.lane % kGroupLanes);
       if (row == at.query && worker.lane % kGroupLanes == 0) {
         const View<float> forward = head_of(lse, at.batch, at.head);
         const float log_row_sum = *forward.at(row, 1);
@@ -47,13 +49,17 @@ struct BackwardPreprocess {
     }
   }
 
-  // dO . O. Every lane of the simdgroup must call it.
-  STEELKIT_FUNC float dot_product(Indices at, int in_group) const thread {
+  // dO . O. Every lane of the simdgroup must call it, even if its `row` is past the last.
+  STEELKIT_FUNC float dot_product(Indices at, int row, int in_group) const thread {
     float sum = 0;
     STEELKIT_STREAMING
     for (int col = 8 * in_group; col < ValueDim; col += 8 * kGroupLanes) {
       const Run<T, 8> x = head_of(out, at.batch, at.head).template gathered<8>(at.query, col);
       const Run<T, 8> y = head_of(d_out, at.batch, at.head).template gathered<8>(at.query, col);
+      if (Packs && row == at.query) {
+        const long index = (long(at.batch) * sizes.heads + at.head) * sizes.queries + at.query;
+        *reinterpret_cast<device Run<T, 8>*>(packed + index * ValueDim + col) = y;
+      }
       STEELKIT_UNROLL
       for (int j = 0; j < 8; ++j) {
         sum += float(x.values[j]) * float(y.values[j]);

@@ -145,7 +145,7 @@ def test_host_times_are_those_of_metals_own_route(monkeypatch):
     launchers._build.cache_clear()
     with mock.patch.object(mx.fast, "metal_kernel", wraps=mx.fast.metal_kernel) as built:
         times = host.measure()
-    assert built.call_count == len(times)
+    assert built.call_count == len(times) + 3  # the gradient's row has four kernels
 
 
 @pytest.mark.sweep

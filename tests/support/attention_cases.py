@@ -243,7 +243,7 @@ class Lazy(Target):
             return launch
 
         def preprocess(*_):
-            return lambda *arrays: [mx.stop_gradient(gradients.row_stats(*arrays))]
+            return lambda *arrays: [mx.stop_gradient(gradients.row_stats(*arrays)), arrays[2]]
 
         session = Session(self.chip, plans=[])
         with (

@@ -4,15 +4,19 @@ from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
 
-from mlx_steelkit.core.arguments import signature_of
+from mlx_steelkit.core.arguments import Signature, signature_of
+from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.attention import stock
 from mlx_steelkit.families.attention.call import Call, describe, steps, unpadded
 from mlx_steelkit.families.attention.flex.functions import Bound
-from mlx_steelkit.families.attention.rules import Differentiable
+from mlx_steelkit.families.attention.paged.rules import for_inference
+from mlx_steelkit.families.attention.problem import Attention
+from mlx_steelkit.families.attention.rules import Differentiable, by_score
 from mlx_steelkit.families.attention.unfused import Arrays, Unfused
-from mlx_steelkit.runtime.binder import after_steps
+from mlx_steelkit.runtime.binder import Function, after_steps
 from mlx_steelkit.runtime.calls import Prepared, prepared
 from mlx_steelkit.runtime.context import Route
+from mlx_steelkit.runtime.plan import Plan
 
 
 def attend(
@@ -30,6 +34,46 @@ def attend(
         return found.function(*arrays)
     inputs = [x for each in functions.values() for x in each.arrays]
     return found.function(*arrays, *inputs, *(() if kinds is None else (kinds,)))
+
+
+def wrap(
+    call: Call,
+    signature: Signature,
+    route: Route,
+    traced: bool,
+    plan: Plan[Attention],
+    kernel: Function,
+) -> Function | None:
+    """It also takes the inputs of the call's programs, and then a block mask's kinds."""
+    if plan.problem.paging:
+        function = after_steps(steps(call, signature, plan.problem), kernel)
+        return for_inference(function) if traced else function
+    if call.obstacle or (traced and (call.score_mod or call.mask_mod)):
+        return None
+    if traced and plan.schedule:
+        kernel = _differentiable(call, route, plan.problem, kernel)
+    elif call.force_fused and not plan.schedule:
+        kernel = stock.function(plan.problem, traced, force_fused=True)
+    function = after_steps(steps(call, signature, plan.problem), kernel)
+    if (dim := describe(call, signature).value_dim) == plan.problem.value_dim:
+        return function
+    return lambda *arrays: unpadded(function(*arrays), dim)
+
+
+def _differentiable(call: Call, route: Route, problem: Attention, kernel: Function) -> Function:
+    """With rules that every call shares. Only a mask can change them, by being followed."""
+
+    def reenter(arrays: Arrays) -> list[mx.array]:
+        return attend(call._replace(keeps_lse=True), route, list(arrays.values()))
+
+    def ruled(*followed: str) -> Function:
+        rules = route, call.roles, followed, call.return_lse, reenter
+        return Differentiable(problem, kernel, *rules).function()
+
+    if problem.mask in (None, "bool"):
+        return ruled()
+    constant, learned, place = ruled(), ruled("mask"), call.roles.index("mask")
+    return lambda *arrays: (learned if is_followed(arrays[place]) else constant)(*arrays)
 
 
 def _followed(functions: Mapping[str, Bound]) -> list[mx.array]:
@@ -56,10 +100,9 @@ def _with_derivatives(
     if not found.plan.schedule:
         return stock.results(Unfused(problem, named, traces))
 
-    def reenter(arrays: Arrays) -> list[mx.array]:
-        return attend(call._replace(keeps_lse=True), route, list(arrays.values()))
-
-    # A function is told its batch, so that cannot grow.
-    rules = (route, traces, call.return_lse, None if functions else reenter)
-    results = Differentiable(problem, found.kernel, *rules)(named)
-    return unpadded(results, describe(call, signature).value_dim)
+    # A block mask's lists are kept with its very array, which MLX would replace.
+    kept = {"blocks": named.pop("blocks")} if kinds is not None and not is_followed(kinds) else {}
+    # A function is told its batch, so vmap cannot reenter with a larger one.
+    rules = route, list(named), by_score(named), call.return_lse
+    ruled = Differentiable(problem, found.kernel, *rules, traces=traces, kept=kept).function()
+    return unpadded(ruled(*named.values()), describe(call, signature).value_dim)

@@ -43,7 +43,8 @@ def cases(plan: Plan[Attention], run: sim.Run | None) -> Iterator[Case]:
         stored = {role: x if role in flat else _stored(x, storage) for role, x in arrays.items()}
         if small.problem.goal == "queries":
             given = (_stored(x, storage) for x in forward[:3])
-            (stored["row_stats"],) = preprocess(small, run, poison=True)(*given, forward[3])
+            launch = preprocess(small, run, poison=True)
+            stored["row_stats"], stored["cotangent"] = launch(*given, forward[3])
         judge = on_cpu(count_wrong, small.problem, arrays)
         yield Case(f"by {storage.order}", small, list(stored.values()), judge)
 

@@ -12,7 +12,15 @@ from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quantized import Format
-from mlx_steelkit.families.attention import catalogue, gradients, planner, route, source, stock
+from mlx_steelkit.families.attention import (
+    attend,
+    catalogue,
+    gradients,
+    planner,
+    route,
+    source,
+    stock,
+)
 from mlx_steelkit.families.attention.call import Call
 from mlx_steelkit.families.attention.launches import launches
 from mlx_steelkit.families.attention.problem import Attention
@@ -39,7 +47,7 @@ class Attentions(Family[Attention]):
     streamed = ("k", "v")
 
     plan = staticmethod(route.plan_for)
-    wrap = staticmethod(route.wrap)
+    wrap = staticmethod(attend.wrap)
     why_unsupported = staticmethod(planner.why_unsupported)
     launches = staticmethod(launches)
     checklist = staticmethod(catalogue.checklist)

@@ -68,7 +68,10 @@ def launches(plan: Plan[Attention]) -> Launches:
 
 
 def preprocess(plan: Plan[Attention], run: sim.Run | None = None, poison: bool = False) -> Function:
-    """The launch before a plan for dQ. It takes and gives what `gradients.row_stats` does."""
+    """The launch before a plan for dQ. It takes what `gradients.row_stats` does.
+
+    It gives the row stats, and the cotangent as the backward kernels are to read it.
+    """
     assert plan.chip is not None
     problem = plan.problem
     rows = (problem.batch, problem.heads, problem.queries)
@@ -79,13 +82,15 @@ def preprocess(plan: Plan[Attention], run: sim.Run | None = None, poison: bool =
         "d_lse": 1,
     }
     views = _views(plan, {role: (*rows, width) for role, width in widths.items()})
-    views["d_lse"].insert(0, lambda x: x[..., None])
+    views["d_lse"].insert(0, lambda x: mx.expand_dims(x, 3))
     grid = threadgroups(plan.chip, rows[0] * rows[1] * ceil_div(problem.queries, PREPROCESS_ROWS))
-    outputs = {"row_stats": problem.operands()["row_stats"].shape}
+    source, operands = kernels(variant_of(plan))[0], problem.operands()
+    roles = ("row_stats", "cotangent")
+    outputs = {role: operands[role].shape for role in roles[: len(source.outputs)]}
     data = Launches(
         operands=list(widths),
-        launches=[Launch(kernels(variant_of(plan))[0], grid, outputs, views)],
-        results=lambda arrays: [arrays["row_stats"]],
+        launches=[Launch(source, grid, outputs, views)],
+        results=lambda arrays: [arrays[role] for role in roles],
     )
     return bind(data, plan, run, poison)
 

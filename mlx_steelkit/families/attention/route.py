@@ -1,20 +1,19 @@
-"""Attention's part in the call path: the plans of both passes, and the function around a kernel."""
+"""Attention's part in the call path: the plans of both passes."""
 
 import functools
 from dataclasses import replace
 
 from mlx_steelkit.core.arguments import Signature
-from mlx_steelkit.families.attention import planner, stock
-from mlx_steelkit.families.attention.call import Call, describe, steps, unpadded
+from mlx_steelkit.families.attention import planner
+from mlx_steelkit.families.attention.call import Call, describe
 from mlx_steelkit.families.attention.launches import preprocess
-from mlx_steelkit.families.attention.paged.rules import for_inference
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.runtime import calls, routing, warm
-from mlx_steelkit.runtime.binder import Function, after_steps, executor
+from mlx_steelkit.runtime.binder import Function, executor
 from mlx_steelkit.runtime.context import Route, Session
 from mlx_steelkit.runtime.plan import Plan
 
-_RULES_US = 400  # of Python in a kernel's gradient rules, which no timing includes
+_RULES_US = 200  # of Python in a kernel's gradient rules, which no timing includes
 
 
 def plan_for(call: Call, signature: Signature, route: Route, traced: bool) -> Plan[Attention]:
@@ -30,28 +29,6 @@ def plan_for(call: Call, signature: Signature, route: Route, traced: bool) -> Pl
     if plan.schedule and traced and not problem.has_lse:
         plan = routing.choose(replace(problem, has_lse=True), route, timed=False)
     return plan if plan.schedule else replace(plan, problem=problem)
-
-
-def wrap(
-    call: Call,
-    signature: Signature,
-    route: Route,
-    traced: bool,
-    plan: Plan[Attention],
-    kernel: Function,
-) -> Function | None:
-    """It also takes the inputs of the call's programs, and then a block mask's kinds."""
-    if plan.problem.paging:
-        function = after_steps(steps(call, signature, plan.problem), kernel)
-        return for_inference(function) if traced else function
-    if call.obstacle or (traced and (plan.schedule or call.score_mod or call.mask_mod)):
-        return None
-    if call.force_fused and not plan.schedule:
-        kernel = stock.function(plan.problem, traced, force_fused=True)
-    function = after_steps(steps(call, signature, plan.problem), kernel)
-    if (dim := describe(call, signature).value_dim) == plan.problem.value_dim:
-        return function
-    return lambda *arrays: unpadded(function(*arrays), dim)
 
 
 def _trains_slower(plan: Plan[Attention]) -> bool:

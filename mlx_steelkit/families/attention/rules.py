@@ -4,11 +4,11 @@ The vjp runs the backward kernels. A jvp, or a derivative of the gradient, has n
 MLX's own, of the unfused composition, and under "kit" is refused.
 """
 
-from __future__ import annotations  # or each call would evaluate those of its rules
+from __future__ import annotations  # or a flex call would evaluate those of its rules
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
@@ -18,48 +18,56 @@ from mlx_steelkit.core.dtypes import dtype_named, is_floating
 from mlx_steelkit.core.errors import UnsupportedError
 from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.attention import backward, gradients
-from mlx_steelkit.families.attention.call import FACTORS
 from mlx_steelkit.families.attention.flex.functions import ScoreTrace
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Arrays, Unfused
-from mlx_steelkit.runtime.binder import Function
+from mlx_steelkit.runtime.binder import Function, after_steps
+from mlx_steelkit.runtime.calls import current_stream
 from mlx_steelkit.runtime.context import Route
+from mlx_steelkit.runtime.plan import Plan
+
+# As `backward.Backward`, with rules on each function.
+_Planned = tuple[Sequence[Plan[Attention]], Function, Sequence[tuple[Sequence[str], Function]]]
+
+
+def by_score(arrays: Arrays) -> tuple[str, ...]:
+    """Those whose gradients take a pass over every score, if a transform follows them."""
+    return tuple(
+        role
+        for role, x in arrays.items()
+        if (role == "mask" or "score_argument" in role) and is_floating(x) and is_followed(x)
+    )
 
 
 @dataclass
 class Differentiable:
-    """One call. Its arrays are named as `Unfused` has them."""
+    """One problem, on the current stream. Its arrays are named as `Unfused` has them."""
 
     problem: Attention
     launch: Function
     route: Route
-    traces: Mapping[str, ScoreTrace]
+    roles: Sequence[str]
+    by_score: Sequence[str]
     returns_lse: bool  # the caller sees it
     # Runs the op on arrays with a larger batch, if that cannot change what it computes.
-    reenter: Callable[[Arrays], list[mx.array]] | None
+    reenter: Callable[[Arrays], list[mx.array]] | None = None
+    traces: Mapping[str, ScoreTrace] = field(default_factory=dict)
+    kept: Arrays = field(default_factory=dict)  # beside `roles`, and hidden from MLX
+    stream: mx.Stream = field(default_factory=current_stream)
 
-    def __call__(self, arrays: Arrays) -> list[mx.array]:
-        """The result and the lse's two parts."""
-        # A block mask's lists are kept with its very array, which MLX would replace.
-        is_kept = "blocks" in arrays and not is_followed(arrays["blocks"])
-        self._kept = {"blocks": arrays["blocks"]} if is_kept else {}
-        self._roles = [role for role in arrays if role not in self._kept]
-        # These take a pass over every score, so they are left out where no transform follows them.
-        self._by_score = [
-            role
-            for role, x in arrays.items()
-            if (role == "mask" or "score_argument" in role) and is_floating(x) and is_followed(x)
-        ]
-        self._stream = mx.default_stream(mx.default_device())
-        inputs = [
-            fixed(x) if role in FACTORS and not is_floating(x) else x
-            for role, x in arrays.items()
-            if role not in self._kept
-        ]
-        return self._ruled(self._forward, self._unfused, self._vjp, self._folded)(*inputs)
+    def function(self) -> Function:
+        """From the arrays of `roles` to the result and the lse's two parts. It can be reused."""
+        planned: list[_Planned] = []  # by the first gradient. In `self`, it would make a cycle
+        vjp = functools.partial(self._vjp, planned)
+        ruled = self._ruled(
+            self._forward if self.traces else self.launch, self._unfused, vjp, self._folded
+        )
+        formats = {"k": self.problem.key_format, "v": self.problem.value_format}
+        stored = [i for i, role in enumerate(self.roles) if formats.get(role.partition("_")[0])]
+        return after_steps([(i, _fixed_if_codes) for i in stored], ruled)
 
     def _named(self, inputs: Sequence[mx.array]) -> dict[str, mx.array]:
-        return dict(zip(self._roles, inputs, strict=False)) | self._kept
+        return dict(zip(self.roles, inputs, strict=False), **self.kept)
 
     def _ruled(
         self,
@@ -95,7 +103,7 @@ class Differentiable:
         )
 
     def _on_stream(self, rule: Callable[..., Any], *arguments: Any) -> Any:
-        with mx.stream(self._stream):
+        with mx.stream(self.stream):
             return rule(*arguments)
 
     def _forward(self, *inputs: mx.array) -> list[mx.array]:
@@ -120,7 +128,7 @@ class Differentiable:
         self, count: int, inputs: Sequence[mx.array], axes: Sequence[int | None]
     ) -> list[mx.array] | None:
         """The mapped axis joins the batch."""
-        mapped = {role for role, axis in zip(self._roles, axes, strict=True) if axis is not None}
+        mapped = {role for role, axis in zip(self.roles, axes, strict=True) if axis is not None}
         if self.reenter is None or "sinks" in mapped:
             return None
         arrays, batch = self._named(inputs), self.problem.batch
@@ -131,38 +139,58 @@ class Differentiable:
         return [mx.unflatten(x, 0, (count, batch)) for x in self.reenter(arrays)]
 
     def _vjp(
-        self, primals: Sequence[mx.array], cotangents: Sequence[mx.array], outputs: Any
+        self,
+        planned: list[_Planned],
+        primals: Sequence[mx.array],
+        cotangents: Sequence[mx.array],
+        outputs: Any,
     ) -> list[mx.array]:
         self._require_unchanged()
-        result, lse_parts, cotangent, d_lse_parts = map(mx.stop_gradient, (*outputs, *cotangents))
-        given = result, lse_parts, cotangent, d_lse_parts[..., 1]
-        whole = Unfused(
-            self.problem.toward("result", self.returns_lse), self._named(primals), self.traces
-        )
-        preprocess, parts = backward.parts(whole, self.route, self._by_score)
-        if preprocess:
-            (stats,) = self._ruled(preprocess, lambda *xs: [gradients.row_stats(*xs)])(*given)
-        else:
-            stats = gradients.row_stats(*given)
+        if not planned:
+            planned.append(self._plan_backward(primals))
+        plans, preprocess, parts = planned[0]
+        if self.route.session:
+            for plan in plans:
+                self.route.session.record(plan)
 
+        result, lse_parts, cotangent, d_lse_parts = map(mx.stop_gradient, (*outputs, *cotangents))
+        preprocessed = preprocess(result, lse_parts, cotangent, d_lse_parts[..., 1])
         # MLX evaluates all of a function's outputs or none, and an unused gradient is to be free.
         found: dict[str, mx.array] = {}
-        for roles, find in parts:
-            part = self._part(whole, roles, find)
-            found |= zip(roles, part(*primals, *cotangents, stats), strict=True)
-        pairs = zip(self._roles, primals, strict=True)
+        for roles, part in parts:
+            found.update(zip(roles, part(*primals, *cotangents, *preprocessed), strict=True))
+        pairs = zip(self.roles, primals, strict=True)
         return [found[role] if role in found else mx.zeros_like(x) for role, x in pairs]
 
-    def _part(self, whole: Unfused, roles: Sequence[str], find: backward.Finder) -> Function:
-        """Some gradients, from the primals, their two cotangents and the row stats."""
+    def _plan_backward(self, primals: Sequence[mx.array]) -> _Planned:
+        problem = self.problem.toward("result", self.returns_lse)
+        whole = Unfused(problem, self._named(primals), self.traces)
+        plans, preprocess, parts = backward.planned(whole, self.route, self.by_score)
+        return (
+            plans,
+            self._ruled(preprocess, _preprocessed) if preprocess else _preprocessed,
+            [(roles, self._part(problem, roles, find)) for roles, find in parts],
+        )
+
+    def _part(self, problem: Attention, roles: Sequence[str], find: backward.Finder) -> Function:
+        """Some gradients, from the primals, their two cotangents and the preprocessed two."""
 
         def kernel(*inputs: mx.array) -> list[mx.array]:
-            given = self._named(inputs) | {"cotangent": inputs[-3], "row_stats": inputs[-1]}
-            found = find(whole.having(**given))
-            return [found[role] for role in roles]
+            given = self._named(inputs)
+            given["row_stats"], given["cotangent"] = inputs[-2:]
+            return find(Unfused(problem, given, self.traces))
 
         def unfused(*inputs: mx.array) -> list[mx.array]:
-            found = self._named(gradients_of(self._unfused, inputs[:-3], inputs[-3:-1]))
+            found = self._named(gradients_of(self._unfused, inputs[:-4], inputs[-4:-2]))
             return [found[role] for role in roles]
 
         return self._ruled(kernel, unfused)
+
+
+def _preprocessed(*given: mx.array) -> list[mx.array]:
+    """What `launches.preprocess` gives."""
+    return [gradients.row_stats(*given), given[2]]
+
+
+def _fixed_if_codes(x: mx.array) -> mx.array:
+    return x if is_floating(x) else fixed(x)

@@ -170,16 +170,19 @@ def _preprocess(variant: Variant) -> KernelSource:
     draft = _draft(variant, f"attention_preprocess_{dim}")
     widths = {"result": dim, "cotangent": dim, "lse": 2, "d_lse": 1}
     draft.inputs = dict(zip(widths, (dtype, dtype, "float32", "float32"), strict=True))
-    draft.outputs = {"row_stats": "float32"}
+    # TMA cannot load a cotangent that is broadcast or transposed, and copying its tiles is slow.
+    packed = ["packed"] if draft.is_cuda else []
+    draft.outputs = {"row_stats": "float32"} | dict.fromkeys(packed, dtype)
     draft.includes.append("kernels/attention_preprocess.h")
-    draft.alias(Loop=f"attn::BackwardPreprocess<T, {dim}>")
+    draft.alias(Loop=f"attn::BackwardPreprocess<T, {dim}, {str(draft.is_cuda).lower()}>")
     arrays = (
         f"steelkit::attn::heads_of({role}, &{role}_strides[0], sizes.queries, {width})"
         for role, width in widths.items()
     )
+    members = ",\n    ".join(["sizes", *arrays, *packed])
     draft.body += [
         "const auto sizes = steelkit::attn::Sizes::of(&result_shape[0], &result_shape[0]);",
-        "const config::Loop preprocess = {\n    " + ",\n    ".join(["sizes", *arrays]) + "};",
+        f"const config::Loop preprocess = {{\n    {members}}};",
         "preprocess.run(row_stats, worker);",
     ]
     return draft.finish(8 * PREPROCESS_ROWS)

@@ -2,13 +2,14 @@
 
 import functools
 from dataclasses import replace
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlx_steelkit as sk
-from mlx_steelkit.families.attention import gradients
+from mlx_steelkit.families.attention import gradients, rules
 from tests.support.attention_cases import (
     BOOLEAN,
     CAPPED,
@@ -194,6 +195,20 @@ def test_an_unused_masks_gradient_is_never_built(monkeypatch):
     with sk.simulate():
         found = mx.grad(lambda v: attend(**given | {"v": v})[0].sum())(given["v"])
     assert wide(found).any()
+
+
+def test_later_steps_share_the_rules():
+    def step(seed):
+        given = arguments(sized(EVERYTHING, 1, 2, 1, 65, 40), seed)
+        # The mask's gradient is wanted in every other step.
+        name = ["v", "mask"][seed % 2]
+        loss = mx.grad(lambda x: sk.scaled_dot_product_attention(**given | {name: x}).sum())
+        assert wide(loss(given[name])).any()
+
+    with sk.simulate(checked=False):
+        step(0), step(1)
+        with mock.patch.object(rules, "with_rules", None):
+            step(2), step(3)
 
 
 def test_packed_codes_have_no_derivative():
