@@ -65,7 +65,7 @@ struct Barrier {
   }
 };
 
-// Each side keeps its own Ring and walks the same stages. Warps arrive, not threads.
+// Each side keeps its own Ring and walks the same stages. As a rule warps arrive, not threads.
 template <int Stages>
 struct Ring {
   struct Barriers {

@@ -36,14 +36,14 @@ struct ProducerWarps {
 
   STEELKIT_FUNC uint index() const { return warp * kLanes + lane; }
 
-  // Tells the consumers that a stage is loaded. Each warp arrives once on the stage's barrier.
-  STEELKIT_FUNC void commit(Barrier full) {
+  // Tells the consumers that a stage is loaded. Each warp arrives, or else each of its lanes.
+  STEELKIT_FUNC void commit(Barrier full, bool each_lane) {
     if (copied) {
       wait_for_copies();
       fence_async_proxy();
     }
     __syncwarp();
-    if (lane == 0) {
+    if (each_lane || lane == 0) {
       full.arrive();
     }
     copied = false;

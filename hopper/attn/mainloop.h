@@ -47,7 +47,9 @@ struct AttentionLoop {
   static_assert(kSliceWidth <= 256, "a warpgroup holds at most 256 columns of O: raise WN");
   static_assert(kStages >= 2, "two stages must fit in shared memory: lower BN");
 
+  // In a grouped tile the consumers write to V's stages too.
   using Masked = MaskedValues<V, kConsumerWarps>;
+  STEELKIT_CONST Arrivals kValueArrivals = Wiring::kGrouped ? kEachLane : kEachWarp;
 
   struct Storage {
     char q[kQStages][kQueryBytes];
@@ -86,7 +88,7 @@ struct AttentionLoop {
   const Wiring& wiring;
   Pipeline<kQStages, kQueryBytes> queries;
   Pipeline<kStages, kKeyBytes> keys;
-  Pipeline<kStages, V::kBytes> values;
+  Pipeline<kStages, V::kBytes, kValueArrivals, kValueArrivals> values;
   Masked& masked;
 
  private:
