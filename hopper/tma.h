@@ -76,4 +76,14 @@ struct alignas(128) TensorMap {
   STEELKIT_CONST int kShifts = 0x7FFFFFFF;
 };
 
+// Adjacent bytes need no map. Both addresses and `bytes` must be multiples of 16.
+STEELKIT_FUNC void load_bulk(uint to, const void* from, int bytes, Barrier done) {
+  done.expect(bytes);
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(done.address)
+      : "memory");
+}
+
 } // namespace steelkit::hopper

@@ -2,6 +2,7 @@
 //
 // Producer 0 loads the resident and streamed arrays 0, and producer 1 the arrays 1. The two
 // consumers drift out of step by themselves, so one computes P and dS while the other multiplies.
+// Within a consumer, one product also runs beside that work: dP beside P for dQ, or dV beside dS.
 #pragma once
 
 #include <steelkit/hopper/attn/loader.h>
@@ -67,8 +68,7 @@ struct BackwardLoop {
         {storage.streamed, storage.streamed_barriers}};
     if (worker.simdgroup == 0) {
       loop.resident.init(worker.lane, 2 * Producer::kWarps, kConsumerWarps);
-      loop.streamed.init(
-          worker.lane, 2 * Producer::kWarps, kConsumerWarps * (kForKeys ? kLanes : 1));
+      loop.streamed.init(worker.lane, 2 * Producer::kWarps, kConsumerWarps);
     }
     __syncthreads();
 
@@ -88,9 +88,12 @@ struct BackwardLoop {
   const Wiring& wiring;
   Storage& storage;
   Pipeline<kResidentStages, kResidentBytes> resident;
-  Pipeline<kStages, kStreamedBytes> streamed;
+  // With kForKeys, every lane of a consumer reads RowStats from the stage.
+  Pipeline<kStages, kStreamedBytes, kEachWarp, kForKeys ? kEachLane : kEachWarp> streamed;
 
  private:
+  STEELKIT_CONST int kScores = Shape::BN / 2; // of a block, for each lane
+
   using Scores = WarpgroupMMA<T, Shape::BN>;
   template <typename Tile, int Owner>
   using Loader = TileLoader<T, Tile, attn::Heads<T>, Producer, Owner, Wiring::kRagged>;
@@ -115,15 +118,24 @@ struct BackwardLoop {
         streamed.produce(producer, [&](uint to, Barrier full) {
           to += Which * Streamed<0>::kBytes;
           cols.load(wiring.streamed(Which, tile, pass), block.first, to, full, producer);
-          STEELKIT_ROLLED
-          for (int i = producer.index(); kForKeys && Which && i < Shape::BN;
-               i += Producer::kThreads) {
-            const attn::Indices at = wiring.indices(tile, pass, 0, block.first + i);
-            storage.row_stats[streamed.stage][i] = wiring.row_stats(at);
+          if constexpr (kForKeys && Which) {
+            if (producer.index() == 0) {
+              load_row_stats(wiring.indices(tile, pass, 0, block.first), full);
+            }
           }
         });
       });
     });
+  }
+
+  // From the block's first query. Places past the last are left as they are, and are masked.
+  STEELKIT_FUNC void load_row_stats(attn::Indices at, Barrier full) {
+    const attn::Sizes sizes = wiring.in.sizes;
+    const long row = (long(at.batch) * sizes.heads + at.head) * sizes.queries + at.query;
+    load_bulk(
+        shared_address(storage.row_stats[streamed.stage]),
+        reinterpret_cast<const attn::RowStats*>(wiring.stats) + row,
+        lesser(Shape::BN, sizes.queries - at.query) * sizeof(attn::RowStats), full);
   }
 
   template <typename Body>
@@ -149,72 +161,104 @@ struct BackwardLoop {
     resident.wait_full();
 
     for_blocks(tile, [&](int pass, attn::Block block) {
+      const auto col = [&](int i) { return block.first + col_of(i, coord.lane); };
+      const auto indices = [&](int i) {
+        return wiring.indices(tile, pass, coord.row(half_of(i)), col(i));
+      };
+      const auto row_stats = [&](int i) -> const attn::RowStats& {
+        return kForKeys ? storage.row_stats[streamed.stage][col_of(i, coord.lane)]
+                        : own[half_of(i)];
+      };
+
       // S = Q K^T,  dP = dO V^T
       Scores s = Scores::unset(), dp = Scores::unset();
       streamed.wait_full();
       issue_scores<0>(s, coord);
       issue_scores<1>(dp, coord);
-      dp.template wait<0>();
-      s.pin();
+      s.template wait<kForKeys ? 0 : 1>();
 
-      // P = exp(S - lse),  dS = P * (dP - delta).  They overwrite S and dP.
-      Scores &p = s, &ds = dp;
-      const auto indices = [&](int i) {
-        return wiring.indices(
-            tile, pass, coord.row(half_of(i)), block.first + col_of(i, coord.lane));
+      // P = exp(S - lse),  W = P * score_mod'(S), which is dS for dP - delta = 1.  W overwrites S.
+      Scores& w = s;
+      RegisterOperand<T, Shape::BN> packed_p, packed_ds;
+      const auto weigh = [&](auto is_full) {
+        STEELKIT_UNROLL
+        for (int i = 0; i < kScores; i += 2) {
+          float p[2];
+          STEELKIT_UNROLL
+          for (int j = i; j < i + 2; ++j) {
+            const attn::RowStats row = {row_stats(j).row_max, row_stats(j).log2_row_sum, 0};
+            const auto grads = wiring.softmax_backward(s.sums[j], 1, indices(j), row);
+            const bool seen = is_full || wiring.sees(indices(j), col(j));
+            p[j - i] = seen ? grads.p : 0;
+            w.sums[j] = seen ? grads.ds : 0;
+          }
+          if constexpr (kForKeys) {
+            packed_p.set(i / 2, p[0], p[1]);
+          }
+        }
       };
+      block.is_full ? weigh(Known<true>{}) : weigh(Known<false>{});
+      w.pin();
+
+      if constexpr (kForKeys) {
+        // dV += P^T dO
+        dp.pin();
+        issue_grad<1>(grad1, packed_p, coord);
+      } else {
+        dp.template wait<0>();
+      }
+
+      // dS = W * (dP - delta). Where a score is hidden, dP or delta may be NaN.
       STEELKIT_UNROLL
-      for (int i = 0; i < Shape::BN / 2; ++i) {
-        const attn::RowStats row =
-            kForKeys ? storage.row_stats[streamed.stage][col_of(i, coord.lane)] : own[half_of(i)];
-        const auto grads = wiring.softmax_backward(s.sums[i], dp.sums[i], indices(i), row);
-        p.sums[i] = grads.p;
-        ds.sums[i] = grads.ds;
+      for (int i = 0; i < kScores; ++i) {
+        dp.sums[i] -= row_stats(i).delta;
       }
       if (!block.is_full) {
         STEELKIT_UNROLL
-        for (int i = 0; i < Shape::BN / 2; ++i) {
-          const bool seen = wiring.sees(indices(i), block.first + col_of(i, coord.lane));
-          p.sums[i] = seen ? p.sums[i] : 0;
-          ds.sums[i] = seen ? ds.sums[i] : 0;
+        for (int i = 0; i < kScores; ++i) {
+          dp.sums[i] = w.sums[i] == 0 ? 0 : dp.sums[i];
         }
       }
-
-      // dQ += dS K, or else dK += dS^T Q and dV += P^T dO
-      issue_grad<0>(grad0, ds, coord);
-      if constexpr (kForKeys) {
-        issue_grad<1>(grad1, p, coord);
-        grad1.template wait<0>();
+      STEELKIT_UNROLL
+      for (int i = 0; i < kScores; ++i) {
+        w.sums[i] *= dp.sums[i];
       }
+
+      // dQ += dS K, or else dK += dS^T Q
+      packed_ds.convert(w.sums);
+      issue_grad<0>(grad0, packed_ds, coord);
       grad0.template wait<0>();
-      // With kForKeys every lane has read RowStats from the stage, so every lane releases it.
-      streamed.consumer_release(kForKeys ? 0 : coord.lane);
+      streamed.consumer_release(coord.lane);
     });
 
     resident.consumer_release(coord.lane);
+    grad0.template wait<0>();
     store<0>(grad0.sums, tile, coord);
     if constexpr (kForKeys) {
+      grad1.pin();
       store<1>(grad1.sums, tile, coord);
     }
   }
 
   template <int Which>
+  STEELKIT_FUNC uint streamed_at() const { return streamed.smem() + Which * Streamed<0>::kBytes; }
+
+  template <int Which>
   STEELKIT_FUNC void issue_scores(Scores& scores, Coord coord) const {
+    const uint right = Streamed<Which>::start(streamed_at<Which>());
     scores.begin();
     mma_ss<Resident<Which>, Streamed<Which>>(
         scores, Resident<Which>::start(resident.smem() + Which * Resident<0>::kBytes, coord.top()),
-        Streamed<Which>::start(streamed.smem() + Which * Streamed<0>::kBytes));
+        right);
     scores.commit();
   }
 
   template <int Which, typename Gradient>
-  STEELKIT_FUNC void issue_grad(Gradient& grad, const Scores& p_or_ds, Coord coord) const {
-    const uint smem = streamed.smem() + Which * Streamed<0>::kBytes;
-    RegisterOperand<T, Shape::BN> packed;
-    packed.convert(p_or_ds.sums);
+  STEELKIT_FUNC void
+  issue_grad(Gradient& grad, const RegisterOperand<T, Shape::BN>& p_or_ds, Coord coord) const {
     grad.begin();
-    packed.template mma_rs<Streamed<Which>>(
-        grad, Streamed<Which>::start(smem, 0, coord.left(kDim<Which>)));
+    p_or_ds.template mma_rs<Streamed<Which>>(
+        grad, Streamed<Which>::start(streamed_at<Which>(), 0, coord.left(kDim<Which>)));
     grad.commit();
   }
 

@@ -50,9 +50,16 @@ STEELKIT_FUNC void mma_ss(MMA& mma, uint a, uint b) {
 }
 
 // A warpgroup's 64 x N block of P or dS, rounded to T.
+//
+// Pack it anew for each product. ptxas 13.0 can overwrite an operand that a loop only reads.
 template <typename T, int N>
 struct RegisterOperand {
   uint pairs[N / 16][4];
+
+  STEELKIT_FUNC void set(int pair, float low, float high) {
+    pairs[pair / 4][pair % 4] = pack<T>(low, high);
+    asm volatile("" : "+r"(pairs[pair / 4][pair % 4])); // pack it before wgmma's fence
+  }
 
   STEELKIT_FUNC void convert(const float (&values)[N / 2]) {
     STEELKIT_UNROLL

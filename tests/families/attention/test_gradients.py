@@ -57,6 +57,12 @@ def test_rows_with_no_key_and_mostly_padded_tiles(target, queries, keys):
     assert_gradients(target, arguments(sized(WITH_LSE, 1, 2, 1, queries, keys, causal=True)), True)
 
 
+@on()
+def test_a_softcap_on_hoppers_wider_blocks(target):
+    problem = sized(replace(CAPPED, dim=128, value_dim=128), 2, 4, 2, 197, 391, causal=True)
+    assert_gradients(target, arguments(problem), True)
+
+
 @pytest.mark.sweep
 @each_layer
 def test_no_row_has_a_key(target):

@@ -75,10 +75,13 @@ def _backward_tile(problem: Attention) -> Tile | None:
     dims = (problem.dim, problem.value_dim)
     summed = dims if problem.goal == "keys" else dims[:1]
     resident = sum(map(_padded, dims))
+    # Wider blocks pay only with a softcap, and would spill beside dK and dV or a mask's addresses.
+    is_wider = problem.softcap and problem.goal == "queries" and not problem.mask
+    widths = (128, 64, 32) if is_wider else (64, 32)
     fitting = (
         Tile(128 // wn, bn, _SWIZZLE_WIDTH, 8 // wn, wn)
         for wn in (1, 2)
-        for bn in (64, 32)
+        for bn in widths
         if 256 // wn * resident + 4 * bn * (sum(_padded(dim, wn) for dim in dims) + 8)
         <= _BLOCK_BYTES
         and sum(_padded(dim, wn) for dim in summed) // wn // 2 + bn <= _REGISTERS
@@ -100,5 +103,6 @@ def examples(chip: Chip) -> list[tuple[Attention, Schedule]]:
         replace(base, queries=1, key_format=four, value_format=four),
         replace(base, queries=3, dim=512, value_dim=512, extra_dim=64),
         *(replace(each, goal=goal) for each in (base, wide) for goal in ("queries", "keys")),
+        replace(base, softcap=30.0, goal="queries"),
     ]
     return [(each, choice[0]) for each in problems if (choice := choose(each, chip))]
