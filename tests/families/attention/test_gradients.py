@@ -2,13 +2,14 @@
 
 import functools
 from dataclasses import replace
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlx_steelkit as sk
-from mlx_steelkit.families.attention import gradients
+from mlx_steelkit.families.attention import gradients, rules
 from tests.support.attention_cases import (
     BOOLEAN,
     CAPPED,
@@ -54,6 +55,12 @@ def test_gradients(target, problem):
 @pytest.mark.parametrize(("queries", "keys"), [(133, 66), (129, 1), (1, 129), (3, 1030)])
 def test_rows_with_no_key_and_mostly_padded_tiles(target, queries, keys):
     assert_gradients(target, arguments(sized(WITH_LSE, 1, 2, 1, queries, keys, causal=True)), True)
+
+
+@on()
+def test_a_softcap_on_hoppers_wider_blocks(target):
+    problem = sized(replace(CAPPED, dim=128, value_dim=128), 2, 4, 2, 197, 391, causal=True)
+    assert_gradients(target, arguments(problem), True)
 
 
 @pytest.mark.sweep
@@ -194,6 +201,20 @@ def test_an_unused_masks_gradient_is_never_built(monkeypatch):
     with sk.simulate():
         found = mx.grad(lambda v: attend(**given | {"v": v})[0].sum())(given["v"])
     assert wide(found).any()
+
+
+def test_later_steps_share_the_rules():
+    def step(seed):
+        given = arguments(sized(EVERYTHING, 1, 2, 1, 65, 40), seed)
+        # The mask's gradient is wanted in every other step.
+        name = ["v", "mask"][seed % 2]
+        loss = mx.grad(lambda x: sk.scaled_dot_product_attention(**given | {name: x}).sum())
+        assert wide(loss(given[name])).any()
+
+    with sk.simulate(checked=False):
+        step(0), step(1)
+        with mock.patch.object(rules, "with_rules", None):
+            step(2), step(3)
 
 
 def test_packed_codes_have_no_derivative():
