@@ -38,6 +38,15 @@ struct SharedTile {
     load_row(locate<1>(source, first, row), row, index % kPerRow);
   }
 
+  // Here the threads' columns rotate with the key. If they were the same in every block, the
+  // compiler would keep their offsets in registers that the pages need.
+  template <typename Array, int PageSize>
+  STEELKIT_FUNC void load(PagedView<Array, PageSize> source, int first, uint index) const thread {
+    const int row = index / kPerRow;
+    const auto at = locate<1>(source, first, row);
+    load_row(at, row, (index + at.row) % kPerRow);
+  }
+
  private:
   STEELKIT_CONST int kPerRow = Threads / Rows;
 
@@ -55,10 +64,8 @@ struct SharedTile {
       return;
     }
 
-    // The threads' columns rotate from block to block. Otherwise the compiler would keep this rare
-    // path's offsets in registers throughout the main loop.
     STEELKIT_ROLLED
-    for (int col = uint(in_row + at.top + at.row) % kPerRow; col < Dim; col += kPerRow) {
+    for (int col = in_row; col < Dim; col += kPerRow) {
       values[row * kStride + col] = T(at.matrix.element(at.top + at.row, col));
     }
   }
