@@ -285,6 +285,10 @@ _NORMED_QUANTIZED_GEMV = (
     _one_bit("one row of 1-bit codes after a norm", Tile(1, 16, 1024, 1, 2)),
     _normed("one row of wide codes after a norm", Tile(1, 16, 512, 1, 4), bits=(8,)),
     _normed("one row after a norm", Tile(1, 16, 1024, 1, 4)),
+    # A longer step would spill.
+    _gemv(
+        "two rows of 2-bit codes, gated", Tile(2, 8, 256, 1, 4), max_rows=2, gated=True, bits=(2,)
+    ),
 )
 # The rows' totals need registers too, so more than 16 rows take two tiles. Float32, and codes
 # that straddle words, take shorter steps as well.
