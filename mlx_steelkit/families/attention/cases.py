@@ -10,7 +10,7 @@ import numpy as np
 from mlx_steelkit import sim
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.core.operands import ceil_div
-from mlx_steelkit.families.attention import gradients, samples
+from mlx_steelkit.families.attention import gradients, ragged, samples
 from mlx_steelkit.families.attention.launches import preprocess
 from mlx_steelkit.families.attention.paged import gathered
 from mlx_steelkit.families.attention.problem import Attention
@@ -35,12 +35,13 @@ _VERIFIED_QUERIES = 64
 
 
 def cases(plan: Plan[Attention], run: sim.Run | None) -> Iterator[Case]:
-    for storage, causal, window in _CASES:
+    for index, (storage, causal, window) in enumerate(_CASES):
         with mx.stream(mx.cpu):
-            small, arrays, forward = _posed(_miniature(plan, causal, window))
-            mx.eval(arrays, forward)
+            small, arrays, forward = _posed(_miniature(plan, causal, window, is_long=index == 0))
+            spoiled = arrays | _with_nan_in_unused_keys(small.problem, arrays)
+            mx.eval(arrays, forward, spoiled)
         flat = {"row_stats", *small.problem.flex_operands()}
-        stored = {role: x if role in flat else _stored(x, storage) for role, x in arrays.items()}
+        stored = {role: x if role in flat else _stored(x, storage) for role, x in spoiled.items()}
         if small.problem.goal == "queries":
             given = (_stored(x, storage) for x in forward[:3])
             launch = preprocess(small, run, poison=True)
@@ -75,7 +76,29 @@ def _stored(x: mx.array, storage: Storage) -> mx.array:
     return stored_as(np.array(wide), storage, x.dtype)
 
 
-def _miniature(plan: Plan[Attention], causal: bool, window: int) -> Plan[Attention]:
+def _with_nan_in_unused_keys(
+    problem: Attention, arrays: Mapping[str, mx.array]
+) -> dict[str, mx.array]:
+    """The parts of a ragged batch's K and V. A finite key would hide a stray read once masked."""
+    if not problem.is_ragged:
+        return {}
+    keys = np.arange(problem.keys)
+    if paging := problem.paging:
+        is_used = np.zeros((paging.pages, paging.size, 1, 1), bool)
+        sequence, key = np.nonzero(keys < np.array(arrays["lengths"])[:, None])
+        pages = np.array(arrays["block_tables"])[sequence, key // paging.size]
+        is_used[pages, key % paging.size] = True
+    else:
+        ranges = np.array(arrays["key_ranges"])
+        is_used = ((keys >= ranges[:, :1]) & (keys < ranges[:, 1:]))[:, None, :, None]
+    return {
+        role: mx.where(mx.array(is_used), x, mx.nan)
+        for role, x in arrays.items()
+        if role.partition("_")[0] in ("k", "v") and is_floating(x)
+    }
+
+
+def _miniature(plan: Plan[Attention], causal: bool, window: int, is_long: bool) -> Plan[Attention]:
     """The same variant on two tiles for each of several matrices, and a few ragged blocks."""
     assert plan.schedule is not None and plan.chip is not None
     problem, (bm, bn, *_), parts = plan.problem, plan.schedule.tile, min(plan.parts, 2)
@@ -83,6 +106,9 @@ def _miniature(plan: Plan[Attention], causal: bool, window: int) -> Plan[Attenti
     rows, lines = bm + 3, (2 * parts + 1) * bn + 5
     rows = ceil_div(rows, group) if plan.loop == "decode" else rows
     lines = max(lines, rows + 5)
+    if is_long and problem.is_ragged and parts > 1:
+        # The device splits only a sequence that is long enough.
+        lines = max(lines, (parts * ragged.least_blocks(plan) + 1) * bn + 5)
     queries, keys = (lines, rows) if problem.goal == "keys" else (rows, lines)
     batch = 4 if problem.is_ragged else 2
     problem = samples.resized(

@@ -77,8 +77,13 @@ def tiling(plan: Plan[Attention]) -> mx.array:
     """As Tiling in kernels/attention_schedule.h."""
     assert plan.tile is not None
     bm, bn = plan.tile[:2]
-    least = ceil_div(LAYERS[plan.layer].least_keys(plan.tile, plan.loop == "decode"), bn)
-    return _numbers(bm, bn, _packed(plan), plan.parts, least, *plan.problem.reach, 0)
+    return _numbers(bm, bn, _packed(plan), plan.parts, least_blocks(plan), *plan.problem.reach, 0)
+
+
+def least_blocks(plan: Plan[Attention]) -> int:
+    """Of a split."""
+    assert plan.tile is not None
+    return ceil_div(LAYERS[plan.layer].least_keys(plan.tile, plan.loop == "decode"), plan.tile.bn)
 
 
 @functools.lru_cache(maxsize=256)
