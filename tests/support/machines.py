@@ -12,6 +12,7 @@ from mlx_steelkit.families.attention import source as attention_source
 from mlx_steelkit.families.gemm import gradients
 from mlx_steelkit.families.gemm.linears import source as linears_source
 from mlx_steelkit.families.gemm.source import kernels
+from mlx_steelkit.families.rowwise import family as rowwise
 from mlx_steelkit.runtime import launchers, routing, verdicts
 from mlx_steelkit.runtime.warm import forget_plans
 
@@ -20,6 +21,7 @@ def forget_everything():
     """What a new process would not know. Files stay."""
     linears_source.kernel.cache_clear()
     attention_source.kernels.cache_clear()
+    rowwise._kernel.cache_clear()
     for cached in (chips.local_chip, kernels.kernels, kernels._product, launchers._build):
         cached.cache_clear()
     forget_plans()
