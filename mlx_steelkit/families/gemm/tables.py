@@ -85,7 +85,7 @@ _LARGE = 2**20
 
 # A matrix-vector tile's bk is what a simdgroup takes of a line in one step.
 METAL_GEMV = (
-    Row("one row of a weight", Tile(1, 16, 512, 1, 4), "gemv", weight=True, max_rows=1),
+    Row("one row of a weight", Tile(1, 8, 512, 1, 4), "gemv", weight=True, max_rows=1),
     Row("one row, short", Tile(1, 16, 256, 1, 4), "gemv", max_rows=1, max_cols=1024),
     Row("one row", Tile(1, 32, 256, 1, 8), "gemv", max_rows=1),
     Row("one column", Tile(32, 1, 256, 8, 1), "gemv", max_cols=1),
