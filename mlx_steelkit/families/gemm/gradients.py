@@ -22,6 +22,8 @@ _MATMUL = Call("matmul")
 _SEGMENTED = Call("segmented_mm", ("a", "b", "segments"))
 # Segments may overlap, so their gradients are summed, this many elements' worth at a time.
 _SEGMENT_CHUNK = 2**26
+# Past this, three times the arithmetic would cost more than a float32 copy of the cotangent.
+_MAX_SPLIT_RANK = 32
 
 
 def scaled(x: mx.array, factor: float) -> mx.array:
@@ -57,6 +59,15 @@ def _dense_update(left: mx.array, right: mx.array, indices: mx.array | None = No
     experts = mx.arange(len(right))[:, None]
     is_chosen = clamped(indices, -1, len(right))[..., None, None, None] == experts
     return (left[..., None, :] * is_chosen).flatten(-2) @ right.flatten(0, 1)
+
+
+def _in_bfloat16(x: mx.array, axis: int) -> mx.array:
+    """Three terms that add up to x, side by side. Together they hold all of a float32's 24 bits."""
+    terms, rest = [], x.astype(mx.float32)
+    for _ in range(3):
+        terms.append(rest.astype(mx.bfloat16))
+        rest = rest - terms[-1]
+    return mx.concatenate(terms, axis)
 
 
 def _are_alike(first: mx.array, *others: mx.array) -> bool:
@@ -124,8 +135,19 @@ class Backward:
         factors = [self.arrays["b_left"], self.arrays["b_right"]]
         reenter, g = self.reenter, self.g
         if not _are_alike(self.a, *factors):
+            is_thin = len(factors[1]) <= _MAX_SPLIT_RANK and "rhs" not in self.arrays
+            if is_thin and self.cotangent.dtype == self.a.dtype == mx.bfloat16:
+                return self._of_split_factors(*factors)
             reenter, g = self.unscaled, self.cotangent.astype(mx.float32)
         return mx.vjp(functools.partial(low_rank, self.call, reenter, self.arrays), factors, [g])[1]
+
+    def _of_split_factors(self, left: mx.array, right: mx.array) -> list[mx.array]:
+        """G R^T and L^T G in float32, with no float32 copy of G, which is by far the largest."""
+        call, rank = _MATMUL._replace(out_dtype=mx.float32), len(right)
+        rows, g = left.flatten(0, -2), self.g.flatten(0, -2)
+        of_left = self.reenter(call, g, _in_bfloat16(right, 0).T).reshape(len(g), 3, rank).sum(1)
+        of_right = self.reenter(call, _in_bfloat16(rows, 1).T, g).reshape(3, *right.shape).sum(0)
+        return [of_left.reshape(left.shape), of_right]
 
     def _back_through_b(self) -> mx.array:
         """G B^T, for each matrix of the result."""

@@ -416,6 +416,23 @@ def test_float32_lora_factors_are_never_narrowed(target, case, monkeypatch):
         np.testing.assert_array_equal(result, wanted)
 
 
+@on("m3-max")
+@pytest.mark.parametrize("rows", [(2, 5), (5,), ()], ids=["whole", "broadcast", "one row"])
+def test_a_bfloat16_cotangent_meets_every_bit_of_a_float32_factor(target, rows):
+    """Each row and column of the cotangent has a single one, so no sum is rounded."""
+    x, w = mx.ones((2, 5, 16), mx.bfloat16), mx.ones((10, 16), mx.bfloat16)
+    factors = [2.0**-40 * mx.random.normal((*rows, 3)), 2.0**40 * mx.random.normal((3, 10))]
+    cotangent = mx.eye(10, dtype=mx.bfloat16).reshape(2, 5, 10)
+    with target.kit() as plans:
+        found = mx.vjp(lambda *lora: sk.linear(x, w, lora=lora), factors, [cotangent])[1]
+        mx.eval(found)
+    assert {(plan.layer != "stock", plan.problem.dtype) for plan in plans} == {(True, "bfloat16")}
+    left, right = map(f64, factors)
+    of_left = right.T.reshape(2, 5, 3).sum(tuple(range(2 - len(rows))))
+    np.testing.assert_allclose(f64(found[0]), of_left, atol=2.0**22 * (len(rows) < 2), rtol=0)
+    np.testing.assert_array_equal(f64(found[1]), np.broadcast_to(left, (2, 5, 3)).reshape(10, 3).T)
+
+
 @pytest.mark.parametrize("on_cuda", [False, True])
 def test_a_row_with_no_expert_adds_nothing_to_a_float32_factors_gradient(on_cuda, monkeypatch):
     monkeypatch.setattr(gradients, "on_cuda", lambda: on_cuda)
