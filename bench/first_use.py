@@ -28,7 +28,7 @@ import mlx.nn as nn
 import mlx_steelkit as sk
 from bench import models
 from mlx_steelkit.core import chips
-from mlx_steelkit.runtime import calls, cubins, routing, timing, verdicts
+from mlx_steelkit.runtime import cubins, launchers, routing, timing, verdicts
 from mlx_steelkit.runtime.plan import footprint
 from mlx_steelkit.runtime.registry import family_of
 from mlx_steelkit.runtime.warm import forget_plans
@@ -92,6 +92,9 @@ def counting(chip: str) -> Iterator[Spent]:
 
         return call
 
+    def no_kernel(output_shapes: Any, output_dtypes: Any, **_: Any) -> list[mx.array]:
+        return list(map(mx.zeros, output_shapes, output_dtypes))
+
     def counted_race(plan: sk.Plan) -> verdicts.Verdict:
         family, spent.timings = family_of(plan.problem), spent.timings + 1
         make = family.trial
@@ -125,9 +128,7 @@ def counting(chip: str) -> Iterator[Spent]:
             mock.patch.object(chips, "chip_from_device", lambda *_: chips.parse_chip(chip)),
             mock.patch.multiple(routing, check=check, executor=contestant, _race=counted_race),
             mock.patch.object(timing, "in_turns", full_length),
-            mock.patch.object(
-                calls, "executor", lambda x, *_: family_of(x.problem).stock(x.problem)
-            ),
+            mock.patch.object(launchers, "launcher", lambda *_: no_kernel),
         ):
             stack.enter_context(patch)
         yield spent
