@@ -4,6 +4,8 @@ import random
 
 import mlx.core as mx
 import pytest
+from hypothesis import given as drawn
+from hypothesis import strategies as st
 
 from tests.support.fusing import arrays, check, check_gradients, name_of
 
@@ -120,3 +122,11 @@ def test_values_and_gradients(first):
         seen.update(map(name_of, check(fn, *given, ops=None)))
         check_gradients(fn, *given)
     assert seen >= {"attention", "gated_linear", "linear+", "matmul+"}
+
+
+@pytest.mark.sweep
+@drawn(st.integers(240, 2**30))
+def test_further_seeds(seed):
+    fn, given = random_function(seed)
+    check(fn, *given, ops=None)
+    check_gradients(fn, *given)

@@ -3,6 +3,8 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from hypothesis import given as drawn
+from hypothesis import strategies as st
 
 import mlx_steelkit as sk
 from mlx_steelkit.core.quantized import Format, dequantized
@@ -11,7 +13,7 @@ from mlx_steelkit.families.gemm import catalogue
 from mlx_steelkit.families.gemm.loss import blocks
 from mlx_steelkit.runtime.check import check, first_failure
 from mlx_steelkit.runtime.registry import family_of
-from tests.support.harness import M5, UNIT_ROUNDOFF, Target, f64, needs_gpu, normal, on
+from tests.support.harness import M5, UNIT_ROUNDOFF, Target, f64, needs_gpu, normal, on, seeded
 from tests.support.machines import a_mac, kit_wins
 
 loss = sk.linear_cross_entropy
@@ -108,6 +110,24 @@ def test_kernels_reduce_and_store_no_logits(target, bits):
     assert {plan.kernel for plan in plans} == {"fused_loss"}
     assert_near(losses, exact(x, w.astype(x.dtype), targets, bias)[0])
     assert mx.array_equal(losses, again)
+
+
+@sweep
+@on("m3-max", "m5-max")
+def test_any_rows_vocabulary_and_targets(target):
+    @seeded(str(target))
+    @drawn(st.integers(3, 80), st.integers(2, 400), st.integers(1, 4), st.randoms())
+    def holds(rows, vocabulary, steps, random):
+        x, w, _, bias = inputs((rows,), vocabulary, 64 * steps, mx.bfloat16)
+        choices = [-100, *range(vocabulary)]
+        targets = mx.array([0, *(random.choice(choices) for _ in range(rows - 1))])
+        with target.kit() as plans:
+            losses = loss(x, w, targets, bias)
+        assert {plan.kernel for plan in plans} == {"fused_loss"}
+        largest = np.abs(f64(x) @ f64(w).T + f64(bias)).max()
+        np.testing.assert_allclose(f64(losses), exact(x, w, targets, bias)[0], 0, 1e-5 * largest)
+
+    holds()
 
 
 def test_a_kernel_writes_one_value_for_32_logits():

@@ -10,6 +10,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+from hypothesis import given as drawn
+from hypothesis import strategies as st
 
 import mlx_steelkit as sk
 from mlx_steelkit.core.chips import parse_chip
@@ -25,7 +27,16 @@ from mlx_steelkit.runtime.plan import Plan, footprint
 from mlx_steelkit.runtime.registry import family_of
 from tests.support import transforms
 from tests.support.formats import exact_weight
-from tests.support.harness import UNIT_ROUNDOFF, Target, assert_within, f64, needs_gpu, normal
+from tests.support.harness import (
+    UNIT_ROUNDOFF,
+    Target,
+    assert_within,
+    f64,
+    needs_gpu,
+    normal,
+    on,
+    seeded,
+)
 from tests.support.layouts import stored
 from tests.support.machines import a_mac, clock, edited_header, kit_wins
 
@@ -143,6 +154,21 @@ def run_linears(target, shape, widths, formats, dtype=mx.bfloat16, norm="weighte
 def test_three_layers_take_one_launch(target, shape, format, dtype, norm, loop):
     (plan,) = run_linears(target, shape, (40, 7, 17), [format], dtype, norm)
     assert (plan.op, plan.loop, len(plan.kernels)) == ("linears", loop, 1)
+
+
+@pytest.mark.sweep
+@on("m3-max", "m5-max")
+@pytest.mark.parametrize("format", [None, Q4], ids=str)
+def test_any_few_rows_widths_and_depth(target, format):
+    widths = st.lists(st.integers(1, 90), min_size=3, max_size=3)
+
+    @seeded(f"{target} {format}")
+    @drawn(st.just(1) | st.integers(1, 32), widths, st.integers(1, 20))
+    def holds(rows, widths, steps):
+        (plan,) = run_linears(target, (rows, 64 * steps), widths, [format])
+        assert plan.layer != "stock"
+
+    holds()
 
 
 @pytest.mark.parametrize("rows", [1, 5, 13, 32, 40])
