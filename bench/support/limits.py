@@ -22,9 +22,9 @@ class Aim(NamedTuple):
 
 
 def floor_us(plan: sk.Plan, work: float = 1) -> float:
-    """`work` scales its FLOPs, and a ragged batch's bytes. NaN on a chip of unknown limits."""
+    """`work` scales its FLOPs, and a padded batch's bytes. NaN on a chip of unknown limits."""
     flops, rate = PEAKS.get(plan.chip.name if plan.chip else "", (math.nan, math.nan))
-    read = footprint(plan.problem) * (work if getattr(plan.problem, "is_ragged", False) else 1)
+    read = footprint(plan.problem) * (work if getattr(plan.problem, "ranged", False) else 1)
     return max(work * plan.problem.flops / flops, read / rate)
 
 
