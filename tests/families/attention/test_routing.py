@@ -267,7 +267,7 @@ def test_auto_times_both_passes_on_the_gpu():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("stock_us", "launches"), [(415, 0), (425, 3)])
+@pytest.mark.parametrize(("stock_us", "launches"), [(215, 0), (225, 3)])
 def test_a_traced_call_goes_by_the_time_of_both_passes(stock_us, launches, monkeypatch):
     """The kit wins each pass alone, but stock's backward time includes its forward pass."""
     monkeypatch.setattr(routing, "_race", lambda *_: {"kit_us": 10, "stock_us": stock_us})
