@@ -114,7 +114,8 @@ def attentions() -> list[Forms]:
         replace(decoding, keys=131),
     ]
     kinds += [replace(each, key_format=Q4, value_format=Q4) for each in kinds[:5]]
-    ragged = (*kinds[:1], *kinds[3:5], *kinds[8:9], *kinds[11:13])
+    # Prefill, and decoding with the usual groups, over a dense and a quantized cache.
+    ragged = [each for each in kinds if each.group in (4, 8) and each.keys != 131]
     kinds += [each.in_pages(16) for each in ragged]
     kinds += [replace(each, batch=2, ranged=True) for each in ragged]
     kinds.append(replace(forward, goal="keys"))

@@ -24,7 +24,10 @@ _MAX_DECODING_WORDS = 32
 _MAX_DECODED_QUERIES = 8
 _MAX_FLASH_DIM = 256
 # Up to here K and V stay in the cache, and reading them for each row buys more threadgroups.
-_SHORT_KEYS, _SHORT_ELEMENTS = 1024, 2**16
+_SHORT_KEYS = 1024
+# Rows that would fill a matrix gain from it sooner: once a head's K has this many elements.
+_SHORT_ELEMENTS = 2**16
+# On a short cache, more parts would cost more to start and to merge than they save.
 _MAX_SHORT_PARTS = 4
 
 _SIMDGROUPS_PER_CORE = 64
@@ -59,7 +62,6 @@ def _vector_tile(problem: Attention, chip: Chip) -> Tile | None:
     if any(dim > 8 * lanes and (dim % 16 or dim > 16 * lanes) for dim in dims):
         return None
     rows = power_of_two_from(max(1, problem.queries * problem.group))
-    # Rows that would fill a matrix gain from it sooner.
     short = _SHORT_KEYS if rows < _ROW_GROUP else _SHORT_ELEMENTS // (8 * lanes) - 1
     if problem.tiles(1, True) <= 2 * chip.cores and _keys_of_a_tile(problem, 1) <= short:
         rows = 1
