@@ -34,6 +34,13 @@ def unreshaped(value: Value) -> Value:
     return value
 
 
+def after_reshapes(value: Value) -> tuple[Value, Node | None]:
+    """The value after any reshapes that alone read it, and then its reader if it has only one."""
+    while (reader := value.only_reader) and is_reshape(reader):
+        value = reader.output
+    return value, reader
+
+
 def is_same(left: Value | None, right: Value | None) -> bool:
     if left is None or right is None:
         return left is right

@@ -19,6 +19,8 @@ tape         what the code did with arrays
 stages       a tape, cut at its side effects, as rewritten graphs
 lengths      the graph of hand-written attention, for any length of cache
 
+heads        whether a model's logits are one linear layer's output
+training     mlx-lm's loss on such a head, for `steelkit lm lora`
 models       loading, for the commands
 generation   timed and watched runs of mlx-lm's generation loop, for `steelkit bench`
 forecast     what a model would run on a chip, for `steelkit explain`

@@ -20,13 +20,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_steelkit.core.quirks.tracers import is_followed
+from mlx_steelkit.families.gemm.tables import FEW_ROWS
 from mlx_steelkit.integrations.classes import DECLINED, LAST, Method, Patched
 from mlx_steelkit.integrations.guards import Guarded
 from mlx_steelkit.runtime import routing, warm
 from mlx_steelkit.runtime.context import Route, current_route, explain
 from mlx_steelkit.runtime.plan import Plan
 
-FEW_ROWS = 32
 _RECURRING_CALLS = 1000  # some five passes of an 8B model
 # In `host_us`. An op must save the time of the kit's Python. Among ops that are _SHORT, the host
 # sets the pace and time on the GPU is free, so they must save far more.

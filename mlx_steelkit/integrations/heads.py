@@ -121,10 +121,8 @@ def _program_of(model: nn.Module, layer: nn.Module, shape: tuple[int, ...]) -> P
         finally:
             model.update(tree_unflatten(list(parameters.items())))
 
-    y, others = (
-        mx.zeros((*shape, len(layer.weight))),
-        [mx.zeros(shape, mx.int32), *parameters.values()],
-    )
+    y = mx.zeros((*shape, len(layer.weight)))
+    others = [mx.zeros(shape, mx.int32), *parameters.values()]
     try:
         exported = graph.export(logits, [y, *others], "what follows it")
         graph.require_elementwise(exported, 1, "what follows it", "to its output")
@@ -152,9 +150,8 @@ def _in_mode(model: nn.Module, training: bool) -> nn.Module:
 
 
 def _at(model: nn.Module, path: str) -> nn.Module:
-    if (layer := dict(model.named_modules()).get(path)) is None or kind_of(layer)[
-        0
-    ] not in _METHODS:
+    layer = dict(model.named_modules()).get(path)
+    if layer is None or kind_of(layer)[0] not in _METHODS:
         raise Unfamiliar(f"{path} has been replaced")
     return layer
 

@@ -45,10 +45,10 @@ class Epilogue(Sealed):
                 value = arrays[step.arguments[0]]
             elif step.name == "Number":
                 value = mx.array(step.arguments[0], dtype)
+            elif step.name == "AsType":
+                value = inputs[0]
             else:
-                value = (
-                    inputs[0] if step.name == "AsType" else ELEMENTWISE[step.name](step, *inputs)
-                )
+                value = ELEMENTWISE[step.name](step, *inputs)
             values.append(value.astype(dtype))
         return values[-1]
 

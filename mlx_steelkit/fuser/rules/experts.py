@@ -16,7 +16,7 @@ from mlx_steelkit.fuser.rules.products import (
     packed_weight,
     stored_weight,
 )
-from mlx_steelkit.fuser.views import carried, compact, is_reshape, matrices, reshape, unreshaped
+from mlx_steelkit.fuser.views import after_reshapes, carried, compact, matrices, reshape, unreshaped
 
 
 def dense(node: Node) -> None:
@@ -66,9 +66,7 @@ def weigh_before_unsorting(node: Node) -> None:
     if not order.made_by("ArgSort"):  # only a permutation has an inverse
         return
 
-    rows = node.output
-    while (reader := rows.only_reader) and is_reshape(reader):
-        rows = reader.output
+    rows, reader = after_reshapes(node.output)
     if not reader or reader.name != "Multiply" or rows.size != y.size:
         return
     weights = carried(compact(reader.inputs[reader.inputs[0] is rows]), rows.shape, y.shape)

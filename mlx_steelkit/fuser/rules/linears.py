@@ -33,8 +33,7 @@ class _Shaping(Call):
     shapes: tuple[Shape, ...] = ()
 
     def __call__(self, *arrays: mx.array) -> list[mx.array]:
-        given = iter(arrays)
-        call = self._mapped(lambda _: next(given))
+        call = self.on(arrays)
         return shaped(self.shapes, *call.args, **call.keywords)
 
 

@@ -16,7 +16,7 @@ from mlx_steelkit.fuser.rules.bands import causal_window
 from mlx_steelkit.fuser.views import compact, number
 
 # A score that is replaced by this or less has no weight. It is -10,000 in bfloat16.
-HIDDEN = -9984.0
+_HIDDEN = -9984.0
 
 
 class Mask(NamedTuple):
@@ -33,6 +33,11 @@ def swamping(dtype: mx.Dtype) -> float:
     return -16 / mx.finfo(dtype).eps
 
 
+def hides(value: Value) -> bool:
+    """Whether it is a constant that leaves a key no weight, as its score or added to that."""
+    return (number(value) or 0) <= _HIDDEN
+
+
 def negated(condition: Value) -> Value:
     return make("LogicalNot", [condition], condition.shape, mx.bool_)
 
@@ -47,26 +52,21 @@ def as_window(masks: Sequence[Mask], queries: int, keys: int) -> int | None:
 
 def _zeros_of(addend: Value) -> Value | None:
     """Where an additive mask is zero, if it hides every other key."""
-    node = addend.maker
-    if (
-        node
-        and node.name in ("Reshape", "ExpandDims")
-        and node.inputs[0].shape == addend.shape[-2:]
-    ):
-        return _zeros_of(node.inputs[0])
-    if node and node.name == "Select":
-        condition, first, second = compact(node.inputs[0]), *map(number, node.inputs[1:])
-        if first == 0 and (second or 0) <= HIDDEN:
-            return condition
-        if second == 0 and (first or 0) <= HIDDEN:
-            return negated(condition)
-    if node and node.name == "Multiply":
-        for value, factor in (node.inputs, node.inputs[::-1]):
+    view = addend.made_by("Reshape", "ExpandDims")
+    if view and view.inputs[0].shape == addend.shape[-2:]:
+        return _zeros_of(view.inputs[0])
+    if choice := addend.made_by("Select"):
+        condition, first, second = choice.inputs
+        if number(first) == 0 and hides(second):
+            return compact(condition)
+        if number(second) == 0 and hides(first):
+            return negated(compact(condition))
+    if product := addend.made_by("Multiply"):
+        for value, factor in (product.inputs, product.inputs[::-1]):
             cast = value.made_by("AsType")
             if cast and cast.inputs[0].dtype == mx.bool_:
-                return (
-                    negated(cast.inputs[0]) if -math.inf < (number(factor) or 0) <= HIDDEN else None
-                )
+                is_mask = hides(factor) and number(factor) != -math.inf  # 0 * -inf is NaN
+                return negated(cast.inputs[0]) if is_mask else None
     return None
 
 

@@ -1,7 +1,7 @@
 """MLX's products as calls of the kit's, to which later rules add."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,16 +43,19 @@ class Call:
         return self.node(name, [Value(shape, dtype)]).output
 
     def __call__(self, *arrays: mx.array) -> Any:
-        given = iter(arrays)
-        call = self._mapped(lambda _: next(given))
+        call = self.on(arrays)
         return self.op(*call.args, **call.keywords)
+
+    def on(self, inputs: Iterable[Any]) -> "Call":
+        """With these in place of its values, in the order of its node's inputs."""
+        given = iter(inputs)
+        return self._mapped(lambda _: next(given))
 
     @staticmethod
     def of(node: Node) -> "Call":
         """With the node's inputs as they are now, since other rules may have replaced some."""
         assert isinstance(node.function, Call)
-        inputs = iter(node.inputs)
-        return node.function._mapped(lambda _: next(inputs))
+        return node.function.on(node.inputs)
 
     def _mapped(self, change: Callable[[Value], Any]) -> "Call":
         args = _changed(change, self.args)

@@ -14,7 +14,7 @@ import mlx.core as mx
 
 from mlx_steelkit.core.quantized import Quantized
 from mlx_steelkit.fuser.graph import Node, Value, make
-from mlx_steelkit.fuser.rules.masks import HIDDEN, Mask, negated
+from mlx_steelkit.fuser.rules.masks import Mask, hides, negated
 from mlx_steelkit.fuser.rules.products import is_eligible, packed_weight
 from mlx_steelkit.fuser.views import (
     FLOATS,
@@ -104,13 +104,9 @@ def _source(node: Node) -> Value | None:
         return (scaling(node) or (None,))[0]
     if node.name == "Select":
         first, second = node.inputs[1:]
-        return (
-            first
-            if (number(second) or 0) <= HIDDEN
-            else second
-            if (number(first) or 0) <= HIDDEN
-            else None
-        )
+        if hides(second):
+            return first
+        return second if hides(first) else None
     return node.inputs[0]
 
 

@@ -10,9 +10,9 @@ from mlx_steelkit.fuser.rules.rowwise import as_tokens, results_of
 from mlx_steelkit.fuser.views import (
     FLOATS,
     SUM,
+    after_reshapes,
     broadcast,
     compact,
-    is_reshape,
     reshape,
     unreshaped,
 )
@@ -30,12 +30,12 @@ def of_experts(node: Node) -> None:
         return
 
     # With float32 weights, the plain code widens y, and narrows the sum again.
-    end, reader = _next_step(node.output)
+    end, reader = after_reshapes(node.output)
     widening = y.made_by("AsType") if y.dtype == mx.float32 else None
     if widening and reader and reader.name == "AsType":
         narrow = widening.inputs[0]
         if narrow.dtype == reader.output.dtype and narrow.dtype in FLOATS:
-            y, (end, reader) = narrow, _next_step(reader.output)
+            y, (end, reader) = narrow, after_reshapes(reader.output)
 
     tokens = as_tokens(terms.shape[:-2])
     weights = reshape(broadcast(weights, (*terms.shape[:-1], 1)), (*tokens, k))
@@ -45,13 +45,6 @@ def of_experts(node: Node) -> None:
         inputs.append(reshape(residual, (*tokens, width)))
     (total,) = results_of(WeightedSum(k, len(inputs) == 3), inputs)
     replace(end, reshape(total, end.shape))
-
-
-def _next_step(value: Value) -> tuple[Value, Node | None]:
-    """The value after any reshapes, and its reader if it has only one."""
-    while (reader := value.only_reader) and is_reshape(reader):
-        value = reader.output
-    return value, reader
 
 
 def _residual(addition: Node, total: Value) -> Value | None:
