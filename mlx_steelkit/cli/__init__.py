@@ -25,7 +25,19 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 0 on success, 1 on failure and 2 for a bad command line."""
-    argv = list(sys.argv[1:] if argv is None else argv)
+    try:
+        status = _run(list(sys.argv[1:] if argv is None else argv))
+        print(end="", flush=True)  # so that a closed pipe is met here, and not at exit
+        return status
+    except BrokenPipeError:
+        # The reader has gone. Keep the interpreter's last flush from raising again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(argv: list[str]) -> int:
     if argv[:1] == ["lm"]:  # whose flags are mlx-lm's
         return lm.main(argv[1:])
     parser, commands = _parsers()
@@ -40,11 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except argparse.ArgumentError as error:
         parser.error(str(error))
     except BrokenPipeError:
-        # The reader has gone. Keep the interpreter's last flush from raising again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except KeyboardInterrupt:
-        return 130
+        raise
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         print(f"steelkit {arguments.command}: {error}", file=sys.stderr)
         report = {"ok": False, "error": str(error)}
@@ -56,10 +64,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         prog="steelkit",
-        description="Inspect, check, profile, time and tune mlx_steelkit's kernels.",
+        description="Run models on mlx_steelkit, and inspect, check, time and tune its kernels.",
     )
     parser.add_argument("--version", action="version", version=f"steelkit {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         text = module.__doc__ or ""
         command = commands.add_parser(

@@ -9,7 +9,7 @@ import argparse
 
 import mlx.core as mx
 
-from mlx_steelkit.cli import bench_model, problems
+from mlx_steelkit.cli import bench_model, machine, problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.core.chips import Chip
 from mlx_steelkit.runtime import routing, timing
@@ -17,8 +17,6 @@ from mlx_steelkit.runtime.binder import executor
 from mlx_steelkit.runtime.check import first_failure
 from mlx_steelkit.runtime.plan import Problem
 from mlx_steelkit.runtime.registry import family_of
-
-_BAR_WIDTH = 48
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,10 +27,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     is_by_op = arguments.shapes or arguments.rows or problems.problem_flags(arguments)
-    if arguments.model is not None and not is_by_op:
+    if arguments.model is not None and not is_by_op and arguments.op == "linear":
         return bench_model.run(arguments, terminal)
     bench_model.refuse_flags(arguments)
-    chip = problems.measurable_chip()
+    chip = machine.measurable_chip()
     if not arguments.shapes and arguments.model is None:
         arguments.shapes = problems.named_family(arguments).bench_shapes
     wanted = problems.many_problems(arguments)
@@ -44,7 +42,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
             mx.clear_cache()
 
     timed = [row for row in rows if "error" not in row]
-    terminal.say(problems.hardware(chip) + "\n")
+    terminal.say(machine.hardware(chip) + "\n")
     terminal.table(
         ("problem", "kernel", "kit us", "stock us", "kit TFLOP/s", "speed-up"),
         (
@@ -58,11 +56,12 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
         ),
     )
     if timed:
-        terminal.say("\nSpeed-up over stock (| marks parity)\n" + _chart(timed))
+        terminal.say()
+        terminal.speedups([(row["problem"], row["speedup"], "default") for row in timed])
     for row in rows:
         if "error" in row:
             terminal.say("\n{op} {problem} failed: {error}".format(**row))
-    return {"ok": len(timed) == len(rows), "hardware": problems.hardware(chip), "rows": rows}
+    return {"ok": len(timed) == len(rows), "hardware": machine.hardware(chip), "rows": rows}
 
 
 def _measure(problem: Problem, chip: Chip) -> Report:
@@ -82,15 +81,3 @@ def _measure(problem: Problem, chip: Chip) -> Report:
         "kit_tflops": 1e-12 * cases[0].live * problem.flops / seconds["kit"],
         "speedup": seconds["stock"] / seconds["kit"],
     }
-
-
-def _chart(rows: list[Report]) -> str:
-    scale = _BAR_WIDTH / max(1.25, *(row["speedup"] for row in rows))
-    margin = max(len(row["problem"]) for row in rows)
-    lines = []
-    for row in rows:
-        bar, parity = ("#" * round(row["speedup"] * scale)).ljust(_BAR_WIDTH), round(scale)
-        lines.append(
-            f"{row['problem']:>{margin}} {bar[:parity]}|{bar[parity:]} {row['speedup']:.2f}"
-        )
-    return "\n".join(lines)

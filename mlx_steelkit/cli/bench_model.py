@@ -10,11 +10,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_steelkit.cli import problems, speedups
+from mlx_steelkit.cli import machine, problems, speedups
 from mlx_steelkit.cli.logits import logit_error
-from mlx_steelkit.cli.machine import describe_machine, usable_memory
-from mlx_steelkit.cli.terminal import Bar, Report, Terminal
-from mlx_steelkit.core.chips import local_chip
+from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.integrations import cost_rule, generation, models
 from mlx_steelkit.integrations.patching import patch
 from mlx_steelkit.runtime.context import current_route
@@ -24,7 +22,6 @@ _SHORT, _LONG, _TOKENS = 128, 4096, 64
 _PROBE = 512  # tokens, whose memory shows what a longer prompt would take
 _FIRST_USE_BYTES = 512 * 2**20
 _SIZES_IN_A_STEP = 16
-_BAR_WIDTH = 40
 # Real words, since random tokens would give unusual logits and choices of experts.
 _TEXT = (
     "The harbour town woke slowly that morning. Fishing boats came in on the tide, and the baker "
@@ -75,11 +72,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     if 1 in (arguments.max_tokens, *(arguments.context or ())):
         raise ValueError("--context and --max-tokens must be at least 2")
     problems.named_format(arguments)  # a bad one is refused before the download
-    if (chip := local_chip()) is None:
-        raise RuntimeError(
-            "timing needs an Apple or Hopper GPU, and this machine has neither. "
-            "`steelkit explain --model NAME --chip CHIP` shows what a chip would run."
-        )
+    chip = machine.measurable_chip()
 
     terminal.note(f"Loading {arguments.model}")
     config = models.config_in(models.locate(arguments.model, config_only=True))
@@ -99,8 +92,8 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
             contexts = [_measure(sides, text[:length], count, rounds, step) for length in lengths]
 
     result = {
-        "hardware": problems.hardware(chip),
-        "machine": describe_machine(chip) | {"mlx_lm": importlib.metadata.version("mlx-lm")},
+        "hardware": machine.hardware(chip),
+        "machine": machine.describe(chip) | {"mlx_lm": importlib.metadata.version("mlx-lm")},
         "model": arguments.model,
         "model_type": config["model_type"],
         "weights": models.describe_weights(sides.stock),
@@ -140,7 +133,7 @@ def _load(arguments: argparse.Namespace) -> tuple[Sides, Any]:
     sides = Sides(models.load_weights(models.locate(arguments.model)), stock)
     for model in sides:
         problems.convert(model, arguments)
-    size, room = models.weight_bytes(stock), usable_memory()
+    size, room = models.weight_bytes(stock), machine.usable_memory()
     if room and size > room:
         raise ValueError(
             f"the weights take {size / 1e9:.1f} GB, and this GPU can hold {room / 1e9:.1f} GB: "
@@ -155,7 +148,7 @@ def _load(arguments: argparse.Namespace) -> tuple[Sides, Any]:
 
 def _fitting_length(stock: nn.Module, text: list[int]) -> int:
     """Halves the text until it fits, taking the memory beyond the weights to grow with it."""
-    length, room = len(text), usable_memory()
+    length, room = len(text), machine.usable_memory()
     if room is None or length <= _SHORT:
         return length
     probe, weights = text[:_PROBE], models.weight_bytes(stock)
@@ -231,8 +224,7 @@ def _show(report: Report, terminal: Terminal) -> None:
         "modules": f"{report['patched']} patched, {len(report['skipped'])} left alone",
         "policy": report["policy"],
     }
-    for key, value in (heading | report["machine"]).items():
-        terminal.say(f"{key:12} {value}")
+    terminal.fields(heading | report["machine"])
     contexts = report["contexts"]
     rows = {f"{x} at {each['tokens']}": each[x] for x in speedups.PHASES for each in contexts}
 
@@ -251,14 +243,10 @@ def _show(report: Report, terminal: Terminal) -> None:
         ),
         numeric=True,
     )
-    most = max(1, *(row["speedup"] for row in rows.values()))
     colours = {"faster": "green", "slower": "red"}
-    bars = [("stock", 1.0, "default")]
-    bars += [(name, x["speedup"], colours.get(x["finding"], "default")) for name, x in rows.items()]
     terminal.say()
-    terminal.table(
-        ("", "speed beside stock's", ""),
-        ((name, Bar(x / most, _BAR_WIDTH, colour), f"{x:.2f}") for name, x, colour in bars),
+    terminal.speedups(
+        [(name, x["speedup"], colours.get(x["finding"], "default")) for name, x in rows.items()]
     )
     terminal.say()
     terminal.table(

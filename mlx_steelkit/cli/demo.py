@@ -39,6 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     if not arguments.prompt.strip():
         raise ValueError("--prompt is empty")
+    if arguments.prompt.encode(errors="ignore").decode() != arguments.prompt:
+        raise ValueError("--prompt has bytes that are not valid text in this terminal's encoding")
     format = problems.named_format(arguments)
     local = local_chip()
     simulated = arguments.chip or (None if local else "m3-max")

@@ -8,8 +8,7 @@ import argparse
 import importlib.util
 
 from mlx_steelkit import sim
-from mlx_steelkit.cli import problems
-from mlx_steelkit.cli.machine import describe_machine
+from mlx_steelkit.cli import machine, problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.core import cache
 from mlx_steelkit.core.chips import local_chip, parse_chip
@@ -39,14 +38,13 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
             raise ValueError(f"the simulator runs Metal kernels, so it cannot stand in for {name}")
         simulation = sim.Run(chip=chip.name, macos="{}.{}".format(*chip.macos))
 
-    machine = describe_machine(local) | {
+    facts = machine.describe(local) | {
         "cache": str(cache.root()),
         "tuning results": f"{len(list(tuning.folder().glob('*.json')))} in {tuning.folder()}",
     }
     layers = {layer: why_no_layer(layer, local) or "available" for layer in KIT_LAYERS}
-    for key, value in (machine | {f"{name} layer": text for name, text in layers.items()}).items():
-        terminal.say(f"{key:19} {value}")
-    report: Report = {"machine": machine, "layers": layers}
+    terminal.fields(facts | {f"{name} layer": text for name, text in layers.items()})
+    report: Report = {"machine": facts, "layers": layers}
     if simulation and importlib.util.find_spec("ziglang") is None:
         terminal.say("\nNo kernel was checked: the simulator needs mlx_steelkit's [sim] extra.")
         return report | {"ok": False, "checks": []}

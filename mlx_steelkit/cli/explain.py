@@ -27,8 +27,5 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     problem = problems.one_problem(arguments)
     plan = routing.foresee(problem, problems.named_chip(arguments), current_route().policy)
     report = problems.plan_report(plan)
-    text = report | {"tile": plan.tile, "extras": ", ".join(report["extras"]) or None}
-    for key, value in text.items():
-        if value is not None:
-            terminal.say(f"{key:8} {value}")
+    terminal.fields(report | {"tile": plan.tile, "extras": ", ".join(report["extras"]) or None})
     return report

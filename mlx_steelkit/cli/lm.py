@@ -17,7 +17,6 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_steelkit.core.chips import local_chip
 from mlx_steelkit.core.dtypes import dtype_name, is_floating
 from mlx_steelkit.core.layers import why_not_dtype
 from mlx_steelkit.integrations.patching import patch
@@ -95,13 +94,12 @@ def _patching(function: Callable[..., Any], returns_it: bool) -> Callable[..., A
 
 def _obstacle(model: nn.Module) -> str | None:
     """What sends every one of the model's calls to stock MLX."""
-    policy, session = current_route()
-    simulated = session.chip if session else None
-    if policy == "stock":
+    route = current_route()
+    if route.policy == "stock":
         return 'the policy is "stock"'
-    if (chip := simulated or local_chip()) is None:
+    if (chip := route.chip) is None:
         return "this machine has no Apple or Hopper GPU"
-    if not simulated and mx.default_device().type is not mx.gpu:
+    if not (route.session and route.session.chip) and mx.default_device().type is not mx.gpu:
         return "MLX's default device is the CPU"
     floats = filter(is_floating, dict(tree_flatten(model.parameters())).values())
     reasons = [why_not_dtype(name, chip) for name in sorted({dtype_name(x.dtype) for x in floats})]

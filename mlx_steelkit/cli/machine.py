@@ -6,12 +6,26 @@ import platform
 import mlx.core as mx
 
 import mlx_steelkit
-from mlx_steelkit.core.chips import MLX_VERSION, Chip
+from mlx_steelkit.core.chips import MLX_VERSION, Chip, local_chip
 
 _VARIABLES = ("STEELKIT_POLICY", "STEELKIT_CACHE_DIR", "MLX_ENABLE_TF32", "MLX_METAL_GPU_ARCH")
 
 
-def describe_machine(chip: Chip | None) -> dict[str, str]:
+def measurable_chip() -> Chip:
+    if (chip := local_chip()) is None:
+        raise RuntimeError(
+            "timing needs an Apple or Hopper GPU, and this machine has neither. Without one, "
+            "`steelkit profile` estimates a kernel's time, and `steelkit explain --model NAME "
+            "--chip CHIP` shows what a model would run."
+        )
+    return chip
+
+
+def hardware(chip: Chip) -> str:
+    return f"{mx.device_info().get('device_name', chip.name)}, MLX {MLX_VERSION}"
+
+
+def describe(chip: Chip | None) -> dict[str, str]:
     device = mx.device_info() if mx.is_available(mx.gpu) else {}
     gpu = ", ".join(str(device[key]) for key in ("device_name", "architecture") if key in device)
     memory = _bytes("memory_size", "total_memory") if device else None

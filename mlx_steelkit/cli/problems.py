@@ -5,11 +5,10 @@ import contextlib
 import math
 import re
 
-import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_steelkit.cli.terminal import Report
-from mlx_steelkit.core.chips import MLX_VERSION, Chip, local_chip, parse_chip
+from mlx_steelkit.core.chips import Chip, local_chip, parse_chip
 from mlx_steelkit.core.dtypes import canonical_dtype_name
 from mlx_steelkit.core.operands import ITEM_BYTES, Shape
 from mlx_steelkit.core.quantized import FORMATS, Format, format_of
@@ -47,13 +46,19 @@ def shape(text: str) -> tuple[int, ...]:
     return tuple(map(count, parts))
 
 
+def _shape_not_op(text: str) -> tuple[int, ...]:
+    if text in _OPS:
+        raise argparse.ArgumentTypeError(f"this command takes the op as a flag: --op {text}")
+    return shape(text)
+
+
 def add_one_problem(
     parser: argparse.ArgumentParser, optional: bool = False, chip_help: str = _CHIP_HELP
 ) -> None:
     """For commands that plan, and so work for any chip from any machine."""
     nargs = "?" if optional else None
-    parser.add_argument("op", choices=_OPS, nargs=nargs)
-    parser.add_argument("shape", type=shape, nargs=nargs, help=_SHAPE_HELP)
+    parser.add_argument("op", choices=_OPS, nargs=nargs, metavar="OP", help="%(choices)s")
+    parser.add_argument("shape", type=shape, nargs=nargs, metavar="SHAPE", help=_SHAPE_HELP)
     _add_options(parser)
     parser.add_argument("--chip", help=chip_help)
     parser.add_argument("--macos", help="such as 26.2 (default: this machine's, or 26.2)")
@@ -61,8 +66,10 @@ def add_one_problem(
 
 def add_many_problems(parser: argparse.ArgumentParser, model_help: str, rows_help: str) -> None:
     """For commands that measure on this machine."""
-    parser.add_argument("shapes", type=shape, nargs="*", metavar="SHAPE", help=_SHAPE_HELP)
-    parser.add_argument("--op", choices=_OPS, default="linear", help="(default: %(default)s)")
+    parser.add_argument("shapes", type=_shape_not_op, nargs="*", metavar="SHAPE", help=_SHAPE_HELP)
+    parser.add_argument(
+        "--op", choices=_OPS, default="linear", metavar="OP", help="%(choices)s (default: linear)"
+    )
     _add_options(parser)
     parser.add_argument("--model", help=f"{model_help}: a hub name or a folder")
     parser.add_argument("--rows", type=counts, metavar="M,M,...", help=rows_help)
@@ -142,21 +149,30 @@ def convert(model: nn.Module, arguments: argparse.Namespace) -> None:
 def many_problems(arguments: argparse.Namespace) -> list[Problem]:
     found = [one_problem(arguments, sizes) for sizes in arguments.shapes]
     if arguments.model is not None:
-        wanted = named_format(arguments)
-        model = models.load_weights(models.locate(arguments.model))
-        if wanted:
-            models.quantize(model, wanted)
-        layers = models.linear_layers(model)
-        if not layers:
-            raise ValueError(f"{arguments.model} has no linear layers")
-        found += [
-            _OPS["linear"].example(
-                "linear", (rows, n, k), dtype, format, bias=bias, lora=arguments.lora or 0
-            )
-            for n, k, dtype, bias, format in layers
-            for rows in arguments.rows or (1, 16, 512)
-        ]
+        found += _layers(arguments)
+    elif arguments.rows:
+        raise ValueError("--rows goes with --model. A shape has its own rows, as M in MxNxK")
     return list(dict.fromkeys(found))
+
+
+def _layers(arguments: argparse.Namespace) -> list[Problem]:
+    """The model's linear layers, at each number of rows."""
+    unused = [flag for flag in problem_flags(arguments) if flag != "--lora"]
+    unused += [f"--op {arguments.op}"] * (arguments.op != "linear")
+    if unused and not arguments.shapes:
+        raise ValueError(f"{unused[0]} describes a shape, and does not apply to --model's layers")
+    model = models.load_weights(models.locate(arguments.model))
+    convert(model, arguments)
+    layers = models.linear_layers(model)
+    if not layers:
+        raise ValueError(f"{arguments.model} has no linear layers")
+    return [
+        _OPS["linear"].example(
+            "linear", (rows, n, k), dtype, format, bias=bias, lora=arguments.lora or 0
+        )
+        for n, k, dtype, bias, format in layers
+        for rows in arguments.rows or (1, 16, 512)
+    ]
 
 
 def named_chip(arguments: argparse.Namespace) -> Chip:
@@ -166,20 +182,6 @@ def named_chip(arguments: argparse.Namespace) -> Chip:
     if chip is None:
         raise ValueError("this machine has no Apple or Hopper GPU: name one, as in --chip m3-max")
     return chip if arguments.macos is None else parse_chip(chip.name, arguments.macos)
-
-
-def measurable_chip() -> Chip:
-    chip = local_chip()
-    if chip is None:
-        raise RuntimeError(
-            "timing needs an Apple or Hopper GPU, and this machine has neither. The simulator's "
-            "speed says nothing about a GPU's."
-        )
-    return chip
-
-
-def hardware(chip: Chip) -> str:
-    return f"{mx.device_info().get('device_name', chip.name)}, MLX {MLX_VERSION}"
 
 
 def plan_report(plan: Plan) -> Report:

@@ -1,7 +1,7 @@
 """What commands print. Results go to standard output, and progress to standard error."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rich import box
@@ -14,6 +14,7 @@ Report = dict[str, Any]
 
 # Output that is piped, or pasted into a bug report, is never cut to a screen's width.
 _UNBOUNDED = 10_000
+_SPEEDUP_WIDTH = 40
 _EIGHTHS = " ▏▎▍▌▋▊▉█"
 
 
@@ -46,6 +47,13 @@ class Terminal:
     def note(self, text: str) -> None:
         self._err.print(_printable(text), soft_wrap=True)
 
+    def fields(self, values: Mapping[str, object]) -> None:
+        """A line for each value that is not None, after its name."""
+        width = max(map(len, values))
+        for name, value in values.items():
+            if value is not None:
+                self.say(f"{name:{width}}  {value}")
+
     def table(
         self, header: Sequence[str], rows: Iterable[Sequence[object]], numeric: bool = False
     ) -> None:
@@ -63,6 +71,15 @@ class Terminal:
         with self._out.capture() as captured:
             self._out.print(table)
         self._out.out("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+    def speedups(self, bars: Sequence[tuple[str, float, str]]) -> None:
+        """Charts each name, speed-up and colour under a bar for stock."""
+        bars = [("stock", 1.0, "default"), *bars]
+        most = max(speedup for _, speedup, _ in bars)
+        self.table(
+            ("", "speed beside stock's", ""),
+            ((name, Bar(x / most, _SPEEDUP_WIDTH, colour), f"{x:.2f}") for name, x, colour in bars),
+        )
 
     @contextlib.contextmanager
     def progress(self, title: str, total: int) -> Iterator[Callable[[str], None]]:

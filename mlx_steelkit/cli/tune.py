@@ -8,7 +8,7 @@ import argparse
 
 import mlx.core as mx
 
-from mlx_steelkit.cli import problems
+from mlx_steelkit.cli import machine, problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.runtime import tuner, tuning
 from mlx_steelkit.runtime.warm import forget_plans
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
         raise ValueError("give shapes, as in `tune 512x4096x4096`, or --model")
     if not (family := problems.named_family(arguments)).tunable_loops:
         raise ValueError(f"{family.name} has one tile for each size, so there is nothing to tune")
-    chip = problems.measurable_chip()
+    chip = machine.measurable_chip()
     classes = {x.size_class: x for x in problems.many_problems(arguments)}
     for problem in classes.values():
         if obstacle := family.why_unsupported(problem, chip):
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
         note = f", timed as {found.timed}" * (str(found.timed) != str(problem))
         rows.append((f"{problem.op} {problem}{note}", found.plan.schedule, *times))
 
-    terminal.say(problems.hardware(chip) + "\n")
+    terminal.say(machine.hardware(chip) + "\n")
     terminal.table(("problem", "winner", "winner us", "default us", "stock us"), rows)
     terminal.say(f"\nStored in {tuning.folder()}")
-    return {"hardware": problems.hardware(chip), "results": results}
+    return {"hardware": machine.hardware(chip), "results": results}

@@ -17,6 +17,7 @@ from mlx_steelkit.runtime import tuning
 from mlx_steelkit.runtime.warm import forget_plans
 from tests.support.harness import assert_product, needs_gpu, normal
 from tests.support.machines import a_mac, clock, edited_header, kit_wins, no_gpu
+from tests.support.processes import python
 
 COMMANDS = ("demo", "doctor", "explain", "emit", "profile", "bench", "tune")
 WRONG_SUMS = ("gemm/mma.h", "Fragment::of(0.0f, 0.0f)", "Fragment::of(0.0f, 1.0f)")
@@ -69,10 +70,14 @@ def test_help(steelkit, command):
         ("explain linear 8x64x96 --chip m1 --bits 4", 1, "K must be a multiple of 64, not 96"),
         ("explain gather_qmm 8x96x64 --chip m1 --untransposed", 1, "N must be a multiple of 64"),
         ("emit --chip m1", 1, "give an op and a shape"),
+        ("emit --chip m1 --all k linear 8x8x8", 1, "takes only --chip and --macos"),
+        ("emit --chip m1 --all k --bits 4", 1, "takes only --chip and --macos"),
+        ("emit --chip m1 --all k --causal", 1, "takes only --chip and --macos"),
         ("emit linear 8x8x8 --chip h100 --dtype float32", 1, "takes float16 and bfloat16"),
         ("emit linear 8x8x8 --chip m1 -o no/such/folder/k.metal", 1, "No such file"),
         ("doctor --chip h100", 1, "cannot stand in"),
         ("bench", 1, "needs an Apple or Hopper GPU"),
+        ("bench linear 8x8x8", 2, "as a flag: --op linear"),
         ("tune", 1, "give shapes"),
         ("tune 8x8x8", 1, "needs an Apple or Hopper GPU"),
         ("demo --model ./no-such-folder", 1, "is not a folder"),
@@ -80,6 +85,7 @@ def test_help(steelkit, command):
         ("demo --model a/b/c", 1, "neither a folder nor a hub name"),
         ("demo --model a/b/c --group-size 16", 1, "group_size must be 32, 64 or 128"),
         ("demo --prompt=", 1, "--prompt is empty"),
+        ("demo --prompt caf\udce9", 1, "not valid text"),
         ("demo --max-tokens 0", 2, "not a whole number"),
     ],
 )
@@ -88,6 +94,27 @@ def test_a_failure_names_its_cause(steelkit, line, status, message):
         assert message in steelkit(line, status=status).err
         if status == 1:
             assert message in steelkit(f"{line} --json", status=1)["error"]
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("line", ["explain linear 8x8x8 --chip m1 --json", "lm --help"])
+def test_a_closed_pipe_ends_it_quietly(line, unbuffered):
+    script = (
+        "import os, sys; from mlx_steelkit.cli import main\n"
+        "reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 1)\n"
+        "sys.exit(main())"
+    )
+    result = python("-c", script, *line.split(), PYTHONUNBUFFERED=unbuffered)
+    assert (result.returncode, result.stderr) == (1, "")
+
+
+@pytest.mark.parametrize(
+    ("line", "busy"),
+    [("doctor", "mlx_steelkit.cli.doctor.run"), ("lm generate", "mlx_steelkit.cli.lm._module")],
+)
+def test_ctrl_c_ends_it_quietly(steelkit, line, busy):
+    with mock.patch(busy, side_effect=KeyboardInterrupt):
+        assert not steelkit(line, status=130).err
 
 
 @pytest.mark.parametrize("chip", ["m1", "m2-ultra", "m5-max", "h100"])
@@ -103,7 +130,7 @@ def test_explain_and_emit_give_the_librarys_plan(steelkit, tmp_path, chip, rows)
     source = steelkit(f"emit {arguments}").out
     assert source.endswith(plan.source)
     steelkit(f"emit {arguments} -o", tmp_path / "kernel")
-    assert (tmp_path / "kernel").read_text() == source
+    assert (tmp_path / "kernel").read_text() == source == steelkit(f"emit {arguments} -o -").out
 
 
 @pytest.mark.parametrize("chip", ["m1", "m5-max", "h100"])
@@ -230,7 +257,7 @@ def test_bench_prints_a_table_and_a_chart(steelkit):
         printed = steelkit("bench 40x50x24 2x1x30x24 --op matmul").out
     assert run.launches
     assert re.search(r"matmul 40x50x24 bfloat16 +steel fused +1\.0 +2\.0 .* 2\.00", printed)
-    assert printed.count("#" * 24 + "|" + "#" * 24 + " 2.00") == 2
+    assert re.search(r"stock +█{20} +1\.00(\n.* bfloat16 +█{40} +2\.00){2}", printed)
 
 
 def test_bench_does_not_time_a_wrong_kernel(steelkit):
@@ -244,6 +271,26 @@ def test_bench_takes_a_models_shapes(steelkit, model_folder):
         rows = steelkit("bench --json --rows 1 --model", model_folder)["rows"]
     sizes = {row["problem"].split()[0] for row in rows}
     assert sizes == {"1x32x32", "1x48x32", "1x32x48", "1x40x32"}
+
+
+def test_a_models_layers_take_the_dtype(steelkit, model_folder):
+    with a_mac(), kit_wins():
+        rows = steelkit("bench --json --rows 1 --dtype fp16 --model", model_folder)["rows"]
+    assert {row["problem"].split()[1] for row in rows} == {"float16"}
+
+
+@pytest.mark.parametrize("command", ["bench", "tune"])
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("8x8x8 --rows 4", "--rows goes with --model"),
+        ("--model a/b --norm", "--norm describes a shape"),
+        ("--model a/b --op gated_linear", "--op gated_linear describes a shape"),
+    ],
+)
+def test_a_flag_that_would_change_nothing_is_refused(steelkit, command, flags, message):
+    with a_mac():
+        assert message in steelkit(f"{command} {flags}", status=1).err
 
 
 @pytest.mark.sweep
