@@ -3,6 +3,7 @@ import json
 import pytest
 
 from mlx_steelkit.cli import main
+from tests.support.machines import edited_header
 
 
 @pytest.fixture
@@ -23,6 +24,13 @@ def steelkit(capsys):
         return printed
 
     return run
+
+
+@pytest.fixture
+def wrong_sums():
+    """Opens a block in which the staged loop's sums are wrong."""
+    edit = "gemm/mma.h", "Fragment::of(0.0f, 0.0f)", "Fragment::of(0.0f, 1.0f)"
+    return lambda: edited_header(*edit)
 
 
 @pytest.fixture(scope="module")

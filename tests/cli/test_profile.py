@@ -1,11 +1,11 @@
 """`steelkit profile`."""
 
-import json
+import importlib.util
 import re
+from pathlib import Path
 
 import pytest
 
-from mlx_steelkit.cli import main
 from mlx_steelkit.cli.profile import _amount
 from tests.support.machines import a_mac, no_gpu
 from tests.support.processes import python
@@ -13,10 +13,13 @@ from tests.support.processes import python
 ONE_ROW = "linear 1x4096x4096 --bits 4"
 
 
-def printed(capsys, line, status=0):
-    with no_gpu():
-        assert main(["profile", *line.split()]) == status
-    return capsys.readouterr()
+@pytest.fixture
+def profile(steelkit):
+    def run(line, status=0):
+        with no_gpu():
+            return steelkit(f"profile {line}", status=status)
+
+    return run
 
 
 def cells(text, title):
@@ -24,14 +27,14 @@ def cells(text, title):
     return re.split("  +", line)
 
 
-def test_the_text_shows_the_figures_of_the_json(capsys):
-    report = json.loads(printed(capsys, f"{ONE_ROW} --json").out)
+def test_the_text_shows_the_figures_of_the_json(profile):
+    report = profile(f"{ONE_ROW} --json")
     kit, mlx = report["kit"], report["mlx"]
     assert (report["chip"], mlx["name"].split()[0]) == ("m3-max", "qmv_fast")
     assert kit["streamed_bytes"] == mlx["streamed_bytes"] == 4096 * 4096 // 2
     assert kit["slots"] == sum(kit["launches"][0]["slots_by_class"].values())
 
-    text = printed(capsys, ONE_ROW).out
+    text = profile(ONE_ROW).out
     assert "not a Mac's timings" in text and report["notes"][0] in text
     ratio = f"{kit['slots'] / mlx['slots']:.2f}"
     assert cells(text, "issue slots") == [_amount(kit["slots"]), _amount(mlx["slots"]), ratio]
@@ -43,30 +46,36 @@ def test_the_text_shows_the_figures_of_the_json(capsys):
 
 
 @pytest.mark.sweep
-def test_mlx_gets_its_best_kernel(capsys):
+def test_mlx_gets_its_best_kernel(profile):
     """Its own choice for 8 rows is qmv_wide."""
-    report = json.loads(printed(capsys, "linear 8x4096x4096 --bits 4 --json").out)
+    report = profile("linear 8x4096x4096 --bits 4 --json")
     assert report["mlx"]["name"].startswith("qmv_mma")
 
 
-def test_the_launches_of_a_plan_add_up(capsys):
-    report = json.loads(printed(capsys, "attention 1x4096x128 --bits 4 --json").out)
+def test_the_launches_of_a_plan_add_up(profile):
+    report = profile("attention 1x4096x128 --bits 4 --json")
     launches = report["kit"]["launches"]
     assert len(launches) == 2 and "quantized cache" in report["notes"][-1]
     assert report["kit"]["seconds"] == sum(each["seconds"] for each in launches)
 
 
-def test_the_kit_stands_alone_where_mlx_has_no_kernel(capsys):
+def test_the_kit_stands_alone_where_mlx_has_no_kernel(profile):
     line = "attention 1x64x64 --softcap 30"
-    assert json.loads(printed(capsys, f"{line} --json").out)["mlx"] is None
-    text = printed(capsys, line).out
+    assert profile(f"{line} --json")["mlx"] is None
+    text = profile(line).out
     assert "stands alone" in text and len(cells(text, "estimated time")) == 1
 
 
-def test_a_mac_profiles_its_own_chip(capsys):
+def test_a_mac_profiles_its_own_chip(steelkit):
     with a_mac("m1-pro"):
-        assert main(["profile", *ONE_ROW.split()]) == 0
-    assert "on m1-pro: 16 cores" in capsys.readouterr().out
+        assert "on m1-pro: 16 cores" in steelkit(f"profile {ONE_ROW}").out
+
+
+@pytest.mark.sweep
+def test_the_manuals_transcript(profile):
+    page = (Path(__file__).parents[2] / "docs/profiling.md").read_text(encoding="utf-8")
+    ((line, shown),) = re.findall(r"\$ steelkit profile (.*?)\n(.*?)```", page, re.DOTALL)
+    assert profile(line).out.startswith(shown)
 
 
 @pytest.mark.parametrize(
@@ -79,8 +88,8 @@ def test_a_mac_profiles_its_own_chip(capsys):
         ("attention 16x64x1024", "no kit kernel takes the head dims"),
     ],
 )
-def test_errors_come_before_any_work(capsys, line, message):
-    out, err = printed(capsys, line, status=1)
+def test_errors_come_before_any_work(profile, line, message):
+    out, err = profile(line, status=1)
     assert message in err and not out and err.count("\n") == 1
 
 
@@ -93,7 +102,8 @@ def test_the_help_does_not_load_the_profiler():
     code = "import sys, mlx_steelkit.cli; print(*sys.modules)"
     loaded = set(python("-c", code).stdout.split())
     assert "mlx_steelkit.cli.profile" in loaded
-    assert not loaded & {"mlx_steelkit.stock_kernels", "mlx_steelkit.sim.profiler.pricing"}
+    for heavy in ("mlx_steelkit.runtime.profiling", "mlx_steelkit.sim.profiler.pricing"):
+        assert importlib.util.find_spec(heavy) and heavy not in loaded
 
 
 @pytest.mark.parametrize(
