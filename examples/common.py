@@ -1,14 +1,12 @@
 """What the kernel examples share: reading their files, laying out a launch, and checking."""
 
 import contextlib
-import re
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 import mlx_steelkit as sk
-from mlx_steelkit.codegen.includes import flatten
 
 
 def read(*names: str) -> str:
@@ -43,29 +41,6 @@ def accelerators() -> contextlib.AbstractContextManager[object]:
     """This Mac's neural accelerators, or else a simulated M5's."""
     here = mx.metal.is_available() and mx.metal.is_nax_available()
     return contextlib.nullcontext() if here else sk.simulate("m5-max")
-
-
-def has_hopper() -> bool:
-    return mx.is_available(mx.gpu) and mx.device_info(mx.gpu).get("architecture") == "sm_90"
-
-
-def hopper_kernel(
-    name: str, inputs: list[str], outputs: list[str], source: str, header: str
-) -> Any:
-    """`sk.kernel` is for Metal. Here the kit's headers are pasted in for CUDA instead."""
-    include = re.compile(r"#include <steelkit/(.*)>")
-    header = flatten(include.findall(header)) + include.sub("", header)
-    return mx.fast.cuda_kernel(name, inputs, outputs, source, header, shared_memory=227 * 1024)
-
-
-def hopper_settings(tile: sk.Tile, dtype: mx.Dtype, across: int, down: int) -> dict[str, Any]:
-    """Each of an H100's 132 multiprocessors takes tiles in turn. 128 more threads do the loads."""
-    threads = 32 * tile.wm + 128
-    grid = (min(across * down, 132) * threads, 1, 1)
-    return launch_settings(tile, dtype, across, down) | {
-        "grid": grid,
-        "threadgroup": (threads, 1, 1),
-    }
 
 
 def check(what: str, result: mx.array, expected: mx.array) -> None:

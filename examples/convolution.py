@@ -1,19 +1,13 @@
-"""Step 4: a new wiring. convolution.h is an implicit-GEMM conv2d, and runs on every layer."""
+"""Step 5: a new wiring. convolution.h is an implicit-GEMM conv2d, and runs on every layer."""
+
+import re
+from typing import Any
 
 import mlx.core as mx
-from common import (
-    accelerators,
-    ceil_div,
-    check,
-    has_hopper,
-    hopper_kernel,
-    hopper_settings,
-    in_device_memory,
-    launch_settings,
-    read,
-)
+from common import accelerators, ceil_div, check, in_device_memory, launch_settings, read
 
 import mlx_steelkit as sk
+from mlx_steelkit.codegen.includes import flatten
 
 TILE = sk.Tile(bm=32, bn=32, bk=32, wm=2, wn=1)
 HOPPER_TILE = sk.Tile(bm=64, bn=64, bk=64, wm=4, wn=1)
@@ -51,6 +45,29 @@ class Convolution:
             **settings,
         )
         return out
+
+
+def has_hopper() -> bool:
+    return mx.is_available(mx.gpu) and mx.device_info(mx.gpu).get("architecture") == "sm_90"
+
+
+def hopper_kernel(
+    name: str, inputs: list[str], outputs: list[str], source: str, header: str
+) -> Any:
+    """`sk.kernel` is for Metal. Here the kit's headers are pasted in for CUDA instead."""
+    include = re.compile(r"#include <steelkit/(.*)>")
+    header = flatten(include.findall(header)) + include.sub("", header)
+    return mx.fast.cuda_kernel(name, inputs, outputs, source, header, shared_memory=227 * 1024)
+
+
+def hopper_settings(tile: sk.Tile, dtype: mx.Dtype, across: int, down: int) -> dict[str, Any]:
+    """Each of an H100's 132 multiprocessors takes tiles in turn. 128 more threads do the loads."""
+    threads = 32 * tile.wm + 128
+    grid = (min(across * down, 132) * threads, 1, 1)
+    return launch_settings(tile, dtype, across, down) | {
+        "grid": grid,
+        "threadgroup": (threads, 1, 1),
+    }
 
 
 def check_convolution(loop: str) -> None:

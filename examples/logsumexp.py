@@ -1,4 +1,4 @@
-"""Step 5: logsumexp(x @ w.T) for each row, with the reducing epilogue in logsumexp.h."""
+"""Step 6: logsumexp(x @ w.T) for each row, with the reducing epilogue in logsumexp.h."""
 
 import mlx.core as mx
 from common import accelerators, ceil_div, check, in_device_memory, launch_settings, read
@@ -11,7 +11,9 @@ TILE = sk.Tile(bm=32, bn=64, bk=32, wm=2, wn=2)
 def logsumexp(x: mx.array, w: mx.array, loop: str) -> mx.array:
     """`loop` is the header that names the main loop."""
     source, header = read("logsumexp.metal"), read(loop, "logsumexp.h")
-    kernel = sk.kernel("logsumexp", ["x", "w"], ["parts"], source, header, False)
+    kernel = sk.kernel(
+        "logsumexp", ["x", "w"], ["parts"], source, header, ensure_row_contiguous=False
+    )
     m, n = x.shape[0], w.shape[0]
     (parts,) = kernel(
         inputs=[in_device_memory(x), in_device_memory(w)],
@@ -29,7 +31,11 @@ def check_loop(loop: str) -> None:
         check(f"{m}x{n}x{k} with {loop}", logsumexp(x, w, loop), mx.logsumexp(logits, axis=-1))
 
 
-if __name__ == "__main__":
+def main() -> None:
     check_loop("steel.h")
     with accelerators():
         check_loop("nax.h")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""An RMS norm and a product with 4-bit weights in one launch, wired by hand in norm.metal."""
+"""Step 4: an RMS norm and a 4-bit product in one launch, wired by hand in norm.metal."""
 
 import mlx.core as mx
 from common import ceil_div, check, in_device_memory, launch_settings, read
