@@ -4,7 +4,9 @@ import argparse
 import contextlib
 import math
 import re
+from collections.abc import Sequence
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_steelkit.cli.terminal import Report
@@ -14,8 +16,11 @@ from mlx_steelkit.core.operands import ITEM_BYTES, Shape
 from mlx_steelkit.core.quantized import FORMATS, Format, format_of
 from mlx_steelkit.families import FAMILIES
 from mlx_steelkit.integrations import models
+from mlx_steelkit.integrations.patching import patch
+from mlx_steelkit.runtime.context import explain
 from mlx_steelkit.runtime.family import Family, Option
 from mlx_steelkit.runtime.plan import Plan, Problem
+from mlx_steelkit.runtime.registry import family_of
 
 _OPS = {op: family for family in FAMILIES for op in family.ops}
 _SHAPE_HELP = ". ".join(["MxNxK or BxMxNxK", *(each.shape_help for each in FAMILIES if each.ops)])
@@ -146,32 +151,48 @@ def convert(model: nn.Module, arguments: argparse.Namespace) -> None:
         models.quantize(model, format)
 
 
-def many_problems(arguments: argparse.Namespace) -> list[Problem]:
+def many_problems(arguments: argparse.Namespace, fused: bool = False) -> list[Problem]:
+    """If `fused`, a model also gives the problems that it poses once it is patched."""
     found = [one_problem(arguments, sizes) for sizes in arguments.shapes]
     if arguments.model is not None:
-        found += _layers(arguments)
+        model, counts = _model(arguments), arguments.rows or (1, 16, 512)
+        found += _layers(model, counts, arguments.lora or 0)
+        found += _fused(model, counts) if fused else []
     elif arguments.rows:
         raise ValueError("--rows goes with --model. A shape has its own rows, as M in MxNxK")
     return list(dict.fromkeys(found))
 
 
-def _layers(arguments: argparse.Namespace) -> list[Problem]:
-    """The model's linear layers, at each number of rows."""
+def _model(arguments: argparse.Namespace) -> nn.Module:
     unused = [flag for flag in problem_flags(arguments) if flag != "--lora"]
     unused += [f"--op {arguments.op}"] * (arguments.op != "linear")
     if unused and not arguments.shapes:
         raise ValueError(f"{unused[0]} describes a shape, and does not apply to --model's layers")
     model = models.load_weights(models.locate(arguments.model))
     convert(model, arguments)
-    layers = models.linear_layers(model)
-    if not layers:
+    if not models.linear_layers(model):
         raise ValueError(f"{arguments.model} has no linear layers")
+    return model
+
+
+def _layers(model: nn.Module, counts: Sequence[int], lora: int) -> list[Problem]:
     return [
-        _OPS["linear"].example(
-            "linear", (rows, n, k), dtype, format, bias=bias, lora=arguments.lora or 0
-        )
-        for n, k, dtype, bias, format in layers
-        for rows in arguments.rows or (1, 16, 512)
+        _OPS["linear"].example("linear", (rows, n, k), dtype, format, bias=bias, lora=lora)
+        for n, k, dtype, bias, format in models.linear_layers(model)
+        for rows in counts
+    ]
+
+
+def _fused(model: nn.Module, counts: Sequence[int]) -> list[Problem]:
+    """Those that have tiles to tune, from dry runs."""
+    patch(model)
+    plans = [plan for rows in counts for plan in explain(model, mx.zeros((1, rows), mx.int32))]
+    return [
+        plan.problem
+        for plan in plans
+        if (family := family_of(plan.problem)).tunable_loops
+        and plan.chip
+        and not family.why_unsupported(plan.problem, plan.chip)
     ]
 
 

@@ -11,12 +11,13 @@ import mlx.core as mx
 from mlx_steelkit.cli import machine, problems
 from mlx_steelkit.cli.terminal import Report, Terminal
 from mlx_steelkit.runtime import tuner, tuning
+from mlx_steelkit.runtime.registry import family_of
 from mlx_steelkit.runtime.warm import forget_plans
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     problems.add_many_problems(
-        parser, "also this model's linear layers", "token counts for --model (default: 1,16,512)"
+        parser, "also this model's products, plain and fused", "token counts for --model (default: 1,16,512)"
     )
     parser.add_argument(
         "--budget",
@@ -32,9 +33,9 @@ def run(arguments: argparse.Namespace, terminal: Terminal) -> Report:
     if not (family := problems.named_family(arguments)).tunable_loops:
         raise ValueError(f"{family.name} has one tile for each size, so there is nothing to tune")
     chip = machine.measurable_chip()
-    classes = {x.size_class: x for x in problems.many_problems(arguments)}
+    classes = {x.size_class: x for x in problems.many_problems(arguments, fused=True)}
     for problem in classes.values():
-        if obstacle := family.why_unsupported(problem, chip):
+        if obstacle := family_of(problem).why_unsupported(problem, chip):
             raise ValueError(obstacle)
     tuning.require_writable()
 

@@ -10,6 +10,7 @@ from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.core.quantized import FORMATS
 from mlx_steelkit.families.gemm import examples, planner, schedules
 from mlx_steelkit.families.gemm.tables import QUANTIZED_LOOPS
+from mlx_steelkit.integrations import models
 from mlx_steelkit.runtime import tuning
 from mlx_steelkit.runtime.warm import forget_plans
 from tests.support.harness import assert_product, normal
@@ -110,3 +111,14 @@ def test_tune_stops_at_once_if_it_could_not_store(steelkit):
     with a_mac() as run:
         assert "cannot be stored" in steelkit("tune 120x100x64", status=1).err
     assert not run.launches
+
+
+def test_tune_covers_every_product_of_a_patched_model(steelkit, model_folder):
+    model = models.load_weights(model_folder)
+    with a_mac(checked=False), clock(lambda _: 1e-6), sk.policy("kit"):
+        steelkit("tune --rows 1,40 --budget 1 --model", model_folder)
+        sk.patch(model)
+        plans = [x for n in (1, 40) for x in sk.explain(model, mx.zeros((1, n), mx.int32))]
+    products = [plan for plan in plans if "linear" in plan.op]
+    assert {plan.op for plan in products} == {"linear", "linears", "gated_linear"}
+    assert all("tuned" in plan.reason for plan in products)
