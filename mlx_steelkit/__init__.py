@@ -80,6 +80,10 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return [*globals(), "compile"]
+
+
 def __getattr__(name: str) -> _typing.Any:
     if name == "compile":  # it needs mlx.nn
         from mlx_steelkit.fuser.function import compile

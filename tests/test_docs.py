@@ -81,6 +81,10 @@ def test_every_public_name_is_documented(module, page):
     assert set(module.__all__) <= set(re.findall(r"\w+", code))
 
 
+def test_every_public_name_is_offered_for_completion():
+    assert set(sk.__all__) <= set(dir(sk))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_relative_links_resolve(page):
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
