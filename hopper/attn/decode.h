@@ -122,7 +122,7 @@ struct PackedDecodeLoop {
       STEELKIT_UNROLL
       for (int i = 0; i < 4 * kSixteens; ++i) {
         const bool seen = wiring.sees(rows[i % 2], first + i / 2 * 8);
-        s[i / 4][i % 4] = seen ? s[i / 4][i % 4] : attn::neg_inf();
+        s[i / 4][i % 4] = seen ? s[i / 4][i % 4] : neg_inf();
       }
     }
 
@@ -169,7 +169,7 @@ struct PackedDecodeLoop {
                    : "=r"(p[h]) : "r"(pack<T>(even, odd)));
 
       // An unused slot may hold NaN, which P = 0 would not cancel. So a key that no row sees is 0.
-      const uint seen = votes(s[2 * h] != attn::neg_inf() || s[2 * h + 1] != attn::neg_inf()) >>
+      const uint seen = votes(s[2 * h] != neg_inf() || s[2 * h + 1] != neg_inf()) >>
           worker.lane % 4 * 8;
       const uint kept = (seen & 0x0F ? 0xFFFF : 0) | (seen & 0xF0 ? 0xFFFF0000 : 0);
       STEELKIT_UNROLL

@@ -365,7 +365,7 @@ struct AttentionLoop {
       STEELKIT_UNROLL
       for (int i = 0; i < Shape::BN / 2; ++i) {
         const bool seen = wiring.sees(rows[half_of(i)].at, block.first + col_of(i, lane));
-        s[i] = seen ? s[i] : attn::neg_inf();
+        s[i] = seen ? s[i] : neg_inf();
       }
     }
 
@@ -387,7 +387,7 @@ struct AttentionLoop {
     if (may_mask_keys(block)) {
       STEELKIT_UNROLL
       for (int i = 0; i < Shape::BN / 2; ++i) {
-        visible |= s[i] != attn::neg_inf() ? Masked::bit(i) : 0;
+        visible |= s[i] != neg_inf() ? Masked::bit(i) : 0;
       }
     }
 

@@ -48,7 +48,7 @@ struct ScoreTraced {
   // A logit of -inf has P = 0. Its derivative is often infinite, and must not make dS a NaN.
   STEELKIT_FUNC float derivative(float qk, Indices at) const thread {
     const Logit found = logit(qk, at);
-    return found.value == as_type<float>(0xFF800000u) ? 0 : scale * found.derivative;
+    return found.value == neg_inf() ? 0 : scale * found.derivative;
   }
 
   STEELKIT_FUNC Logit logit(float qk, Indices at) const thread {
@@ -85,7 +85,7 @@ STEELKIT_FUNC float coarse_power(float x, float y) {
   const float exponent = y * math::log2(math::abs(x));
   const float size = metal::fast::exp2(y == 0 || math::abs(x) == 1 ? 0 : exponent);
   const float sign = math::rint(y / 2) == y / 2 ? 1 : -1;
-  return size * (x >= 0 || y == 0 ? 1 : math::rint(y) == y ? sign : as_type<float>(0x7FC00000u));
+  return size * (x >= 0 || y == 0 ? 1 : math::rint(y) == y ? sign : quiet_nan());
 }
 
 } // namespace attn

@@ -23,9 +23,6 @@ namespace attn {
 
 STEELKIT_CONST float kLowest = -3.40282347e38f;
 
-// The score of a masked key.
-STEELKIT_FUNC float neg_inf() { return as_type<float>(0xFF800000u); }
-
 // Scores come from a score function's apply(), and `scale` is its softmax_scale(). The lanes that
 // share a row all have the same m. Each has its own part of l, and they add those up at the end.
 struct Softmax {

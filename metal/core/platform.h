@@ -25,6 +25,9 @@ namespace steelkit {
 
 STEELKIT_CONST int kLanes = 32;
 
+STEELKIT_FUNC float neg_inf() { return as_type<float>(0xFF800000u); }
+STEELKIT_FUNC float quiet_nan() { return as_type<float>(0x7FC00000u); }
+
 // Neither overflows nor goes through 64 bits. Needs n >= 0.
 STEELKIT_FUNC constexpr int ceil_div(int n, int d) {
   return n / d + (n % d != 0);

@@ -18,7 +18,7 @@ struct LogSumExp {
     float peak = -3.40282347e38f; // finite, so that a part of -inf alone needs no case of its own
     STEELKIT_UNROLL
     for (int i = 0; i < Row::kCount; ++i) {
-      row.values[i] = row.has(i) ? row.values[i] : as_type<float>(0xFF800000u);
+      row.values[i] = row.has(i) ? row.values[i] : neg_inf();
       peak = STEELKIT_EXACT(fmax)(peak, row.values[i]);
     }
     peak = row.max(peak);

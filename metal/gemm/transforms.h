@@ -113,7 +113,7 @@ struct TransformChosen {
   }
 
   static STEELKIT_FUNC float unless_lost(float result, int choice) {
-    return choice < 0 ? as_type<float>(0x7FC00000u) : result;
+    return choice < 0 ? quiet_nan() : result;
   }
 };
 

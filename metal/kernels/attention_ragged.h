@@ -135,7 +135,7 @@ struct RaggedAttention {
   // A NaN for l reaches all of the row, and its log-sum-exp.
   STEELKIT_FUNC float finalize(Tile tile, Row row, Softmax softmax, bool is_writer) const thread {
     if (kPageSize && tile.item->is_broken) {
-      softmax = {0, as_type<float>(0x7FC00000u)};
+      softmax = {0, quiet_nan()};
     }
     return out.finalize(in.sizes, row.at(0), tile.item->split, softmax, softmax_scale(), is_writer);
   }

@@ -110,11 +110,10 @@ struct TopK {
   // Of the first `width` values that the lanes hold between them.
   template <int Steps>
   static STEELKIT_FUNC void softmax(thread float* x, int width, int lane) {
-    const float lowest = as_type<float>(kSign | kInfinity);
-    float row_max = lowest;
+    float row_max = neg_inf();
     STEELKIT_UNROLL
     for (int step = 0; step < Steps; ++step) {
-      x[step] = step * kLanes + lane < width ? x[step] : lowest;
+      x[step] = step * kLanes + lane < width ? x[step] : neg_inf();
       row_max = STEELKIT_EXACT(fmax)(row_max, x[step]);
     }
     row_max = metal::simd_max(row_max);

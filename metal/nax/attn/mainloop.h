@@ -192,7 +192,7 @@ struct AttentionLoop {
     if (!block.is_full) {
       Scores<T>::each([&](int i, GridCell at) {
         const bool seen = wiring.sees(rows.indices.of(at.row), block.first + at.col);
-        scores.values[i] = seen ? scores.values[i] : attn::neg_inf();
+        scores.values[i] = seen ? scores.values[i] : neg_inf();
       });
     }
 
