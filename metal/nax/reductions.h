@@ -6,43 +6,21 @@
 #pragma once
 
 #include <steelkit/gemm/reductions.h>
-#include <steelkit/nax/fragments.h>
+#include <steelkit/nax/row_reduce.h>
 
 namespace steelkit {
 namespace nax {
 
-// The lanes that share a row. Each puts its value in the first eight rows of a fragment.
+// The lanes that share a row, as those of a fragment's upper half.
 template <typename T>
 struct TensorLanes {
-  using How = mpp::tensor_ops::reduction_operation;
-
-  static STEELKIT_FUNC float max(float x) { return reduced(x, x, How::max, -3.40282347e38f); }
-  static STEELKIT_FUNC float sum(float x) { return reduced(x, 0, How::sum, 0); }
-
- private:
-  // A lane's first slot gets `x`, and its others get `filler`.
-  static STEELKIT_FUNC float reduced(float x, float filler, How how, float identity) {
-    using Step = Atom<T>;
-    using Left = decltype(Step::template tensor<Role::Left>());
-    using Right = decltype(Step::template tensor<Role::Right>());
-    auto source = Step::template tensor<Role::Sum>();
-    auto results =
-        Step::op().template get_row_reduction_destination_cooperative_tensor<Left, Right, float>();
-    STEELKIT_UNROLL
-    for (int slot = 0; slot < Sums<T, 16, 32>::kSlots; ++slot) {
-      source[slot] = slot == 0 ? x : filler;
-    }
-    mpp::tensor_ops::reduce_rows(source, results, how, identity);
-
-    const int row = cell_of<Layout::RowMajor>(source, 0).row;
-    STEELKIT_UNROLL
-    for (ushort slot = 0; slot < results.get_capacity(); ++slot) {
-      if (results.is_valid_element(slot) && results.get_multidimensional_index(slot)[0] == row) {
-        x = results[slot];
-      }
-    }
-    return x;
+  static STEELKIT_FUNC float max(float x) {
+    SumFragment<T> all;
+    all.fill([&](int, int) { return x; });
+    return row_reduce_max<T>(all, neg_inf()).halves[0];
   }
+
+  static STEELKIT_FUNC float sum(float x) { return row_reduce_sum<T>({{x, 0}}).halves[0]; }
 };
 
 // The sums start at `corner` of the tile. Every thread of the simdgroup must call it.

@@ -78,3 +78,46 @@ def test_a_lanes_accumulators_can_be_read_and_written():
         kernel = sk.kernel("accumulators", ["x"], ["out"], source)
         (out,) = kernel(inputs=[mx.full(8, 2.0)], output_shapes=[(32 * 48,)], **launch)
     assert mx.array_equal(out, 2 * mx.arange(32 * 48))
+
+
+@pytest.mark.parametrize(
+    ("loop", "layout"),
+    [("SteelLoop", "m5"), ("nax::FragmentLoop", "m5"), ("nax::FragmentLoop", "m1-m4")],
+)
+def test_a_rows_lanes_keep_infinities(loop, layout):
+    """Each row of the product repeats an element of x, so its four lanes all have that."""
+    header = """
+        #include <steelkit/gemm/mainloop.h>
+        #include <steelkit/kernels/fused.h>
+        #include <steelkit/nax/fragment_loop.h>
+        struct MaxAndSum {
+          device float* out;
+
+          template <typename Row>
+          void reduce(Row row) const thread {
+            const float max = row.max(row.values[0]), sum = row.sum(row.values[0]);
+            if (row.records) {
+              out[row.first.row] = max;
+              out[16 + row.first.row] = sum;
+            }
+          }
+        };
+    """
+    source = f"""
+        using namespace steelkit;
+        using Shape = TileShape<16, 32, 32, 1, 1>;
+        using Rows = Layouts<Layout::RowMajor, Layout::RowMajor>;
+        using Loop = {loop}<half, Shape, Rows, Aligned<false, false, false>>;
+        const Product<half, 0> product = {{
+            {{{{1}}, 1}}, {{{{x, 1, 1, 16, 1}}}}, {{{{{{ones, 32, 1, 1, 32}}}}}}}};
+        const Fused<Product<half, 0>, float, Shape, 4> wiring = {{product, out}};
+        const ReduceRows<TransformNone, MaxAndSum> epilogue = {{{{}}, {{out}}}};
+        threadgroup Loop::Storage storage;
+        Loop::run(wiring, epilogue, storage, Worker{{0, 1, 0, int(thread_index_in_simdgroup)}});
+    """
+    x = mx.array([-mx.inf, mx.inf, *range(-6, 7), -mx.inf], mx.float16)
+    launch = {"grid": (32, 1, 1), "threadgroup": (32, 1, 1), "output_dtypes": [mx.float32]}
+    with sk.simulate("m5-max", fragment_layout=layout):
+        kernel = sk.kernel("max_and_sum", ["x", "ones"], ["out"], source, header)
+        (out,) = kernel(inputs=[x, mx.ones(32, x.dtype)], output_shapes=[(2, 16)], **launch)
+    assert out.tolist() == [x.tolist(), (4 * x).tolist()]

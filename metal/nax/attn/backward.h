@@ -98,7 +98,7 @@ struct BackwardLoop {
     Arrays<1, Near> arrays1(wiring.resident(1, tile).from(top, 0)); // dO and V
 
     // Resident queries have their RowStats loaded once. Streamed ones load them for each score.
-    PerRow<attn::RowStats> stats = {};
+    RowPair<attn::RowStats> stats = {};
     if (!Wiring::kForKeys) {
       each_row<T>([&](int row) {
         stats.of(row) = wiring.row_stats(wiring.indices(tile, 0, coord.top() + row, 0));

@@ -11,7 +11,7 @@
 
 #include <steelkit/attn/pages.h>
 #include <steelkit/gemm/loader.h>
-#include <steelkit/nax/attn/score_fragment.h>
+#include <steelkit/nax/row_reduce.h>
 #include <steelkit/quant/codes.h>
 
 namespace steelkit {

@@ -66,8 +66,8 @@ struct AttentionLoop {
   using VSlice = DimSlice<In::kValueDim, kPVStep, Shape::WN>;
 
   struct Rows {
-    PerRow<typename Wiring::Row> indices;
-    PerRow<attn::Softmax> softmax;
+    RowPair<typename Wiring::Row> indices;
+    RowPair<attn::Softmax> softmax;
     OutputTile<T, VSlice> o;
   };
 
@@ -197,8 +197,8 @@ struct AttentionLoop {
     }
 
     // m' = max(m, rowmax S),  l = exp(m - m') l,  O = exp(m - m') O
-    PerRow<float> block_max = row_reduce_max<T>(scores, attn::kLowest);
-    PerRow<float> rescale;
+    RowPair<float> block_max = row_reduce_max<T>(scores, attn::kLowest);
+    RowPair<float> rescale;
     each_row<T>([&](int row) {
       rescale.of(row) = rows.softmax.of(row).update_max(block_max.of(row), wiring.softmax_scale());
     });
@@ -216,15 +216,15 @@ struct AttentionLoop {
   static STEELKIT_FUNC void
   store(thread Rows& rows, const thread Wiring& wiring, Tile tile, Coord coord) {
     const int count = tile.count - coord.top();
-    PerRow<float> row_sums;
+    RowPair<float> row_sums;
     each_row<T>([&](int row) { row_sums.of(row) = rows.softmax.of(row).row_sum; });
     row_sums = row_reduce_sum<T>(row_sums);
 
     // The thread that has a row's first column stores its m and l.
-    PerRow<bool> first = {};
+    RowPair<bool> first = {};
     Scores<T>::each([&](int, GridCell at) { first.of(at.row) |= at.col == 0; });
 
-    PerRow<float> factors;
+    RowPair<float> factors;
     each_row<T>([&](int row) {
       const attn::Softmax softmax = {rows.softmax.of(row).row_max, row_sums.of(row)};
       const bool is_writer = first.of(row) && coord.dim_slice == 0 && row < count;

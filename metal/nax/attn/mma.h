@@ -21,6 +21,9 @@ STEELKIT_CONST int kQKStep = 16;
 STEELKIT_CONST int kPVStep = 32;
 
 template <typename T>
+using Scores = SumFragment<T>;
+
+template <typename T>
 using PVAtom = Atom<T, Layout::RowMajor, Layout::RowMajor, kFragmentRows, kFragmentCols>;
 
 // P or dS, rounded to T, as the left input of a product.
@@ -121,7 +124,7 @@ struct OutputTile {
     });
   }
 
-  STEELKIT_FUNC void scale(PerRow<float> factors) thread {
+  STEELKIT_FUNC void scale(RowPair<float> factors) thread {
     Fragment::each([&](int slot, GridCell at) {
       STEELKIT_UNROLL
       for (int i = 0; i < kFragments; ++i) {
@@ -133,7 +136,7 @@ struct OutputTile {
   // Writes the first `rows` rows. destination(row) is where a whole row starts.
   template <typename U, typename Destination>
   STEELKIT_FUNC void store(Slice slice, int rows, Destination destination) const thread {
-    PerRow<device U*> starts;
+    RowPair<device U*> starts;
     each_row<T>([&](int row) { starts.of(row) = destination(row) + slice.first; });
     STEELKIT_UNROLL
     for (int i = 0; i < kFragments; ++i) {

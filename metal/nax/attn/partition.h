@@ -10,8 +10,8 @@
 // Bounds: only the caller's threadgroup storage is touched.
 #pragma once
 
-#include <steelkit/nax/attn/score_fragment.h>
 #include <steelkit/nax/blocks.h>
+#include <steelkit/nax/row_reduce.h>
 
 namespace steelkit {
 namespace nax {

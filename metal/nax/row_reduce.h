@@ -1,4 +1,4 @@
-// A simdgroup's 16 x 32 fragment of S, the values that go with its rows, and reductions along them.
+// Reductions along the rows of one 16 x 32 fragment of sums, and the values that go with its rows.
 //
 // Layout: a lane has slots in two rows, one from each half of the fragment. Which rows, which
 // slots, and which other lanes share them is left to the cooperative tensors.
@@ -14,11 +14,11 @@ STEELKIT_CONST int kFragmentRows = 16;
 STEELKIT_CONST int kFragmentCols = 32;
 
 template <typename T>
-using Scores = Sums<T, kFragmentRows, kFragmentCols>;
+using SumFragment = Sums<T, kFragmentRows, kFragmentCols>;
 
 // One U for each of this lane's rows.
 template <typename U>
-struct PerRow {
+struct RowPair {
   U halves[2];
 
   STEELKIT_FUNC thread U& of(int row) thread {
@@ -29,25 +29,25 @@ struct PerRow {
 // Calls visit(row) for both of this lane's rows.
 template <typename T, typename Visit>
 STEELKIT_FUNC void each_row(Visit visit) {
-  PerRow<int> rows = {};
-  Scores<T>::each([&](int, GridCell at) { rows.of(at.row) = at.row % (kFragmentRows / 2); });
+  RowPair<int> rows = {};
+  SumFragment<T>::each([&](int, GridCell at) { rows.of(at.row) = at.row % (kFragmentRows / 2); });
   visit(rows.halves[0]);
   visit(rows.halves[1] + kFragmentRows / 2);
 }
 
 // Reduces each row of the fragment. Every thread of the simdgroup must call these.
 template <typename T>
-STEELKIT_FUNC PerRow<float> reduced(
-    const thread Scores<T>& scores, mpp::tensor_ops::reduction_operation how, float identity) {
+STEELKIT_FUNC RowPair<float> row_reduce(
+    const thread SumFragment<T>& sums, mpp::tensor_ops::reduction_operation how, float identity) {
   using Left = decltype(Atom<T>::template tensor<Role::Left>());
   using Right = decltype(Atom<T>::template tensor<Role::Right>());
   auto source = Atom<T>::template tensor<Role::Sum>();
   auto results =
       Atom<T>::op().template get_row_reduction_destination_cooperative_tensor<Left, Right, float>();
-  scores.lend(0, 0, source);
+  sums.lend(0, 0, source);
   mpp::tensor_ops::reduce_rows(source, results, how, identity);
 
-  PerRow<float> found = {};
+  RowPair<float> found = {};
   STEELKIT_UNROLL
   for (ushort slot = 0; slot < results.get_capacity(); ++slot) {
     if (results.is_valid_element(slot)) {
@@ -58,20 +58,20 @@ STEELKIT_FUNC PerRow<float> reduced(
 }
 
 template <typename T>
-STEELKIT_FUNC PerRow<float> row_reduce_max(const thread Scores<T>& scores, float floor) {
-  return reduced<T>(scores, mpp::tensor_ops::reduction_operation::max, floor);
+STEELKIT_FUNC RowPair<float> row_reduce_max(const thread SumFragment<T>& sums, float floor) {
+  return row_reduce<T>(sums, mpp::tensor_ops::reduction_operation::max, floor);
 }
 
 // Adds up the `partials` of the lanes that share a row.
 template <typename T>
-STEELKIT_FUNC PerRow<float> row_reduce_sum(PerRow<float> partials) {
-  Scores<T> spread;
+STEELKIT_FUNC RowPair<float> row_reduce_sum(RowPair<float> partials) {
+  SumFragment<T> spread;
   spread.fill([&](int row, int) {
     const float partial = partials.of(row);
     partials.of(row) = 0; // so that only one slot has it
     return partial;
   });
-  return reduced<T>(spread, mpp::tensor_ops::reduction_operation::sum, 0);
+  return row_reduce<T>(spread, mpp::tensor_ops::reduction_operation::sum, 0);
 }
 
 } // namespace nax
