@@ -12,8 +12,7 @@
 
 namespace steelkit {
 
-// With `Peeled` the last step has code of its own. Without, it loads a step that nothing uses.
-template <typename T, typename Shape, typename Format, typename Prologue, bool Peeled = true>
+template <typename T, typename Shape, typename Format, typename Prologue>
 struct StagedGemvLoop {
   STEELKIT_CONST int kThreads = Shape::kThreads;
   STEELKIT_CONST int kSimdgroups = Shape::WM * Shape::WN;
@@ -53,19 +52,18 @@ struct StagedGemvLoop {
         Step step = load(row, owned, prologue, span, worker);
         synchronize(); // the last tile has been read
         STEELKIT_STREAMING
-        for (int k = span.begin; k + Peeled * kStep < span.end; k += kStep) {
+        for (int k = span.begin; k + kStep < span.end; k += kStep) {
           stage(step, totals, storage, worker);
           synchronize();
           multiply_add(sums[0], step, storage, worker.lane);
           step = load(row, owned, prologue, {k + kStep, span.end}, worker);
           synchronize();
         }
-        if constexpr (Peeled) {
-          stage(step, totals, storage, worker);
-          synchronize();
-          multiply_add(sums[0], step, storage, worker.lane);
-          synchronize();
-        }
+        // The last step is peeled, since it has nothing to load.
+        stage(step, totals, storage, worker);
+        synchronize();
+        multiply_add(sums[0], step, storage, worker.lane);
+        synchronize();
         STEELKIT_UNROLL
         for (int line = 0; line < kLines; ++line) {
           sums[0][line] *= Weights::kRange;
