@@ -6,6 +6,9 @@
 
 namespace steelkit::hopper {
 
+// A threadgroup has a multiprocessor's 227 KB to itself, and keeps 1 KB for barriers and the like.
+STEELKIT_CONST int kTileBytes = 226 * 1024;
+
 STEELKIT_CONST int kSlabDepth = 64;
 
 STEELKIT_FUNC constexpr bool is_power_of_two(int n) {

@@ -22,11 +22,10 @@ struct Stages {
   using LoaderA = StageLoader<T, Shape::BM, Shape::BK, Expected::A>;
   using LoaderB = StageLoader<T, Shape::BN, Shape::BK, kTransposedB, kSides>;
 
-  // What the launch supplies. 1 KB is kept for the small members.
-  STEELKIT_CONST int kSharedBytes = (Cached ? 195 : 227) * 1024;
   STEELKIT_CONST int kStageBytes = LoaderA::kBytes + kSides * LoaderB::kBytes;
-  STEELKIT_CONST int kCount = lesser(
-      16, (kSharedBytes - 1024 - kConsumerWarps * sizeof(Staging<Shape::BN>)) / kStageBytes);
+  STEELKIT_CONST int kRingBytes =
+      kTileBytes - Cached * 32 * 1024 - kConsumerWarps * sizeof(Staging<Shape::BN>);
+  STEELKIT_CONST int kCount = lesser(16, kRingBytes / kStageBytes);
 
   static_assert(kCount >= 2, "two stages must fit in shared memory: lower BK");
 

@@ -175,7 +175,7 @@ struct WarpStore {
       }
       STEELKIT_UNROLL
       for (int half = 0; half < 2; ++half) {
-        RowPart<kChunk, ShuffledLanes<1, 2>, Work::kAxes> row;
+        RowPart<kChunk, RowLanes, Work::kAxes> row;
         STEELKIT_UNROLL
         for (int i = 0; i < row.kCount; ++i) {
           const int sum = i / 2 * 4 + 2 * half + i % 2;

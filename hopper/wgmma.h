@@ -5,6 +5,7 @@
 #pragma once
 
 #include <steelkit/hopper/msl.h>
+#include <steelkit/gemm/reductions.h>
 
 // Inline PTX cannot loop over its operands, so each width spells out its registers.
 #define STEELKIT_NAMES8 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -53,6 +54,12 @@
 namespace steelkit::hopper {
 
 STEELKIT_CONST int kWarpRows = 16;
+
+// Where a lane's sums[i] lies: in which of its two rows, and in which column.
+STEELKIT_FUNC constexpr int half_of(int i) { return i / 2 % 2; }
+STEELKIT_FUNC constexpr int col_of(int i, int lane) { return lane % 4 * 2 + i / 4 * 8 + i % 2; }
+
+using RowLanes = ShuffledLanes<1, 2>; // the four that share a row
 
 template <typename T>
 constexpr bool kIsBfloat = false;

@@ -131,7 +131,7 @@ struct BackwardLoop {
   // From the block's first query. Places past the last are left as they are, and are masked.
   STEELKIT_FUNC void load_row_stats(attn::Indices at, Barrier full) {
     const attn::Sizes sizes = wiring.in.sizes;
-    const long row = (long(at.batch) * sizes.heads + at.head) * sizes.queries + at.query;
+    const long row = attn::lse_index(sizes, at);
     load_bulk(
         shared_address(storage.row_stats[streamed.stage]),
         reinterpret_cast<const attn::RowStats*>(wiring.stats) + row,

@@ -48,7 +48,7 @@ struct PackedDecodeLoop {
   union Storage {
     Stage stages[kStreamStages<Stage>];
     PartialRow parts[Shape::WN][Shape::BM];
-    char launched[kStreamBytes]; // so that the launch supplies it, whatever the tile
+    char launched[kTileBytes]; // so that the launch supplies it, whatever the tile
   };
 
   static STEELKIT_FUNC void run(const Wiring& wiring, Storage& storage, Worker worker) {

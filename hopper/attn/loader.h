@@ -7,7 +7,7 @@
 
 #include <steelkit/attn/pages.h>
 #include <steelkit/hopper/attn/shared_tile.h>
-#include <steelkit/hopper/quant/lines.h>
+#include <steelkit/hopper/copy.h>
 #include <steelkit/hopper/quant/pairs.h>
 #include <steelkit/hopper/tma.h>
 #include <steelkit/quant/tensor.h>

@@ -29,7 +29,7 @@ struct AttentionLoop {
   STEELKIT_CONST int kThreads = kConsumerWarps * kLanes + 2 * Producer::kThreads;
   STEELKIT_CONST int kValueDim = Operands::kValueDim;
   STEELKIT_CONST int kSliceWidth = Coord::slice_width(kValueDim);
-  STEELKIT_CONST bool kHasExtra = Operands::kExtraDim > 0;
+  STEELKIT_CONST bool kHasExtra = Operands::kHasExtra;
 
   // The extra dims' panels follow Q's and K's.
   using Q = SharedTile<Shape::BM, Operands::kDim>;
@@ -255,8 +255,7 @@ struct AttentionLoop {
     STEELKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
       Row& row = rows[half];
-      row.softmax.row_sum += metal::simd_shuffle_xor(row.softmax.row_sum, 1);
-      row.softmax.row_sum += metal::simd_shuffle_xor(row.softmax.row_sum, 2);
+      row.softmax.row_sum = RowLanes::sum(row.softmax.row_sum);
       const bool exists = coord.row(half) < tile.count;
       const int left = coord.left(kValueDim);
       const bool is_writer = exists && left == 0 && coord.lane % 4 == 0;
@@ -378,9 +377,7 @@ struct AttentionLoop {
     }
     STEELKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float block_max = fmaxf(maxes[2 * half], maxes[2 * half + 1]);
-      block_max = fmaxf(block_max, metal::simd_shuffle_xor(block_max, 1));
-      block_max = fmaxf(block_max, metal::simd_shuffle_xor(block_max, 2));
+      const float block_max = RowLanes::max(fmaxf(maxes[2 * half], maxes[2 * half + 1]));
       rows[half].rescale = rows[half].softmax.update_max(block_max, wiring.softmax_scale());
     }
     uint visible = 0;

@@ -1,8 +1,7 @@
 // Attention's two products on wgmma, and the store of their result. In Q K^T both operands are in
 // shared memory (SS). In P V the left one is in registers (RS).
 //
-// Layout: a lane has two of its warp's 16 rows. Element i of its accumulator is in row half_of(i)
-// of those two, at column col_of(i). Packed in pairs, an accumulator has the layout of the next
+// Layout: as in hopper/wgmma.h. Packed in pairs, an accumulator has the layout of the next
 // product's left operand, so P stays in registers.
 #pragma once
 
@@ -10,9 +9,6 @@
 #include <steelkit/hopper/wgmma.h>
 
 namespace steelkit::hopper {
-
-STEELKIT_FUNC constexpr int half_of(int i) { return i / 2 % 2; }
-STEELKIT_FUNC constexpr int col_of(int i, int lane) { return lane % 4 * 2 + i / 4 * 8 + i % 2; }
 
 // A consumer thread's coordinates in its tile. Each warp has one of WM row groups of 16 rows, and
 // one of WN dim slices. Four adjacent warps make a warpgroup.

@@ -6,9 +6,6 @@
 
 namespace steelkit::hopper {
 
-// What is left for tiles of a multiprocessor's 227 KB, after the barriers and the tensor maps.
-STEELKIT_CONST int kTileBytes = 226 * 1024;
-
 // Tiles come longest first. Each round gives one to every threadgroup, in the opposite order to the
 // round before, so that all get about equal work.
 struct TileScheduler {

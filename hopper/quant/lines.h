@@ -16,10 +16,6 @@ struct alignas(16) PackedLines {
   Element values[Lines][Length + Pad / sizeof(Element)];
 };
 
-STEELKIT_FUNC constexpr int power_of_two_from(int n) {
-  return n <= 1 ? 1 : 2 * power_of_two_from((n + 1) / 2);
-}
-
 // A thread has the same piece, of up to 16 bytes, in every kDown-th line. All that does not change
 // from block to block is worked out once: with one warp to a scheduler, every instruction shows.
 template <typename Block, int Threads>

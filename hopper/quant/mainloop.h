@@ -35,8 +35,7 @@ struct DecodingLoop {
   using LoaderA = StageLoader<T, Shape::BM, Shape::BK, Layout::RowMajor>;
   using Packed = PackedBlock<T, Format, Shape::BN, Shape::BK, kIsWeight>;
 
-  STEELKIT_CONST int kCount =
-      lesser(16, 226 * 1024 / (LoaderA::kBytes + kSides * sizeof(Packed)));
+  STEELKIT_CONST int kCount = lesser(16, kTileBytes / (LoaderA::kBytes + kSides * sizeof(Packed)));
   static_assert(kCount >= 2, "two stages must fit in shared memory: lower BK");
 
   using Ring = hopper::Ring<kCount>;

@@ -6,11 +6,8 @@
 
 namespace steelkit::hopper {
 
-// A threadgroup has a multiprocessor's shared memory to itself. This much is for its stages.
-STEELKIT_CONST int kStreamBytes = 226 * 1024;
-
 template <typename Stage>
-STEELKIT_CONST int kStreamStages = lesser(4, kStreamBytes / sizeof(Stage));
+STEELKIT_CONST int kStreamStages = lesser(4, kTileBytes / sizeof(Stage));
 
 // For each of `count` blocks in order, calls copy(stage, Known<regular>), and use(block, stage)
 // once the whole threadgroup's copies have landed. All threads call it. It leaves the stages free.

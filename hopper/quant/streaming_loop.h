@@ -33,7 +33,7 @@ struct StreamingLoop {
   union Storage {
     Stage stages[kStreamStages<Stage>];
     Parts parts;
-    char launched[kStreamBytes]; // so that the launch supplies it, whatever the tile
+    char launched[kTileBytes]; // so that the launch supplies it, whatever the tile
   };
 
   template <typename Wiring, typename Epilogue>

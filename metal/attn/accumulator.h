@@ -47,7 +47,7 @@ struct Accumulator {
     for (int i = 1; i < kScores; ++i) {
       block_max = metal::fmax(block_max, scores.get(i));
     }
-    o.scale(softmax.update_max(row_reduce_max(block_max), scale));
+    o.scale(softmax.update_max(Fragment::RowLanes::max(block_max), scale));
 
     // P = exp(S - m'),  l += rowsum P
     STEELKIT_UNROLL

@@ -88,7 +88,7 @@ struct MatrixDecodeLoop {
       }
 
       // O = O / l, over all the key slices
-      acc.softmax.row_sum = row_reduce_sum(acc.softmax.row_sum);
+      acc.softmax.row_sum = Fragment::RowLanes::sum(acc.softmax.row_sum);
       if (Coord::kKeySlices > 1) {
         merge_key_slices({storage.words, worker.index()}, wiring.softmax_scale(), coord, acc);
       }

@@ -93,7 +93,7 @@ struct SteelLoop {
       }
 
       // O = O / l
-      acc.softmax.row_sum = row_reduce_sum(acc.softmax.row_sum);
+      acc.softmax.row_sum = Fragment::RowLanes::sum(acc.softmax.row_sum);
       acc.store(wiring, tile, row, coord);
     }
   }

@@ -73,16 +73,6 @@ struct Fragments {
   STEELKIT_FUNC void set(int i, float x) thread { matrices[i / 2].thread_elements()[i % 2] = x; }
 };
 
-STEELKIT_FUNC float row_reduce_max(float x) {
-  x = metal::fmax(x, metal::simd_shuffle_xor(x, ushort(1)));
-  return metal::fmax(x, metal::simd_shuffle_xor(x, ushort(8)));
-}
-
-STEELKIT_FUNC float row_reduce_sum(float x) {
-  x += metal::simd_shuffle_xor(x, ushort(1));
-  return x + metal::simd_shuffle_xor(x, ushort(8));
-}
-
 // Passes values among `Peers` simdgroups that are `Apart` apart, from each lane to the same lane.
 // A thread's ith value is at slots[i * Threads + its index]. The caller puts a barrier on each side
 // of put().

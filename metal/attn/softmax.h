@@ -61,8 +61,14 @@ struct Softmax {
 //                              the factor to apply to the row of O before storing it
 // finalize() needs the whole row's l. It also stores m and l, in the one thread that `is_writer`.
 
+// A query's place in O, which is (batch, query, head).
 STEELKIT_FUNC long row_index(Sizes sizes, Indices at) {
   return (long(at.batch) * sizes.queries + at.query) * sizes.heads + at.head;
+}
+
+// Its place in the log-sum-exp, which is (batch, head, query).
+STEELKIT_FUNC long lse_index(Sizes sizes, Indices at) {
+  return (long(at.batch) * sizes.heads + at.head) * sizes.queries + at.query;
 }
 
 struct NoSinks {
@@ -90,7 +96,7 @@ struct FinalOutput {
     const float rescale = with_sink.update_max(sink, 1);
     with_sink.accumulate_exp(sink, 1);
     if (HasLse && is_writer) {
-      const long index = (long(at.batch) * sizes.heads + at.head) * sizes.queries + at.query;
+      const long index = lse_index(sizes, at);
       lse[2 * index] = with_sink.row_max;
       lse[2 * index + 1] = math::log(with_sink.row_sum);
     }

@@ -18,6 +18,7 @@ namespace steelkit {
 struct Fragment {
   STEELKIT_CONST int kSize = 8;
   using Matrix = metal::simdgroup_matrix<float, 8, 8>;
+  using RowLanes = ShuffledLanes<1, 8>; // the four that share a row
 
   static STEELKIT_FUNC int row(int lane) { return (lane >> 2 & 4) | (lane >> 1 & 3); }
   static STEELKIT_FUNC int col(int lane) { return (lane >> 1 & 4) | (lane << 1 & 2); }
@@ -93,7 +94,7 @@ struct BlockMMA {
   STEELKIT_FUNC void
   reduce_rows(int rows, int cols, Epilogue epilogue, Position<Axes> origin) thread {
     static_assert(Shape::kSides == 1, "a gated product takes no reducing epilogue");
-    using Row = RowPart<TN * Fragment::kSize, ShuffledLanes<1, 8>, Axes>;
+    using Row = RowPart<TN * Fragment::kSize, Fragment::RowLanes, Axes>;
     const int within = uint(col) % Fragment::kSize;
     STEELKIT_UNROLL
     for (int m = 0; m < TM; ++m) {

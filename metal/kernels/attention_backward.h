@@ -127,8 +127,7 @@ struct Backward {
   }
 
   STEELKIT_FUNC RowStats row_stats(Indices at) const thread {
-    const long index = (long(at.batch) * in.sizes.heads + at.head) * in.sizes.queries + at.query;
-    return reinterpret_cast<const device RowStats*>(stats)[index];
+    return reinterpret_cast<const device RowStats*>(stats)[lse_index(in.sizes, at)];
   }
 
   // P = exp(score_mod(S) - lse),  dS = P * (dP - delta) * score_mod'(S)

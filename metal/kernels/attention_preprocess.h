@@ -57,8 +57,7 @@ struct BackwardPreprocess {
       const Run<T, 8> x = head_of(out, at.batch, at.head).template gathered<8>(at.query, col);
       const Run<T, 8> y = head_of(d_out, at.batch, at.head).template gathered<8>(at.query, col);
       if (Packs && row == at.query) {
-        const long index = (long(at.batch) * sizes.heads + at.head) * sizes.queries + at.query;
-        *reinterpret_cast<device Run<T, 8>*>(packed + index * ValueDim + col) = y;
+        *reinterpret_cast<device Run<T, 8>*>(packed + lse_index(sizes, at) * ValueDim + col) = y;
       }
       STEELKIT_UNROLL
       for (int j = 0; j < 8; ++j) {

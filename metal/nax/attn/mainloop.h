@@ -53,7 +53,7 @@ struct AttentionLoop {
   static STEELKIT_FUNC void run(Wiring wiring, threadgroup Storage& storage, Worker worker) {
     if (is_near(wiring.in.q) && is_near(wiring.in.k) && is_near(wiring.in.v) &&
         has_near_pages(wiring) &&
-        (In::kExtraDim == 0 || (is_near(wiring.in.q_extra) && is_near(wiring.in.k_extra)))) {
+        (!In::kHasExtra || (is_near(wiring.in.q_extra) && is_near(wiring.in.k_extra)))) {
       run_tiles<true>(wiring, storage, worker);
     } else {
       run_tiles<false>(wiring, storage, worker);
@@ -124,7 +124,7 @@ struct AttentionLoop {
       // S = Q K^T
       Scores<T> scores = {};
       q.multiply(scores, keys.from(block.first));
-      if constexpr (In::kExtraDim > 0) {
+      if constexpr (In::kHasExtra) {
         const ExtraSlice slice = ExtraSlice::of(coord.dim_slice);
         ResidentTile<T, ExtraSlice, 2 * kQKStep, Near> q_extra(
             query_loader(wiring.in.q_extra, slice));
