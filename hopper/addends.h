@@ -13,6 +13,7 @@
 #pragma once
 
 #include <steelkit/hopper/copy.h>
+#include <steelkit/hopper/mma_sync.h>
 #include <steelkit/hopper/store.h>
 #include <steelkit/gemm/transforms.h>
 
@@ -151,8 +152,8 @@ struct Addends<T, N, TransformLowRank<T, T, Axes, Rank>> {
         asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
                      : "=r"(b[0]), "=r"(b[1])
                      : "r"(rows + 2 * left));
-        multiply(sums + left / 2, a, b[0]);
-        multiply(sums + left / 2 + 4, a, b[1]);
+        mma_sync<T>(sums + left / 2, a, b[0]);
+        mma_sync<T>(sums + left / 2 + 4, a, b[1]);
       }
       __syncwarp();
       if (next < Rank) {
@@ -160,22 +161,6 @@ struct Addends<T, N, TransformLowRank<T, T, Axes, Rank>> {
       }
     }
     return {};
-  }
-
- private:
-  // 16 x 8 sums += a (16 x 8) times b (8 x 8).
-  static STEELKIT_FUNC void multiply(float* sums, const uint (&a)[2], uint b) {
-#define STEELKIT_MMA(type)                                                  \
-  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32" \
-               " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"       \
-               : STEELKIT_SUMS4(0)                                          \
-               : "r"(a[0]), "r"(a[1]), "r"(b))
-    if constexpr (kIsBfloat<T>) {
-      STEELKIT_MMA("bf16");
-    } else {
-      STEELKIT_MMA("f16");
-    }
-#undef STEELKIT_MMA
   }
 };
 

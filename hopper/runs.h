@@ -4,26 +4,10 @@
 // Bounds: of a run that is not `Whole`, only `valid` steps are read. The rest are zeros.
 #pragma once
 
-#include <steelkit/hopper/wgmma.h>
+#include <steelkit/hopper/mma_sync.h>
 #include <steelkit/gemm/prologues.h>
 
 namespace steelkit::hopper {
-
-// 16 x 8 sums += a (16 x 16) times b (16 x 8).
-template <typename T>
-STEELKIT_FUNC void mma_sync(float (&sums)[4], const uint (&a)[4], uint b0, uint b1) {
-#define STEELKIT_MMA(type)                                                        \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"      \
-               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])       \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (kIsBfloat<T>) {
-    STEELKIT_MMA("bf16");
-  } else {
-    STEELKIT_MMA("f16");
-  }
-#undef STEELKIT_MMA
-}
 
 // The step that is the low half of a pair, where the high half is `Apart` steps on.
 template <int Apart>

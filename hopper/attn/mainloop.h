@@ -7,7 +7,7 @@
 // mostly empty rows costs nothing.
 #pragma once
 
-#include <steelkit/hopper/attn/loader.h>
+#include <steelkit/hopper/attn/dequantizing_loader.h>
 #include <steelkit/hopper/attn/masked_values.h>
 #include <steelkit/hopper/attn/mma.h>
 #include <steelkit/hopper/attn/schedule.h>
