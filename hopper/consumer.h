@@ -47,7 +47,7 @@ struct Consumer : Stages<T, Shape, Expected, Cached> {
             if constexpr (Wiring::kScaled) {
               MMA scaled;
               accumulate<SlabA, SlabB>(scaled, k, reading, store, worker);
-              settle(scaled, reading, worker);
+              mma_tail(scaled, reading, worker);
               mma.add_scaled(scaled, k.scale);
             } else {
               accumulate<SlabA, SlabB>(mma, k, reading, store, worker);
@@ -62,7 +62,7 @@ struct Consumer : Stages<T, Shape, Expected, Cached> {
             next = wiring.tile(lesser(i + worker.groups, wiring.count() - 1));
             asm volatile("" : "+r"(next.origin.row), "+r"(next.origin.col), "+l"(next.out.data));
           }
-          settle(mma, reading, worker);
+          mma_tail(mma, reading, worker);
         });
       });
       store.take(mma.sums, tile, top, addends.add_to(mma.sums, epilogue, part));
@@ -80,11 +80,11 @@ struct Consumer : Stages<T, Shape, Expected, Cached> {
     STEELKIT_ROLLED
     for (int left = depth; left > 0; left -= Shape::BK) {
       const uint offset = ring.stage * (Base::kStageBytes / 16);
-      ring.wait_full();
+      ring.consumer_wait();
       if (!Mapped) {
         fence_async_proxy();
       }
-      mma.begin();
+      mma.arrive();
       STEELKIT_UNROLL
       for (int k = 0; k < Shape::BK; k += 16) {
         mma.template add<SlabA::kKMajor, SlabB::kKMajor>(
@@ -92,7 +92,7 @@ struct Consumer : Stages<T, Shape, Expected, Cached> {
       }
       mma.commit();
       mma.template wait<1>();
-      ring.release(reading, worker.lane);
+      ring.consumer_release(reading, worker.lane);
       reading = ring.stage;
       if (reading % 2 == 1) {
         store.step();
@@ -101,9 +101,9 @@ struct Consumer : Stages<T, Shape, Expected, Cached> {
     }
   }
 
-  STEELKIT_FUNC void settle(MMA& mma, int& reading, Worker worker) {
+  STEELKIT_FUNC void mma_tail(MMA& mma, int& reading, Worker worker) {
     mma.template wait<0>();
-    ring.release(reading, worker.lane);
+    ring.consumer_release(reading, worker.lane);
     reading = -1;
   }
 };

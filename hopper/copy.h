@@ -111,7 +111,7 @@ struct Pieces {
       const int col = index % kPerLine * N;
       const Matrix mine = source.from(Block::row(panel) + line, Block::col(panel) + col);
       const uint start = to + Block::offset(panel) + line * Slab::kLineBytes + 2 * col;
-      whole ? body(mine, start, Known<false>{}) : body(mine, start, Known<true>{});
+      whole ? body(mine, start, BoolConstant<false>{}) : body(mine, start, BoolConstant<true>{});
     }
   }
 

@@ -109,7 +109,7 @@ struct FragmentLoop {
       return k;
     }
     if constexpr (kCrowded) {
-      asm volatile("" : "+r"(k), "+r"(lane)); // or all three calls' addresses are hoisted, and spill
+      asm volatile("" : "+r"(k), "+r"(lane)); // or every call's addresses are hoisted, and spill
     }
     // Rows and lines past the edge repeat the last one, into sums that are never stored.
     const int offset = lane % 4 * kRun;
@@ -158,7 +158,8 @@ struct FragmentLoop {
     return kApart == 1 ? x[pair] : __byte_perm(x[step / 2], x[(step + kApart) / 2], halves);
   }
 
-  static STEELKIT_FUNC void multiply_add(Sums& sums, const Packed (&lines)[kLines], const Pairs& x) {
+  static STEELKIT_FUNC void
+  multiply_add(Sums& sums, const Packed (&lines)[kLines], const Pairs& x) {
     STEELKIT_UNROLL
     for (int pair = 0; pair < kRun / 2; pair += 2) {
       STEELKIT_UNROLL

@@ -55,7 +55,7 @@ struct StageLoader {
   // Called by one thread, which thereby arrives on `full`.
   STEELKIT_FUNC void
   fetch(const TensorMap& map, int shift, int origin, int k, uint stage, Barrier full) const {
-    full.arrive_expecting(kBytes);
+    full.arrive_and_expect_tx(kBytes);
     oriented([&](auto k_major) {
       using B = Block<Extent, BK, k_major, kPitch>;
       const int row = k_major ? origin : k;
@@ -137,9 +137,9 @@ struct StageLoader {
   template <typename Body>
   STEELKIT_FUNC void oriented(Body body) const {
     if constexpr (Expected == Layout::RowMajor) {
-      body(Known<true>{});
+      body(BoolConstant<true>{});
     } else {
-      k_major ? body(Known<true>{}) : body(Known<false>{});
+      k_major ? body(BoolConstant<true>{}) : body(BoolConstant<false>{});
     }
   }
 

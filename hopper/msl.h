@@ -43,7 +43,7 @@ STEELKIT_FUNC To as_type(From bits) {
 }
 
 STEELKIT_FUNC int this_lane() { return thread_index_in_simdgroup; }
-STEELKIT_FUNC uint votes(bool vote) { return __ballot_sync(~0u, vote); }
+STEELKIT_FUNC uint ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
 namespace metal {
 

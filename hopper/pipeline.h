@@ -39,14 +39,14 @@ struct Barrier {
   }
 
   // The phase also waits for this many bytes of TMA traffic.
-  STEELKIT_FUNC void arrive_expecting(int bytes) const {
+  STEELKIT_FUNC void arrive_and_expect_tx(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address),
                  "r"(bytes)
                  : "memory");
   }
 
   // The same, without arriving.
-  STEELKIT_FUNC void expect(int bytes) const {
+  STEELKIT_FUNC void expect_tx(int bytes) const {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
   }
@@ -76,7 +76,7 @@ struct Ring {
 
   uint barriers;
   int stage = 0;
-  int lap = 0;
+  int phase = 0;
 
   STEELKIT_FUNC Barrier full(int index) const { return {barriers + 8 * index}; }
   STEELKIT_FUNC Barrier empty(int index) const { return {barriers + 8 * (Stages + index)}; }
@@ -92,11 +92,11 @@ struct Ring {
   }
 
   // On the first lap the previous phase counts as complete, so producers pass at once.
-  STEELKIT_FUNC void wait_empty() const { empty(stage).wait(lap ^ 1); }
-  STEELKIT_FUNC void wait_full() const { full(stage).wait(lap); }
+  STEELKIT_FUNC void producer_acquire() const { empty(stage).wait(phase ^ 1); }
+  STEELKIT_FUNC void consumer_wait() const { full(stage).wait(phase); }
 
   // Called by a whole consumer warp. A negative index stands for no stage.
-  STEELKIT_FUNC void release(int index, int lane) const {
+  STEELKIT_FUNC void consumer_release(int index, int lane) const {
     if (lane == 0 && index >= 0) {
       empty(index).arrive();
     }
@@ -105,7 +105,7 @@ struct Ring {
   STEELKIT_FUNC void advance() {
     if (++stage == Stages) {
       stage = 0;
-      lap ^= 1;
+      phase ^= 1;
     }
   }
 };
@@ -133,7 +133,7 @@ struct Pipeline : Ring<Count> {
   // Waits until the consumers have released the stage, then calls load(smem, full) and commits.
   template <typename Producer, typename Load>
   STEELKIT_FUNC void produce(Producer& producer, Load load) {
-    this->wait_empty();
+    this->producer_acquire();
     load(smem(), this->full(this->stage));
     producer.commit(this->full(this->stage), OnFull == kEachLane);
     this->advance();
@@ -142,12 +142,12 @@ struct Pipeline : Ring<Count> {
   STEELKIT_FUNC void wait_for_next() const {
     Ring<Count> next = *this;
     next.advance();
-    next.wait_full();
+    next.consumer_wait();
   }
 
-  // A consumer calls this after wait_full() and its last read of the stage.
+  // A consumer calls this after consumer_wait() and its last read of the stage.
   STEELKIT_FUNC void consumer_release(int lane) {
-    this->release(this->stage, OnEmpty == kEachLane ? 0 : lane);
+    Ring<Count>::consumer_release(this->stage, OnEmpty == kEachLane ? 0 : lane);
     this->advance();
   }
 };

@@ -50,7 +50,7 @@ struct Producer : Stages<T, Shape, Expected, Cached> {
             }
           } else if (warp <= kSides) {
             // The whole warp waits. Lanes left free would run ahead, and starve the first.
-            ring.wait_empty();
+            ring.producer_acquire();
             if (fetches && warp == 0) {
               a.fetch(map, of_a, tile.origin.row, k, stage(), full);
             } else if (fetches) {
@@ -86,7 +86,7 @@ struct Producer : Stages<T, Shape, Expected, Cached> {
 
   template <bool Compact, typename Work>
   STEELKIT_FUNC void copy_block(const Work& tile, Span k, int index) const {
-    ring.wait_empty();
+    ring.producer_acquire();
     a.template copy<Compact>(tile.a, tile.origin.row, k, stage(), index);
     STEELKIT_ROLLED
     for (int side = 0; side < kSides; ++side) {

@@ -17,7 +17,7 @@ STEELKIT_FUNC constexpr bool is_power_of_two(int n) {
 
 // A condition that a generic lambda gets as a constant.
 template <bool Value>
-struct Known {
+struct BoolConstant {
   STEELKIT_CONST bool value = Value;
   constexpr operator bool() const { return Value; }
 };

@@ -78,7 +78,7 @@ struct alignas(128) TensorMap {
 
 // Adjacent bytes need no map. Both addresses and `bytes` must be multiples of 16.
 STEELKIT_FUNC void load_bulk(uint to, const void* from, int bytes, Barrier done) {
-  done.expect(bytes);
+  done.expect_tx(bytes);
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1], %2, [%3];" ::"r"(to),

@@ -94,7 +94,7 @@ struct WarpgroupMMA {
     return mma;
   }
 
-  STEELKIT_FUNC void begin() {
+  STEELKIT_FUNC void arrive() {
     pin();
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   }

@@ -158,7 +158,7 @@ struct BackwardLoop {
     for (int half = 0; half < 2 && !kForKeys; ++half) {
       own[half] = wiring.row_stats(wiring.indices(tile, 0, coord.row(half), 0));
     }
-    resident.wait_full();
+    resident.consumer_wait();
 
     for_blocks(tile, [&](int pass, attn::Block block) {
       const auto col = [&](int i) { return block.first + col_of(i, coord.lane); };
@@ -172,7 +172,7 @@ struct BackwardLoop {
 
       // S = Q K^T,  dP = dO V^T
       Scores s = Scores::unset(), dp = Scores::unset();
-      streamed.wait_full();
+      streamed.consumer_wait();
       issue_scores<0>(s, coord);
       issue_scores<1>(dp, coord);
       s.template wait<kForKeys ? 0 : 1>();
@@ -197,7 +197,7 @@ struct BackwardLoop {
           }
         }
       };
-      block.is_full ? weigh(Known<true>{}) : weigh(Known<false>{});
+      block.is_full ? weigh(BoolConstant<true>{}) : weigh(BoolConstant<false>{});
       w.pin();
 
       if constexpr (kForKeys) {
@@ -246,7 +246,7 @@ struct BackwardLoop {
   template <int Which>
   STEELKIT_FUNC void issue_scores(Scores& scores, Coord coord) const {
     const uint right = Streamed<Which>::start(streamed_at<Which>());
-    scores.begin();
+    scores.arrive();
     mma_ss<Resident<Which>, Streamed<Which>>(
         scores, Resident<Which>::start(resident.smem() + Which * Resident<0>::kBytes, coord.top()),
         right);
@@ -256,7 +256,7 @@ struct BackwardLoop {
   template <int Which, typename Gradient>
   STEELKIT_FUNC void
   issue_grad(Gradient& grad, const RegisterOperand<T, Shape::BN>& p_or_ds, Coord coord) const {
-    grad.begin();
+    grad.arrive();
     p_or_ds.template mma_rs<Streamed<Which>>(
         grad, Streamed<Which>::start(streamed_at<Which>(), 0, coord.left(kDim<Which>)));
     grad.commit();

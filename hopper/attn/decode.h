@@ -46,7 +46,7 @@ struct PackedDecodeLoop {
   };
 
   union Storage {
-    Stage stages[kStreamStages<Stage>];
+    Stage stages[kStageCount<Stage>];
     PartialRow parts[Shape::WN][Shape::BM];
     char launched[kTileBytes]; // so that the launch supplies it, whatever the tile
   };
@@ -101,7 +101,7 @@ struct PackedDecodeLoop {
       add_block(stage, blocks.at(blocks.begin + j));
     };
     const bool regular = k.is_regular() && v.is_regular();
-    stream_through(storage.stages, blocks.end - blocks.begin, regular, copy, use);
+    run_multistage(storage.stages, blocks.end - blocks.begin, regular, copy, use);
   }
 
   STEELKIT_FUNC void add_block(const Stage& stage, attn::Block block) {
@@ -140,7 +140,7 @@ struct PackedDecodeLoop {
     for (int i = 2; i < 4 * kSixteens; ++i) {
       maxes[i % 2] = fmaxf(maxes[i % 2], s[i / 4][i % 4]);
     }
-    if (!votes(maxes[0] > softmax[0].row_max || maxes[1] > softmax[1].row_max)) {
+    if (!ballot(maxes[0] > softmax[0].row_max || maxes[1] > softmax[1].row_max)) {
       return;
     }
     STEELKIT_UNROLL
@@ -169,7 +169,7 @@ struct PackedDecodeLoop {
                    : "=r"(p[h]) : "r"(pack<T>(even, odd)));
 
       // An unused slot may hold NaN, which P = 0 would not cancel. So a key that no row sees is 0.
-      const uint seen = votes(s[2 * h] != neg_inf() || s[2 * h + 1] != neg_inf()) >>
+      const uint seen = ballot(s[2 * h] != neg_inf() || s[2 * h + 1] != neg_inf()) >>
           worker.lane % 4 * 8;
       const uint kept = (seen & 0x0F ? 0xFFFF : 0) | (seen & 0xF0 ? 0xFFFF0000 : 0);
       STEELKIT_UNROLL

@@ -26,11 +26,11 @@ struct TileLoader<T, Tile, QuantizedTensor<Format, 2, true>, Producer, Owner, Ra
   STEELKIT_FUNC void prepare(TensorMap (&)[2], const Producer&) const {}
 
   template <typename Source>
-  STEELKIT_FUNC Found find(const Source&, int, int) const { return {}; }
+  STEELKIT_FUNC BoxCoord find(const Source&, int, int) const { return {}; }
 
   STEELKIT_FUNC void load(
       QuantizedView<Format> matrix, int first, uint smem, Barrier, Producer& producer,
-      Found) const {
+      BoxCoord) const {
     if (matrix.words.has_aligned_rows(4 * kVector)) {
       matrix.words.col_stride = 1; // now a constant
       dequantize_tile<kVector, kUnroll>(matrix.from(first, 0), smem, producer.index());
@@ -43,7 +43,7 @@ struct TileLoader<T, Tile, QuantizedTensor<Format, 2, true>, Producer, Owner, Ra
   template <int Size>
   STEELKIT_FUNC void load(
       attn::PagedView<Array, Size> pages, int first, uint smem, Barrier, Producer& producer,
-      Found) const {
+      BoxCoord) const {
     const long steps = array.words.batch_strides[0] | array.words.batch_strides[1];
     if (steps % kVector == 0 && array.words.first.has_aligned_rows(4 * kVector)) {
       pages.pool.words.first.col_stride = 1;

@@ -90,7 +90,7 @@ struct ProducerWarps {
 };
 
 // Where TMA finds a lane's box of a paged block. The shift is negative if it cannot load the block.
-struct Found {
+struct BoxCoord {
   int shift;
   int row;
 };
@@ -116,14 +116,14 @@ struct TileLoader {
     }
   }
 
-  STEELKIT_FUNC void
-  load(View<T> matrix, int first, uint smem, Barrier full, Producer& producer, Found = {}) const {
+  STEELKIT_FUNC void load(
+      View<T> matrix, int first, uint smem, Barrier full, Producer& producer, BoxCoord = {}) const {
     const int shift = TensorMap::shift_for(2 * (matrix.data - array.first.data));
     if (shift < 0 || !TensorMap::can_describe(array.first) || (Ragged && differs(matrix, first))) {
       producer.template copy<Tile>(
           smem, Tile::kLines, [&](int row) { return matrix.from(first + row, 0); });
     } else if (producer.index() == Owner * kLanes) {
-      full.expect(Tile::kCount * Tile::kPanelBytes);
+      full.expect_tx(Tile::kCount * Tile::kPanelBytes);
       STEELKIT_UNROLL
       for (int i = 0; i < Tile::kCount; ++i) {
         map.load(smem + i * Tile::kPanelBytes, first, i * Tile::kWidth, shift, full);
@@ -134,33 +134,34 @@ struct TileLoader {
   // A lane looks up each box of the block. This comes before the wait for a free stage, after
   // which any delay would hold the consumers up.
   template <int Size>
-  STEELKIT_FUNC Found find(const attn::PagedView<Array, Size>& pages, int first, int lane) const {
+  STEELKIT_FUNC BoxCoord
+  find(const attn::PagedView<Array, Size>& pages, int first, int lane) const {
     const uint key = pages.key(first + lane % kBoxes * Box::kLines) / Box::kLines * Box::kLines;
     const int shift = TensorMap::shift_for(2 * (pages.page_of(key).data - array.first.data));
-    const bool is_mapped = !votes(shift < 0) && TensorMap::can_describe(array.first);
-    Found found = {is_mapped ? shift : -1, int(key % Size)};
-    asm volatile("" : "+r"(found.shift)); // so that the work stays here
-    return found;
+    const bool is_mapped = !ballot(shift < 0) && TensorMap::can_describe(array.first);
+    BoxCoord box_coord = {is_mapped ? shift : -1, int(key % Size)};
+    asm volatile("" : "+r"(box_coord.shift)); // so that the work stays here
+    return box_coord;
   }
 
-  STEELKIT_FUNC Found find(View<T>, int, int) const { return {}; }
+  STEELKIT_FUNC BoxCoord find(View<T>, int, int) const { return {}; }
 
   // Unused slots arrive as they are, and the consumer masks them.
   template <int Size>
   STEELKIT_FUNC void load(
       const attn::PagedView<Array, Size>& pages, int first, uint smem, Barrier full,
-      Producer& producer, Found found) const {
-    if (found.shift < 0) {
+      Producer& producer, BoxCoord box_coord) const {
+    if (box_coord.shift < 0) {
       producer.template copy<Tile>(smem, Tile::kLines, [&](int row) {
         const auto at = attn::locate<1>(pages, first, row);
         return at.matrix.from(at.row, 0);
       });
     } else if (producer.warp == Owner && producer.lane < kBoxes) {
-      full.expect(Tile::kCount * Box::kPanelBytes);
+      full.expect_tx(Tile::kCount * Box::kPanelBytes);
       STEELKIT_UNROLL
       for (int i = 0; i < Tile::kCount; ++i) {
         const uint box = smem + i * Tile::kPanelBytes + producer.lane * Box::kPanelBytes;
-        map.load(box, found.row, i * Tile::kWidth, found.shift, full);
+        map.load(box, box_coord.row, i * Tile::kWidth, box_coord.shift, full);
       }
     }
   }

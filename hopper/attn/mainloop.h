@@ -157,9 +157,9 @@ struct AttentionLoop {
       STEELKIT_ROLLED
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const int first = blocks.at(j).first;
-        const Found found = k.find(wiring.keys(in.k, tile), first, producer.lane);
+        const BoxCoord box_coord = k.find(wiring.keys(in.k, tile), first, producer.lane);
         keys.produce(producer, [&](uint smem, Barrier full) {
-          k.load(wiring.keys(in.k, tile), first, smem, full, producer, found);
+          k.load(wiring.keys(in.k, tile), first, smem, full, producer, box_coord);
           if constexpr (kHasExtra) {
             k_extra.load(wiring.keys(in.k_extra, tile), first, smem + K::kBytes, full, producer);
           }
@@ -207,9 +207,9 @@ struct AttentionLoop {
       STEELKIT_ROLLED
       for (int j = blocks.begin; j < blocks.end; ++j) {
         const int first = blocks.at(j).first;
-        const Found found = v.find(wiring.keys(v.array, tile), first, producer.lane);
+        const BoxCoord box_coord = v.find(wiring.keys(v.array, tile), first, producer.lane);
         values.produce(producer, [&](uint smem, Barrier full) {
-          v.load(wiring.keys(v.array, tile), first, smem, full, producer, found);
+          v.load(wiring.keys(v.array, tile), first, smem, full, producer, box_coord);
         });
       }
     });
@@ -268,8 +268,8 @@ struct AttentionLoop {
   // Returns with the last block's P V still in flight.
   STEELKIT_FUNC void mainloop(const WorkTile& work, Row (&rows)[2], Output& o, Coord coord) {
     Probabilities p;
-    queries.wait_full();
-    keys.wait_full();
+    queries.consumer_wait();
+    keys.consumer_wait();
 
     // The first block:  S = Q K^T,  m = rowmax S,  P = exp(S - m),  l = rowsum P
     Scores first_s = Scores::unset();
@@ -278,13 +278,13 @@ struct AttentionLoop {
     keys.consumer_release(coord.lane);
     const uint first_visible = softmax_step(first_s.sums, rows, work.first_block, coord.lane);
     p.convert(first_s.sums);
-    values.wait_full();
+    values.consumer_wait();
     zero_masked_values(work.first_block, first_visible, coord);
 
     STEELKIT_ROLLED
     for (int j = work.blocks.begin + 1; j < work.blocks.end; ++j) {
       const attn::Block block = work.blocks.at(j);
-      keys.wait_full();
+      keys.consumer_wait();
 
       // Issue S = Q K^T for this block, and O += P V for the previous one. Wait only for S.
       Scores scores = Scores::unset();
@@ -336,7 +336,7 @@ struct AttentionLoop {
   STEELKIT_FUNC void issue_qk(Scores& scores, Coord coord) const {
     const uint q = Q::start(queries.smem(), coord.top());
     const uint k = K::start(keys.smem());
-    scores.begin();
+    scores.arrive();
     mma_ss<Q, K>(scores, q, k);
     if constexpr (kHasExtra) {
       mma_ss<ExtraQ, ExtraK, true>(scores, q + Q::kBytes / 16, k + K::kBytes / 16);
@@ -345,7 +345,7 @@ struct AttentionLoop {
   }
 
   STEELKIT_FUNC void issue_pv(Output& o, const Probabilities& p, Coord coord) const {
-    o.begin();
+    o.arrive();
     p.template mma_rs<V>(o, V::start(values.smem(), 0, coord.left(kValueDim)));
     o.commit();
   }

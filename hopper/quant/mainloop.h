@@ -95,7 +95,7 @@ struct DecodingLoop {
         for (Span k = span; !k.empty(); k.begin += Shape::BK, ring.advance()) {
           const Barrier full = ring.full(ring.stage);
           const uint stage = shared_address(storage.a[ring.stage]);
-          ring.wait_empty();
+          ring.producer_acquire();
           b.copy_next(storage.b[ring.stage][0]);
           if (kSides == 2) {
             up.copy_next(storage.b[ring.stage][kSides - 1]);
@@ -133,7 +133,7 @@ struct DecodingLoop {
       for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
         STEELKIT_ROLLED
         for (int left = span.end - span.begin; left > 0; left -= Shape::BK, ring.advance()) {
-          ring.wait_full();
+          ring.consumer_wait();
           if (!mapped) {
             fence_async_proxy();
           }
@@ -161,7 +161,7 @@ struct DecodingLoop {
         storage.b[stage][i % kSets].decode(weights, k, col, lane);
       }
       pin(weights);
-      side.begin();
+      side.arrive();
       STEELKIT_UNROLL
       for (int step = 0; step < 4; ++step) {
         side.add(weights[step], Slab<Shape::BM, true>::descriptor(rows, k + 16 * step));

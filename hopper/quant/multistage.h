@@ -7,13 +7,14 @@
 namespace steelkit::hopper {
 
 template <typename Stage>
-STEELKIT_CONST int kStreamStages = lesser(4, kTileBytes / sizeof(Stage));
+STEELKIT_CONST int kStageCount = lesser(4, kTileBytes / sizeof(Stage));
 
-// For each of `count` blocks in order, calls copy(stage, Known<regular>), and use(block, stage)
-// once the whole threadgroup's copies have landed. All threads call it. It leaves the stages free.
+// For each of `count` blocks in order, calls copy(stage, regular), with `regular` as a constant,
+// and use(block, stage) once the whole threadgroup's copies have landed. All threads call it. It
+// leaves the stages free.
 template <typename Stage, int Count, typename Copy, typename Use>
 STEELKIT_FUNC void
-stream_through(Stage (&stages)[Count], int count, bool regular, Copy copy, Use use) {
+run_multistage(Stage (&stages)[Count], int count, bool regular, Copy copy, Use use) {
   static_assert(Count >= 2, "two stages must fit in shared memory");
   int free = 0;
   STEELKIT_ROLLED
@@ -23,7 +24,8 @@ stream_through(Stage (&stages)[Count], int count, bool regular, Copy copy, Use u
       __syncthreads();
     }
     if (block + Count - 1 < count) {
-      regular ? copy(stages[free], Known<true>{}) : copy(stages[free], Known<false>{});
+      regular ? copy(stages[free], BoolConstant<true>{})
+              : copy(stages[free], BoolConstant<false>{});
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
     free = free + 1 == Count ? 0 : free + 1;

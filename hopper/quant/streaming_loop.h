@@ -31,7 +31,7 @@ struct StreamingLoop {
   };
 
   union Storage {
-    Stage stages[kStreamStages<Stage>];
+    Stage stages[kStageCount<Stage>];
     Parts parts;
     char launched[kTileBytes]; // so that the launch supplies it, whatever the tile
   };
@@ -72,7 +72,7 @@ struct StreamingLoop {
     };
     const auto use = [&](int, const Stage& stage) { add_block(sums, stage, worker); };
     const bool regular = a.is_regular() && b.is_regular();
-    stream_through(storage.stages, ceil_div(rows.cols, Shape::BK), regular, copy, use);
+    run_multistage(storage.stages, ceil_div(rows.cols, Shape::BK), regular, copy, use);
   }
 
   static STEELKIT_FUNC void

@@ -103,7 +103,8 @@ struct MatrixDecodeLoop {
   // hold NaN, and P = 0 would not cancel that.
   static STEELKIT_FUNC bool is_masked_key(thread Scores& scores, int lane) {
     constexpr uint kFirstColumn = 0x00550055; // the lanes that hold a fragment's columns 0 and 1
-    const uint left = votes(scores.get(0) != neg_inf()), right = votes(scores.get(1) != neg_inf());
+    const uint left = ballot(scores.get(0) != neg_inf());
+    const uint right = ballot(scores.get(1) != neg_inf());
     const int key = Fragment::row(lane);
     return ((key % 2 ? right : left) & kFirstColumn << (2 * (key & 4) + key / 2 % 2)) == 0;
   }

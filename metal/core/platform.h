@@ -97,7 +97,7 @@ STEELKIT_FUNC Worker make_worker(uint3 group, uint3 groups, uint simdgroup, uint
 // For a search that a whole simdgroup shares: each lane tests one candidate, and all get the bits.
 #ifndef __CUDACC__
 STEELKIT_FUNC int this_lane() { return metal::simd_prefix_exclusive_sum(1); }
-STEELKIT_FUNC uint votes(bool vote) { return uint(ulong(metal::simd_ballot(vote))); }
+STEELKIT_FUNC uint ballot(bool vote) { return uint(ulong(metal::simd_ballot(vote))); }
 #endif
 
 } // namespace steelkit

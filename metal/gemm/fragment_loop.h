@@ -42,7 +42,8 @@ struct FragmentLoop {
       // Other strides have more to keep, and so get fewer sums at a time.
       STEELKIT_ROLLED
       for (int left = 0; left < tile.cols; left += Fragment::kSize) {
-        run_columns<Fragment::kSize, false>(wiring, tile, left, prologue, epilogue, storage, worker);
+        run_columns<Fragment::kSize, false>(
+            wiring, tile, left, prologue, epilogue, storage, worker);
       }
     }
   }

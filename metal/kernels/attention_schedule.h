@@ -100,7 +100,7 @@ struct PagedBatch {
         found |= uint(table[lesser(first + i * kLanes + lane, end - 1)]) >= uint(pages);
       }
     }
-    return votes(found) != 0;
+    return ballot(found) != 0;
   }
 
   STEELKIT_FUNC int alignment(int block_size) const thread {

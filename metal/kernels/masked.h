@@ -75,7 +75,7 @@ struct Masked {
       k = seen;
       const int mine = k + this_lane() * Block;
       const bool inside = mine < tile.depth.end;
-      live = votes(inside && factor(tile, mine) != 0);
+      live = ballot(inside && factor(tile, mine) != 0);
     }
     if (live == 0) {
       return {};

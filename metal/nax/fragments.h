@@ -154,7 +154,7 @@ struct Fragments {
 
   // These copy one fragment to and from a cooperative tensor, for the compiler to elide.
   template <typename Cooperative>
-  STEELKIT_FUNC void lend(int row, int col, thread Cooperative& tensor) const thread {
+  STEELKIT_FUNC void copy_to(int row, int col, thread Cooperative& tensor) const thread {
     STEELKIT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       tensor[slot] = values[(row * kAcross + col) * kSlots + slot];
@@ -162,7 +162,7 @@ struct Fragments {
   }
 
   template <typename Cooperative>
-  STEELKIT_FUNC void take(int row, int col, const thread Cooperative& tensor) thread {
+  STEELKIT_FUNC void copy_from(int row, int col, const thread Cooperative& tensor) thread {
     STEELKIT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       values[(row * kAcross + col) * kSlots + slot] = tensor[slot];
@@ -203,14 +203,14 @@ STEELKIT_FUNC void multiply_add(
     auto left = Step::template tensor<Role::Left>();
     auto right = Step::template tensor<Role::Right>();
     auto total = Step::template tensor<Role::Sum>();
-    sums.lend(m, n, total);
+    sums.copy_to(m, n, total);
     STEELKIT_UNROLL
     for (int k = 0; k < Depth / Step::cols(Role::Left); ++k) {
-      a.lend(m, k, left);
-      b.lend(k, n, right);
+      a.copy_to(m, k, left);
+      b.copy_to(k, n, right);
       Step::op().run(left, right, total);
     }
-    sums.take(m, n, total);
+    sums.copy_from(m, n, total);
   }
 }
 
@@ -228,10 +228,10 @@ STEELKIT_FUNC void multiply_add_tensors(
     auto left = Step::template tensor<Role::Left>();
     auto right = piece(n);
     auto total = Step::template tensor<Role::Sum>();
-    sums.lend(m, n, total);
-    a.lend(m, 0, left);
+    sums.copy_to(m, n, total);
+    a.copy_to(m, 0, left);
     Step::op().run(left, right, total);
-    sums.take(m, n, total);
+    sums.copy_from(m, n, total);
   }
 }
 

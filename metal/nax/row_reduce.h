@@ -44,7 +44,7 @@ STEELKIT_FUNC RowPair<float> row_reduce(
   auto source = Atom<T>::template tensor<Role::Sum>();
   auto results =
       Atom<T>::op().template get_row_reduction_destination_cooperative_tensor<Left, Right, float>();
-  sums.lend(0, 0, source);
+  sums.copy_to(0, 0, source);
   mpp::tensor_ops::reduce_rows(source, results, how, identity);
 
   RowPair<float> found = {};

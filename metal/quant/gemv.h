@@ -48,27 +48,28 @@ struct QuantizedGemvLoop {
       } else {
         for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
           const Span own = {span.begin + worker.lane, span.end};
-          Dense::add_elements(sums, totals, tile.a.from(tile.origin.row, 0), gate, up, first, own);
+          DenseLoop::add_elements(
+              sums, totals, tile.a.from(tile.origin.row, 0), gate, up, first, own);
         }
       }
-      Dense::write_totals(sums, totals, tile, epilogue, worker);
+      DenseLoop::write_totals(sums, totals, tile, epilogue, worker);
     }
   }
 
  private:
-  using Dense = GemvLoop<T, Shape, Layouts<Layout::RowMajor, Layout::ColumnMajor>, Prologue>;
-  using Totals = typename Dense::Totals;
+  using DenseLoop = GemvLoop<T, Shape, Layouts<Layout::RowMajor, Layout::ColumnMajor>, Prologue>;
+  using Totals = typename DenseLoop::Totals;
 
   STEELKIT_CONST int kRows = Shape::BM;
   STEELKIT_CONST int kSides = Shape::kSides;
-  STEELKIT_CONST int kOwned = Dense::kOwned;
+  STEELKIT_CONST int kOwned = DenseLoop::kOwned;
   // A lane's share of a line, in a step of BK.
   STEELKIT_CONST int kRun = lesser(Shape::BK > 512 ? 32 : Shape::BK > 256 ? 16 : 8, Format::kGroup);
 
   using Weights = QuantizedRun<Format, kRun>;
 
-  // One mask readies two codes, half a word apart. After a prologue, narrow ones are taken together:
-  // no register is free to keep the second for later.
+  // One mask readies two codes, half a word apart. After a prologue, narrow ones are taken
+  // together: no register is free to keep the second for later.
   STEELKIT_CONST int kPerWord = 32 / Format::kBits;
   STEELKIT_CONST bool kInPairs =
       HasPrologue<Prologue>::kValue && Format::kBits <= 2 && kRun >= kPerWord;

@@ -73,19 +73,20 @@ struct StagedGemvLoop {
         totals.parts[0] = sum_of<kSimdgroups>(storage.parts[worker.lane]);
       } else {
         const Span own = {span.begin + worker.lane, span.end};
-        Dense::add_elements(sums, totals, tile.a.from(tile.origin.row, 0), gate, up, first, own);
+        DenseLoop::add_elements(
+            sums, totals, tile.a.from(tile.origin.row, 0), gate, up, first, own);
       }
-      Dense::write_totals(sums, totals, tile, epilogue, worker);
+      DenseLoop::write_totals(sums, totals, tile, epilogue, worker);
     }
   }
 
  private:
-  using Dense = GemvLoop<T, Shape, Layouts<Layout::RowMajor, Layout::ColumnMajor>, Prologue>;
-  using Totals = typename Dense::Totals;
+  using DenseLoop = GemvLoop<T, Shape, Layouts<Layout::RowMajor, Layout::ColumnMajor>, Prologue>;
+  using Totals = typename DenseLoop::Totals;
   using Weights = QuantizedRun<Format, kRun>;
 
   STEELKIT_CONST int kSides = Shape::kSides;
-  STEELKIT_CONST int kOwned = Dense::kOwned;
+  STEELKIT_CONST int kOwned = DenseLoop::kOwned;
   STEELKIT_CONST int kStep = kLanes * kRun;
   STEELKIT_CONST int kLines = kSides * kOwned;
   // Where pieces are whole halves of codes, all have the same step()s, and are staged with them.
