@@ -3,8 +3,8 @@
 // defines the notation.
 //
 // A consumer issues Q K^T for block j together with P V for block j - 1, and takes block j's
-// softmax step while P V runs. Decoding uses the same loop: it is bound by memory, so a tile of
-// mostly empty rows costs nothing.
+// softmax step while P V runs. Decoding uses the same loop, unless decode.h takes it: it is bound
+// by memory, so a tile of mostly empty rows costs nothing.
 #pragma once
 
 #include <steelkit/hopper/attn/dequantizing_loader.h>

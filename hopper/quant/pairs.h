@@ -1,4 +1,4 @@
-// Decodes two adjacent codes into the pair of 16-bit weights that wgmma takes from a register.
+// Decodes two adjacent codes into the pair of 16-bit weights that an MMA takes from a register.
 //
 // Conversions from integers are slow here. So the codes' bits are placed in the pair's two floats,
 // exact arithmetic makes them the elements, and one fma scales and rounds them.

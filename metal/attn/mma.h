@@ -51,6 +51,7 @@ STEELKIT_FUNC float operand(const thread QuantizedRun<Format, N>& run, int i) {
   return run.at(i);
 }
 
+// Of 32 KB, a ResidentTile's Storage takes 16 bytes even when nothing is spilled.
 STEELKIT_CONST int kThreadgroupBytes = 32768 - 16;
 
 // If the tile fits in `FreeBytes` of threadgroup memory, it is spilled there, which leaves the

@@ -1,4 +1,4 @@
-// The matrix-vector main loop, for tiles with a few rows or a few columns. Every layer uses it.
+// The matrix-vector main loop, for tiles with a few rows or a few columns, on Metal and on CUDA.
 //
 // The tile's short side is the "vectors", its long side the "matrix"; both are seen as lines along
 // K. The matrix is read once, straight into registers, in runs along whichever axis is contiguous.

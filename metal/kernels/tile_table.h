@@ -1,6 +1,6 @@
 // Sorted gather's first launch: one threadgroup cuts each expert's rows into ranges of up to BM.
 //
-// Layout: a count, then `capacity` RowRanges, of which the first `count` are in use.
+// Layout: a count, then that many RowRanges. The rest of the table is filled with empty ones.
 // Bounds: a binary search is monotonic in its key even over unsorted values. So whatever the
 // indices are, the ranges hold every row exactly once.
 #pragma once
