@@ -17,7 +17,9 @@ from mlx_steelkit.runtime.warm import forget_plans
 
 def configure(parser: argparse.ArgumentParser) -> None:
     problems.add_many_problems(
-        parser, "also this model's products, plain and fused", "token counts for --model (default: 1,16,512)"
+        parser,
+        "also this model's products, plain and fused",
+        "token counts for --model (default: 1,16,512)",
     )
     parser.add_argument(
         "--budget",
