@@ -4,17 +4,18 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import mlx.core as mx
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import abi
 from .abi import FaultKind
 from .compiler.build import Module
 from .errors import KernelFault, Triple
-from .places import Place, Places
+from .places import Place
 from .run import Run
 from .signature import Parameter
+
+if TYPE_CHECKING:
+    from .launcher import Dispatch
 
 # KernelFault.kind, where it is not the runtime's own name.
 _PUBLIC_KINDS = {
@@ -37,19 +38,16 @@ class _Memory(NamedTuple):
     valid: range
 
 
-def grid_in_threadgroups(job: abi.Job) -> Triple:
-    x, y, z = (-(-threads // size) for threads, size in zip(job.grid, job.group, strict=True))
-    return x, y, z
-
-
 @dataclass
 class Reporter:
-    kernel: str
-    parameters: Sequence[Parameter]
+    dispatch: "Dispatch"
     module: Module
-    places: Places
     job: abi.Job
     run: Run
+
+    @property
+    def kernel(self) -> str:
+        return self.dispatch.signature.definition.name
 
     def fault(self, fault: abi.Fault) -> KernelFault:
         kind = FaultKind(fault.kind)
@@ -79,7 +77,8 @@ class Reporter:
             index=memory.element if memory else None,
         )
 
-    def unwritten(self, output: Parameter, array: mx.array, runs: Sequence[range]) -> KernelFault:
+    def unwritten(self, output: Parameter, runs: Sequence[range]) -> KernelFault:
+        array = self.dispatch.outputs[output.operand].array
         first, shape = runs[0].start, array.shape
         position = tuple(first // math.prod(shape[i + 1 :]) % size for i, size in enumerate(shape))
         message = (
@@ -155,7 +154,8 @@ class Reporter:
         if fault.slot == abi.UNKNOWN:
             return None
         if fault.slot < abi.MAX_BUFFERS:
-            parameter, buffer = self.parameters[fault.slot], self.job.buffers[fault.slot]
+            parameter = self.dispatch.signature.parameters[fault.slot]
+            buffer = self.job.buffers[fault.slot]
             item = buffer.item_size
             valid = range(buffer.begin // item, buffer.end // item)
             return _Memory(parameter.name, parameter.space, fault.offset // item, valid)
@@ -170,8 +170,10 @@ class Reporter:
         return f"{who}, at {place}\n      {place.text}" if place else who
 
     def _place(self, party: abi.Party) -> Place | None:
-        return self.places.resolve(self.module.listing.place(party.line)) if party.line else None
+        if not party.line:
+            return None
+        return self.dispatch.places.resolve(self.module.listing.place(party.line))
 
     def _position(self, party: abi.Party) -> Triple:
-        x, y, _ = grid_in_threadgroups(self.job)
+        x, y, _ = self.dispatch.groups
         return party.group % x, party.group // x % y, party.group // (x * y)

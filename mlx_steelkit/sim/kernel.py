@@ -58,7 +58,7 @@ class Kernel:
         stream: object = None,
     ) -> list[mx.array]:
         """Launches under `run`, entered or not, and records `plan` in `run.launches`."""
-        from . import launcher
+        from . import buffers, launcher
 
         definition = self._definition
         _require_length("inputs", inputs, len(definition.input_names))
@@ -104,8 +104,8 @@ class Kernel:
             signature,
             self._places,
             plan,
-            launcher.bind_inputs(definition.name, arrays, self._ensure_row_contiguous),
-            launcher.allocate_outputs(shapes, output_dtypes, init_value, run),
+            buffers.bind_inputs(definition.name, arrays, self._ensure_row_contiguous),
+            buffers.allocate_outputs(shapes, output_dtypes, init_value, run),
             grid,
             (x, y, z),
         )

@@ -6,17 +6,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..core import cache
 from . import abi, buffers, faults, workers
-from .buffers import View, allocate_outputs, bind_inputs
+from .buffers import View
 from .compiler import build
 from .compiler.diagnostics import Refusal
 from .errors import Triple
 from .places import Places
 from .run import Counters, MacOS, Run
 from .signature import Parameter, Signature
-
-__all__ = ["Dispatch", "Variant", "allocate_outputs", "bind_inputs"]
 
 
 class Dispatch(NamedTuple):
@@ -49,59 +46,60 @@ class Variant:
     def __init__(self, signature: Signature, macos: MacOS, checked: bool, places: Places) -> None:
         self.name = signature.definition.name
         self.parameters = signature.parameters
-        self.checked = checked
-        self.places = places
         try:
             self.module = build.kernel(signature.program, macos, checked)
         except Refusal as refusal:
             raise refusal.as_error(self.name, places) from None
-        workers.runtime()
-        self._library = ctypes.CDLL(cache.loadable(self.module.library))
-        self._entry = ctypes.cast(self._library["__sim_entry"], ctypes.c_void_p)
+        self._library = workers.load(self.module.library)
 
     def launch(
         self, run: Run, dispatch: Dispatch
     ) -> tuple[Counters | None, dict[str, tuple[range, ...]]]:
         """Returns a `Launch`'s counters and unwritten elements."""
-        inputs, outputs = dispatch.inputs, dispatch.outputs
-        job = prepare_job(self.module, self.checked, dispatch.grid, dispatch.threadgroup)
-        job.entry, job.m5_layout = self._entry, run.fragment_layout == "m5"
+        job, alive = prepare_job(dispatch, self.module, self._library, run)
         groups = dispatch.groups
         job.group_count = math.prod(groups)
         if run.threadgroups is not None:
             chosen = sorted({_linear(position, groups) for position in run.threadgroups(groups)})
             job.chosen, job.group_count = (ctypes.c_uint64 * len(chosen))(*chosen), len(chosen)
 
-        alive = bind(job, self.parameters, inputs, outputs)
         reports = workers.execute(job, run.timeout)
-        reporter = faults.Reporter(self.name, self.parameters, self.module, self.places, job, run)
+        reporter = faults.Reporter(dispatch, self.module, job, run)
         if found := [report.fault for report in reports if report.fault.kind]:
             raise reporter.fault(min(found, key=lambda fault: fault.party.group))
 
         unwritten = {}
         for parameter, buffer in zip(self.parameters, job.buffers, strict=False):
-            if self.checked and parameter.role == "output":
+            if run.checked and parameter.role == "output":
                 runs = unwritten[parameter.name] = _unwritten(buffer)
                 excused = buffer.initialised or run.allow_unwritten or run.threadgroups is not None
                 if runs and not excused:
-                    raise reporter.unwritten(parameter, outputs[parameter.operand].array, runs)
+                    raise reporter.unwritten(parameter, runs)
         del alive
 
-        return _counters(self.parameters, reports) if self.checked else None, unwritten
+        return _counters(self.parameters, reports) if run.checked else None, unwritten
 
 
-def prepare_job(module: build.Module, checked: bool, grid: Triple, group: Triple) -> abi.Job:
-    job = abi.Job(grid=grid, group=group, checked=checked, variable_count=len(module.variables))
+def prepare_job(
+    dispatch: Dispatch, module: build.Module, library: ctypes.CDLL, run: Run
+) -> tuple[abi.Job, list[object]]:
+    """A job that has no threadgroups to run yet, and the memory that must outlive it."""
+    job = abi.Job(
+        entry=ctypes.cast(library["__sim_entry"], ctypes.c_void_p),
+        grid=dispatch.grid,
+        group=dispatch.threadgroup,
+        checked=run.checked,
+        m5_layout=run.fragment_layout == "m5",
+        variable_count=len(module.variables),
+    )
     for index, variable in enumerate(module.variables):
         job.variables[index] = abi.Variable(variable.offset, variable.size)
         job.threadgroup_bytes = variable.offset + variable.size
-    return job
+    return job, _bind(job, dispatch)
 
 
-def bind(
-    job: abi.Job, parameters: Sequence[Parameter], inputs: Sequence[View], outputs: Sequence[View]
-) -> list[object]:
-    """Fills in the job's buffers. Returns the memory that must outlive the launch."""
+def _bind(job: abi.Job, dispatch: Dispatch) -> list[object]:
+    parameters, inputs, outputs = dispatch.signature.parameters, dispatch.inputs, dispatch.outputs
     alive: list[object] = []
     job.buffer_count = len(parameters)
     for index, parameter in enumerate(parameters):

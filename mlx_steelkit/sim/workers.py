@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from ctypes import c_uint32, c_uint64, c_void_p
+from pathlib import Path
 from typing import Any
 
 from ..core import cache
@@ -38,6 +39,12 @@ class Runtime:
 @functools.cache
 def runtime() -> Runtime:
     return Runtime()
+
+
+def load(library: Path) -> ctypes.CDLL:
+    """A compiled kernel, after the runtime that it calls."""
+    runtime()
+    return ctypes.CDLL(cache.loadable(library))
 
 
 class _Worker(threading.Thread):

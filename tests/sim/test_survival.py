@@ -107,9 +107,13 @@ def test_any_legal_path_can_hold_the_cache(name, tmp_path, monkeypatch):
     if sys.platform == "darwin":
         name = name.replace("\udcff", "é")  # its file names are UTF-8
     monkeypatch.chdir(tmp_path)
-    script = "from tests.support.probes import launch; print(launch('out[0] = 3;').item())"
-    assert printed(script, STEELKIT_CACHE_DIR=name) == "3.0"
-    assert len(list((tmp_path / name / "simulator").glob("*.so"))) == 2
+    script = (
+        "from tests.support.probes import launch\n"
+        "from tests.sim.test_profiler import profile\n"
+        "print(launch('out[0] = 3;').item(), profile('out[i] = x[i];').slots)"
+    )
+    assert printed(script, STEELKIT_CACHE_DIR=name) == "3.0 2"
+    assert len(list((tmp_path / name / "simulator").glob("*.so"))) == 3
 
 
 @pytest.mark.sweep

@@ -54,8 +54,7 @@ class CountingBuild:
         path = build.entry(".so", code, toolchain.host())
         if not build.is_intact(path):
             build.link(code, True, toolchain.host(), path)
-        workers.runtime()
-        self.library = ctypes.CDLL(str(path))
+        self.library = workers.load(path)
         self.module = build.Module(path, [], self.kernel.listing)
 
 
@@ -66,13 +65,9 @@ class Counter:
     """Counts threadgroups of one launch."""
 
     def __init__(self, built: CountingBuild, dispatch: Dispatch) -> None:
-        self._built, self._dispatch = built, dispatch
-        job = self._job = launcher.prepare_job(
-            built.module, False, dispatch.grid, dispatch.threadgroup
-        )
-        job.entry, job.m5_layout = ctypes.cast(built.library["__sim_entry"], ctypes.c_void_p), True
-        parameters = dispatch.signature.parameters
-        self._alive = launcher.bind(job, parameters, dispatch.inputs, dispatch.outputs)
+        self._built, self._dispatch, self._run = built, dispatch, Run(checked=False)
+        job, self._alive = launcher.prepare_job(dispatch, built.module, built.library, self._run)
+        self._job = job
         self._entries = np.zeros((len(built.issued), abi.MAX_THREADS), np.uint32)
         job.entries = self._entries.ctypes.data
         self._marks = []
@@ -82,18 +77,13 @@ class Counter:
 
     def count(self, group: int) -> Counts:
         """Runs the threadgroup with that linear index."""
-        job, dispatch, run = self._job, self._dispatch, Run(checked=False)
+        job, dispatch, run = self._job, self._dispatch, self._run
         job.chosen, job.group_count = (ctypes.c_uint64 * 1)(group), 1
         job.next = job.stop = 0
         self._entries[:] = 0
         (report,) = workers.execute(job, run.timeout)
         if report.fault.kind:
-            signature = dispatch.signature
-            name, module = signature.definition.name, self._built.module
-            reporter = faults.Reporter(
-                name, signature.parameters, module, dispatch.places, job, run
-            )
-            raise reporter.fault(report.fault)
+            raise faults.Reporter(dispatch, self._built.module, job, run).fault(report.fault)
 
         simdgroups = -(-math.prod(dispatch.threadgroup) // _LANES)
         by_lane = self._entries[:, : simdgroups * _LANES].reshape(-1, simdgroups, _LANES)
