@@ -32,6 +32,10 @@ class Variable(ctypes.Structure):
     _fields_ = (("offset", c_uint32), ("size", c_uint32))
 
 
+class Region(ctypes.Structure):
+    _fields_ = (("address", c_uint64), ("size", c_uint64))
+
+
 class Job(ctypes.Structure):
     _fields_ = (
         ("entry", c_void_p),
@@ -47,6 +51,8 @@ class Job(ctypes.Structure):
         ("next", c_uint64),
         ("stop", c_uint32),
         ("entries", c_void_p),
+        ("writable", ctypes.POINTER(Region)),
+        ("writable_count", c_uint32),
         ("buffers", Buffer * MAX_BUFFERS),
         ("variables", Variable * MAX_VARIABLES),
     )

@@ -62,7 +62,9 @@ class Reporter:
                 "  The simulator lacks ordering by fences and atomics. If the kernel relies on "
                 "that, use Run(checked=False)."
             )
-        if not self.run.checked:
+        if self.job.entries:
+            lines.append("  The profiler checks little. Call it without sk.profile to learn more.")
+        elif not self.run.checked:
             lines.append("  A checked run says more.")
         place = self._place(fault.party)
         return KernelFault(
@@ -116,10 +118,9 @@ class Reporter:
             case FaultKind.TRAP:
                 return f"{thread} reached a trap, or the end of a function that returns a value"
             case FaultKind.INTERRUPTED:
-                return (
-                    f"a threadgroup ran for more than {self.run.timeout:g} s. If it is not in an "
-                    "endless loop, raise Run's timeout."
-                )
+                text = f"a threadgroup ran for more than {self.run.timeout:g} s."
+                advice = " If it is not in an endless loop, raise Run's timeout."
+                return text if self.job.entries else text + advice
         return fault.text.decode(errors="replace")
 
     def _explain_access(self, fault: abi.Fault, memory: _Memory, action: str, other: str) -> str:

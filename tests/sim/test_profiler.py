@@ -1,5 +1,6 @@
 """The profiler, on kernels whose counts are known and on MLX's, whose Mac timings are."""
 
+import functools
 import json
 
 import mlx.core as mx
@@ -12,17 +13,16 @@ from mlx_steelkit import sim
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.families.gemm.baselines.choices import baselines
 from mlx_steelkit.runtime.profiling import as_baseline, profiled
-from mlx_steelkit.sim.profiler import sampling
+from mlx_steelkit.sim.profiler import counting, sampling
 
 M3_MAX = parse_chip("m3-max")
 # `n` is short, so it is a constant whose value the compiler does not know.
 CHAIN = "float s = x[i]; for (int j = 0; j < n[0]; ++j) { s = s * s + 1; } out[i] = s;"
 
 
-def profile(source, threads=32, group=32, chip="m3-max", steps=1):
-    kernel = sim.metal_kernel(
-        "probe", ["x", "n"], ["out"], f"const uint i = thread_position_in_grid.x; {source}"
-    )
+def profile(source, threads=32, group=32, chip="m3-max", steps=1, header=""):
+    source = f"const uint i = thread_position_in_grid.x; {source}"
+    kernel = sim.metal_kernel("probe", ["x", "n"], ["out"], source, header)
     (found,) = sk.profile(
         kernel,
         inputs=[mx.zeros(4 * threads), mx.array([steps, 0])],
@@ -164,3 +164,43 @@ def test_published_timings_are_predicted(rows, microseconds):
 def test_a_chip_of_unknown_speed_is_refused_before_the_call(chip):
     with pytest.raises(ValueError, match=f"but not of {chip}"):
         sk.profile(pytest.fail, chip=chip)
+
+
+_MATMUL = """
+    constexpr auto shape = mpp::tensor_ops::matmul2d_descriptor(16, 16);
+    mpp::tensor_ops::matmul2d<shape, execution_simdgroup> product;
+    auto a = tensor((device float*)x, dextents<int, 2>(2, 16));
+    auto b = tensor((device float*)x, dextents<int, 2>(16, 2));
+    auto c = tensor(out, dextents<int, 2>(16, 16));
+"""
+STRAY_WRITES = {
+    "output": "out[i + 1] = 0;",
+    "input": "((device float*)x)[i] = 1;",
+    "loop": "for (int j = 0; j < 33 * n[0]; ++j) { out[j] = 0; }",
+    "threadgroup": "threadgroup float t[31]; t[i] = x[i]; out[i] = t[n[0]];",
+    "matmul2d": _MATMUL + "product.run(a, b, c);",
+    "cooperative tensor": _MATMUL
+    + "product.get_destination_cooperative_tensor<decltype(a), decltype(b), float>().store(c);",
+}
+
+
+@pytest.mark.sweep(keep=["output", "threadgroup"])
+@pytest.mark.parametrize("source", STRAY_WRITES.values(), ids=STRAY_WRITES)
+def test_a_stray_write_is_a_fault(source):
+    """It would land in Python's own memory."""
+    header = "#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>\n"
+    with pytest.raises(sim.KernelFault, match=r"(?s)writes outside.*without sk.profile") as caught:
+        profile(source, header=header * ("matmul2d" in source))
+    assert caught.value.kind == "out-of-bounds"
+
+
+def test_a_loop_may_fill_an_output_to_its_last_byte():
+    found = profile("if (i == 0) for (int j = 0; j < n[0]; ++j) { out[j] = 0; }", 1, 1)
+    assert found.sampled == 1
+
+
+def test_an_endless_loop_is_not_put_down_to_a_setting(monkeypatch):
+    monkeypatch.setattr(counting, "Run", functools.partial(sim.Run, timeout=0.2))
+    with pytest.raises(sim.KernelFault, match="ran for more than") as caught:
+        profile("while (x[i] == 0) { threadgroup_barrier(mem_flags::mem_none); } out[i] = 0;")
+    assert "Run's timeout" not in str(caught.value)

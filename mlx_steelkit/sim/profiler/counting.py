@@ -7,7 +7,6 @@ import ctypes
 import functools
 import math
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +22,7 @@ from .rates import RATES
 
 _LANES = 32
 _TARGET_LINES = re.compile(r'^target .*\n| "(?:target-\w+|probe-stack)"="[^"]*"', re.MULTILINE)
+_VARIABLE = re.compile(r"^@(\S+) = internal (.*addrspace\(3\) global (.*))$", re.MULTILINE)
 
 
 class Counts(NamedTuple):
@@ -37,25 +37,30 @@ class CountingBuild:
     def __init__(self, signature: Signature, macos: MacOS, places: Places) -> None:
         self.kernel = optimise.kernel(signature, macos, places)
         module, types = ir.Module(self.kernel.code), dataflow.named_types(self.kernel.code)
-        blocks = [
-            block
-            for function, first in _numbered(module.functions)
-            for block in _instrument(dataflow.Graph(function, types), first)
-        ]
+        blocks: list[tuple[list[int], list[int]]] = []
+        for function in module.functions:
+            blocks += _instrument(graph := dataflow.Graph(function, types), len(blocks))
         self.issued = np.array([issued for issued, _ in blocks])  # by block and class
         self.moved = np.array([moved for _, moved in blocks])  # in threadgroup memory
 
         module.declare(
             "void @__sim_count_block(i32)",
             "void @__sim_touch(ptr addrspace(1), i64, i1 zeroext)",
+            "void @__sim_check_store(ptr addrspace(1), i64)",
             "ptr @__sim_buffer(i32)",
         )
         code = _TARGET_LINES.sub("", module.render(metadata=False)) + _entry(signature)
+        sizes = {name: graph.layout(type)[0] for name, _, type in _VARIABLE.findall(code)}
+        code = _VARIABLE.sub(r"@\1 = \2", code)  # exported, to learn their addresses
         path = build.entry(".so", code, toolchain.host())
         if not build.is_intact(path):
             build.link(code, True, toolchain.host(), path)
         self.library = workers.load(path)
         self.module = build.Module(path, [], self.kernel.listing)
+        self.variables = [
+            abi.Region(ctypes.addressof(ctypes.c_char.in_dll(self.library, name)), size)
+            for name, size in sizes.items()
+        ]
 
 
 counting_build = functools.lru_cache(maxsize=64)(CountingBuild)
@@ -70,6 +75,9 @@ class Counter:
         self._job = job
         self._entries = np.zeros((len(built.issued), abi.MAX_THREADS), np.uint32)
         job.entries = self._entries.ctypes.data
+        outputs = [abi.Region(view.address, view.array.nbytes) for view in dispatch.outputs]
+        job.writable_count = len(writable := outputs + built.variables)
+        job.writable = (abi.Region * len(writable))(*writable)
         self._marks = []
         for buffer in job.buffers[: job.buffer_count]:
             self._marks.append(np.zeros(-((buffer.begin - buffer.end) // abi.GRANULE), np.uint8))
@@ -101,14 +109,8 @@ class Counter:
         ]
 
 
-def _numbered(functions: Sequence[ir.Function]) -> list[tuple[ir.Function, int]]:
-    """Each with the number of its first basic block."""
-    sizes = [sum(map(bool, map(dataflow.LABEL.match, each.body))) for each in functions]
-    return [(each, sum(sizes[:at])) for at, each in enumerate(functions)]
-
-
 def _instrument(graph: dataflow.Graph, first: int) -> list[tuple[list[int], list[int]]]:
-    """Adds the counting calls. Returns each block's instructions and threadgroup bytes."""
+    """Returns each block's instructions and threadgroup bytes. Blocks are numbered from `first`."""
     priced, body = pricing.price(graph), graph.function.body
     starts: dict[str, int] = {}
     for each in graph.instructions:
@@ -117,6 +119,9 @@ def _instrument(graph: dataflow.Graph, first: int) -> list[tuple[list[int], list
 
     moved = {block: [0, 0] for block in starts}
     for run in priced.runs:
+        for store in (each for each in run if each.writes):
+            line = store.instruction.line
+            body[line] = f"{_check(store)}\n{body[line]}"
         access, size = run[0], pricing.extent(run)
         if access.space == dataflow.THREADGROUP:
             moved[access.instruction.block][access.writes] += size
@@ -129,6 +134,13 @@ def _instrument(graph: dataflow.Graph, first: int) -> list[tuple[list[int], list
     return [
         ([priced.instructions[block][kind] for kind in RATES], moved[block]) for block in starts
     ]
+
+
+def _check(store: dataflow.Access) -> str:
+    """A memset or a memcpy may have a length that only the running kernel knows."""
+    is_block = store.instruction.opcode.startswith("llvm.mem")
+    size = store.instruction.fields[2] if is_block else f"i64 {store.size}"
+    return f"  call void @__sim_check_store({store.pointer}, {size})"
 
 
 def _entry(signature: Signature) -> str:

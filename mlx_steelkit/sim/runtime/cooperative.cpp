@@ -67,6 +67,7 @@ void __sim_transfer(u64 own, u64 other, bool store) {
     }
     u64 address = memory.address + (i64(at.row) * memory.stride + at.column) * size;
     if (worker.job->checked) address = access(address, size, store ? kWrites : kReads);
+    if (worker.job->entries && store) __sim_check_store(address, size);
     auto* stored = reinterpret_cast<u8*>(address);
     memcpy(store ? stored : held, store ? held : stored, size);
   }

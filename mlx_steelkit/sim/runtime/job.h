@@ -30,6 +30,10 @@ struct Variable {
   u32 offset, size;
 };
 
+struct Region {
+  u64 address, size;
+};
+
 struct Job {
   void (*entry)();
   u32 grid[3], group[3];  // in threads
@@ -41,6 +45,8 @@ struct Job {
   u64 next;  // the first threadgroup that no worker has taken
   u32 stop;
   u32* entries;  // profiled only: into each basic block, by thread
+  const Region* writable;  // profiled only: the outputs and the threadgroup variables
+  u32 writable_count;
   Buffer buffers[kMaxBuffers];
   Variable variables[kMaxVariables];
 };

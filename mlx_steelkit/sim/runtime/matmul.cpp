@@ -147,6 +147,8 @@ void multiply(Worker& worker, u64 table, Sum* sums) {
     }
   }
   destination.each(worker, 0, 0, m, n, [&](int row, int column, u64 base, i64 index) {
+    const u64 size = bits_of(format) / 8;
+    if (worker.job->entries) __sim_check_store(base + index * size, size);
     encode(format, base, index, sums[row * n + column]);
   });
   __sim_count_mma(2ul * m * n * total);

@@ -157,3 +157,7 @@ void begin_history(Worker& worker);
 void fence(Worker& worker, Scope scope, u32 flags);
 
 } // namespace __sim
+
+// counting.cpp
+extern "C" void __sim_touch(__sim::u64 address, __sim::u64 size, bool writes);
+extern "C" void __sim_check_store(__sim::u64 address, __sim::u64 size);

@@ -69,7 +69,6 @@ __sim::Pair __sim_mma(__sim::Pair a, __sim::Pair b, __sim::Pair c);
 __sim::u64 __sim_gather(__sim::Scope scope, __sim::u64 argument);
 
 void __sim_count_mma(__sim::u64 flops);
-void __sim_touch(__sim::u64 address, __sim::u64 size, bool writes);
 
 // Ends the launch with a KernelFault. `message` is the address of a string literal.
 [[noreturn]] void __sim_fault(__sim::u64 message);
