@@ -3,7 +3,7 @@
 import math
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mlx.core as mx
@@ -65,7 +65,7 @@ class Kernel:
         _require_length("output_shapes", output_shapes, len(definition.output_names))
         _require_length("output_dtypes", output_dtypes, len(definition.output_names))
         arrays = [_as_array(*named) for named in zip(definition.input_names, inputs, strict=True)]
-        shapes = [_shape(shape) for shape in output_shapes]
+        shapes = list(map(_shape, output_shapes))
         grid, threadgroup = _triple("grid", grid, 0), _triple("threadgroup", threadgroup, 1)
         if not all(isinstance(dtype, mx.Dtype) for dtype in output_dtypes):
             raise TypeError(f"output_dtypes must hold MLX dtypes, not {output_dtypes!r}")
@@ -194,6 +194,8 @@ def _without_derivatives(
 
 
 def _require_length(argument: str, values: Sequence[object], expected: int) -> None:
+    if not isinstance(values, Sized):
+        raise TypeError(f"{argument} must be a list, even of one entry, not {values!r}")
     if len(values) != expected:
         raise ValueError(f"{argument} has {len(values)} entries, and the kernel names {expected}")
 
@@ -210,17 +212,25 @@ def _as_array(name: str, value: Any) -> mx.array:
     raise ValueError(f"input '{name}' must be an array or a scalar, not {type(value).__name__}")
 
 
+def _integers(argument: str, values: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{argument} must be a tuple of ints, not {values!r}") from None
+
+
 def _shape(shape: Sequence[int]) -> tuple[int, ...]:
-    sizes = tuple(map(operator.index, shape))
+    sizes = _integers("each of output_shapes", shape)
     if any(size < 0 or size not in _INT32 for size in sizes):
         raise ValueError(f"output_shapes holds {sizes}; sizes must lie in [0, 2**31)")
     return sizes
 
 
 def _triple(argument: str, sizes: Sequence[int], least: int) -> Triple:
+    sizes = _integers(argument, sizes)
     if len(sizes) != 3:
         raise TypeError(f"{argument} must have three sizes, not {sizes!r}")
-    x, y, z = map(operator.index, sizes)
+    x, y, z = sizes
     if min(x, y, z) < least or max(x, y, z) not in _INT32:
         raise ValueError(f"{argument} is {(x, y, z)}; sizes must lie in [{least}, 2**31)")
     return x, y, z
@@ -230,7 +240,10 @@ def _template(
     template: Sequence[tuple[str, TemplateValue]] | None,
 ) -> list[tuple[str, TemplateValue]]:
     values: list[tuple[str, TemplateValue]] = []
-    for name, value in template or ():
+    for pair in template or ():
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"template must be a list of (name, value) pairs, not {template!r}")
+        name, value = pair
         if not is_identifier(name):
             raise CompileError(f"template parameter {name!r} is not a Metal identifier")
         if isinstance(value, bool | mx.Dtype):

@@ -182,8 +182,8 @@ class Signature:
         return f'#line 1 "<source>"\nextern "C" void {heading} {{ {call}; }}\n'
 
 
-def is_identifier(name: str) -> bool:
-    return re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) is not None
+def is_identifier(name: object) -> bool:
+    return isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) is not None
 
 
 def _parameters(

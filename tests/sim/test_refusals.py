@@ -202,6 +202,25 @@ def test_error_points_into_the_python_file():
     assert caught.value.file == __file__
 
 
+@pytest.mark.parametrize(
+    ("source", "header", "file", "message"),
+    [
+        ("{ }\nif (i) { // here\nout[i] = 0;\n", "", "<source>", "never closed"),
+        ("if (i) { // here\nout[i] = 0;", "void f() {}", "<source>", "never closed"),
+        ("{ out[i] = 0; }\n} // here\n", "", "<source>", "closes nothing"),
+        ("out[i] = 0;", "\nvoid f() { // here\n", "<header>", "never closed"),
+        ("out[i] = 0;", "void f() {}\n} // here\n", "<header>", "closes nothing"),
+        ("\nkernel void f() {} // here", "", "<source>", "functions go in `header`"),
+    ],
+)
+def test_a_misshapen_body_is_blamed_and_not_what_surrounds_it(source, header, file, message):
+    with pytest.raises(sim.CompileError, match=message) as caught:
+        launch(source, header)
+    line = marked_line(source if file == "<source>" else header)
+    assert (caught.value.file, caught.value.line) == (file, line)
+    assert "<generated>" not in str(caught.value)
+
+
 def test_line_directives_are_followed():
     with pytest.raises(sim.CompileError) as caught:
         launch("", '#line 40 "my kit/größe.h"\n\nvoid f(float* p) {}\n')

@@ -119,6 +119,7 @@ def lower(
     flags += ["-D__HAVE_TENSOR_MULTIPLANE__"] if macos.release >= 2700 else []
     # Not by -include, which cannot take a path with a quote in it.
     source = Source(_preprocess(macros.read_text("latin-1") + program, version, flags))
+    _refuse(diagnostics.unmatched_brace(source), source)
     translation = dialect.translate(source, version, checked)
     _refuse(translation.findings, source)
 

@@ -1,17 +1,19 @@
 """Reasons to refuse a kernel, from clang or from our own rules."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..errors import CompileError
 from ..places import Place, Places
 from .gaps import explained
-from .tokens import Listing
+from .tokens import Listing, Source
 
 # The preamble numbers its lines from here, which tells them from the kernel's.
 PREAMBLE_LINE = 1_000_000
 _SHOWN = 8
+_GENERATED = ("<signature>", "<generated>")
 
 _MESSAGE = re.compile(
     r"^(.*?):(\d+):(\d+):((?:\{[\d:-]+\})*):? (?:fatal )?(error|note): (.*)$", re.MULTILINE
@@ -86,6 +88,24 @@ def finding(error: Diagnostic, library_lines: set[int]) -> Finding:
     line = next((n for n in trail if n < PREAMBLE_LINE and n not in library_lines), 1)
     reasons = [note.message for note in error.notes if "address space" in note.message]
     return Finding(line, "; ".join([error.message, *reasons[:1]]))
+
+
+def unmatched_brace(source: Source) -> list[Finding]:
+    """Clang would blame the code that is generated around the kernel's body."""
+    excess = source.texts.count("{") - source.texts.count("}")
+    if not excess:
+        return []
+    listing, unclosed = source.listing(), defaultdict[str, list[int]](list)
+    for token in source.tokens:
+        if token.text in ("{", "}") and (file := listing.place(token.line).file) not in _GENERATED:
+            if token.text == "{":
+                unclosed[file].append(token.line)
+            elif unclosed[file]:
+                unclosed[file].pop()
+            elif excess < 0:
+                return [Finding(token.line, "a '}' here closes nothing")]
+    lines = sorted(line for lines in unclosed.values() for line in lines) if excess > 0 else []
+    return [Finding(line, "a '{' here is never closed") for line in lines[-1:]]
 
 
 def in_metal_terms(message: str) -> str:

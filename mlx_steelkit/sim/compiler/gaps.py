@@ -23,11 +23,13 @@ _DESCRIPTOR_PARAMETER = re.compile(r"non-type template parameter .*matmul2d_desc
 
 
 def explained(message: str) -> str:
-    """One of clang's errors, reworded if the fault may be the simulator's."""
+    """One of clang's errors, reworded if the fault may be the simulator's or has a usual cause."""
     if found := _KNOWN_GAPS.search(message):
         return f"the simulator lacks '{found[1] or found[2]}', which Metal has"
     if _DESCRIPTOR_PARAMETER.search(message):
         return "the simulator lacks templates of your own that take a matmul2d_descriptor"
     if _LIBRARY_MEMBER.search(message):
         return f"{message}. If Apple's specification has it, the simulator lacks it"
+    if message == "function definition is not allowed here":
+        return f"{message}. `source` is only the kernel's body, and functions go in `header`"
     return message
