@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .ir import NAME
+from .ir import LABEL, NAME, TARGET
 
 # A pair of floats travels as a double on x86-64, and as a vector on arm64.
 _PAIR = r"(?:double|<2 x float>)"
@@ -18,8 +18,6 @@ _MMA = re.compile(rf"  (?:(%{NAME}) = )?(?:tail )?call [^@]*@__sim_mma\((.*)\)")
 _CAST = re.compile(rf"  (%{NAME}) = bitcast {_PAIR} (%{NAME}) to {_PAIR}")
 _EDGE = rf"\[ ([^][]+), %({NAME}) \]"
 _PHI = re.compile(rf"  (%{NAME}) = phi ({_PAIR}) {_EDGE}, {_EDGE}$")
-_LABEL = re.compile(rf"({NAME}):")
-_TARGET = re.compile(rf"label %({NAME})")
 
 Blocks = dict[str, list[str]]
 
@@ -42,7 +40,7 @@ def split_blocks(body: list[str]) -> Blocks:
     blocks: Blocks = {}
     lines: list[str] = []
     for text in body:
-        if label := _LABEL.match(text):
+        if label := LABEL.match(text):
             lines = blocks[label[1]] = []
         lines.append(text)
     return blocks
@@ -84,7 +82,7 @@ def _reached(blocks: Blocks, sources: list[str], without: str) -> set[str]:
     reached: set[str] = set()
     while sources:
         text = "\n".join(blocks[sources.pop()])
-        fresh = set(_TARGET.findall(text)) - reached - {without}
+        fresh = set(TARGET.findall(text)) - reached - {without}
         reached |= fresh
         sources += fresh
     return reached

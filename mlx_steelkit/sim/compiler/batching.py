@@ -62,7 +62,7 @@ class _Batcher:
         self.mentions.update(_VALUE.findall("\n".join([function.heading, *body])))
         blocks = accumulators.split_blocks(body)
         if not any(map(self._may_use_slots, body)):
-            self._house_sums(blocks)
+            self._keep_sums_in_slots(blocks)
         for text in itertools.chain(*blocks.values()):
             self._take(text)
         self.body.insert(1, "  %sim.operands = call ptr @__sim_operands()")
@@ -75,7 +75,7 @@ class _Batcher:
         name = callee(text)
         return name is None or any(name == function.name for function in self.module.functions)
 
-    def _house_sums(self, blocks: accumulators.Blocks) -> None:
+    def _keep_sums_in_slots(self, blocks: accumulators.Blocks) -> None:
         sums = list(accumulators.find(blocks, self.mentions))
         for slot, found in zip(range(_BATCH_SLOTS, _SLOTS), sums, strict=False):
             self.homes.update(dict.fromkeys(found.addends, slot))

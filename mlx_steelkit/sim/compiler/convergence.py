@@ -7,18 +7,14 @@ are active together, and the smallest path goes first. Clang emits blocks in sou
 position is an index into the function, and a loop is a backward branch.
 """
 
-import re
 from collections import defaultdict
 
-from .ir import NAME, Function, Module, callee
+from .ir import LABEL, TARGET, Function, Module, callee
 
 # What these do depends on which lanes are active.
 _EXCHANGES = {"__sim_shuffle", "__sim_ballot", "__sim_combine"}
 # All lanes must reach these, which only a checked kernel verifies.
 _RENDEZVOUS = {"__sim_simd_barrier", "__sim_mma", "__sim_gather", "__sim_uniform"}
-
-_LABEL = re.compile(rf"({NAME}):")
-_TARGET = re.compile(rf"label %({NAME})")
 
 
 def track_paths(module: Module, checked: bool) -> None:
@@ -43,11 +39,11 @@ def track_paths(module: Module, checked: bool) -> None:
 
 def _bracket(module: Module, function: Function, sites: list[int]) -> None:
     body = function.body
-    labels = {label[1]: at for at, text in enumerate(body) if (label := _LABEL.match(text))}
+    labels = {label[1]: at for at, text in enumerate(body) if (label := LABEL.match(text))}
     branches = defaultdict(list)
     for at, text in enumerate(body):
         if "label %" in text:
-            for target in _TARGET.findall(text):
+            for target in TARGET.findall(text):
                 branches[labels[target]].append(at)
     loops = [range(head, max(sources)) for head, sources in sorted(branches.items())]
     loops = [loop for loop in loops if any(site in loop for site in sites)]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from .ir import NAME, Function, Module
 
-_WRITES, _ATOMIC, _READS = 1, 2, 4  # as in runtime/memory.cpp
+_WRITES, _ATOMIC, _READS = 1, 2, 4  # as in runtime/worker.h
 _RED_ZONE_WORDS = 8
 _LINE = "%sim.line"  # where the thread keeps its source line
 

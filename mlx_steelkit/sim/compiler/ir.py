@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 
 NAME = r'(?:[-\w.$]+|"[^"]*")'
+LABEL = re.compile(rf"({NAME}):")  # the line that starts a basic block
+TARGET = re.compile(rf"label %({NAME})")  # of a branch
 _FUNCTION = re.compile(rf"^(define [^@\n]*@({NAME})\(.*)\n((?:.*\n)*?)\}}$", re.MULTILINE)
 _LOCATION = re.compile(r"^!(\d+) = (?:distinct )?!DILocation\(line: (\d+)", re.MULTILINE)
 _METADATA = re.compile(

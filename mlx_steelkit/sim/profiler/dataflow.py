@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..compiler.ir import NAME, Function, callee
+from ..compiler.ir import LABEL, NAME, Function, callee
 
 STACK, DEVICE, THREADGROUP, CONSTANT = 0, 1, 3, 4  # LLVM's address spaces
 WIDEST_ACCESS = 16  # bytes
@@ -16,7 +16,6 @@ _FLAGS = (
     r"|fast|nnan|ninf|nsz|arcp|afn|reassoc) )*"
 )
 _INSTRUCTION = re.compile(rf"  (?:(%{NAME}) = )?(?:tail |notail )?([a-z]\w*) ?{_FLAGS}(.*)")
-LABEL = re.compile(rf"({NAME}):")
 _VALUE = re.compile(rf"[%@]{NAME}")
 _SCALAR = re.compile(r"(?:<(\d+) x )?\b(i\d+|half|bfloat|float|double|ptr)\b")
 _SPACE = re.compile(r"ptr addrspace\((\d)\)")

@@ -16,7 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..compiler.ir import NAME
+from ..compiler.ir import TARGET
 from . import dataflow
 from .dataflow import Access, Graph, Instruction, Type, literal
 
@@ -50,7 +50,6 @@ _SPACES = {dataflow.THREADGROUP: "threadgroup", dataflow.STACK: "stack"}
 _UNIFORM_QUERIES = ("0", "1", "2")
 # The simulator's own bookkeeping.
 _UNPRICED_HOOKS = ("__sim_enter", "__sim_leave")
-_TARGET = re.compile(rf"label (%{NAME})")
 
 
 class Priced(NamedTuple):
@@ -279,8 +278,8 @@ def _uniform_values(graph: Graph) -> set[str]:
     exits = {each.block: each for each in graph.instructions}
     entrances = defaultdict(list)
     for block, last in exits.items():
-        for target in _TARGET.findall(" ".join(last.fields)):
-            entrances[target].append(block)
+        for target in TARGET.findall(" ".join(last.fields)):
+            entrances[f"%{target}"].append(block)
     uniform: set[str] = set()
 
     def are_uniform(values: list[str]) -> bool:
