@@ -15,9 +15,8 @@ import re
 import signal
 import sys
 import time
-import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from multiprocessing.connection import Connection
 from typing import Any
@@ -95,26 +94,17 @@ def work(names: list[str], path: str, parent: Connection) -> None:
     cases = [case for case in known if case.name in names]
     mx.set_memory_limit(WARM_BYTES)
     for case in cases:
-        _attempt(warm, case)
+        race.attempt(warm, case)
     parent.send(None)
     parent.recv()
     mx.set_memory_limit(race.MEMORY_BYTES)
     for case in cases:
-        if result := _attempt(_method(case).measure, case):
+        if result := race.attempt(_method(case).measure, case):
             print(_method(case).line(result), flush=True)
             with open(path, "a") as file:
                 print(json.dumps(asdict(result)), file=file)
         parent.send(bool(result) and not result.misses())
     parent.send(None)
-
-
-def _attempt(function: Callable[[Any], Any], case: Any) -> Any:
-    try:
-        return function(case)
-    except Exception:
-        print(f"{case.name} failed: {traceback.format_exc()}", flush=True)
-    finally:
-        mx.clear_cache()
 
 
 class Worker:

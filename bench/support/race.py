@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -17,7 +18,7 @@ import mlx.core as mx
 import mlx_steelkit as sk
 from bench.support import cuda_peer, limits
 from bench.support.limits import Aim
-from mlx_steelkit.core.chips import MLX_VERSION, local_chip
+from mlx_steelkit.core.chips import MLX_VERSION, Chip, local_chip
 from mlx_steelkit.runtime.plan import footprint
 from mlx_steelkit.runtime.timing import in_turns
 
@@ -52,9 +53,7 @@ class Case:
     beats_peer: bool = False  # the kit's kernel time must be under the peer's
     aim: Aim | None = None  # beyond the target; falling short fails nothing
     work: Callable[[], float] = lambda: 1  # its FLOPs, over those of the first plan's problem
-    is_own_rival: bool = (
-        False  # `stock` holds another call of the kit's, which `auto` cannot choose
-    )
+    is_own_rival: bool = False  # `stock` holds a call of the kit's, which `auto` cannot choose
 
 
 @dataclass
@@ -189,8 +188,22 @@ def line(result: Result) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
+def attempt(function: Callable[[Any], Any], case: Any) -> Any:
+    """None if it raised, so that one row's failure does not cost the others their time on a GPU."""
+    try:
+        return function(case)
+    except Exception:
+        print(f"{case.name} failed: {traceback.format_exc()}", flush=True)
+    finally:
+        mx.clear_cache()
+
+
+def require_gpu(parser: argparse.ArgumentParser) -> Chip:
+    return local_chip() or parser.error("this benchmark needs an Apple or Hopper GPU")
+
+
 def main(description: str, cases: Sequence[Any], method: ModuleType | None = None) -> int:
-    """The exit status is 1 if a row misses its target on Hopper.
+    """The exit status is 1 if a row raises an error, or misses its target on Hopper.
 
     `method` has the `HEADER`, `measure` and `line` for these cases, if they are not this module's.
     """
@@ -207,20 +220,18 @@ def main(description: str, cases: Sequence[Any], method: ModuleType | None = Non
         print(*(case.name for case in chosen), sep="\n")
         return 0
     warnings.simplefilter("error", sk.FallbackWarning)
-    chip = local_chip()
-    if chip is None:
-        parser.error("this benchmark needs an Apple or Hopper GPU")
-
+    chip = require_gpu(parser)
     if chip.is_hopper:
         mx.set_memory_limit(MEMORY_BYTES)
     print(f"{mx.device_info()['device_name']}, MLX {MLX_VERSION}, bfloat16\n")
     print(method.HEADER)
     results = []
     for case in chosen:
-        results.append(method.measure(case))
-        print(method.line(results[-1]), flush=True)
-        mx.clear_cache()
-    if arguments.json:
-        with open(arguments.json, "w") as file:
-            json.dump([asdict(result) for result in results], file, indent=1)
-    return int(chip.is_hopper and any(result.misses() for result in results))
+        if result := attempt(method.measure, case):
+            results.append(result)
+            print(method.line(result), flush=True)
+        if arguments.json:  # after each row, in case a later one hangs
+            with open(arguments.json, "w") as file:
+                json.dump(list(map(asdict, results)), file, indent=1)
+    has_missed = chip.is_hopper and any(result.misses() for result in results)
+    return int(has_missed or len(results) < len(chosen))

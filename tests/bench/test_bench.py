@@ -1,6 +1,8 @@
 """The benchmarks' own checks, at sizes that the simulator can run."""
 
 import functools
+import json
+import warnings
 from unittest import mock
 
 import mlx.core as mx
@@ -159,3 +161,15 @@ def test_the_loss_rows_run(monkeypatch):
         result = loss.measure(loss.Case("a head", 1e9, lambda: loss.head(40, 4, (0,))))
     assert result.misses() == ["speed"] and run.launches and "a head" in loss.line(result)
     assert loss.lora_step(8).distance < loss.TOLERANCE
+
+
+def test_a_row_that_raises_loses_only_itself(monkeypatch, tmp_path, capsys):
+    def sides():
+        return loss.Sides({"kit": lambda: [mx.zeros(1)]}, 0.0, lambda _: 2**20)
+
+    cases = [loss.Case(name, None, each) for name, each in [("a", sides), ("b", int), ("c", sides)]]
+    monkeypatch.setattr("sys.argv", ["loss", "--json", str(tmp_path / "rows.json")])
+    with a_mac(), warnings.catch_warnings():
+        assert race.main("", cases, loss) == 1
+    assert [row["name"] for row in json.loads((tmp_path / "rows.json").read_text())] == ["a", "c"]
+    assert "b failed: Traceback" in capsys.readouterr().out
