@@ -3,6 +3,7 @@
 python -m bench.attention_memory
 """
 
+import argparse
 import functools
 import sys
 from collections.abc import Callable
@@ -12,8 +13,8 @@ import mlx.core as mx
 import mlx_steelkit as sk
 from bench.attention import CAUSAL, DIM, kit
 from bench.support import attention_variants as variants
+from bench.support import race
 from bench.support.attention_variants import normal, shapes
-from bench.support.race import extra_bytes
 
 SHORT, LONG = 4096, 40960
 ROUNDING = 2**20  # what an allocator may add
@@ -84,10 +85,13 @@ def measure(setup: Setup, length: int) -> int:
     qkv = [normal(*shape) for shape in shapes(DIM, length, length)]
     mx.eval(qkv)
     with sk.policy("kit"):
-        return extra_bytes(setup(*qkv))
+        return race.extra_bytes(setup(*qkv))
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.parse_args()
+    race.require_gpu(parser)
     print(f"{mx.device_info()['device_name']}, megabytes\n")
     print(f"| Case | {SHORT} | {LONG} | Linear |\n|---|---|---|---|")
     failed = False

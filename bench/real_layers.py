@@ -6,9 +6,8 @@ python -m bench.real_layers --load FILE      only compare
 """
 
 import argparse
-import contextlib
 import sys
-from typing import cast
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -54,8 +53,7 @@ def compare(arrays: dict[str, mx.array]) -> bool:
     for name in sorted(key.removesuffix(".w") for key in arrays if key.endswith(".w")):
         w = arrays[f"{name}.w"]
         for x in (arrays[f"{name}.x"], arrays[f"{name}.x"][:16], arrays[f"{name}.x"][-1:]):
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(sk.policy("kit") if local_chip() else sk.simulate())
+            with sk.policy("kit") if local_chip() else sk.simulate():
                 (plan,) = sk.explain(sk.linear, x, w)
                 kit = f64(sk.linear(x, w))
             stock, exact = f64(x @ w.T), f64(x) @ f64(w).T
@@ -71,13 +69,17 @@ def compare(arrays: dict[str, mx.array]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--save", metavar="FILE")
-    parser.add_argument("--load", metavar="FILE")
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument("--save", metavar="FILE")
+    files.add_argument("--load", metavar="FILE")
     arguments = parser.parse_args()
-    arrays = cast(dict[str, mx.array], mx.load(arguments.load)) if arguments.load else capture()
     if arguments.save:
-        mx.save_safetensors(arguments.save, arrays)
+        with open(arguments.save, "wb") as file:  # MLX would add a suffix to a name
+            mx.save_safetensors(file, capture())
         return 0
+    arrays: Any = mx.load(arguments.load, format="safetensors") if arguments.load else capture()
+    if not any(key.endswith(".w") for key in arrays):
+        parser.error(f"{arguments.load} was not written by --save")
     return 0 if compare(arrays) else 1
 
 

@@ -19,6 +19,7 @@ import mlx.nn as nn
 import mlx.optimizers as optimizers
 
 import mlx_steelkit as sk
+from bench.support import race
 from mlx_steelkit.runtime.context import Route, Session, current_route, routed
 
 HEADS, KV_HEADS, LAYERS, VOCABULARY, REACH, CAP = 4, 2, 2, 32, 8, 20.0
@@ -113,7 +114,9 @@ def main() -> int:
     parser.add_argument("--attention", choices=("flex", "plain"), default="flex")
     parser.add_argument("--simulate", action="store_true")
     options = parser.parse_args()
-    size = Size(2, 24, 16, 40, 1e-3) if options.simulate else Size(8, 320, 64, 60, 1e-4)
+    if not options.simulate:
+        race.require_gpu(parser)
+    size = Size(2, 24, 16, 50, 1e-3) if options.simulate else Size(8, 320, 64, 60, 1e-4)
     attend = {"flex": flex, "plain": plain}[options.attention](size.length)
 
     plans: list[sk.Plan] = []
