@@ -116,11 +116,6 @@ def _contestants(case: Case) -> dict[str, Callable[[], mx.array]]:
     return {name: functools.partial(each, *inputs) for name, each in functions.items()}
 
 
-def warm(case: Case) -> None:
-    for function in _contestants(case).values():
-        mx.eval(function())
-
-
 def measure(case: Case) -> Result:
     functions = _contestants(case)
     graphs = {name: drawn([functions[name]()]) for name in KITS}

@@ -82,11 +82,10 @@ class Result:
 def head(tokens: int, bits: int | None, wanted: tuple[int, ...], compared: bool = True) -> Sides:
     """`wanted` are the gradients: 0 for x's and 1 for w's."""
     x, dense = race.random(tokens, WIDTH), race.random(VOCABULARY, WIDTH) / 8
-    w: Any = (
-        sk.Quantized._make((*mx.quantize(dense, 64, bits), 64, bits, "affine", None))
-        if bits
-        else dense
-    )
+    w: Any = dense
+    if bits:
+        codes, scales, biases = mx.quantize(dense, 64, bits)
+        w = sk.Quantized(codes, scales, biases, 64, bits)
     targets = mx.random.randint(0, VOCABULARY, (tokens,))
     mx.eval(x, w[:3] if bits else w, targets)
 
@@ -177,14 +176,13 @@ def line(result: Result) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
-_head = functools.partial(functools.partial, head)
 CASES = (
-    Case("8192 tokens, forward", 1.1, _head(8192, None, ())),
-    Case("8192 tokens, gradients, dense head", 0.8, _head(8192, None, (0, 1))),
-    Case("8192 tokens, gradients, frozen 4-bit head", 1.5, _head(8192, 4, (0,))),
-    Case("81920 tokens, gradients, dense head", None, _head(81920, None, (0, 1), False)),
-    Case("81920 tokens, gradients, frozen 4-bit head", None, _head(81920, 4, (0,), False)),
-    Case("Qwen3-0.6B, a LoRA step on 8192 tokens", 1.0, functools.partial(lora_step, 8192)),
+    Case("8192 tokens, forward", 1.1, lambda: head(8192, None, ())),
+    Case("8192 tokens, gradients, dense head", 0.8, lambda: head(8192, None, (0, 1))),
+    Case("8192 tokens, gradients, frozen 4-bit head", 1.5, lambda: head(8192, 4, (0,))),
+    Case("81920 tokens, gradients, dense head", None, lambda: head(81920, None, (0, 1), False)),
+    Case("81920 tokens, gradients, frozen 4-bit head", None, lambda: head(81920, 4, (0,), False)),
+    Case("Qwen3-0.6B, a LoRA step on 8192 tokens", 1.0, lambda: lora_step(8192)),
 )
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ def model() -> bool:
             print(
                 f"| {weights} | {dtype} | {theirs:.5f} | {ours:.5f} | {distance:.1e} |", flush=True
             )
-            passed &= bool(run.launches) and distance < tolerance > abs(ours / theirs - 1)
+            is_close = distance < tolerance and abs(ours / theirs - 1) < tolerance
+            passed &= bool(run.launches) and is_close
     return passed
 
 
