@@ -116,7 +116,7 @@ def main() -> int:
     options = parser.parse_args()
     if not options.simulate:
         race.require_gpu(parser)
-    size = Size(2, 24, 16, 50, 1e-3) if options.simulate else Size(8, 320, 64, 60, 1e-4)
+    size = Size(4, 24, 16, 50, 5e-4) if options.simulate else Size(8, 320, 64, 60, 1e-4)
     attend = {"flex": flex, "plain": plain}[options.attention](size.length)
 
     plans: list[sk.Plan] = []
