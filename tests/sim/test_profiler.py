@@ -93,6 +93,19 @@ def test_matrices_and_threadgroup_memory():
     assert (found.counters.mma_flops, found.threadgroup_memory) == (2 * 2 * 8**3, 256)
 
 
+def test_atomics_are_accesses():
+    found = profile(
+        """threadgroup atomic_int count;
+        atomic_store_explicit(&count, 0, memory_order_relaxed);
+        int value = atomic_load_explicit((const device atomic_int*)x + i, memory_order_relaxed);
+        value += atomic_fetch_add_explicit(&count, 1, memory_order_relaxed);
+        atomic_store_explicit((device atomic_int*)out + i, value, memory_order_relaxed);
+        atomic_fetch_add_explicit((device atomic_float*)out, 1, memory_order_relaxed);"""
+    )
+    assert found.counters.buffers == {"x": (32 * 4, 0), "out": (0, 2 * 32 * 4)}
+    assert (found.instructions["device"], found.counters.threadgroup_written) == (3, 2 * 32 * 4)
+
+
 def test_bandwidth_bounds_a_copy():
     found = profile("out[i] = x[i];", threads=2**20, group=256)
     assert (found.bound, found.memory_bytes) == ("bandwidth", 2**23)

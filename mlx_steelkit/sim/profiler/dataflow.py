@@ -19,6 +19,7 @@ _INSTRUCTION = re.compile(rf"  (?:(%{NAME}) = )?(?:tail |notail )?([a-z]\w*) ?{_
 _VALUE = re.compile(rf"[%@]{NAME}")
 _SCALAR = re.compile(r"(?:<(\d+) x )?\b(i\d+|half|bfloat|float|double|ptr)\b")
 _SPACE = re.compile(r"ptr addrspace\((\d)\)")
+_DEVICE_ORDERING = re.compile(r"(addrspace\(1\) \S+) monotonic")
 _CONSTANT_OFFSET = re.compile(rf"getelementptr [a-z ]*\(i8, ptr [^@]*(@{NAME}), i64 (-?\d+)\)")
 _POINTER_FIELDS = {
     "getelementptr": slice(1, 2),
@@ -87,8 +88,9 @@ class Access(NamedTuple):
 
     @property
     def pointer(self) -> str:
-        """With its type."""
-        field = self.instruction.fields[self.field]
+        """With its type, but without attributes or an atomic's operation and ordering."""
+        field = self.instruction.fields[self.field].removesuffix(" monotonic")
+        field = field[field.index("ptr") :]
         return re.sub(r"(?:noundef|nonnull|align \d+|dereferenceable\(\d+\)) ", "", field)
 
 
@@ -254,6 +256,7 @@ def _parse(function: Function) -> Iterator[Instruction]:
             block = f"%{label[1]}"
         elif found := _INSTRUCTION.match(text):
             result, opcode, rest = found.groups("")
+            rest = _DEVICE_ORDERING.sub(r"\1", rest)  # or it would be taken for the address
             if name := callee(text):
                 opcode, rest = (
                     name,
