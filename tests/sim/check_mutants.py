@@ -88,7 +88,7 @@ ALARMS = re.compile(r"\bconst bool overflows =")
 TERM = r"(?:[\w.:]+(?:\[\d\][\w.]*)?(?:\(\))?)"
 SUM = rf"{TERM}(?: [-+*/] {TERM})*"
 CONSTANT = r"(?:\w+::)?k?[A-Z]\w*"
-BARRIER = re.compile(r"(?:metal::)?\w+group_barrier\([^;]*\);")
+BARRIER = re.compile(r"(?:metal::)?\w+group_barrier\([^;]*\);|\b(?:synchronize|Slices::wait)\(\);")
 # An ordering, or the test that a tile is whole. `Slices > 1` only selects code.
 COMPARISON = re.compile(
     rf"(?<![\w:])(?!{CONSTANT} [<>]=? \d){SUM} (?:[<>]=? {SUM}|== Shape::B[MNK])"

@@ -135,7 +135,7 @@ def attention_witnesses():
         steel(**quantized): "attn/loader|quant/codes",
         steel(heads=1, queries=2, **long): "attn/(prefetch|vector)",
         steel(queries=1, **long, **quantized): "attn/prefetch|quant/codes",
-        steel(queries=4, **long, **quantized): "attn/decode",
+        steel(queries=4, **long, **quantized): "attn/(decode|partition)",
         steel(goal="keys"): "attn/backward|kernels/attention_backward",
         steel(goal="queries"): "kernels/attention_(backward|preprocess)",
         steel(2, ranged=True, mask="bfloat16"): "attn/ranges|kernels/attention_(ragged|schedule)",
