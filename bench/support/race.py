@@ -82,7 +82,8 @@ class Result:
         missed = {
             "wall clock": speedup(wall) < (min(target, 1) if is_short else target),
             "kernel time": is_short and speedup(kernel) < target,
-            "peer": self.beats_peer and kernel.get("kit", 0) >= kernel.get("peer", math.inf),
+            "peer": self.beats_peer and self.against("peer") <= 1,
+            "peer not timed": self.beats_peer and "peer" not in kernel,
             "auto": wall["auto"]
             > AUTO_SLACK * min(wall["kit"], wall["kit" if self.is_own_rival else "stock"]),
         }

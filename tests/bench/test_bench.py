@@ -120,6 +120,10 @@ def test_a_row_is_verified_timed_and_set_against_its_aim(monkeypatch):
         result = race.measure(quantized.product(65, quantized.FOUR_BITS, 1.0, n=64, k=64))
     assert "| 0.85 x peer | 0.80 |" in race.line(result) and result.against("bandwidth") > 0
     assert race.line(result).count("|") == race.HEADER.partition("\n")[0].count("|")
+    result.beats_peer = True
+    assert "peer" in result.misses()
+    del result.kernel_us["peer"]
+    assert "peer not timed" in result.misses() and "peer" not in result.misses()
 
 
 def test_the_norms_row_is_verified():
