@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
 
 import mlx.core as mx
+from mlx.utils import tree_map
 
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.core.quirks.lifetimes import freed_later
 from mlx_steelkit.core.quirks.tracers import any_traced
 
 Function = Callable[..., Any]
+Axes = Sequence[int | None]  # of a vmap rule's inputs
 
 
 def with_rules(function: Function, vjp: Function, jvp: Function, vmap: Function) -> Function:
@@ -41,11 +43,31 @@ def with_rules_of(unfused: Function, function: Function) -> Function:
         found = tangents_of(unfused, primals, tangents)
         return found if len(found) > 1 else found[0]
 
-    def vmap(inputs: Sequence[mx.array], axes: Sequence[int | None]) -> tuple[Any, Any]:
+    def vmap(inputs: Sequence[mx.array], axes: Axes) -> tuple[Any, Any]:
         found = mx.vmap(unfused, tuple(axes))(*inputs)
         return found, 0 if isinstance(found, mx.array) else [0] * len(found)
 
     return with_rules(function, vjp, jvp, vmap)
+
+
+def mapped_count(inputs: Sequence[mx.array], axes: Axes) -> int:
+    return next(x.shape[axis] for x, axis in zip(inputs, axes, strict=True) if axis is not None)
+
+
+def unrolled(function: Function, inputs: Sequence[mx.array], axes: Axes) -> tuple[Any, Any]:
+    """What a vmap rule returns, from a call for each index. Each gives an array or a list."""
+    count = mapped_count(inputs, axes)
+
+    def element(index: int, x: mx.array, axis: int | None) -> mx.array:
+        if axis is None:
+            return x
+        x = mx.moveaxis(x, axis, 0)
+        return x[index : index + 1].squeeze(0) if count else mx.zeros(x.shape[1:], x.dtype)
+
+    # With no indices, it still takes a call to learn the results' shapes.
+    found = [function(*map(functools.partial(element, i), inputs, axes)) for i in range(count or 1)]
+    stacked = tree_map(lambda *same: mx.stack(list(same))[:count], *found)
+    return stacked, tree_map(lambda _: 0, stacked)
 
 
 def gradients_of(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_steelkit.core.dtypes import dtype_named, is_floating
+from mlx_steelkit.core.quirks.mapping import bitwise, not_equal
 
 
 class Operation(NamedTuple):
@@ -55,7 +56,7 @@ OPERATIONS: dict[str, Operation] = {
     "Negative": Operation(mx.negative, "-{}"),
     "Square": Operation(mx.square, "{0} * {0}"),
     "Equal": Operation(mx.equal, "{} == {}"),
-    "NotEqual": Operation(mx.not_equal, "{} != {}"),
+    "NotEqual": Operation(not_equal, "{} != {}"),
     "Less": Operation(mx.less, "{} < {}"),
     "LessEqual": Operation(mx.less_equal, "{} <= {}"),
     "Greater": Operation(mx.greater, "{} > {}"),
@@ -63,13 +64,13 @@ OPERATIONS: dict[str, Operation] = {
     "LogicalAnd": Operation(mx.logical_and, "{} && {}"),
     "LogicalOr": Operation(mx.logical_or, "{} || {}"),
     "LogicalNot": Operation(mx.logical_not, "!{}"),
-    "And": Operation(mx.bitwise_and, "{} & {}"),
-    "Or": Operation(mx.bitwise_or, "{} | {}"),
-    "Xor": Operation(mx.bitwise_xor, "{} ^ {}"),
+    "And": Operation(bitwise(mx.bitwise_and, mx.logical_and), "{} & {}"),
+    "Or": Operation(bitwise(mx.bitwise_or, mx.logical_or), "{} | {}"),
+    "Xor": Operation(bitwise(mx.bitwise_xor), "{} ^ {}"),
     "Select": Operation(mx.where, "{} ? {} : {}"),
     "AsType": Operation(lambda x: x, "{}"),
-    "LeftShift": _call(mx.left_shift, "shift_left", 2, 2),
-    "RightShift": _call(mx.right_shift, "shift_right", 2, 2),
+    "LeftShift": _call(bitwise(mx.left_shift), "shift_left", 2, 2),
+    "RightShift": _call(bitwise(mx.right_shift), "shift_right", 2, 2),
     "Divide": _call(mx.divide, "divide", 12, 2),
     "FastDivide": _call(mx.divide, "fast_divide", 3, 2),
     "FloorDivide": _call(_never_trapping(mx.floor_divide), "floor_divide", 25, 2),

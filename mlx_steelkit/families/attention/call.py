@@ -150,7 +150,8 @@ def steps(call: Call, signature: Signature, problem: Attention) -> list[tuple[in
                 found.append((i, _saturated))
             found.append((i, functools.partial(mx.array.astype, dtype=wanted_dtype)))
         if role == "mask" and len(shape) < 4:
-            found.append((i, functools.partial(mx.expand_dims, axis=range(4 - len(shape)))))
+            # mx.vmap misplaces its axis when mx.expand_dims adds several.
+            found.append((i, functools.partial(mx.reshape, shape=(1, 1, 1, 1, *shape)[-4:])))
         elif role != "mask" and shape != wanted:
             found.append((i, functools.partial(_enlarged, wanted)))
     return found

@@ -13,7 +13,15 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_steelkit.core.derivatives import fixed, gradients_of, tangents_of, with_rules
+from mlx_steelkit.core.derivatives import (
+    Axes,
+    fixed,
+    gradients_of,
+    mapped_count,
+    tangents_of,
+    unrolled,
+    with_rules,
+)
 from mlx_steelkit.core.dtypes import dtype_named, is_floating
 from mlx_steelkit.core.errors import UnsupportedError
 from mlx_steelkit.core.quirks.tracers import is_followed
@@ -81,19 +89,10 @@ class Differentiable:
         def of_unfused(primals: Any, cotangents: Any, _: Any) -> list[mx.array]:
             return gradients_of(unfused, primals, cotangents)
 
-        def vmap(inputs: Sequence[mx.array], axes: Sequence[int | None]) -> Any:
-            pairs = list(zip(inputs, axes, strict=True))
-            count = next(x.shape[axis] for x, axis in pairs if axis is not None)
-            lined = [x if axis is None else mx.moveaxis(x, axis, 0) for x, axis in pairs]
-            found = folded and folded(count, lined, axes)
-            if not found:
-                again = self._ruled(kernel, unfused, vjp)
-                each = (
-                    again(*(x if a is None else x[i] for x, a in zip(lined, axes, strict=True)))
-                    for i in range(count)
-                )
-                found = [mx.stack(list(parts)) for parts in zip(*each, strict=True)]
-            return found, [0] * len(found)
+        def vmap(inputs: Sequence[mx.array], axes: Axes) -> Any:
+            if found := folded and folded(inputs, axes):
+                return found, [0] * len(found)
+            return unrolled(self._ruled(kernel, unfused, vjp), inputs, axes)
 
         return with_rules(
             kernel,
@@ -124,15 +123,16 @@ class Differentiable:
         if "score" in self.traces:
             self.traces["score"].require_unchanged()
 
-    def _folded(
-        self, count: int, inputs: Sequence[mx.array], axes: Sequence[int | None]
-    ) -> list[mx.array] | None:
+    def _folded(self, inputs: Sequence[mx.array], axes: Axes) -> list[mx.array] | None:
         """The mapped axis joins the batch."""
-        mapped = {role for role, axis in zip(self.roles, axes, strict=True) if axis is not None}
+        mapped = {
+            role: axis for role, axis in zip(self.roles, axes, strict=True) if axis is not None
+        }
         if self.reenter is None or "sinks" in mapped:
             return None
-        arrays, batch = self._named(inputs), self.problem.batch
+        arrays, count, batch = self._named(inputs), mapped_count(inputs, axes), self.problem.batch
         for role, x in arrays.items():
+            x = mx.moveaxis(x, mapped[role], 0) if role in mapped else x
             if role in mapped or not (role == "sinks" or (role == "mask" and len(x) == 1)):
                 inner = x.shape[-1 if role == "key_ranges" else -3 :]
                 arrays[role] = mx.broadcast_to(x, (count, batch, *inner)).flatten(0, 1)

@@ -136,7 +136,7 @@ def _fast(whole: Unfused, force_fused: bool) -> mx.array:
         visible, is_added = whole.visible(), problem.mask not in (None, "bool")
         if is_added:
             is_finite = arrays["mask"] != -math.inf
-            visible = is_finite if visible is None else visible & is_finite
+            visible = is_finite if visible is None else mx.logical_and(visible, is_finite)
         assert visible is not None
         if not problem.ranged:
             mask = packed(arrays["mask"]) if is_added else arrays["mask"]  # cuDNN refuses others

@@ -3,6 +3,7 @@
 It serves where neither the kit nor MLX has a kernel, and is the reference for the kit's.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -122,12 +123,10 @@ class Unfused:
         if problem.mask == "bool":
             found.append(self.arrays["mask"])
         if problem.ranged:
-            found.append(self._in_range()[:, None, None])
+            found.append(self._in_range().reshape(problem.batch, 1, 1, problem.keys))
         if self.has("test"):
             found.append(self.sees(self.places))
-        for each in found[1:]:
-            found[0] = found[0] & each
-        return found[0] if found else None
+        return functools.reduce(mx.logical_and, found) if found else None  # & fails under vmap
 
     def _in_range(self) -> mx.array:
         """By batch and key."""

@@ -3,9 +3,11 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
 
+from mlx_steelkit.core.derivatives import unrolled
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.core.operands import ceil_div
 from mlx_steelkit.core.quantized import NVFP4_RANGE, dequantized
@@ -76,6 +78,11 @@ def _are_alike(first: mx.array, *others: mx.array) -> bool:
 
 def _transposed(x: mx.array) -> mx.array:
     return x.swapaxes(-1, -2)
+
+
+# mx.searchsorted cannot be mapped over its sorted array, as a gradient for each example needs.
+_searchsorted: Any = mx.custom_function(mx.searchsorted)
+_searchsorted.vmap(functools.partial(unrolled, _searchsorted))
 
 
 class Backward:
@@ -229,13 +236,13 @@ class Backward:
             return found | {"b": self.reenter(matmul, *self._for_b(a, g))}
 
         # With the rows in their experts' order, each expert's gradient is one segment of them.
-        experts = clamped(rhs, -1, wiring.experts).reshape(-1)
+        experts = clamped(rhs, -1, wiring.experts).flatten()
         a, g = (x.reshape(problem.matrices, *x.shape[-2:]) for x in (a, g))
         if not wiring.sorted:
             order = mx.argsort(experts)
             experts, a, g = experts[order], a[order], g[order]
         a, g = a.flatten(0, 1), g.flatten(0, 1)
-        starts = mx.searchsorted(experts, mx.arange(wiring.experts + 1)) * problem.m
+        starts = _searchsorted(experts, mx.arange(wiring.experts + 1)) * problem.m
         segments = mx.stack([starts[:-1], starts[1:]], axis=-1)
         sums = self.reenter(
             _SEGMENTED._replace(out_dtype=self.b_dtype), *self._for_b(a, g), segments

@@ -3,11 +3,12 @@
 Arrays arrive as the problem's operands. MLX differentiates the casts and broadcasts that led there.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from mlx_steelkit.core.derivatives import fixed, with_rules
+from mlx_steelkit.core.derivatives import Axes, fixed, mapped_count, unrolled, with_rules
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.families.gemm import stock
 from mlx_steelkit.families.gemm.call import Call, given
@@ -90,7 +91,7 @@ def _vmap(
     problem: Gemm,
     reenter: Reenter,
     inputs: Sequence[mx.array],
-    axes: Sequence[int | None],
+    axes: Axes,
 ) -> mx.array:
     """The mapped axis becomes the outermost batch axis."""
     arrays = dict(zip(call.roles, inputs, strict=True))
@@ -99,11 +100,9 @@ def _vmap(
         for role, axis in zip(call.roles, axes, strict=True)
         if axis is not None
     }
-    count = len(next(iter(mapped.values())))
+    count = mapped_count(inputs, axes)
     if mapped.keys() & _outside_the_batch(problem):
-        each = ((arrays | {role: x[i] for role, x in mapped.items()}) for i in range(count))
-        return mx.stack([reenter(call, *chosen.values()) for chosen in each])
-
+        return unrolled(functools.partial(reenter, call), inputs, axes)[0]
     for role, x in mapped.items():
         rank = len(problem.batch) + {"lhs": 0, "rhs": 0, "segments": 1}.get(role, 2)
         arrays[role] = x.reshape(count, *(1,) * (rank + 1 - x.ndim), *x.shape[1:])

@@ -13,6 +13,7 @@ from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import ITEM_BYTES
 from mlx_steelkit.core.quantized import NVFP4_RANGE, dequantized
 from mlx_steelkit.core.quirks.cuda import aligned, grouped, on_cuda, packed
+from mlx_steelkit.core.quirks.mapping import mapped_with
 from mlx_steelkit.core.quirks.replay import compiled
 from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.gemm import reduction
@@ -36,7 +37,7 @@ def dense(problem: Gemm) -> Callable[..., mx.array]:
             # mx.addmm flattens A's batch, which fails on these.
             dtype = mx.result_type(a, b, c)
             return alpha * multiply(a.astype(dtype), b) + beta * c.astype(dtype)
-        return mx.addmm(c, _mapped_with(a, c) if is_followed(c) else a, b, alpha, beta)
+        return mx.addmm(c, mapped_with(a, c) if is_followed(c) else a, b, alpha, beta)
 
     def guarded(a: mx.array, b: mx.array, c: mx.array | None = None) -> mx.array:
         """A batch of matrix-vector products, here or in the gradient, faults on a reversed axis."""
@@ -47,13 +48,6 @@ def dense(problem: Gemm) -> Callable[..., mx.array]:
 
     has_vectors = bool(problem.batch) and 1 in (problem.m, problem.n, problem.k)
     return guarded if has_vectors and on_cuda() else function
-
-
-def _mapped_with(a: mx.array, c: mx.array) -> mx.array:
-    """mx.addmm cannot be mapped over C alone. An empty update ties A to it, and copies nothing."""
-    a = mx.array(a)
-    a[..., :0] = mx.stop_gradient(c[(slice(1),) * c.ndim]).reshape(-1)[:0]
-    return a
 
 
 def composition(problem: Gemm) -> Callable[..., mx.array]:

@@ -13,7 +13,14 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 
-from mlx_steelkit.core.derivatives import gradients_of, tangents_of, with_rules
+from mlx_steelkit.core.derivatives import (
+    Axes,
+    gradients_of,
+    mapped_count,
+    tangents_of,
+    unrolled,
+    with_rules,
+)
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.families.gemm import reduction
 from mlx_steelkit.families.gemm.loss.backward import Backward
@@ -45,10 +52,7 @@ def differentiable(logits: Logits, stream: mx.Stream, *given: mx.array) -> mx.ar
             (change,) = tangents_of(functools.partial(_unchunked, logits), primals, tangents)
         return mx.stack([change, mx.zeros_like(change)], axis=-1)
 
-    def vmap(inputs: Arrays, axes: Sequence[int | None]) -> tuple[mx.array, int]:
-        results = [differentiable(logits, stream, *each) for each in _unstacked(inputs, axes)]
-        return mx.stack(results), 0
-
+    vmap = functools.partial(unrolled, functools.partial(differentiable, logits, stream))
     with mx.stream(stream):
         arrays, zeros = zip(*map(_with_a_zero, given[1:]), strict=True)
         result = with_rules(functools.partial(forward, logits), vjp, jvp, vmap)(given[0], *arrays)
@@ -81,8 +85,8 @@ def _witness(note: Callable[[], None]) -> Callable[..., mx.array]:
     def zero(*_: Any) -> mx.array:
         return mx.array(0.0)
 
-    def vmap(inputs: Arrays, axes: Sequence[int | None]) -> tuple[mx.array, int]:
-        return mx.zeros(_count(inputs, axes)), 0
+    def vmap(inputs: Arrays, axes: Axes) -> tuple[mx.array, int]:
+        return mx.zeros(mapped_count(inputs, axes)), 0
 
     return with_rules(zero, vjp, zero, vmap)
 
@@ -114,10 +118,9 @@ def _gradients(
             found = dict(enumerate(gradients_of(function, arrays, [weights])))
         return [found[i] for i in wanted]
 
-    def vmap(inputs: Arrays, axes: Sequence[int | None]) -> tuple[list[mx.array], list[int]]:
+    def vmap(inputs: Arrays, axes: Axes) -> Any:
         with mx.stream(stream):
-            each = [ruled(*arrays) for arrays in _unstacked(inputs, axes)]
-            return [mx.stack(list(same)) for same in zip(*each, strict=True)], [0] * len(wanted)
+            return unrolled(ruled, inputs, axes)
 
     def refuse(*_: Any) -> NoReturn:
         raise ValueError(f"[{call.op}] has no second derivative")
@@ -136,15 +139,3 @@ def _unchunked(logits: Logits, targets: mx.array, *arrays: mx.array) -> mx.array
         traced.require_unchanged()
         y = traced(y.reshape(logits.shape), *arrays[count:]).astype(mx.float32).reshape(y.shape)
     return reduction.losses(y, targets)
-
-
-def _count(inputs: Arrays, axes: Sequence[int | None]) -> int:
-    return next(x.shape[axis] for x, axis in zip(inputs, axes, strict=True) if axis is not None)
-
-
-def _unstacked(inputs: Arrays, axes: Sequence[int | None]) -> list[list[mx.array]]:
-    pairs = list(zip(inputs, axes, strict=True))
-    return [
-        [x if axis is None else mx.moveaxis(x, axis, 0)[i] for x, axis in pairs]
-        for i in range(_count(inputs, axes))
-    ]

@@ -58,7 +58,7 @@ def linear_cross_entropy(
     logits = Logits(call, current_route(), shape, dtype, None)
     losses = _losses(logits, in_range, arrays, epilogue, checked).reshape(targets.shape)
     # A factor, so that a bad target's gradient is NaN too.
-    factors = mx.where(is_ignored | (places == in_range), 1.0, math.nan)
+    factors = mx.where(mx.logical_or(is_ignored, places == in_range), 1.0, math.nan)
     losses = mx.where(is_ignored, 0, losses * factors)
     if reduction == "none":
         return losses
@@ -114,7 +114,7 @@ def _losses(
         # Only a program can be cut into blocks. `run` refuses, or says why in its plan.
         return reductions.losses(run(call, arrays, epilogue, operands, None), targets)
     logits = logits._replace(epilogue=traced)
-    flat = (targets.flatten(), x.reshape(-1, x.shape[-1]), *others, *arguments)
+    flat = (targets.flatten(), x.reshape(targets.size, x.shape[-1]), *others, *arguments)
     if is_followed(*flat):
         return differentiable(logits, current_stream(), *flat)[:, 0]
     return forward(logits, *flat)[:, 0]
