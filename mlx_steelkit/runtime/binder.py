@@ -1,6 +1,6 @@
 """Binds a plan's launches, which a family gives as data, to a function of the operands."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,12 +59,13 @@ def bind(data: Launches, plan: Plan, run: sim.Run | None = None, poison: bool = 
             arrays.update(zip(each.outputs, launch(inputs=inputs), strict=False))
         return data.results(arrays)
 
-    steps = [(data.operands.index(role), step) for role, step in data.memoized.items()]
+    steps = ([data.memoized[role]] if role in data.memoized else [] for role in data.operands)
     return after_steps(steps, replayed(launched, run))
 
 
-def after_steps(steps: Sequence[tuple[int, Step]], function: Function) -> Function:
-    """Each step changes the argument at its place, in order, before `function` gets them."""
+def after_steps(by_argument: Iterable[Sequence[Step]], function: Function) -> Function:
+    """Each argument goes through its own steps, in order, before `function` gets it."""
+    steps = [(place, step) for place, own in enumerate(by_argument) for step in own]
     if not steps:
         return function
 

@@ -1,14 +1,14 @@
 """What an attention op asks for, and the problem that this poses for arrays of given shapes."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
 import mlx.core as mx
 
 from mlx_steelkit.core.arguments import Signature, broadcast
 from mlx_steelkit.core.dtypes import dtype_name, dtype_named
-from mlx_steelkit.core.operands import Shape
+from mlx_steelkit.core.operands import Operand, Shape
 from mlx_steelkit.core.quantized import Format, mismatch
 from mlx_steelkit.families.attention.paged import call as paged
 from mlx_steelkit.families.attention.problem import TABLES, Attention, Blocks, Function
@@ -136,25 +136,24 @@ def _batched(
 
 
 @functools.lru_cache(maxsize=256)
-def steps(call: Call, signature: Signature, problem: Attention) -> list[tuple[int, Step]]:
-    """What turns the caller's arrays into the problem's operands, by position.
-
-    A mask only gains its leading axes: its gradient must be no larger than it is.
-    """
-    found: list[tuple[int, Step]] = []
+def steps(call: Call, signature: Signature, problem: Attention) -> list[list[Step]]:
+    """What turns each of the caller's arrays into the problem's operand."""
     operands = problem.operands()
-    for i, (role, (shape, dtype)) in enumerate(zip(call.roles, signature, strict=True)):
-        wanted, wanted_dtype = operands[role].shape, dtype_named(operands[role].dtype)
-        if dtype != wanted_dtype:
-            if role in TABLES and dtype.size >= 4:
-                found.append((i, _saturated))
-            found.append((i, functools.partial(mx.array.astype, dtype=wanted_dtype)))
-        if role == "mask" and len(shape) < 4:
-            # mx.vmap misplaces its axis when mx.expand_dims adds several.
-            found.append((i, functools.partial(mx.reshape, shape=(1, 1, 1, 1, *shape)[-4:])))
-        elif role != "mask" and shape != wanted:
-            found.append((i, functools.partial(_enlarged, wanted)))
-    return found
+    pairs = zip(call.roles, signature, strict=True)
+    return [list(_steps_to(operands[role], role, *given)) for role, given in pairs]
+
+
+def _steps_to(operand: Operand, role: str, shape: Shape, dtype: mx.Dtype) -> Iterator[Step]:
+    """A mask only gains its leading axes: its gradient must be no larger than it is."""
+    if dtype != dtype_named(operand.dtype):
+        if role in TABLES and dtype.size >= 4:
+            yield _saturated
+        yield functools.partial(mx.array.astype, dtype=dtype_named(operand.dtype))
+    if role == "mask" and len(shape) < 4:
+        # mx.vmap misplaces its axis when mx.expand_dims adds several.
+        yield functools.partial(mx.reshape, shape=(1, 1, 1, 1, *shape)[-4:])
+    elif role != "mask" and shape != operand.shape:
+        yield functools.partial(_enlarged, operand.shape)
 
 
 def _saturated(x: mx.array) -> mx.array:

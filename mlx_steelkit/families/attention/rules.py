@@ -71,8 +71,8 @@ class Differentiable:
             self._forward if self.traces else self.launch, self._unfused, vjp, self._folded
         )
         formats = {"k": self.problem.key_format, "v": self.problem.value_format}
-        stored = [i for i, role in enumerate(self.roles) if formats.get(role.partition("_")[0])]
-        return after_steps([(i, _fixed_if_codes) for i in stored], ruled)
+        stored = (formats.get(role.partition("_")[0]) for role in self.roles)
+        return after_steps([[_fixed_if_codes] if format else [] for format in stored], ruled)
 
     def _named(self, inputs: Sequence[mx.array]) -> dict[str, mx.array]:
         return dict(zip(self.roles, inputs, strict=False), **self.kept)

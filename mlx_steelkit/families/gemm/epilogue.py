@@ -22,7 +22,6 @@ from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.families.gemm import norms, stock
 from mlx_steelkit.families.gemm.call import Call, given
-from mlx_steelkit.families.gemm.forms import normalizing
 from mlx_steelkit.families.gemm.problem import PARTS, SIDES
 from mlx_steelkit.families.gemm.product import Epilogue, product, traced_function
 from mlx_steelkit.families.gemm.rules import with_fixed_codes
@@ -99,7 +98,7 @@ def _with_epilogue(
     if any(each and {each.left, each.right} != {problem.dtype} for each in problem.low_ranks):
         call = call._replace(wide=True)  # unfused, the sums would take the factors' dtype
     working = mx.float32 if call.outranges(problem.dtype) else dtype_named(problem.dtype)
-    launch = normalizing(found.kernel, describe(whole, signature_of(whole, given)))
+    launch = describe(whole, signature_of(whole, given)).adapted(found.kernel)
     fused = _differentiable(launch, call, route, current_stream(), traced, working, dtype)
     return fused(*with_fixed_codes(call, arrays), *arguments)
 

@@ -1,6 +1,6 @@
 """The one form that kernels take, and the steps that bring a caller's arrays to it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -16,6 +16,13 @@ class Form(NamedTuple):
     result: Shape  # as the caller sees it
     # For each array, the steps to the problem's operand. Only a cast or a sorted batch can copy.
     steps: list[list[Step]]
+
+    def adapted(self, kernel: Function) -> Function:
+        """From a function of the problem's operands to one of the caller's arrays."""
+        function, shape = after_steps(self.steps, kernel), self.result
+        if shape == self.problem.results()["result"].shape:
+            return function
+        return lambda *given: function(*given).reshape(shape)
 
 
 def steps_to(
@@ -34,16 +41,3 @@ def steps_to(
 
 def _step(function: Callable[..., mx.array], argument: Any) -> Step:
     return lambda x: function(x, argument)
-
-
-def stepping(steps: Iterable[Sequence[Step]], function: Function) -> Function:
-    """Given the steps of each of its arguments."""
-    return after_steps([(i, step) for i, own in enumerate(steps) for step in own], function)
-
-
-def normalizing(kernel: Function, form: Form) -> Function:
-    """From a function of the problem's operands to one of the caller's arrays."""
-    function = stepping(form.steps, kernel)
-    if form.result == form.problem.results()["result"].shape:
-        return function
-    return lambda *given: function(*given).reshape(form.result)

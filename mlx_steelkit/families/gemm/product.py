@@ -8,7 +8,6 @@ from mlx_steelkit.core.arguments import Signature
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.families.gemm import norms, rules
 from mlx_steelkit.families.gemm.call import Call
-from mlx_steelkit.families.gemm.forms import normalizing
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.shapes import describe
 from mlx_steelkit.runtime import routing
@@ -54,7 +53,7 @@ def wrap(
         kernel = (norms if problem.norm else rules).differentiable(
             kernel, call, problem, lambda inner, *arrays: product(inner, route, stream, *arrays)
         )
-    function = normalizing(kernel, form)
+    function = form.adapted(kernel)
     # Compiling would join a cast to the broadcast after it, and write that out.
     dtypes = (dtype_named(each.dtype) for each in problem.operands().values())
     casts = any(given != wanted for (_, given), wanted in zip(signature, dtypes, strict=True))

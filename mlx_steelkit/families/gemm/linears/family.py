@@ -16,7 +16,7 @@ from mlx_steelkit.core.operands import Shape, ceil_div
 from mlx_steelkit.core.quantized import FORMATS, Format
 from mlx_steelkit.core.schedule import Schedule
 from mlx_steelkit.families.gemm import examples, norms, planner, schedules, stock, tables
-from mlx_steelkit.families.gemm.forms import Form, stepping
+from mlx_steelkit.families.gemm.forms import Form
 from mlx_steelkit.families.gemm.linears import source
 from mlx_steelkit.families.gemm.linears.problem import Calls, Linears, joined
 from mlx_steelkit.families.gemm.problem import Norm
@@ -24,7 +24,7 @@ from mlx_steelkit.families.gemm.product import product
 from mlx_steelkit.families.gemm.rules import with_fixed_codes
 from mlx_steelkit.families.gemm.shapes import describe
 from mlx_steelkit.runtime import routing
-from mlx_steelkit.runtime.binder import Function, bind
+from mlx_steelkit.runtime.binder import Function, after_steps, bind
 from mlx_steelkit.runtime.calls import current_stream
 from mlx_steelkit.runtime.context import Route, Session
 from mlx_steelkit.runtime.family import Baseline, Case, Family, Trial
@@ -60,14 +60,14 @@ class SeveralProducts(Family[Linears]):
             dict(zip(each.roles, form.steps, strict=True))
             for each, form in zip(call.members, forms, strict=True)
         ).values()
-        launch = stepping(steps, _differentiable(kernel, call, route) if traced else kernel)
+        launch = after_steps(steps, _differentiable(kernel, call, route) if traced else kernel)
         shapes = list(call.shapes or [form.result for form in forms])
         if shapes == [each.shape for each in plan.problem.results().values()]:
             return launch
         session = route.session or Session()
         if plan.schedule and not (traced or session.dry):  # even a view takes host time
             reshaped = source.launches(plan, shapes)
-            return stepping(steps, bind(reshaped, plan, session.run, session.poison))
+            return after_steps(steps, bind(reshaped, plan, session.run, session.poison))
         return lambda *arrays: list(map(mx.reshape, launch(*arrays), shapes))
 
     def why_unsupported(self, problem: Linears, chip: Chip) -> str | None:

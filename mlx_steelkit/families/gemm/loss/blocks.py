@@ -12,7 +12,6 @@ from mlx_steelkit.core.arguments import Signature, signature_of
 from mlx_steelkit.core.operands import Shape, ceil_div
 from mlx_steelkit.core.quirks.pacing import paced
 from mlx_steelkit.families.gemm.call import Call
-from mlx_steelkit.families.gemm.forms import normalizing
 from mlx_steelkit.families.gemm.product import plan_for
 from mlx_steelkit.families.gemm.shapes import describe
 from mlx_steelkit.runtime import warm
@@ -123,4 +122,4 @@ def after(earlier: Sequence[mx.array], arrays: Sequence[mx.array]) -> list[mx.ar
 def launch(call: Call, route: Route, *arrays: mx.array) -> mx.array:
     """A product with no derivative rules. The inputs of any program follow its own arrays."""
     form = describe(call, signature_of(call, arrays))
-    return normalizing(prepared(call, route, arrays).kernel, form)(*arrays)
+    return form.adapted(prepared(call, route, arrays).kernel)(*arrays)
