@@ -20,6 +20,7 @@ import mlx.core as mx
 from mlx_steelkit.codegen.listing import CUDA_PREAMBLE
 from mlx_steelkit.codegen.source import KernelSource
 from mlx_steelkit.core import cache
+from mlx_steelkit.core.chips import MLX_VERSION
 from mlx_steelkit.core.dtypes import dtype_named
 
 # What the signature that MLX writes needs of its preamble.
@@ -88,7 +89,7 @@ def entry(name: str, text: str) -> Path:
 
 
 def folder() -> Path:
-    default = Path(tempfile.gettempdir(), "mlx", mx.__version__, "ptx")  # type: ignore[attr-defined]
+    default = Path(tempfile.gettempdir(), "mlx", MLX_VERSION, "ptx")
     return Path(os.environ.get("MLX_PTX_CACHE_DIR", default))
 
 

@@ -75,6 +75,11 @@ def _is_simulated(run: sim.Run | None) -> bool:
     return run is not None or mx.fast.metal_kernel is sim.metal_kernel
 
 
+def is_small(plan: Plan, shape: Shape) -> bool:
+    """Whether Metal would get an input of this shape in its constant address space."""
+    return plan.layer != "hopper" and math.prod(shape) < MIN_DEVICE_SIZE
+
+
 def in_device_space(x: mx.array) -> mx.array:
     """A small input with one more axis, after those that the kernel reads."""
     return mx.broadcast_to(x[..., None], (*x.shape, MIN_DEVICE_SIZE))

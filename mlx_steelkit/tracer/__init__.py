@@ -3,6 +3,7 @@
 captures   finds what the function closes over, and makes those arrays arguments
 graph      exports its primitives, and checks that it is element-wise
 lowering   turns them into a Program, pushing views and lookups down to the arrays
-tracers    tells arrays that a transform is following
+program    defines a Program and its operations, and evaluates one in MLX
+size       counts the primitives behind an array, however deep its history
 trace      joins them, and knows when the last trace still holds
 """

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.tracer.program import OPERATIONS
 from mlx_steelkit.tracer.size import count_primitives
-
-Shape = tuple[int, ...]
 
 RESHAPES = frozenset(("Broadcast", "ExpandDims", "Flatten", "Reshape", "Squeeze", "Unflatten"))
 COPIES = frozenset(("Copy", "Full", "StopGradient"))

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, cast
 import mlx.core as mx
 
 from mlx_steelkit.core.dtypes import dtype_name
+from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.tracer.graph import (
     COPIES,
     LOOKUPS,
     RESHAPES,
     Graph,
     Primitive,
-    Shape,
     Unfusable,
     Value,
     without_ones,

@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
+from mlx_steelkit.core.arguments import Signature
 from mlx_steelkit.core.dtypes import is_floating
+from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quirks.residency import lasting
 from mlx_steelkit.core.quirks.tracers import is_traced
 from mlx_steelkit.tracer import captures, graph
 from mlx_steelkit.tracer.captures import Function
-from mlx_steelkit.tracer.graph import Shape, Unfusable
+from mlx_steelkit.tracer.graph import Unfusable
 from mlx_steelkit.tracer.lowering import Source, lower
 from mlx_steelkit.tracer.program import Program
-
-Signature = tuple[tuple[Shape, mx.Dtype], ...]
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""What both attention ops end in: Call -> Plan -> launch."""
+"""What every attention op ends in: from a call to its plan, and on to its launches."""
 
 from collections.abc import Mapping, Sequence
 

@@ -32,7 +32,7 @@ def every_tile(chip: Chip) -> list[Plan]:
 
 def checklist(chip: Chip) -> list[Plan]:
     """One for each layer and kernel, each loop for a quantized cache, traced code and ranges."""
-    families: dict[tuple[object, ...], Plan] = {}
+    kinds: dict[tuple[object, ...], Plan] = {}
     for plan in every_tile(chip):
         problem = plan.problem
         kind = (
@@ -40,8 +40,8 @@ def checklist(chip: Chip) -> list[Plan]:
         )
         if plan.layer == "hopper" and plan.tile and hopper.keeps_packed(plan.tile):
             kind = "packed"
-        families.setdefault((plan.layer, "ranged" if problem.ranged else kind), plan)
-    return list(families.values())
+        kinds.setdefault((plan.layer, "ranged" if problem.ranged else kind), plan)
+    return list(kinds.values())
 
 
 def _flex() -> list[Attention]:

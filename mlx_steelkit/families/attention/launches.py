@@ -15,7 +15,7 @@ from mlx_steelkit.families.attention.flex import lists
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.source import PREPROCESS_ROWS, kernels, variant_of
 from mlx_steelkit.runtime.binder import Function, Launch, Launches, Step, bind
-from mlx_steelkit.runtime.launchers import MIN_DEVICE_SIZE, in_device_space, threadgroups
+from mlx_steelkit.runtime.launchers import in_device_space, is_small, threadgroups
 from mlx_steelkit.runtime.plan import Plan
 
 
@@ -96,11 +96,7 @@ def preprocess(plan: Plan[Attention], run: sim.Run | None = None, poison: bool =
 
 
 def _views(plan: Plan[Attention], shapes: Mapping[str, Shape]) -> dict[str, list[Step]]:
-    least = 0 if plan.layer == "hopper" else MIN_DEVICE_SIZE
-    return {
-        role: [in_device_space] if math.prod(shape) < least else []
-        for role, shape in shapes.items()
-    }
+    return {role: [in_device_space] * is_small(plan, shape) for role, shape in shapes.items()}
 
 
 @functools.lru_cache(maxsize=256)

@@ -106,14 +106,14 @@ def every_kernel(chip: Chip) -> list[Plan]:
 
 def checklist(chip: Chip) -> list[Plan]:
     """One plan, with edges, for each layer and wiring; for dense ones, in each loop and dtype."""
-    families: dict[tuple[object, ...], Plan] = {}
+    kinds: dict[tuple[object, ...], Plan] = {}
     for plan in every_row(chip):
         if plan.problem.batch or plan.parts > 1:
             problem = dataclasses.replace(plan.problem, alpha=1)
             key = (plan.layer, plan.loop, plan.kernel, problem.dtype)
-            families[key] = dataclasses.replace(plan, problem=problem)
-    others = (_filling_widths, every_wiring, _quantized_families, every_reduction)
-    return [*families.values(), *(plan for group in others for plan in group(chip))]
+            kinds[key] = dataclasses.replace(plan, problem=problem)
+    others = (_filling_widths, every_wiring, _quantized_kinds, every_reduction)
+    return [*kinds.values(), *(plan for group in others for plan in group(chip))]
 
 
 def _filling_widths(chip: Chip) -> list[Plan]:
@@ -125,7 +125,7 @@ def _filling_widths(chip: Chip) -> list[Plan]:
     ]
 
 
-def _quantized_families(chip: Chip) -> list[Plan]:
+def _quantized_kinds(chip: Chip) -> list[Plan]:
     """Formats take turns: one plan for each loop, then each layer's experts and LoRA."""
     formats = formats_in_turn()
     loops = {(layer, row.loop): row for layer, row in table_rows(chip, quantized=True)}

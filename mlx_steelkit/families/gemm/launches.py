@@ -1,7 +1,6 @@
 """A product's launches: their grids, their outputs' shapes and the views that they read."""
 
 import functools
-import math
 import operator
 import struct
 
@@ -15,11 +14,7 @@ from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.source.kernels import REDUCER_THREADS, kernels
 from mlx_steelkit.families.gemm.source.variant import launched_tiles, variant_of
 from mlx_steelkit.runtime.binder import Launch, Launches, Step
-from mlx_steelkit.runtime.launchers import (
-    MIN_DEVICE_SIZE,
-    in_device_space,
-    threadgroups,
-)
+from mlx_steelkit.runtime.launchers import MIN_DEVICE_SIZE, in_device_space, is_small, threadgroups
 from mlx_steelkit.runtime.plan import Plan
 
 
@@ -65,7 +60,7 @@ def _steps(name: str, shape: Shape, source: KernelSource, plan: Plan) -> list[St
     if name in ("lhs", "rhs", "segments") and not plan.problem.sorting:
         shape = (*plan.problem.batch, 1, 2 if name == "segments" else 1)
         steps.append(lambda x: x.reshape(shape))
-    if plan.layer == "hopper" or math.prod(shape) >= MIN_DEVICE_SIZE:
+    if not is_small(plan, shape):
         return steps
 
     # An extra axis, beyond those that the kernel reads, makes a small input `device`. Kernels count
@@ -73,7 +68,7 @@ def _steps(name: str, shape: Shape, source: KernelSource, plan: Plan) -> list[St
     from_last = name in ("a", "b", "up", "partials")
     if name.endswith(("_scales", "_biases")):
         # These are read with B's rank, so theirs may grow in front only if that does.
-        from_last = math.prod(plan.problem.operands()["b"].shape) < MIN_DEVICE_SIZE
+        from_last = is_small(plan, plan.problem.operands()["b"].shape)
     if from_last:
         lifted = (MIN_DEVICE_SIZE, *(1,) * (variant_of(plan).axes + 2 - len(shape)), *shape)
         return [*steps, lambda x: mx.broadcast_to(x, lifted)]

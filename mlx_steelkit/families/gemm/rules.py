@@ -4,11 +4,11 @@ Arrays arrive as the problem's operands. MLX differentiates the casts and broadc
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_steelkit.core.derivatives import Axes, fixed, mapped_count, unrolled, with_rules
+from mlx_steelkit.core.derivatives import Axes, Function, fixed, mapped_count, unrolled, with_rules
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.families.gemm import stock
 from mlx_steelkit.families.gemm.call import Call, given
@@ -21,8 +21,6 @@ from mlx_steelkit.families.gemm.gradients import (
     scaled_product,
 )
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Segmenting
-
-Function = Callable[..., mx.array]
 
 _AFFINE = ("b_scales", "b_biases")
 _LOW_RANK = ("b_left", "b_right")

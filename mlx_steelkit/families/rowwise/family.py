@@ -25,7 +25,7 @@ from mlx_steelkit.runtime import routing
 from mlx_steelkit.runtime.binder import Function, Launch, Launches
 from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.runtime.family import Baseline, Case, Family, Trial
-from mlx_steelkit.runtime.launchers import MIN_DEVICE_SIZE, in_device_space
+from mlx_steelkit.runtime.launchers import in_device_space, is_small
 from mlx_steelkit.runtime.plan import Plan
 
 _ONE_SIMDGROUP = Tile(1, 32, 1, 1, 1)
@@ -73,7 +73,7 @@ class RowwiseKernels(Family[Rowwise]):
         views = {
             role: [in_device_space]
             for role, (shape, _) in operands.items()
-            if shape and plan.layer != "hopper" and math.prod(shape) < MIN_DEVICE_SIZE
+            if shape and is_small(plan, shape)
         }
         outputs = {name: each.shape for name, each in problem.results().items()}
         launch = Launch(self.kernels(plan)[0], problem.form.grid(*problem.given), outputs, views)

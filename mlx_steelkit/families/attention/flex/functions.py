@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 import mlx.core as mx
 
 from mlx_steelkit.core.dtypes import dtype_name, is_floating
+from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quirks.residency import resident
 from mlx_steelkit.families.attention.hiding import masked, moved_into_sight
 from mlx_steelkit.families.attention.problem import Function
@@ -36,7 +37,7 @@ class ScoreTrace(Trace):
     def results(self, *arrays: mx.array) -> list[Any]:
         return [self.checked(self(*arrays), arrays[0].shape)]
 
-    def checked(self, result: Any, shape: graph.Shape) -> mx.array:
+    def checked(self, result: Any, shape: Shape) -> mx.array:
         if not isinstance(result, mx.array):
             raise TypeError(f"{self.what} must return one mx.array, not {type(result).__name__}")
         if (result.dtype == mx.bool_) != (self.RESULT == "bool"):

@@ -1,7 +1,6 @@
 """The kernel that runs the members in turn, and its launch."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,12 +15,7 @@ from mlx_steelkit.families.gemm.source import variant as single
 from mlx_steelkit.families.gemm.source.kernels import declare_loop, finished
 from mlx_steelkit.families.gemm.source.wirings import declare_operands
 from mlx_steelkit.runtime.binder import Launch, Launches, Step
-from mlx_steelkit.runtime.launchers import (
-    MIN_DEVICE_SIZE,
-    has_one_tile,
-    in_device_space,
-    threadgroups,
-)
+from mlx_steelkit.runtime.launchers import has_one_tile, in_device_space, is_small, threadgroups
 from mlx_steelkit.runtime.plan import Plan
 
 
@@ -120,9 +114,8 @@ def launches(plan: Plan[Linears], shapes: Sequence[Shape] = ()) -> Launches:
     source, operands = kernel(variant_of(plan)), plan.problem.operands()
 
     def steps(role: str) -> list[Step]:
-        is_small = plan.layer != "hopper" and math.prod(operands[role].shape) < MIN_DEVICE_SIZE
         packing: list[Step] = [mx.contiguous] if role in source.packed else []
-        return [*packing, in_device_space] if is_small else packing
+        return [*packing, in_device_space] if is_small(plan, operands[role].shape) else packing
 
     outputs = {name: each.shape for name, each in plan.problem.results().items()}
     outputs |= zip(list(outputs), shapes, strict=False)

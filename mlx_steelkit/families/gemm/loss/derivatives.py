@@ -41,10 +41,10 @@ def of_sums(traced: Trace | None, shape: Shape, rows: Rows, arguments: Sequence[
     def function(y: mx.array, *arrays: mx.array) -> mx.array:
         rows = Rows(*arrays[:_ROWS])
         if traced is None:
-            return _unless_idle(rows, _of_logits(y, rows))
+            return _unless_ignored(rows, _of_logits(y, rows))
         of_logits = _of_logits(_applied(traced, y, *arrays[_ROWS:]), rows)
         along = mx.vjp(lambda y: _applied(traced, y, *arrays[_ROWS:]), [y], [of_logits])
-        return _unless_idle(rows, along[1][0])
+        return _unless_ignored(rows, along[1][0])
 
     return _counting_columns(_traced(function, traced, shape, (*rows, *arguments)))
 
@@ -62,7 +62,7 @@ def along_arguments(
         by_place = dict(zip(moved, arrays[-len(moved) :], strict=True))
         tangents = [by_place.get(i) for i in range(len(own))]
         (change,) = tangents_of(functools.partial(_applied, traced, y), own, tangents)
-        return change * _unless_idle(rows, _of_logits(_applied(traced, y, *own), rows))
+        return change * _unless_ignored(rows, _of_logits(_applied(traced, y, *own), rows))
 
     tangents = [mx.zeros(arguments[i].shape) for i in moved]
     return _traced(function, traced, shape, (*rows, *arguments, *tangents))
@@ -96,7 +96,7 @@ def _counting_columns(traced: Trace) -> Trace:
     return traced
 
 
-def _unless_idle(rows: Rows, x: mx.array) -> mx.array:
+def _unless_ignored(rows: Rows, x: mx.array) -> mx.array:
     """An ignored row's logits may be anything, NaN included."""
     return mx.where(rows.weight == 0, 0, x)
 
