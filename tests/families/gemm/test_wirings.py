@@ -242,6 +242,17 @@ def test_gated_products(target):
     agree()
 
 
+@on("m3-max")
+@pytest.mark.parametrize("side", ["gate_bias", "up_bias"])
+def test_either_bias_of_a_gated_product_may_vary_by_row(target, side):
+    x, w, bias = mx.ones((2, 5, 32)), mx.ones((16, 32)), mx.arange(160).reshape(2, 5, 16)
+    x, w, bias = (each.astype(mx.float16) for each in (x, w, bias))
+    with target.kit() as plans:
+        result = sk.gated_linear(x, w, w, activation=mx.add, **{side: bias})
+    assert result.tolist() == (64 + bias).tolist()
+    assert [plan.kernel for plan in plans] == ["gated_fused"]
+
+
 def wiring_plans(chip, dtype):
     """The tables' plans, and the loops and masks that those leave out."""
     plans = catalogue.every_wiring(chip, dtype)

@@ -28,6 +28,7 @@ class Variant(NamedTuple):
 
     def strides(self, role: str) -> str:
         """Of an input with the result's rank. A constant rank saves a buffer."""
+        assert self.rank, f"variant_of does not know that {role} has the batch's axes"
         return f"{{&{role}_strides[0], {self.rank}}}"
 
     @property
@@ -39,7 +40,7 @@ def variant_of(plan: Plan) -> Variant:
     assert plan.schedule is not None
     layer, loop, tile, parts = plan.schedule
     problem = plan.problem
-    spreads = {problem.addend, *(spread for spread, _ in problem.inputs)}
+    spreads = {problem.addend, problem.up_addend, *(spread for spread, _ in problem.inputs)}
     is_ranked = problem.wiring is not None or spreads & {"row", "full"}
     has_edges = layer == "hopper" or loop not in _SPECIALISED
     return Variant(
