@@ -519,6 +519,7 @@ def test_a_python_branch_suggests_where(epilogue, policy):
     ("options", "error", "words"),
     [
         ({"epilogue": "gelu"}, TypeError, "epilogue must be a function"),
+        ({"epilogue": nn.GELU}, TypeError, r"not the class GELU: pass GELU\(\)"),
         ({"epilogue": lambda y: (y, y)}, TypeError, "one mx.array, not tuple"),
         ({"epilogue": lambda y: 1.0}, TypeError, "one mx.array, not float"),
         ({"epilogue": lambda y, b: y}, TypeError, "missing 1 required"),

@@ -80,6 +80,9 @@ def traced_function(
     what = f"[{call.op}] {'activation' if problem.gated else 'epilogue'}"
     if not callable(function):
         raise TypeError(f"{what} must be a function, not {type(function).__name__}")
+    if isinstance(function, type):
+        name = function.__name__
+        raise TypeError(f"{what} must be a function, not the class {name}: pass {name}()")
     if "complex" in problem.dtype:
         raise ValueError(f"{what} takes float32, and the product is {problem.dtype}")
     return trace(what, function, 1 + problem.gated, shape, operands)

@@ -166,7 +166,8 @@ class _Arguments:
         roles = ("a", *weights, "c", "up_bias", "norm")
         dtypes = [self.dtypes[role] for role in roles if role in self.given]
         dtype = mx.result_type(*dtypes, dtypes[0])
-        takes_complex = set(self.call.roles) <= {"a", "b", "c"} and self.call.eps is None
+        is_bare = self.call.eps is None and self.call.op != "linear_cross_entropy"
+        takes_complex = is_bare and set(self.call.roles) <= {"a", "b", "c"}
         if not mx.issubdtype(dtype, mx.inexact if takes_complex else mx.floating):
             wanted = "floating-point or complex" if takes_complex else "real floating-point"
             kinds = ", ".join(map(dtype_name, dtypes))
@@ -251,7 +252,8 @@ class _Arguments:
         if self.call.eps is None:
             return None
         if not mx.issubdtype(self.dtypes["a"], mx.floating):
-            raise self.refuse(f"with a norm, {{a}} must be floating-point, not {self.dtypes['a']}")
+            given = dtype_name(self.dtypes["a"])
+            raise self.refuse(f"with a norm, {{a}} must be floating-point, not {given}")
         if self.shapes.get("norm", (k,)) != (k,):
             raise self.refuse(f"{{norm}} must be (in,), here {(k,)}")
         return Norm(self.call.eps, "norm" in self.shapes)

@@ -210,3 +210,10 @@ def test_an_empty_product_never_reaches_mlxs_own(m, n, k):
         assert not re.search("Matmul|AddMM", graph.getvalue())
         assert result.shape == (m, n) and not result.any()
     assert not mx.grad(lambda x: sk.linear(x, w).sum())(x).any()
+
+
+def test_sorted_experts_with_no_inputs_give_their_biases():
+    w, w_down, bias = mx.ones((2, 3, 0)), mx.ones((2, 1, 3)), mx.array([[5.0], [7.0]])
+    indices = mx.tile(mx.array([1, 0]), (40, 1))
+    result = sk.moe(mx.ones((40, 0)), w, w, w_down, indices, biases=(None, None, bias))
+    assert result.tolist() == [[[7], [5]]] * 40

@@ -501,6 +501,7 @@ def test_the_check_notices_one_missing_logit():
         ({"w": mx.zeros((0, 64))}, ValueError, "at least one row"),
         ({"w": None}, TypeError, "w must be an mx.array or a Quantized"),
         ({"x": mx.zeros((3, 9, 64), mx.complex64)}, ValueError, "real floating-point"),
+        (dict.fromkeys("xw", mx.zeros((9, 64), mx.int32)), ValueError, "real floating-point"),
         ({"bias": mx.zeros((9, 101))}, ValueError, r"bias must have shape \(101,\)"),
         ({"reduction": "avg"}, ValueError, "reduction must be"),
         ({"ignore_index": 1.5}, TypeError, "ignore_index must be an int"),

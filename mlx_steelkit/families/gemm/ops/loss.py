@@ -106,8 +106,6 @@ def _losses(
 ) -> mx.array:
     call, (x, *others) = logits.call, arrays
     traced, arguments = None, list[mx.array]()
-    if logits.dtype == mx.complex64:
-        raise ValueError(f"[{_OP}] needs real floating-point input, but got complex64")
     if epilogue is not None:
         traced, arguments = traced_function(call, signature_of(call, arrays), epilogue, operands)
     if not x.size or (traced and traced.obstacle):

@@ -38,7 +38,7 @@ def moe(
     sort = indices.size >= MIN_ROWS_TO_SORT
     if sort:
         order = mx.argsort(indices.reshape(-1))
-        rows = x.reshape(-1, 1, x.shape[-1])[order // indices.shape[-1]]
+        rows = rows.flatten(0, -3)[order // indices.shape[-1]]
         routed = indices.reshape(-1)[order]
         scales = None if weights is None else weights.reshape(-1)[order]
 
