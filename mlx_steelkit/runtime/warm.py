@@ -2,10 +2,13 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
+
+from mlx_steelkit.core.quirks.replay import erased
 
 Known = TypeVar("Known")
 
@@ -28,7 +31,8 @@ class Table(Generic[Known]):
         self._clear()
 
     def _clear(self) -> None:
-        self._number = mx.compile(lambda *_: next(_serials))
+        self._erasers = threading.local()
+        self._number = mx.compile(erased(lambda *_: next(_serials), self._erasers))
         self._known: dict[int, Known] = {}
         self._missed: set[int] = set()
 

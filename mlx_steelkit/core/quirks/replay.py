@@ -22,17 +22,28 @@ def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
 
     # MLX knows a compiled function by its address, and forgets a freed one in only one thread.
     # Without a constant of its own, the next one at that address could replay an old graph.
-    def traced(_: int, *arrays: mx.array) -> Result:
-        if (erasers := own_erasers()) is not None and not vars(erasers):
-            erasers.here = _eraser(itself())
-        return function(*arrays)
-
+    erasers = threading.local()
+    traced = erased(lambda _, *arrays: function(*arrays), erasers)
     replay = functools.partial(mx.compile(traced), next(_serials))
     handle = freed_later(replay)  # first, as a partial with attributes would cost another call
-    vars(replay)["erasers"] = threading.local()
-    # With no cycle, all of it is freed together.
-    itself, own_erasers = weakref.ref(traced), weakref.ref(vars(replay)["erasers"])
+    vars(replay)["erasers"] = erasers
     return handle
+
+
+def erased(function: Callable[..., Result], erasers: threading.local) -> Callable[..., Result]:
+    """For mx.compile. A thread's graphs go when that thread ends, or when `erasers` is freed.
+
+    MLX would free them only after the thread has been joined, and aborts if Python is exiting.
+    """
+
+    def traced(*arguments: Any) -> Result:
+        if (own := weak_erasers()) is not None and not vars(own):
+            own.here = _eraser(itself())
+        return function(*arguments)
+
+    # With no cycle, all of it is freed together.
+    itself, weak_erasers = weakref.ref(traced), weakref.ref(erasers)
+    return traced
 
 
 def _eraser(function: Any) -> object:

@@ -3,13 +3,17 @@
 import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 import mlx.core as mx
 
+from mlx_steelkit.core.quirks.replay import erased
+
 _runs = itertools.count()
 _last = 0
+_erasers = threading.local()
 _is_final = ContextVar("steelkit_is_final", default=False)
 
 
@@ -20,7 +24,7 @@ def _note(*arrays: mx.array) -> tuple[()]:
 
 
 # A compiled function runs its Python for a new rank or dtype, and every time for a tracer.
-_probe = mx.compile(_note, shapeless=True)
+_probe = mx.compile(erased(_note, _erasers), shapeless=True)
 
 
 def any_traced(*arrays: mx.array) -> bool:

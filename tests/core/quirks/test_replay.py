@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import mlx.nn as nn
+import pytest
 
 import mlx_steelkit as sk
 from mlx_steelkit.core.quirks.lifetimes import release
 from mlx_steelkit.core.quirks.replay import compiled
 from mlx_steelkit.families.gemm import stock
 from tests.support.machines import a_mac
+from tests.support.processes import python
 
 
 def of_zero(function):
@@ -64,6 +66,33 @@ def test_a_freed_function_leaves_no_graph_in_any_thread():
         del function
         other.submit(release).result()
         assert sys.getrefcount(mark) == before
+
+
+_THREADS_THEN_EXIT = """
+import sys, threading
+import mlx.core as mx, mlx_steelkit as sk
+
+def work():
+    x = mx.ones((4, 4))
+    gradient = mx.grad(lambda x: sk.linear(x, x, epilogue=mx.square).sum())(x)
+    found.append((sk.matmul(x, x) + gradient)[0, 0].item())
+
+mx.set_default_device(mx.cpu)
+sys.setswitchinterval(60)  # so that a joined thread is still ending when Python exits
+found, threads = [], [threading.Thread(target=work) for _ in range(4)]
+for thread in threads:
+    thread.start()
+for thread in threads:
+    thread.join()
+assert found == [68] * 4
+"""
+
+
+@pytest.mark.parametrize("environment", [{}, {"MLX_DISABLE_COMPILE": "1"}], ids=str)
+def test_a_program_may_exit_as_soon_as_its_threads_are_joined(environment):
+    """Its user has compiled nothing, and so has no reason to call mx.clear_streams."""
+    finished = python("-c", _THREADS_THEN_EXIT, **environment)
+    assert finished.returncode == 0, finished.stderr
 
 
 def test_a_stock_epilogue_keeps_no_graph_for_every_length(monkeypatch):
