@@ -98,20 +98,24 @@ def _in_terms_of(function: Function, arrays: Sequence[mx.array], places: Sequenc
     return partial
 
 
-def fixed(codes: mx.array) -> mx.array:
-    """A quantized array's integers, in which a derivative then raises, as it does in MLX."""
-    return _fixed()(codes) if any_traced(codes) else codes
+def refusing(message: str) -> Callable[[mx.array], mx.array]:
+    """An identity that raises if a derivative is taken in its argument."""
 
-
-@functools.cache
-def _fixed() -> Function:
     def refuse(*_: object) -> NoReturn:
-        raise ValueError(
-            "a quantized weight's packed codes and uint8 scales have no derivative: freeze them, "
-            "or pass them through mx.stop_gradient"
-        )
+        raise ValueError(message)
 
     identity = mx.custom_function(lambda x: x)
     identity.vjp(refuse)
     identity.jvp(refuse)
     return cast(Function, identity)
+
+
+_fixed = refusing(
+    "a quantized weight's packed codes and uint8 scales have no derivative: freeze them, or pass "
+    "them through mx.stop_gradient"
+)
+
+
+def fixed(codes: mx.array) -> mx.array:
+    """A quantized array's integers, in which a derivative then raises, as it does in MLX."""
+    return _fixed(codes) if any_traced(codes) else codes

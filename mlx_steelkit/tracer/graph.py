@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.tracer.program import OPERATIONS
-from mlx_steelkit.tracer.size import count_primitives
+from mlx_steelkit.tracer.size import PRIMITIVE, drawn
 
 RESHAPES = frozenset(("Broadcast", "ExpandDims", "Flatten", "Reshape", "Squeeze", "Unflatten"))
 COPIES = frozenset(("Copy", "Full", "StopGradient"))
@@ -45,21 +45,23 @@ class Graph(NamedTuple):
     constants: dict[str, mx.array]
     primitives: list[Primitive]  # each after those that it uses
     outputs: list[Value]
+    stops_gradient: bool  # somewhere, which the primitives no longer show
 
 
 def export(function: Callable[..., Any], placeholders: Sequence[mx.array], what: str) -> Graph:
     """`function` returns a list of arrays. `what` names it in errors."""
-    returned = False
+    returned = stops_gradient = False
 
     def traced(*arrays: mx.array) -> list[mx.array]:
-        nonlocal returned
+        nonlocal returned, stops_gradient
         results = [checked_result(each, arrays[0].shape, what) for each in function(*arrays)]
-        if count_primitives(results) > _MAX_PRIMITIVES:
+        drawing = drawn(results)
+        if drawing.count(PRIMITIVE) > _MAX_PRIMITIVES:
             raise Unfusable(
                 f"has over {_MAX_PRIMITIVES} primitives, counting those behind any array that it "
                 "reads and that is not evaluated yet"
             )
-        returned = True
+        returned, stops_gradient = True, "StopGradient" in drawing
         # Exporting a captured array as it is would cut it out of its caller's gradient.
         return [mx.stop_gradient(each) for each in results]
 
@@ -83,8 +85,8 @@ def export(function: Callable[..., Any], placeholders: Sequence[mx.array], what:
         for e in events
         if e["type"] == "primitive"
     ]
-    outputs = _values(parts["outputs"])
-    return Graph(_values(parts["inputs"]), dict(parts["constants"]), primitives, outputs)
+    inputs, outputs = _values(parts["inputs"]), _values(parts["outputs"])
+    return Graph(inputs, dict(parts["constants"]), primitives, outputs, stops_gradient)
 
 
 def _values(triples: Sequence[Any]) -> list[Value]:

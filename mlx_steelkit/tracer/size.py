@@ -18,12 +18,13 @@ from mlx_steelkit.core.quirks.lifetimes import uncollected
 
 Request = tuple[Sequence[mx.array], "Future[str]"]
 
+PRIMITIVE = "shape=rectangle"  # a drawing has this once for each
 _STACK_BYTES = 2**30  # of address space: only the pages that a walk reaches take memory
 _lock = threading.Lock()
 
 
 def count_primitives(arrays: Sequence[mx.array]) -> int:
-    return drawn(arrays).count("shape=rectangle")
+    return drawn(arrays).count(PRIMITIVE)
 
 
 def drawn(arrays: Sequence[mx.array]) -> str:

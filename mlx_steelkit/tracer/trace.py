@@ -12,7 +12,7 @@ from mlx_steelkit.core.arguments import Signature
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quirks.residency import lasting
-from mlx_steelkit.core.quirks.tracers import is_traced
+from mlx_steelkit.core.quirks.tracers import is_traced, stray_tracer
 from mlx_steelkit.tracer import captures, graph
 from mlx_steelkit.tracer.captures import Function
 from mlx_steelkit.tracer.graph import Unfusable
@@ -40,6 +40,11 @@ class Trace:
     obstacle: str | None = None  # why there is no program
     is_vetted: bool = True  # or else it may have captured a tracer, and there was no telling
     sources: list[Source] = field(default_factory=list)
+    stops_gradient: bool = False  # and its program does not
+
+    def followed(self, arguments: Sequence[mx.array]) -> Sequence[mx.array]:
+        """If a transform follows any of these, derivatives have to come from the function."""
+        return [stray_tracer()] if self.stops_gradient else arguments
 
     def inputs(self, arguments: Sequence[mx.array]) -> list[mx.array]:
         """The program's inputs."""
@@ -133,6 +138,7 @@ def complete(traced: Trace, vet: bool = True) -> Trace:
         graph.require_elementwise(exported, traced.sums, traced.what, traced.ADVICE)
         if vet and not traced.is_pure:
             _require_no_tracer(traced, placeholders)
+        traced.stops_gradient = exported.stops_gradient
         traced.program, traced.sources = traced.lowered(exported, traced.is_literal)
         if traced.is_pure:  # any other is traced again for each call
             traced.sources = [_kept(each) for each in traced.sources]

@@ -1,4 +1,9 @@
-"""Tells whether one of MLX's transforms is following an array, without evaluating it."""
+"""Tells whether one of MLX's transforms is following an array, without evaluating it.
+
+A derivative that is taken inside another transform unmarks every array that it reads. A kernel on
+those then has no rules, and MLX raises. Where the gradient would be wrong instead, callers go by
+`in_transform` or `stray_tracer`.
+"""
 
 import contextlib
 import functools
@@ -28,7 +33,7 @@ _probe = mx.compile(erased(_note, _erasers), shapeless=True)
 
 
 def any_traced(*arrays: mx.array) -> bool:
-    """False is certain. True may only be a first call, another thread's, or compile disabled."""
+    """True may only be a first call, another thread's, or compile disabled."""
     before = _last
     _probe(*arrays)
     return _last != before and not _is_final.get()
@@ -66,7 +71,7 @@ def is_traced(x: mx.array) -> bool:
 
 
 @functools.cache
-def _stray_tracer() -> mx.array:
+def stray_tracer() -> mx.array:
     """An array that outlived its trace. MLX takes it for a tracer inside any later one."""
     strays: list[mx.array] = []
     mx.vjp(lambda x: strays.append(x + 1) or -x, [mx.zeros(())], [mx.zeros(())])  # type: ignore[func-returns-value]
@@ -75,4 +80,4 @@ def _stray_tracer() -> mx.array:
 
 def in_transform() -> bool:
     """Whether a transform is tracing on this thread, or mx.compile is disabled."""
-    return is_followed(_stray_tracer())
+    return is_followed(stray_tracer())

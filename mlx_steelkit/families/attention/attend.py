@@ -77,7 +77,8 @@ def _differentiable(call: Call, route: Route, problem: Attention, kernel: Functi
 
 
 def _followed(functions: Mapping[str, Bound]) -> list[mx.array]:
-    return [x for each in functions.values() for x in (each.offset, *each.arguments)]
+    own = functions.values()
+    return [x for each in own for x in (each.offset, *each.traced.followed(each.arguments))]
 
 
 def _with_derivatives(

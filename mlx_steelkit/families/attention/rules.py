@@ -18,6 +18,7 @@ from mlx_steelkit.core.derivatives import (
     fixed,
     gradients_of,
     mapped_count,
+    refusing,
     tangents_of,
     unrolled,
     with_rules,
@@ -29,7 +30,7 @@ from mlx_steelkit.families.attention import backward, gradients
 from mlx_steelkit.families.attention.flex.functions import ScoreTrace
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Arrays, Unfused
-from mlx_steelkit.runtime.binder import Function, after_steps
+from mlx_steelkit.runtime.binder import Function, Step, after_steps
 from mlx_steelkit.runtime.calls import current_stream
 from mlx_steelkit.runtime.context import Route
 from mlx_steelkit.runtime.plan import Plan
@@ -43,8 +44,12 @@ def by_score(arrays: Arrays) -> tuple[str, ...]:
     return tuple(
         role
         for role, x in arrays.items()
-        if (role == "mask" or "score_argument" in role) and is_floating(x) and is_followed(x)
+        if _is_by_score(role) and is_floating(x) and is_followed(x)
     )
+
+
+def _is_by_score(role: str) -> bool:
+    return role == "mask" or "score_argument" in role
 
 
 @dataclass
@@ -70,9 +75,14 @@ class Differentiable:
         ruled = self._ruled(
             self._forward if self.traces else self.launch, self._unfused, vjp, self._folded
         )
+        return after_steps(map(self._guards, self.roles), ruled)
+
+    def _guards(self, role: str) -> list[Step]:
+        """They refuse the derivatives that the rules would give as zeros."""
         formats = {"k": self.problem.key_format, "v": self.problem.value_format}
-        stored = (formats.get(role.partition("_")[0]) for role in self.roles)
-        return after_steps([[_fixed_if_codes] if format else [] for format in stored], ruled)
+        if formats.get(role.partition("_")[0]):
+            return [_fixed_if_codes]
+        return [_fixed_if_floating] if _is_by_score(role) and role not in self.by_score else []
 
     def _named(self, inputs: Sequence[mx.array]) -> dict[str, mx.array]:
         return dict(zip(self.roles, inputs, strict=False), **self.kept)
@@ -190,6 +200,16 @@ class Differentiable:
 def _preprocessed(*given: mx.array) -> list[mx.array]:
     """What `launches.preprocess` gives."""
     return [gradients.row_stats(*given), given[2]]
+
+
+_unmarked = refusing(
+    "attention has no derivative in a mask or a score_mod's operand that an inner mx.grad, mx.vjp "
+    "or mx.jvp has already read: call attention before taking that inner derivative"
+)
+
+
+def _fixed_if_floating(x: mx.array) -> mx.array:
+    return _unmarked(x) if is_floating(x) else x
 
 
 def _fixed_if_codes(x: mx.array) -> mx.array:

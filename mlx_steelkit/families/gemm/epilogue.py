@@ -89,7 +89,7 @@ def _with_epilogue(
         return unfused(route, mx.float32)
     whole = call._replace(program=traced.program, obstacle=traced.obstacle)
     given = (*arrays, *traced.inputs(arguments))
-    found = found or prepared(whole, route, given, arguments)
+    found = found or prepared(whole, route, given, traced.followed(arguments))
     if found.function:
         return found.function(*given)
     if found.plan.schedule is None:

@@ -16,7 +16,6 @@ from mlx_steelkit.families.attention.problem import Function
 from mlx_steelkit.tracer import graph
 from mlx_steelkit.tracer.lowering import Source, lower
 from mlx_steelkit.tracer.program import OPERATIONS, Node, Program
-from mlx_steelkit.tracer.size import drawn
 from mlx_steelkit.tracer.trace import Trace, complete, trace, widened
 
 Mod = Callable[..., mx.array]
@@ -99,12 +98,10 @@ class ScoreTrace(Trace):
         sloped = dataclasses.replace(_SlopeTrace(**fields), program=None)
         return cast(ScoreTrace, complete(sloped, vet=False))
 
-    @functools.cached_property
+    @property
     def is_faithful(self) -> bool:
         """Whether there is a program with the function's own gradients."""
-        if self.program is None:
-            return False
-        return "StopGradient" not in drawn(self.results(*self.placeholders()))
+        return self.program is not None and not self.stops_gradient
 
 
 @dataclasses.dataclass(eq=False)
@@ -120,7 +117,7 @@ class MaskTrace(ScoreTrace):
         pinned = (mx.zeros_like(x) if i in self.zeroed else x for i, x in enumerate(arrays))
         return super().__call__(*pinned)
 
-    @functools.cached_property
+    @property
     def is_faithful(self) -> bool:
         return self.program is not None
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_steelkit.core.arguments import Operands, checked_operands, signature_of
 from mlx_steelkit.core.dtypes import dtype_name, dtype_named
 from mlx_steelkit.core.operands import Shape
-from mlx_steelkit.core.quirks.tracers import is_followed
+from mlx_steelkit.core.quirks.tracers import in_transform
 from mlx_steelkit.families.gemm import reduction as reductions
 from mlx_steelkit.families.gemm.epilogue import require_broadcastable, run
 from mlx_steelkit.families.gemm.loss.forward import Logits, forward
@@ -113,6 +113,6 @@ def _losses(
         return reductions.losses(run(call, arrays, epilogue, operands, None), targets)
     logits = logits._replace(epilogue=traced)
     flat = (targets.flatten(), x.reshape(targets.size, x.shape[-1]), *others, *arguments)
-    if is_followed(*flat):
+    if in_transform():
         return differentiable(logits, current_stream(), *flat)[:, 0]
     return forward(logits, *flat)[:, 0]
