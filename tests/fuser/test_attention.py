@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
+import mlx_steelkit as sk
 from mlx_steelkit.fuser.graph import Graph, Node, Value, make, replace
 from mlx_steelkit.fuser.rewrite import evaluate
 from mlx_steelkit.fuser.rules import attention
@@ -15,6 +16,7 @@ from tests.support.fusing import (
     check,
     check_gradients,
     check_kernels,
+    gradients,
     plans_of,
 )
 
@@ -247,6 +249,20 @@ def test_a_row_that_is_all_masked_gives_what_a_softmax_does(name):
         check(masked(name), *arrays(Q, KV, KV, dtype=dtype), visible(), ops="attention")
     if "-inf" not in name:
         check_gradients(masked(name), *arrays(Q, KV, KV), visible())
+
+
+def test_a_replaced_score_gets_no_gradient_in_a_row_that_is_all_masked():
+    """Padding is added to every score, and a second mask then replaces the last one."""
+
+    def fn(q, k, v, padding):
+        return attend(q, k, v, lambda s: mx.where(mx.arange(5) < 4, s + padding, lowest(s)))
+
+    given = *arrays(Q, KV, KV), mx.full((5,), mx.finfo(mx.float32).min)
+    check(fn, *given, ops="attention")
+    with sk.policy("stock"):
+        (_, of_k, of_v, _), expected = gradients(sk.compile(fn), *given), gradients(fn, *given)
+    assert not expected[1][:, :, 4].any() and not of_k[:, :, 4].any()
+    assert_close(of_v, expected[2])
 
 
 @pytest.mark.parametrize("dtype", [mx.float16, pytest.param(mx.bfloat16, marks=pytest.mark.sweep)])

@@ -108,7 +108,8 @@ def with_masked_rows(masks: Sequence[Mask], q: mx.array, *extra: mx.array) -> li
 
     def blanked(q: mx.array, own: Sequence[Mask]) -> mx.array:
         # An addend that swamps a float32 score needs no help, and leaves the query its gradient.
-        is_added = mx.where(_visible(own), mask, -math.inf).max(-1, keepdims=True) == top
+        # A score that was replaced must get none, so no such score may have a weight.
+        is_added = mx.where(_visible(own), -math.inf, mask).max(-1, keepdims=True) < top
         is_blank = is_void | (is_swamped & ~(is_added & (wide <= swamping(mx.float32))))
         return mx.where(is_blank, mx.where(is_void, math.nan, 0).astype(q.dtype), q)
 
