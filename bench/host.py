@@ -10,6 +10,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -17,11 +18,13 @@ import mlx.nn as nn
 import mlx_steelkit as sk
 from bench.simulator import processor
 from mlx_steelkit.core.chips import MLX_VERSION, local_chip, parse_chip
+from mlx_steelkit.core.quirks.tracers import final_graph
+from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.context import Route, Session, routed
 
 ROUNDS, CALLS = 100, 100
 AIM = 2.5  # for a dense `linear`, over the bare call
-BARE = "a bare custom kernel"
+BARE, GRADIENT = "a bare custom kernel", "attention and its gradient, in four launches"
 
 
 def calls() -> dict[str, Callable[[], object]]:
@@ -52,9 +55,7 @@ def calls() -> dict[str, Callable[[], object]]:
         "`gated_linear`, 4-bit": lambda: sk.gated_linear(x, packed, packed),
         "`linears` of three, 4-bit, with a norm": lambda: sk.linears(x, [packed] * 3, norm=norm),
         "decoding attention": lambda: sk.scaled_dot_product_attention(q, cache, cache, scale=1.0),
-        "attention and its gradient, in four launches": lambda: mx.vjp(
-            causal, [prompt, cache, cache], [prompt]
-        ),
+        GRADIENT: lambda: mx.vjp(causal, [prompt, cache, cache], [prompt]),
     }
 
 
@@ -71,15 +72,20 @@ def microseconds(functions: dict[str, Callable[[], object]]) -> dict[str, float]
 
 
 def measure() -> dict[str, float]:
-    functions, found = calls(), {}
-
-    def inside(x: mx.array) -> mx.array:
-        found.update(microseconds(functions))
-        return x
-
+    functions = calls()
     if local_chip():
         with sk.policy("kit"):
             return microseconds(functions)
+    gradient, found = {GRADIENT: functions.pop(GRADIENT)}, {}
+
+    def inside(x: mx.array) -> mx.array:
+        # An export is a transform, but these stand for calls outside one.
+        with mock.patch.object(warm, "stray_tracer", lambda: mx.array(0)), final_graph():
+            found.update(microseconds(functions))
+        warm.forget_plans()
+        found.update(microseconds(gradient))
+        return x
+
     with routed(Route("kit", Session(parse_chip("m3-max")))):
         mx.export_function(lambda _: None, inside, mx.zeros(1))
     return found

@@ -9,7 +9,7 @@ from mlx.utils import tree_map
 
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.core.quirks.lifetimes import freed_later
-from mlx_steelkit.core.quirks.tracers import any_traced
+from mlx_steelkit.core.quirks.tracers import in_transform
 
 Function = Callable[..., Any]
 Axes = Sequence[int | None]  # of a vmap rule's inputs
@@ -118,4 +118,4 @@ _fixed = refusing(
 
 def fixed(codes: mx.array) -> mx.array:
     """A quantized array's integers, in which a derivative then raises, as it does in MLX."""
-    return _fixed(codes) if any_traced(codes) else codes
+    return _fixed(codes) if in_transform() else codes

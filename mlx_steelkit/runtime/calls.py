@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 import mlx.core as mx
 
 from mlx_steelkit.core.arguments import Call, Signature, signature_of
-from mlx_steelkit.core.quirks.tracers import is_followed
+from mlx_steelkit.core.quirks.tracers import in_transform
 from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.binder import Function, executor
 from mlx_steelkit.runtime.context import Route, Session
@@ -32,26 +32,18 @@ _watcher: ContextVar[Watcher | None] = ContextVar("steelkit_watcher", default=No
 
 
 def prepared(
-    call: Call,
-    route: Route,
-    arrays: Sequence[mx.array],
-    others: Sequence[mx.array] = (),
-    function: Function | None = None,
+    call: Call, route: Route, arrays: Sequence[mx.array], function: Function | None = None
 ) -> Prepared:
-    """`others` are any further arrays that a transform might be following.
-
-    `function` is a pure one for the call's field of that name. A warm call is spared the new Call.
-    """
-    followed = (*arrays, *others) if others else arrays
+    """`function` is a pure one for the call's field of that name. A warm call needs no new Call."""
     table = warm.table_for(get_ident(), call, route, function)
-    found = table.get(followed)
+    found = table.get(arrays)
     if found is None:
-        signature, traced = signature_of(call, arrays), is_followed(*followed)
+        signature, traced = signature_of(call, arrays), in_transform()
         call = cast(Any, call)._replace(function=function) if function is not None else call
         prepare = _prepare_traced if traced else _prepare_untraced
         found = prepare(call, route, signature, traced, str(current_stream()))
         if not traced:
-            table.add(followed, found)
+            table.add(arrays, found)
     if route.session:
         route.session.record(found.plan)
     return _watched(found, watcher) if (watcher := _watcher.get()) else found

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import mlx.core as mx
 
 from mlx_steelkit.core.quirks.replay import erased
+from mlx_steelkit.core.quirks.tracers import stray_tracer
 
 Known = TypeVar("Known")
 
@@ -21,10 +22,12 @@ _serials = itertools.count()
 
 
 class Table(Generic[Known]):
-    """By shapes, dtypes and the default stream, for arrays that no transform is following.
+    """By shapes, dtypes and the default stream, for calls outside any transform.
 
     A compiled function returns the same number while those stay the same, and for a tracer a new
-    one each time. MLX holds only the numbers: freeing a compiled function there would deadlock.
+    one each time. It always gets an array that is a tracer in every transform.
+
+    MLX holds only the numbers: freeing a compiled function there would deadlock.
     """
 
     def __init__(self) -> None:
@@ -32,7 +35,8 @@ class Table(Generic[Known]):
 
     def _clear(self) -> None:
         self._erasers = threading.local()
-        self._number = mx.compile(erased(lambda *_: next(_serials), self._erasers))
+        number = mx.compile(erased(lambda *_: next(_serials), self._erasers))
+        self._number = functools.partial(number, stray_tracer())
         self._known: dict[int, Known] = {}
         self._missed: set[int] = set()
 
@@ -47,7 +51,7 @@ class Table(Generic[Known]):
         return known
 
     def add(self, arrays: Sequence[mx.array], known: Known) -> None:
-        """Does nothing if the arrays are being traced."""
+        """Does nothing in a transform."""
         if len(self._known) >= _MAX_ENTRIES:
             self._clear()
         if (number := self._number(*arrays)) == self._number(*arrays):

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlx_steelkit.core.quirks.tracers import evaluate
+
 from . import abi
 from .run import Run
 
@@ -93,7 +95,7 @@ def _allocator_skew() -> int:
 
 def bind_inputs(kernel: str, arrays: Sequence[mx.array], row_contiguous: bool) -> list[View]:
     try:
-        mx.eval(*arrays)
+        evaluate(*arrays)
     except ValueError as error:
         if "function transformations" not in str(error):
             raise
@@ -169,5 +171,5 @@ def _compacted(array: mx.array) -> View:
 
 
 def _evaluated(array: mx.array) -> View:
-    mx.eval(array)
+    evaluate(array)
     return View.of(array)

@@ -12,7 +12,7 @@ from mlx_steelkit.core.arguments import Signature
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.core.quirks.residency import lasting
-from mlx_steelkit.core.quirks.tracers import is_traced, stray_tracer
+from mlx_steelkit.core.quirks.tracers import is_traced
 from mlx_steelkit.tracer import captures, graph
 from mlx_steelkit.tracer.captures import Function
 from mlx_steelkit.tracer.graph import Unfusable
@@ -41,10 +41,6 @@ class Trace:
     is_vetted: bool = True  # or else it may have captured a tracer, and there was no telling
     sources: list[Source] = field(default_factory=list)
     stops_gradient: bool = False  # and its program does not
-
-    def followed(self, arguments: Sequence[mx.array]) -> Sequence[mx.array]:
-        """If a transform follows any of these, derivatives have to come from the function."""
-        return [stray_tracer()] if self.stops_gradient else arguments
 
     def inputs(self, arguments: Sequence[mx.array]) -> list[mx.array]:
         """The program's inputs."""

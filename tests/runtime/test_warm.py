@@ -9,6 +9,7 @@ import pytest
 
 import mlx_steelkit as sk
 from mlx_steelkit.core.chips import local_chip, parse_chip
+from mlx_steelkit.core.quirks.tracers import final_graph
 from mlx_steelkit.runtime import warm
 from mlx_steelkit.runtime.context import Route, Session, routed
 from mlx_steelkit.runtime.warm import forget_plans
@@ -28,17 +29,19 @@ def test_a_table_tells_shapes_dtypes_and_streams_apart():
 
 
 @pytest.mark.parametrize("transform", [mx.grad, mx.vmap, mx.compile])
-def test_a_table_serves_no_traced_array(transform):
+def test_a_table_serves_no_call_in_a_transform(transform):
     table, found = warm.Table(), []
+    for shape in ((2, 3), (3,)):
+        table.add([mx.zeros(shape)], "known")
 
     def function(x):
-        table.add([mx.zeros(x.shape)], "known")
+        table.add([mx.zeros(5)], "constant")
         table.add([x], "traced")
         found.extend([table.get([mx.zeros(x.shape)]), table.get([x]), len(table._known)])
         return x.sum()
 
     transform(function)(mx.zeros((2, 3)))
-    assert found == ["known", None, 1]
+    assert found == [None, None, 2] and table.get([mx.zeros((2, 3))]) == "known"
 
 
 def test_a_table_stays_small_and_right():
@@ -112,7 +115,7 @@ def test_a_replay_holds_the_metal_kernels_of_a_direct_call(name, monkeypatch):
 
     def kernels():
         seen = []
-        with routed(Route("kit", Session(parse_chip("m3-max")))):
+        with routed(Route("kit", Session(parse_chip("m3-max")))), final_graph():
             mx.export_function(
                 seen.append, lambda _: [function(*arrays) for _ in "12"][1], mx.zeros(1)
             )

@@ -1,8 +1,7 @@
 """Tells whether one of MLX's transforms is following an array, without evaluating it.
 
-A derivative that is taken inside another transform unmarks every array that it reads. A kernel on
-those then has no rules, and MLX raises. Where the gradient would be wrong instead, callers go by
-`in_transform` or `stray_tracer`.
+A derivative that is taken inside another transform unmarks every array that it reads, though the
+outer one still differentiates them. So whatever a gradient needs goes by `in_transform`.
 """
 
 import contextlib
@@ -81,3 +80,12 @@ def stray_tracer() -> mx.array:
 def in_transform() -> bool:
     """Whether a transform is tracing on this thread, or mx.compile is disabled."""
     return is_followed(stray_tracer())
+
+
+def evaluate(*arrays: mx.array) -> None:
+    """mx.eval cuts an unmarked array off from its gradient, except in a vjp rule."""
+    if not in_transform():
+        return mx.eval(*arrays)
+    identity = mx.custom_function(lambda x: x)
+    identity.vjp(lambda _, cotangent, __: mx.eval(*arrays) or cotangent)  # type: ignore[func-returns-value]
+    mx.vjp(identity, [mx.zeros(())], [mx.zeros(())])

@@ -27,7 +27,7 @@ def attend(
     kinds: mx.array | None = None,
 ) -> list[mx.array]:
     """The result, and perhaps the lse's two parts. `kinds` are a block mask's."""
-    found = prepared(call, route, arrays, _followed(functions) if functions else ())
+    found = prepared(call, route, arrays)
     if found.function is None:
         return _with_derivatives(call, route, found, arrays, functions or {}, kinds)
     if not functions:
@@ -74,11 +74,6 @@ def _differentiable(call: Call, route: Route, problem: Attention, kernel: Functi
         return ruled()
     constant, learned, place = ruled(), ruled("mask"), call.roles.index("mask")
     return lambda *arrays: (learned if is_followed(arrays[place]) else constant)(*arrays)
-
-
-def _followed(functions: Mapping[str, Bound]) -> list[mx.array]:
-    own = functions.values()
-    return [x for each in own for x in (each.offset, *each.traced.followed(each.arguments))]
 
 
 def _with_derivatives(

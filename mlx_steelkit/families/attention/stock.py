@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_steelkit.core.derivatives import with_contiguous_cotangent
 from mlx_steelkit.core.dtypes import dtype_named
 from mlx_steelkit.core.quirks.cuda import on_cuda, packed
-from mlx_steelkit.core.quirks.tracers import is_followed
+from mlx_steelkit.core.quirks.tracers import in_transform
 from mlx_steelkit.families.attention.paged import gathered
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Unfused
@@ -113,7 +113,7 @@ def results(whole: Unfused, force_fused: bool = False) -> list[mx.array]:
         problem.queries > _FEW_QUERIES
         or problem.is_empty
         or mx.cuda.is_available()
-        or is_followed(*whole.arrays.values())
+        or in_transform()
     ):
         whole = whole.densified(dtype)
     result, lse_parts = whole.results()
@@ -143,14 +143,14 @@ def _fast(whole: Unfused, force_fused: bool) -> mx.array:
         else:
             mask = mx.where(visible, arrays["mask"], -math.inf) if is_added else visible
         has_keys = visible.any(3, keepdims=True)
-        if is_followed(*arrays.values()):  # for the gradient's sake
+        if in_transform():  # for the gradient's sake
             mask = mx.where(has_keys, mask, mx.array(not is_added))
     if blind:
         q = q[:, :, blind:]
         mask = mask[:, :, blind:] if isinstance(mask, mx.array) and mask.shape[2] > 1 else mask
 
     result = _attention(problem, force_fused)(q, k, v, mask=mask, sinks=arrays.get("sinks"))
-    if on_cuda() and is_followed(q, k, v):
+    if on_cuda() and in_transform():
         # There MLX's gradient is wrong unless the cotangent has the result's layout.
         result = with_contiguous_cotangent(result)
     if result.shape[3] != problem.value_dim:

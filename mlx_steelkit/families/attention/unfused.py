@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import mlx.core as mx
 
 from mlx_steelkit.core.quantized import dequantized
-from mlx_steelkit.core.quirks.tracers import any_traced
+from mlx_steelkit.core.quirks.tracers import in_transform
 from mlx_steelkit.families.attention.flex.functions import Bound, Places, ScoreTrace, program_values
 from mlx_steelkit.families.attention.hiding import masked
 from mlx_steelkit.families.attention.problem import MAX_LENGTH, Attention
@@ -181,7 +181,7 @@ class Unfused:
         logits = evaluated(None)
         if visible is not None:
             logits = mx.where(visible, logits, -math.inf)
-        if not (logits.size and any_traced(*self.arrays.values())):
+        if not (logits.size and in_transform()):
             return logits
         # The function can hide keys too, so it takes one evaluation to learn which are seen.
         seen = mx.stop_gradient(logits) != -math.inf

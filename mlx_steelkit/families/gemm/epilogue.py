@@ -57,7 +57,7 @@ def run(
     if call.eps is not None and not norms.is_fused(call, arrays, route):
         call, arrays = norms.apart(call, arrays)
     if not checked and (function is None or is_known_pure(function)):
-        found = prepared(call, route, arrays, (), function)
+        found = prepared(call, route, arrays, function)
         if found.function:
             return found.function(*arrays)
     if function is None:
@@ -89,7 +89,7 @@ def _with_epilogue(
         return unfused(route, mx.float32)
     whole = call._replace(program=traced.program, obstacle=traced.obstacle)
     given = (*arrays, *traced.inputs(arguments))
-    found = found or prepared(whole, route, given, traced.followed(arguments))
+    found = found or prepared(whole, route, given)
     if found.function:
         return found.function(*given)
     if found.plan.schedule is None:

@@ -15,7 +15,7 @@ from mlx_steelkit.core.quantized import NVFP4_RANGE, dequantized
 from mlx_steelkit.core.quirks.cuda import aligned, grouped, on_cuda, packed
 from mlx_steelkit.core.quirks.mapping import mapped_with
 from mlx_steelkit.core.quirks.replay import compiled
-from mlx_steelkit.core.quirks.tracers import is_followed
+from mlx_steelkit.core.quirks.tracers import in_transform, is_followed
 from mlx_steelkit.families.gemm import reduction
 from mlx_steelkit.families.gemm.problem import Gathering, Gemm, Masking, Segmenting
 
@@ -44,7 +44,7 @@ def dense(problem: Gemm) -> Callable[..., mx.array]:
         if b.ndim < 3:
             return function(a, b, c)
         result = function(packed(a), packed(b), c)
-        return with_contiguous_cotangent(result) if is_followed(a, b) else result
+        return with_contiguous_cotangent(result) if in_transform() else result
 
     has_vectors = bool(problem.batch) and 1 in (problem.m, problem.n, problem.k)
     return guarded if has_vectors and on_cuda() else function

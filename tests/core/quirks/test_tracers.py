@@ -1,6 +1,7 @@
 """MLX has no test for a tracer, but a compiled function runs its Python every time for one."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
 import mlx_steelkit as sk
@@ -69,6 +70,35 @@ def test_a_stop_gradient_holds_for_unmarked_arrays(function):
     with sk.policy("stock"), mx.stream(mx.cpu):
         expected = mx.grad(lambda x: function(x).square().sum())(x)
         assert mx.allclose(after_an_inner_gradient(function, x), expected, atol=1e-6)
+
+
+def patched(x):
+    mx.random.seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    sk.patch(model)
+    return model(x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: sk.linear(x, x),
+        lambda x: sk.linears(x, [x, x])[1],
+        lambda x: sk.scaled_dot_product_attention(*[x[None, None]] * 3, scale=1),
+        patched,
+    ],
+    ids=["linear", "linears", "attention", "patched"],
+)
+def test_kernels_have_gradients_in_unmarked_arrays(function):
+    x = normal((3, 8), mx.float32) / 4
+    with sk.policy("stock"), mx.stream(mx.cpu):
+        expected = mx.grad(lambda x: function(x).square().sum())(x)
+    with sk.simulate(checked=False) as run:
+        function(x)  # a warm call must not serve the one in the transform
+        forward = len(run.launches)
+        found = after_an_inner_gradient(function, x)
+    assert len(run.launches) > 2 * forward > 0
+    assert mx.allclose(found, expected, atol=1e-5)
 
 
 def test_an_unmarked_masks_gradient_is_refused_and_not_zero():
