@@ -31,7 +31,7 @@ def _note(*arrays: mx.array) -> tuple[()]:
 _probe = mx.compile(erased(_note, _erasers), shapeless=True)
 
 
-def any_traced(*arrays: mx.array) -> bool:
+def _any_traced(*arrays: mx.array) -> bool:
     """True may only be a first call, another thread's, or compile disabled."""
     before = _last
     _probe(*arrays)
@@ -53,7 +53,7 @@ def final_graph() -> Iterator[None]:
 
 def is_followed(*arrays: mx.array) -> bool:
     """Asks twice, so that a first call takes the path of later ones, and gives their bits."""
-    return any_traced(*arrays) and any_traced(*arrays)
+    return _any_traced(*arrays) and _any_traced(*arrays)
 
 
 def is_traced(x: mx.array) -> bool:
@@ -61,7 +61,7 @@ def is_traced(x: mx.array) -> bool:
     runs: list[mx.array] = []
     probe = mx.compile(lambda x: runs.append(x) or ())  # type: ignore[func-returns-value]
     # A process's very first compiled function traces twice.
-    for _ in range(2 if any_traced(x) else 0):
+    for _ in range(2 if _any_traced(x) else 0):
         probe(x)
     before = len(runs)
     if before:
