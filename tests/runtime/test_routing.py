@@ -54,10 +54,13 @@ def broken(layer, kind):
 
 @contextlib.contextmanager
 def too_much_shared_memory():
-    with mock.patch.object(source, "_HOPPER_SHARED_BYTES", 300 * 1024):
-        forget_everything()
+    """MLX sets a kernel's limit once for each text, so the working kernel must have another."""
+    header, line, _ = SABOTAGE["hopper"]
+    with (
+        edited_header(header, line, f"{line} "),
+        mock.patch.object(source, "_HOPPER_SHARED_BYTES", 300 * 1024),
+    ):
         yield
-    forget_everything()
 
 
 def spy_on_checks():
