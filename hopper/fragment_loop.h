@@ -4,6 +4,10 @@
 // Layout: a threadgroup owns BN lines, and its WN warps take turns along K, four runs at a time.
 // Lane (r, q) of 8 x 4 has run q, of every eighth row of A and every eighth line from r.
 // A sum does not care how K is ordered, so steps pair up in whichever way suits the weight.
+//
+// An MMA takes eight rows. Where BM is 2, each run of A is cut into four slices to fill them: lane
+// (r, q) has slice r / 2 of row r % 2, and so a quarter as much to load. Each slice has sums of its
+// own, in which the other slices' rows mean nothing.
 #pragma once
 
 #include <steelkit/hopper/partial_sums.h>
@@ -43,8 +47,12 @@ struct FragmentLoop {
   STEELKIT_CONST int kSides = Shape::kSides;
 
   static_assert(
-      Shape::BM % 8 == 0 && Shape::WM == 1 && Shape::BN % 16 == 0 && Shape::BK % 128 == 0,
-      "BM must be a multiple of 8, BN of 16 and BK of 128, and WM must be 1");
+      Shape::WM == 1 && Shape::BN % 8 == 0 && kSides * Shape::BN % 16 == 0 && Shape::BK % 128 == 0,
+      "BN must be a multiple of 16, or of 8 if gated, and BK of 128, and WM must be 1");
+  static_assert(
+      Shape::BM % 8 == 0 ||
+          (Shape::BM == 2 && Runs::kRun == 64 && Runs::kApart <= 8 && Shape::BK % 256 == 0),
+      "BM must be a multiple of 8, or 2 with codes of 2 bits or more and BK a multiple of 256");
 
   using Rows = RowRuns<T, Shape::BM, Prologue>;
 
@@ -58,7 +66,7 @@ struct FragmentLoop {
       Prologue prologue = {}) {
     static_assert(!Wiring::kScaled, "this loop takes no scaled spans");
     STEELKIT_ROLLED
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+    for (int i = worker.group; i < wiring.count(); i = worker.next(i)) {
       const auto tile = wiring.tile(i);
       Sums sums = {};
       Rows rows = Rows::template of<kThreads>(prologue, tile, storage, worker);
@@ -80,15 +88,17 @@ struct FragmentLoop {
   STEELKIT_CONST int kRun = Runs::kRun;
   STEELKIT_CONST int kTurn = 4 * kRun;
   STEELKIT_CONST int kApart = Runs::kApart;
-  STEELKIT_CONST int kRows = Shape::BM / 8; // of a lane
+  STEELKIT_CONST int kSlices = ceil_div(8, Shape::BM);
+  STEELKIT_CONST int kSlice = kRun / kSlices; // steps
+  STEELKIT_CONST int kRows = ceil_div(Shape::BM, 8); // of a lane
   STEELKIT_CONST int kLines = kSides * Shape::BN / 8; // likewise
-  // Registers are short, except for one row's runs of whole groups, as they lie.
-  STEELKIT_CONST bool kCrowded = kRows > 1 || kRun == 8 || HasPrologue<Prologue>::kValue;
+  // Registers are short, except for eight rows' runs of 32 codes, as they lie.
+  STEELKIT_CONST bool kCrowded = kRows > 1 || kRun != 32 || HasPrologue<Prologue>::kValue;
   STEELKIT_CONST Reading kRagged = kCrowded ? Reading::ByEights : Reading::AtOnce;
 
   using Packed = typename Runs::Packed;
-  using Sums = typename Parts::Sums;
-  using Pairs = uint[kRows][kRun / 2];
+  using Sums = typename Parts::Sums[kSlices];
+  using Pairs = uint[kRows][kSlice / 2];
 
   template <int M = 0, typename Body>
   static STEELKIT_FUNC void each_row(Body body) {
@@ -113,9 +123,11 @@ struct FragmentLoop {
     }
     // Rows and lines past the edge repeat the last one, into sums that are never stored.
     const int offset = lane % 4 * kRun;
+    const int skipped = uint(lane) / 4 / Shape::BM % kSlices * kSlice;
     View<T> a[kRows];
     each_row([&](int m) {
-      a[m] = tile.a.from(tile.origin.row + lesser(8 * m + lane / 4, tile.rows - 1), k + offset);
+      const int row = lesser(row_of<Shape::BM>(m, lane), tile.rows - 1);
+      a[m] = tile.a.from(tile.origin.row + row, k + offset + skipped);
       a[m].col_stride = Whole ? 1 : a[m].col_stride;
     });
     typename Runs::Lines lines[kLines];
@@ -139,12 +151,18 @@ struct FragmentLoop {
         for (int turn = 0; turn < Turns; ++turn, lines[j] = lines[j].from(0, kStride)) {
           packed[turn][j] = Runs::template load<Whole>(lines[j], valid);
         }
+        if constexpr (Whole && Shape::BK == kTurn && kRows == 1) {
+          if (k + kStride + kReach <= end) {
+            Runs::prefetch(lines[j]); // a second turn in flight, which takes no registers
+          }
+        }
       }
       STEELKIT_UNROLL
       for (int turn = 0; turn < Turns; ++turn) {
+        const int left = Whole ? kSlice : valid - skipped;
         Pairs x;
-        each_row([&](int m) { load_pairs<Whole ? Reading::Whole : kRagged>(x[m], a[m], valid); });
-        rows.template apply<Whole>(x, k + turn * kStride + offset, valid, lane);
+        each_row([&](int m) { load_pairs<Whole ? Reading::Whole : kRagged>(x[m], a[m], left); });
+        rows.template apply<Whole>(x, k + turn * kStride + offset + skipped, left, lane);
         multiply_add(sums, packed[turn], x);
         each_row([&](int m) { a[m] = a[m].from(0, kStride); });
       }
@@ -152,7 +170,7 @@ struct FragmentLoop {
     return k;
   }
 
-  static STEELKIT_FUNC uint activations(const uint (&x)[kRun / 2], int pair) {
+  static STEELKIT_FUNC uint activations(const uint (&x)[kSlice / 2], int pair) {
     const int step = step_of<kApart>(pair);
     const uint halves = step % 2 ? 0x7632 : 0x5410;
     return kApart == 1 ? x[pair] : __byte_perm(x[step / 2], x[(step + kApart) / 2], halves);
@@ -168,18 +186,36 @@ struct FragmentLoop {
             Runs::pair(lines[j], pair), Runs::pair(lines[j + 1], pair),
             Runs::pair(lines[j], pair + 1), Runs::pair(lines[j + 1], pair + 1)};
         each_row([&](int m) {
-          const uint low = activations(x[m], pair), high = activations(x[m], pair + 1);
-          mma_sync<T>(sums[(m * kLines + j) / 2], weights, low, high);
+          const int slice = 2 * pair / kSlice, within = pair % (kSlice / 2);
+          const uint low = activations(x[m], within), high = activations(x[m], within + 1);
+          mma_sync<T>(sums[slice][(m * kLines + j) / 2], weights, low, high);
         });
+      }
+    }
+  }
+
+  // Into the first. Lane (r, q) has the sums of the MMA's rows 2 q and 2 q + 1: those of slice q.
+  static STEELKIT_FUNC void add_slices(Sums& sums, int lane) {
+    STEELKIT_UNROLL
+    for (int i = 0; i < 4 * Parts::kFragments; ++i) {
+      float& total = sums[0][i / 4][i % 4];
+      STEELKIT_UNROLL
+      for (int slice = 1; slice < kSlices; ++slice) {
+        total = lane % 4 == slice ? sums[slice][i / 4][i % 4] : total;
+      }
+      STEELKIT_UNROLL
+      for (int apart = 1; apart < kSlices; apart *= 2) {
+        total += metal::simd_shuffle_xor(total, apart);
       }
     }
   }
 
   template <typename Work, typename Epilogue>
   static STEELKIT_FUNC void write(
-      const Sums& sums, const Rows& rows, const Work& tile, Epilogue epilogue, Parts& parts,
+      Sums& sums, const Rows& rows, const Work& tile, Epilogue epilogue, Parts& parts,
       Worker worker) {
-    parts.put(sums, worker);
+    add_slices(sums, worker.lane);
+    parts.put(sums[0], worker);
     if constexpr (Rows::kScalesSums) {
       rows.each_total(worker.lane, [&](int row, float total) {
         parts.values[worker.simdgroup][row][Parts::kCols] = total;
@@ -189,8 +225,8 @@ struct FragmentLoop {
       if constexpr (Rows::kScalesSums) {
         float of_row = 0;
         STEELKIT_UNROLL
-        for (int warp = 0; warp < Shape::WN; ++warp) {
-          of_row += parts.values[warp][row][Parts::kCols];
+        for (int i = 0; i < Shape::WN * kSlices; ++i) {
+          of_row += parts.values[i / kSlices][i % kSlices * Shape::BM + row][Parts::kCols];
         }
         return rows.prologue.factor(of_row, tile.a.cols);
       } else {

@@ -15,11 +15,12 @@ template <typename Shape, int Spare>
 struct PartialSums {
   STEELKIT_CONST int kSides = Shape::kSides;
   STEELKIT_CONST int kCols = kSides * Shape::BN;
-  STEELKIT_CONST int kFragments = Shape::BM / 8 * kCols / 16;
+  STEELKIT_CONST int kRows = greater(Shape::BM, 8);
+  STEELKIT_CONST int kFragments = kRows / 8 * kCols / 16;
 
   using Sums = float[kFragments][4];
 
-  float values[Shape::WN][Shape::BM][kCols + Spare];
+  float values[Shape::WN][kRows][kCols + Spare];
 
   STEELKIT_FUNC void put(const Sums& sums, Worker worker) {
     STEELKIT_UNROLL

@@ -15,6 +15,12 @@ STEELKIT_FUNC constexpr int step_of(int pair) {
   return pair / Apart * 2 * Apart + pair % Apart;
 }
 
+// A lane's `m`th row. Under eight rows, they repeat.
+template <int BM>
+STEELKIT_FUNC int row_of(int m, int lane) {
+  return BM < 8 ? lane / 4 % BM : 8 * m + lane / 4;
+}
+
 // How a run is read. A `Whole` one is contiguous, and starts on 16 bytes. The others take any
 // strides: `AtOnce` has a register for each element and needs an even end, and `ByEights` has not.
 enum class Reading { Whole, AtOnce, ByEights };
@@ -53,6 +59,7 @@ STEELKIT_FUNC void load_pairs(uint (&x)[Count], View<T> run, int valid) {
 // Any prologue. A' is rounded to 16 bits, so a first pass finds the factors that keep it in range.
 template <typename T, int BM, typename Prologue>
 struct RowRuns {
+  STEELKIT_CONST int kRows = ceil_div(BM, 8); // of a lane
   STEELKIT_CONST bool kScalesSums = false;
 
   MeasuredRows<Prologue> measured;
@@ -68,11 +75,11 @@ struct RowRuns {
 
   // `x` has the runs from step `k`.
   template <bool Whole, int Count>
-  STEELKIT_FUNC void apply(uint (&x)[BM / 8][Count], int k, int, int lane) const {
+  STEELKIT_FUNC void apply(uint (&x)[kRows][Count], int k, int, int lane) const {
     if constexpr (HasPrologue<Prologue>::kValue) {
       STEELKIT_UNROLL
-      for (int i = 0; i < BM / 8 * Count; i += 4) {
-        const int row = i / Count * 8 + lane / 4, first = k + i % Count * 2;
+      for (int i = 0; i < kRows * Count; i += 4) {
+        const int row = row_of<BM>(i / Count, lane), first = k + i % Count * 2;
         Run<T, 8> eight;
         memcpy(&eight, &x[i / Count][i % Count], sizeof(eight));
         if constexpr (Whole) {
@@ -93,10 +100,11 @@ struct RowRuns {
 // for each pair, and an MMA of the rows by themselves, whose diagonal has their sums of squares.
 template <int BM, bool Weighted>
 struct RowRuns<bfloat, BM, RmsNorm<bfloat, Weighted>> {
+  STEELKIT_CONST int kRows = ceil_div(BM, 8); // of a lane
   STEELKIT_CONST bool kScalesSums = true;
 
   RmsNorm<bfloat, Weighted> prologue;
-  float squares[BM / 8][4];
+  float squares[kRows][4];
 
   template <int Threads, typename Work, typename Storage>
   static STEELKIT_FUNC RowRuns of(RmsNorm<bfloat, Weighted> norm, const Work&, Storage&, Worker) {
@@ -108,7 +116,7 @@ struct RowRuns<bfloat, BM, RmsNorm<bfloat, Weighted>> {
   }
 
   template <bool Whole, int Count>
-  STEELKIT_FUNC void apply(uint (&x)[BM / 8][Count], int k, int valid, int) {
+  STEELKIT_FUNC void apply(uint (&x)[kRows][Count], int k, int valid, int) {
     STEELKIT_UNROLL
     for (int i = 0; i < Count; i += 4) {
       uint scales[4];
@@ -117,7 +125,7 @@ struct RowRuns<bfloat, BM, RmsNorm<bfloat, Weighted>> {
         load_pairs<kHow>(scales, weight_from(k + 2 * i), valid - 2 * i);
       }
       STEELKIT_UNROLL
-      for (int m = 0; m < BM / 8; ++m) {
+      for (int m = 0; m < kRows; ++m) {
         STEELKIT_UNROLL
         for (int j = i; j < i + 4; j += 2) {
           add_squares(squares[m], x[m][j], x[m][j + 1]);
@@ -134,7 +142,7 @@ struct RowRuns<bfloat, BM, RmsNorm<bfloat, Weighted>> {
   template <typename Visit>
   STEELKIT_FUNC void each_total(int lane, Visit visit) const {
     STEELKIT_UNROLL
-    for (int m = 0; m < BM / 8; ++m) {
+    for (int m = 0; m < kRows; ++m) {
       if (lane % 4 == lane / 8) {
         visit(8 * m + lane / 4, lane / 4 % 2 ? squares[m][1] : squares[m][0]);
       }

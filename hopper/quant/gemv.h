@@ -1,4 +1,4 @@
-// A quantized weight for the loop in hopper/fragment_loop.h: a lane loads a run of 32 codes, and
+// A quantized weight for the loop in hopper/fragment_loop.h: a lane loads a run of codes, and
 // decodes them in registers. Codes pair up in whichever way is cheapest to decode.
 #pragma once
 
@@ -8,11 +8,12 @@
 
 namespace steelkit::hopper {
 
-template <typename T, typename Format>
+template <typename T, typename Format, int Run>
 struct QuantizedRuns {
   STEELKIT_CONST int kBits = Format::kBits;
-  STEELKIT_CONST int kRun = 32; // codes, and so kBits words
-  STEELKIT_CONST int kVector = lesser(4, kBits & -kBits); // words in a load
+  STEELKIT_CONST int kRun = Run; // codes
+  STEELKIT_CONST int kWords = kRun / 32 * kBits;
+  STEELKIT_CONST int kVector = lesser(4, kWords & -kWords); // words in a load
   STEELKIT_CONST int kGroups = ceil_div(kRun, Format::kGroup);
   // Codes 16 bits apart need only a shift to land in the halves of a register.
   STEELKIT_CONST int kApart = 16 % kBits == 0 && (Format::kAffine || kBits == 4) ? 16 / kBits : 1;
@@ -21,7 +22,7 @@ struct QuantizedRuns {
   using Lines = QuantizedView<Format>;
 
   struct Packed {
-    uint words[kBits];
+    uint words[kWords];
     Scale scales[kGroups];
     Scale biases[kGroups];
   };
@@ -41,6 +42,10 @@ struct QuantizedRuns {
     asm volatile("" : "+l"(b.words.data), "+l"(b.scales.data), "+l"(b.biases.data));
   }
 
+  static STEELKIT_FUNC void prefetch(Lines run) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(run.words.data));
+  }
+
   // A run, of which `valid` steps exist. The rest are zeros.
   template <bool Whole>
   static STEELKIT_FUNC Packed load(Lines run, int valid) {
@@ -48,7 +53,7 @@ struct QuantizedRuns {
         !Whole || kVector == 1, uint, metal::conditional_t<kVector == 2, uint2, uint4>>;
     Packed packed = {};
     STEELKIT_UNROLL
-    for (int word = 0; word < kBits; word += sizeof(Vector) / 4) {
+    for (int word = 0; word < kWords; word += sizeof(Vector) / 4) {
       if (word * 32 / kBits < valid) {
         const Vector loaded = __ldg(reinterpret_cast<const Vector*>(run.words.at(0, word)));
         memcpy(&packed.words[word], &loaded, sizeof(loaded));
@@ -79,7 +84,9 @@ struct QuantizedRuns {
   }
 };
 
+// A longer run takes fewer loads of scales, but more rows of A would not fit in registers beside it.
 template <typename T, typename Shape, typename Format, typename Prologue = NoPrologue>
-using QuantizedGemvLoop = FragmentLoop<T, Shape, QuantizedRuns<T, Format>, Prologue>;
+using QuantizedGemvLoop =
+    FragmentLoop<T, Shape, QuantizedRuns<T, Format, Shape::BM == 2 ? 64 : 32>, Prologue>;
 
 } // namespace steelkit::hopper

@@ -37,8 +37,11 @@ def threadgroups(
 
 def has_one_tile(plan: Plan, most: int, launched: int) -> bool:
     """Whether a grid for `launched` tiles has a threadgroup for each of up to `most`."""
-    assert plan.chip is not None
-    return plan.layer != "hopper" and most <= launched <= plan.chip.max_threadgroups // plan.parts
+    assert plan.chip is not None and plan.tile is not None
+    # On Hopper it helps only the shortest launches.
+    if plan.layer == "hopper" and not (plan.loop in ("gemv", "fragments") and plan.tile.bm <= 8):
+        return False
+    return most <= launched <= plan.chip.max_threadgroups // plan.parts
 
 
 def configured(

@@ -1,5 +1,7 @@
 """Hopper's loops on more than the first-use check's small problems: many tiles and long rings."""
 
+import functools
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -9,7 +11,17 @@ from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Schedule, Tile
 from tests.support.attention_cases import arguments, attend, form, laid_out, sized
 from tests.support.attention_reference import Reference
-from tests.support.formats import Q4, assert_equal, exact_weight, integers, multiply, stored, wide
+from tests.support.formats import (
+    EVERY_FORMAT,
+    Q4,
+    SMALL_FLOATS,
+    assert_equal,
+    exact_weight,
+    integers,
+    multiply,
+    stored,
+    wide,
+)
 from tests.support.harness import GPU, UNIT_ROUNDOFF
 
 pytestmark = [
@@ -81,6 +93,20 @@ def test_streaming(dtype, parts):
             "streaming", (16, 128, 512, 1, 8), lambda given=arrays: multiply(*given), parts
         )
         assert_equal(result, x @ w.values.T)
+
+
+@pytest.mark.parametrize("format", [Q4, *EVERY_FORMAT[3:21:4], *SMALL_FLOATS], ids=str)
+def test_two_rows_in_slices(format):
+    """K leaves one warp a ragged turn. A lane's run has several groups, one, or half of one."""
+    k, dtype = 2304 + max(32, format.group), (mx.bfloat16, mx.float16)[format.group == 32]
+    gate, up = (exact_weight(format, (75, k), seed) for seed in range(2))
+    for rows in (1, 2, 5):
+        x = integers((rows, k))
+        arrays = stored(x, dtype), gate.quantized(dtype), up.quantized(dtype)
+        plain = functools.partial(sk.linear, *arrays[:2])
+        gated = functools.partial(sk.gated_linear, *arrays, activation=mx.subtract)
+        assert_equal(on_schedule("gemv", (2, 16, 256, 1, 4), plain), x @ gate.values.T)
+        assert_equal(on_schedule("gemv", (2, 8, 256, 1, 2), gated), x @ (gate.values - up.values).T)
 
 
 @pytest.mark.parametrize("width", [112, 128])

@@ -237,17 +237,17 @@ _BLOCK_SCALED = tuple(
 QUANTIZED_NAX = _BLOCK_SCALED + _DECODED
 
 # Here warps take turns along K, and bk is how much of it each has in flight.
-QUANTIZED_HOPPER_GEMV = (
-    Row(
-        "up to 8 rows, short",
-        Tile(8, 16, 256, 1, 8),
-        "gemv",
-        weight=True,
-        max_rows=8,
-        max_cols=4096,
-    ),
-    Row("up to 8 rows", Tile(8, 16, 256, 1, 4), "gemv", weight=True, max_rows=8),
+_two_rows = partial(_gemv, max_rows=2, bits=(2, 3, 4))
+_TWO_ROWS_HOPPER = (
+    _two_rows("up to 2 rows, gated", Tile(2, 16, 256, 1, 2), gated=True),
+    _two_rows("up to 2 rows, short", Tile(2, 16, 256, 1, 8), max_cols=4096),
+    _two_rows("up to 2 rows", Tile(2, 16, 256, 1, 4)),
 )
+_EIGHT_ROWS_HOPPER = (
+    _gemv("up to 8 rows, short", Tile(8, 16, 256, 1, 8), max_rows=8, max_cols=4096),
+    _gemv("up to 8 rows", Tile(8, 16, 256, 1, 4), max_rows=8),
+)
+QUANTIZED_HOPPER_GEMV = _TWO_ROWS_HOPPER + _EIGHT_ROWS_HOPPER
 
 _streaming = partial(Row, loop="streaming", weight=True, bits=(4,), whole_depth=True)
 # The cheapest matching row wins, and a tie goes to the earlier one. Warps lie along N, except in
@@ -333,10 +333,11 @@ _four_bits = partial(_gemv, bits=(4,))
 _few_codes = partial(_four_bits, max_cols=8192, gated=False)
 _many_codes = partial(_four_bits, min_cols=8193, gated=True)
 _ONE_LAUNCH_QUANTIZED_HOPPER = (
+    *_TWO_ROWS_HOPPER,
     _many_codes("up to 8 rows, gated, many columns", Tile(8, 16, 128, 1, 2), max_rows=8),
     _four_bits("up to 8 rows, gated", Tile(8, 16, 128, 1, 4), max_rows=8, gated=True),
     _few_codes("up to 8 rows, few columns", Tile(8, 16, 128, 1, 8), max_rows=8, max_cols=4096),
-    *QUANTIZED_HOPPER_GEMV,
+    *_EIGHT_ROWS_HOPPER,
     _many_codes("16 rows at a time, gated, many columns", Tile(16, 32, 128, 1, 4)),
     _few_codes("up to 16 rows, few columns", Tile(16, 16, 128, 1, 4), max_rows=16),
     _few_codes("16 rows at a time, few columns", Tile(16, 32, 128, 1, 4)),

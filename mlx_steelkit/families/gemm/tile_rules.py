@@ -51,8 +51,11 @@ def sums_per_thread(schedule: Schedule, problem: Gemm) -> float:
 
 def _turns(tile: Tile, problem: Gemm) -> bool:
     bm, bn, bk, wm, wn = tile
-    fits = 4 * bm * (wn * (len(problem.sides) * bn + 1) + 1) <= _CUDA_STATIC_BYTES
-    return fits and 8 <= bm <= 32 and 16 <= bn <= 64 and bk >= 128 and wm == 1 and wn <= 8
+    lines = len(problem.sides) * bn
+    fits = 4 * max(bm, 8) * (wn * (lines + 1) + 1) <= _CUDA_STATIC_BYTES
+    slices = bm == 2 and bk >= 256 and bool(problem.format and problem.format.bits > 1)
+    has_rows = slices or 8 <= bm <= 32
+    return fits and has_rows and lines >= 16 and 8 <= bn <= 64 and bk >= 128 and wm == 1 and wn <= 8
 
 
 def _streaming(tile: Tile, problem: Gemm) -> bool:

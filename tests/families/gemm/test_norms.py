@@ -171,7 +171,7 @@ def test_any_few_rows_widths_and_depth(target, format):
     holds()
 
 
-@pytest.mark.parametrize("rows", [1, 5, 13, 32, 40])
+@pytest.mark.parametrize("rows", [1, 2, 5, 13, 32, 40])
 @pytest.mark.parametrize(("format", "k"), [(None, 2373), (None, 2376), (Q4, 2368)], ids=str)
 @pytest.mark.parametrize("target", [pytest.param(Target("gpu"), marks=needs_gpu)], ids=str)
 def test_on_the_gpu(target, format, k, rows):

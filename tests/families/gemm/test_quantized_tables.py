@@ -61,7 +61,7 @@ def test_every_row_is_exact_in_every_layout(target, layer, row, turn):
     format, dtype = EVERY_FORMAT[(23 + 5 * turn) % 24], ("bfloat16", "float16")[turn % 2]
     if row.loop == "block_scaled":
         format, dtype = EVERY_FORMAT[21 + turn % 2], "float16"
-    elif row.loop == "streaming":
+    elif row.loop == "streaming" or (layer == "hopper" and row.tile.bm == 2):
         format = Q4
     elif layer == "steel" and row.half is None:
         dtype = "float32"

@@ -134,7 +134,7 @@ def _warps(variant: Variant, keeps_more: bool) -> int:
         return 12 if keeps_more and not form.gated and bm * bn <= 512 else 8
     if not keeps_more:
         return 28 if bn == 16 and wn <= 4 and not form.gated else 16
-    holds_one_run = bool(form.format) and (bn, bk) == (16, 128)  # of each line, in a lane
+    holds_one_run = bool(form.format) and bn <= 16 and (bm == 2 or bk == 128)  # of each line
     return 16 if holds_one_run else 12
 
 
