@@ -10,12 +10,13 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from mlx_steelkit.core.quirks.pacing import paced
 from mlx_steelkit.families.attention import stock
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Unfused
 
 # A chunk of queries has about this many scores, or else the fewest rows.
-_CHUNK_SCORES = 2**24
+_CHUNK_SCORES = 2**23
 _MIN_CHUNK_ROWS = 64
 
 
@@ -66,10 +67,7 @@ def in_chunks(whole: Unfused, roles: Sequence[str]) -> dict[str, mx.array]:
     totals = {role: mx.zeros_like(whole.arrays[role]) for role in roles}
     for first in range(0, queries, step):
         chunk = wide.rows(first, step)
-        q, cotangent = mx.depends(
-            [chunk.arrays["q"], chunk.arrays["cotangent"]], list(totals.values())
-        )
-        parts = _of_chunk(chunk.having(q=q, cotangent=cotangent), roles)
+        parts = _of_chunk(_after(list(totals.values()), chunk) if first else chunk, roles)
         for role, part in zip(roles, parts, strict=True):
             if role in by_query:
                 totals[role][:, :, first : first + step] = part
@@ -78,14 +76,23 @@ def in_chunks(whole: Unfused, roles: Sequence[str]) -> dict[str, mx.array]:
     return {role: total.astype(whole.arrays[role].dtype) for role, total in totals.items()}
 
 
+def _after(earlier: Sequence[mx.array], chunk: Unfused) -> Unfused:
+    """All of its arrays wait, since a score function's look-ups read no query."""
+    waiting = mx.depends(list(chunk.arrays.values()), paced(earlier))
+    return chunk.having(**dict(zip(chunk.arrays, waiting, strict=True)))
+
+
 def _of_chunk(chunk: Unfused, roles: Sequence[str]) -> list[mx.array]:
     """In float32. With the row stats held fixed, they are those of sum(P (dO V^T - delta))."""
-    stats, cotangent = chunk.arrays["row_stats"], chunk.arrays["cotangent"].astype(mx.float32)
 
     def total(*primals: mx.array) -> mx.array:
-        moved = chunk.having(**dict(zip(roles, primals, strict=True)))
+        pairs = zip(chunk.arrays, primals, strict=True)
+        moved = chunk.having(**{r: x if r in roles else mx.stop_gradient(x) for r, x in pairs})
+        stats, cotangent = moved.arrays["row_stats"], moved.arrays["cotangent"].astype(mx.float32)
         of_weights = moved.times(cotangent, "v", True) - stats[..., 2:3]
         return (_probabilities(moved.logits(), stats) * of_weights).sum()
 
-    primals = [chunk.arrays[role].astype(mx.float32) for role in roles]
-    return mx.vjp(total, primals, [mx.array(1.0)])[1]
+    # mx.vjp walks the graph back to its primals. From any other array it would visit every chunk.
+    primals = [x.astype(mx.float32) if role in roles else x for role, x in chunk.arrays.items()]
+    found = dict(zip(chunk.arrays, mx.vjp(total, primals, [mx.array(1.0)])[1], strict=True))
+    return [found[role] for role in roles]

@@ -294,6 +294,27 @@ def test_captured_arrays_have_gradients_over_several_chunks(target, monkeypatch)
     np.testing.assert_allclose(wide(found), wide(expected), rtol=1e-5)
 
 
+@on()
+def test_the_gpu_holds_few_chunks_at_once(target):
+    """MLX would queue many. Every score is zero, so a key's weight is 1 / length."""
+    length = 8192
+    q, table = mx.zeros((1, 4, length, 64), mx.float16), mx.zeros(1024)
+
+    def total(table):
+        def biased(s, b, h, i, j):
+            return s + table[(i - j) & 1023]
+
+        return sk.flex_attention(q, q, q, score_mod=biased, return_lse=True)[1].sum()
+
+    mx.eval(q, table)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    with target.kit():
+        mx.eval(found := mx.grad(total)(table))
+    assert mx.get_peak_memory() - before < 1.5 * 2**30
+    np.testing.assert_allclose(wide(found), 4 * length / 1024, rtol=0.02)
+
+
 @pytest.mark.sweep
 @each_layer
 def test_stop_gradient_is_honoured(target):
