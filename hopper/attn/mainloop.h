@@ -7,6 +7,7 @@
 // by memory, so a tile of mostly empty rows costs nothing.
 #pragma once
 
+#include <steelkit/hopper/attn/array_mask.h>
 #include <steelkit/hopper/attn/dequantizing_loader.h>
 #include <steelkit/hopper/attn/masked_values.h>
 #include <steelkit/hopper/attn/mma.h>
@@ -274,9 +275,12 @@ struct AttentionLoop {
     // The first block:  S = Q K^T,  m = rowmax S,  P = exp(S - m),  l = rowsum P
     Scores first_s = Scores::unset();
     issue_qk(first_s, coord);
+    Scoring<Wiring> scoring = {wiring};
+    scoring.load(rows[0].at, rows[1].at, work.first_block.first, coord.lane);
     first_s.template wait<0>();
     keys.consumer_release(coord.lane);
-    const uint first_visible = softmax_step(first_s.sums, rows, work.first_block, coord.lane);
+    const uint first_visible =
+        softmax_step(first_s.sums, scoring, rows, work.first_block, coord.lane);
     p.convert(first_s.sums);
     values.consumer_wait();
     zero_masked_values(work.first_block, first_visible, coord);
@@ -290,11 +294,12 @@ struct AttentionLoop {
       Scores scores = Scores::unset();
       issue_qk(scores, coord);
       issue_pv(o, p, coord);
+      scoring.load(rows[0].at, rows[1].at, block.first, coord.lane);
       scores.template wait<1>();
       keys.consumer_release(coord.lane);
 
       // m' = max(m, rowmax S),  P = exp(S - m'),  l = exp(m - m') l + rowsum P
-      const uint visible = softmax_step(scores.sums, rows, block, coord.lane);
+      const uint visible = softmax_step(scores.sums, scoring, rows, block, coord.lane);
       scores.pin();
 
       // Waiting for this block's V is a loop, so ptxas cannot hoist the wait for P V above the
@@ -352,18 +357,19 @@ struct AttentionLoop {
 
   // One step of the online softmax. It overwrites S with P, and leaves the rescale factor of O in
   // `rows`. Returns a bit for each key that the lane sees, for zero_masked_values().
-  STEELKIT_FUNC uint
-  softmax_step(float (&scores)[Shape::BN / 2], Row (&rows)[2], attn::Block block, int lane) const {
+  STEELKIT_FUNC uint softmax_step(
+      float (&scores)[Shape::BN / 2], const Scoring<Wiring>& scoring, Row (&rows)[2],
+      attn::Block block, int lane) const {
     // S = mask(score_mod(S))
     float s[Shape::BN / 2];
     STEELKIT_UNROLL
     for (int i = 0; i < Shape::BN / 2; ++i) {
-      s[i] = wiring.score(scores[i], rows[half_of(i)].at, block.first + col_of(i, lane));
+      s[i] = scoring.score(scores[i], rows[half_of(i)].at, block.first + col_of(i, lane), i);
     }
     if (!block.is_full) {
       STEELKIT_UNROLL
       for (int i = 0; i < Shape::BN / 2; ++i) {
-        const bool seen = wiring.sees(rows[half_of(i)].at, block.first + col_of(i, lane));
+        const bool seen = scoring.sees(rows[half_of(i)].at, block.first + col_of(i, lane), i);
         s[i] = seen ? s[i] : neg_inf();
       }
     }

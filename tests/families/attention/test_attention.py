@@ -227,6 +227,18 @@ def test_masks_broadcast(target, problem):
     assert_right(target, sized(problem, 1, 1, 1, 65, 5), mask=random_mask((5,), problem.mask))
 
 
+@on()
+@pytest.mark.parametrize("mask", ["bool", "bfloat16"])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_each_way_that_hopper_loads_a_mask(target, dim, mask):
+    """In pairs, singly or by strides, over whole blocks of keys and a last, shorter one."""
+    for keys in (262, 259):
+        problem = sized(form("bfloat16", dim, mask=mask), 2, 2, 1, 133, keys)
+        for shape in [(2, 1, 1, keys), (1, 2, 133, keys)]:
+            for layout in ("contiguous", "odd offset", "transposed", "reversed"):
+                assert_right(target, problem, mask=laid_out(random_mask(shape, mask), layout))
+
+
 @pytest.mark.sweep
 @each_layer
 def test_added_masks_of_integers_and_of_the_lowest_float(target):

@@ -114,6 +114,7 @@ def examples(chip: Chip) -> list[tuple[Attention, Schedule]]:
     problems = [
         replace(base, causal=True),
         replace(base, dim=72, value_dim=40, dtype="float16", mask="bool", sinks=True),
+        replace(base, dim=64, value_dim=64, mask="bfloat16"),
         replace(wide, softcap=30.0, has_lse=True),
         replace(base, key_format=eight, value_format=eight),
         replace(base, queries=1, key_format=four, value_format=four),
