@@ -163,8 +163,9 @@ class Differentiable:
             for plan in plans:
                 self.route.session.record(plan)
 
-        result, lse_parts, cotangent, d_lse_parts = map(mx.stop_gradient, (*outputs, *cotangents))
-        preprocessed = preprocess(result, lse_parts, cotangent, d_lse_parts[..., 1])
+        # Unless the caller sees the lse, its cotangent is zeros, which would take a launch to fill.
+        cotangents = cotangents[: 1 + self.returns_lse]
+        preprocessed = preprocess(*map(mx.stop_gradient, (*outputs, *cotangents)))
         # MLX evaluates all of a function's outputs or none, and an unused gradient is to be free.
         found: dict[str, mx.array] = {}
         for roles, part in parts:
@@ -176,14 +177,15 @@ class Differentiable:
         problem = self.problem.toward("result", self.returns_lse)
         whole = Unfused(problem, self._named(primals), self.traces)
         plans, preprocess, parts = backward.planned(whole, self.route, self.by_score)
+        plain = functools.partial(_with_d_lse, _preprocessed)
         return (
             plans,
-            self._ruled(preprocess, _preprocessed) if preprocess else _preprocessed,
+            self._ruled(functools.partial(_with_d_lse, preprocess), plain) if preprocess else plain,
             [(roles, self._part(problem, roles, find)) for roles, find in parts],
         )
 
     def _part(self, problem: Attention, roles: Sequence[str], find: backward.Finder) -> Function:
-        """Some gradients, from the primals, their two cotangents and the preprocessed two."""
+        """Some gradients, from the primals, one or two cotangents and the preprocessed two."""
 
         def kernel(*inputs: mx.array) -> list[mx.array]:
             given = self._named(inputs)
@@ -191,7 +193,12 @@ class Differentiable:
             return find(Unfused(problem, given, self.traces))
 
         def unfused(*inputs: mx.array) -> list[mx.array]:
-            found = self._named(gradients_of(self._unfused, inputs[:-4], inputs[-4:-2]))
+            primals, cotangents = inputs[: len(self.roles)], inputs[len(self.roles) : -2]
+
+            def seen(*primals: mx.array) -> list[mx.array]:
+                return self._unfused(*primals)[: len(cotangents)]
+
+            found = self._named(gradients_of(seen, primals, cotangents))
             return [found[role] for role in roles]
 
         return self._ruled(kernel, unfused)
@@ -200,6 +207,19 @@ class Differentiable:
 def _preprocessed(*given: mx.array) -> list[mx.array]:
     """What `launches.preprocess` gives."""
     return [gradients.row_stats(*given), given[2]]
+
+
+def _with_d_lse(preprocess: Function, *given: mx.array) -> list[mx.array]:
+    """`given` are the result, the lse's parts, and the cotangents of the first or of both."""
+    rows = given[0].shape[:3]
+    d_lse = given[3][..., 1] if len(given) > 3 else mx.as_strided(_zeros(), rows, (0, 0, 0))
+    return preprocess(*given[:3], d_lse)
+
+
+@functools.cache
+def _zeros() -> mx.array:
+    """A page, for the reason in quirks/residency.py. No op makes it, so any thread can use it."""
+    return mx.array([0.0] * 1024)
 
 
 _unmarked = refusing(

@@ -182,8 +182,16 @@ def curvature(q, k, v):
     return mx.grad(lambda q: mx.grad(loss, 1)(q, k, v).astype(mx.float32).square().sum())(q)
 
 
+def curvature_with_the_lse(q, k, v):
+    def both(k, q):
+        out, lse = sk.scaled_dot_product_attention(q, k, v, scale=0.125, return_lse=True)
+        return mx.square(out.astype(mx.float32)).sum() + mx.square(lse).sum()
+
+    return mx.grad(lambda q: mx.grad(both)(k, q).astype(mx.float32).square().sum())(q)
+
+
 @pytest.mark.sweep
-@pytest.mark.parametrize("derivative", [tangent, curvature])
+@pytest.mark.parametrize("derivative", [tangent, curvature, curvature_with_the_lse])
 def test_other_derivatives_are_stocks_or_are_refused(derivative):
     with sk.simulate() as run:
         with pytest.raises(sk.UnsupportedError, match="jvp or a second derivative"):
