@@ -194,7 +194,8 @@ class _Trace:
             self._rewritten = rewritten
         except Obstacle as why:
             self.reason = str(why)
-        return [*results, *self._updated(modules.arrays)]
+        # Under a transform nothing reads these, and MLX would take long to compile them.
+        return [] if self._is_transformed else [*results, *self._updated(modules.arrays)]
 
     def replayed(self, call: _Call) -> list[mx.array] | None:
         """The results of the graph that was kept, if there is one that runs."""
