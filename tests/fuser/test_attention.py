@@ -265,6 +265,21 @@ def test_a_replaced_score_gets_no_gradient_in_a_row_that_is_all_masked():
     assert_close(of_v, expected[2])
 
 
+def test_a_second_product_gets_no_gradient_in_a_row_that_is_all_masked():
+    """One mask replaces the first product. Another replaces the last key's sum of the two."""
+
+    def fn(q, k, v, q2, k2, mask):
+        first = mx.where(mask, q @ t(k), lowest(q))
+        return mx.softmax(mx.where(mx.arange(5) < 4, first + q2 @ t(k2), lowest(q)), axis=-1) @ v
+
+    given = *arrays(Q, KV, KV, Q, KV), mx.zeros(5, mx.bool_)
+    check(fn, *given, ops="attention")
+    with sk.policy("stock"):
+        found, expected = list(gradients(sk.compile(fn), *given)), gradients(fn, *given)
+    assert_close(found.pop(2), expected[2])
+    assert not any(x.any() for x in found)
+
+
 @pytest.mark.parametrize("dtype", [mx.float16, pytest.param(mx.bfloat16, marks=pytest.mark.sweep)])
 def test_masked_rows_on_kernels(dtype):
     for name in MASKS:

@@ -4,12 +4,17 @@ import random
 
 import mlx.core as mx
 import pytest
+from hypothesis import example
 from hypothesis import given as drawn
 from hypothesis import strategies as st
 
-from tests.support.fusing import arrays, check, check_gradients, name_of
+from tests.support.fusing import TOLERANCES, arrays, check, check_gradients, gradients, name_of
 
 N = 4  # every axis has this length, so that a mistaken axis is a wrong value and no error
+LOWEST = mx.finfo(mx.float32).min
+# By a mask's place among the steps on the scores. In a row that is all masked, equal fills can tie
+# a replaced score with one that is added to, and docs/compile.md gives such a row no gradient.
+EQUAL_FILLS, DISTINCT_FILLS = [LOWEST] * 3, [0.75 * LOWEST, LOWEST, 0.5 * LOWEST]
 
 
 def view(rng, x):
@@ -70,20 +75,20 @@ def product(rng, x, other):
     )
 
 
-def attention(rng, pick):
+def attention(rng, pick, fills):
     def keys():
         x = pick()
         return x[tuple(rng.choice([slice(None), slice(0, 1)]) for _ in x.shape[2:])]
 
     scores = pick() @ keys().swapaxes(-1, -2)
-    for _ in range(rng.randrange(4)):
+    for fill in fills[: rng.randrange(4)]:
         x, bias = scores, operand(rng, pick())
         scores = rng.choice(
             [
                 lambda x=x: x * 0.5,
                 lambda x=x: mx.tanh(x) * 3,
                 lambda x=x, bias=bias: x + bias,
-                lambda x=x, bias=bias: mx.where(bias > -0.3, x, mx.finfo(x.dtype).min),
+                lambda x=x, bias=bias, fill=fill: mx.where(bias > -0.3, x, fill),
                 lambda x=x: mx.where(mx.tri(N, N, 0, mx.bool_), x, -1e9),
                 lambda x=x: x + pick() @ keys().swapaxes(-1, -2),
                 lambda x=x: view(rng, x),
@@ -93,7 +98,7 @@ def attention(rng, pick):
     return (view(rng, weights) if rng.random() < 0.3 else weights) @ keys()
 
 
-def random_function(seed):
+def random_function(seed, fills=EQUAL_FILLS):
     def fn(*given):
         rng, values = random.Random(seed), list(given)
 
@@ -103,7 +108,7 @@ def random_function(seed):
         for _ in range(rng.randint(2, 7)):
             step = rng.choice([view, elementwise, elementwise, product, product, attention])
             if step is attention:
-                values.append(attention(rng, pick))
+                values.append(attention(rng, pick, fills))
             else:
                 values.append(step(rng, values[-1], *[pick()] * (step is not view)))
         return values[-1], rng.choice(values)
@@ -124,9 +129,29 @@ def test_values_and_gradients(first):
     assert seen >= {"attention", "gated_linear", "linear+", "matmul+"}
 
 
+def is_well_conditioned(fn, given):
+    """Whether the plain gradients stay within half the tolerance as the inputs' last bits move."""
+    expected = gradients(fn, *given)
+    for ulps in (1, 2, 3, 4):
+        nudged = gradients(fn, *[x * (1 + ulps * mx.finfo(x.dtype).eps) for x in given])
+        for x, y in zip(nudged, expected, strict=True):
+            if abs(x - y).max() > TOLERANCES[y.dtype] / 2 * max(abs(y).max(), 1):
+                return False
+    return True
+
+
 @pytest.mark.sweep
 @drawn(st.integers(240, 2**30))
+@example(1438)
+@example(1891)
+@example(5068)
+@example(8709)
+@example(9511)
 def test_further_seeds(seed):
     fn, given = random_function(seed)
     check(fn, *given, ops=None)
+    fn, given = random_function(seed, DISTINCT_FILLS)
+    # Large inputs saturate a softmax, and its gradient is then mostly rounding error.
+    while not is_well_conditioned(fn, given):
+        given = [x / 2 for x in given]
     check_gradients(fn, *given)
