@@ -1,14 +1,25 @@
 """Seeded random graphs, dense in what the rules look for, against the plain function."""
 
+import functools
 import random
 
 import mlx.core as mx
 import pytest
-from hypothesis import example
+from hypothesis import assume, example
 from hypothesis import given as drawn
 from hypothesis import strategies as st
 
-from tests.support.fusing import TOLERANCES, arrays, check, check_gradients, gradients, name_of
+import mlx_steelkit as sk
+from tests.support.fusing import (
+    TOLERANCES,
+    arrays,
+    assert_close,
+    check,
+    check_gradients,
+    gradients,
+    name_of,
+)
+from tests.support.harness import on, seeded
 
 N = 4  # every axis has this length, so that a mistaken axis is a wrong value and no error
 LOWEST = mx.finfo(mx.float32).min
@@ -37,7 +48,7 @@ def operand(rng, x):
     return x[tuple(rng.choice([slice(None), slice(1, 2)]) for _ in x.shape)]
 
 
-def elementwise(rng, x, other):
+def elementwise(rng, x, other, above):
     y = operand(rng, other)
     return rng.choice(
         [
@@ -47,7 +58,7 @@ def elementwise(rng, x, other):
             lambda: x * mx.sigmoid(x) * other / 2,
             lambda: x * 0.5,
             lambda: mx.tanh(x / 2) * 2,
-            lambda: mx.where(y > 0, x, 0.25),
+            lambda: mx.where(above(y, 0), x, 0.25),
             lambda: mx.maximum(x, y),
         ]
     )()
@@ -75,7 +86,7 @@ def product(rng, x, other):
     )
 
 
-def attention(rng, pick, fills):
+def attention(rng, pick, fills, above):
     def keys():
         x = pick()
         return x[tuple(rng.choice([slice(None), slice(0, 1)]) for _ in x.shape[2:])]
@@ -88,7 +99,7 @@ def attention(rng, pick, fills):
                 lambda x=x: x * 0.5,
                 lambda x=x: mx.tanh(x) * 3,
                 lambda x=x, bias=bias: x + bias,
-                lambda x=x, bias=bias, fill=fill: mx.where(bias > -0.3, x, fill),
+                lambda x=x, bias=bias, fill=fill: mx.where(above(bias, -0.3), x, fill),
                 lambda x=x: mx.where(mx.tri(N, N, 0, mx.bool_), x, -1e9),
                 lambda x=x: x + pick() @ keys().swapaxes(-1, -2),
                 lambda x=x: view(rng, x),
@@ -98,9 +109,14 @@ def attention(rng, pick, fills):
     return (view(rng, weights) if rng.random() < 0.3 else weights) @ keys()
 
 
-def random_function(seed, fills=EQUAL_FILLS):
+def random_function(seed, fills=EQUAL_FILLS, compares_inputs=False):
+    """With `compares_inputs`, no rounding can change what a comparison gives."""
+
     def fn(*given):
         rng, values = random.Random(seed), list(given)
+
+        def above(x, limit):
+            return (given[0][tuple(map(slice, x.shape))] if compares_inputs else x) > limit
 
         def pick():
             return values[-1] if rng.random() < 0.3 else rng.choice(values)
@@ -108,7 +124,9 @@ def random_function(seed, fills=EQUAL_FILLS):
         for _ in range(rng.randint(2, 7)):
             step = rng.choice([view, elementwise, elementwise, product, product, attention])
             if step is attention:
-                values.append(attention(rng, pick, fills))
+                values.append(attention(rng, pick, fills, above))
+            elif step is elementwise:
+                values.append(elementwise(rng, values[-1], pick(), above))
             else:
                 values.append(step(rng, values[-1], *[pick()] * (step is not view)))
         return values[-1], rng.choice(values)
@@ -129,13 +147,13 @@ def test_values_and_gradients(first):
     assert seen >= {"attention", "gated_linear", "linear+", "matmul+"}
 
 
-def is_well_conditioned(fn, given):
-    """Whether the plain gradients stay within half the tolerance as the inputs' last bits move."""
-    expected = gradients(fn, *given)
-    for ulps in (1, 2, 3, 4):
-        nudged = gradients(fn, *[x * (1 + ulps * mx.finfo(x.dtype).eps) for x in given])
+def is_well_conditioned(fn, given, dtype=mx.float32):
+    """Whether the results stay within half the tolerance as the inputs' last bits move."""
+    expected = fn(*given)
+    for ulps in (1, 2, 3, 4) if dtype == mx.float32 else (0.5, -0.5):
+        nudged = fn(*[x * (1 + ulps * mx.finfo(dtype).eps) for x in given])
         for x, y in zip(nudged, expected, strict=True):
-            if abs(x - y).max() > TOLERANCES[y.dtype] / 2 * max(abs(y).max(), 1):
+            if abs(x - y).max() > TOLERANCES[dtype] / 2 * max(abs(y).max(), 1):
                 return False
     return True
 
@@ -152,6 +170,31 @@ def test_further_seeds(seed):
     check(fn, *given, ops=None)
     fn, given = random_function(seed, DISTINCT_FILLS)
     # Large inputs saturate a softmax, and its gradient is then mostly rounding error.
-    while not is_well_conditioned(fn, given):
+    while not is_well_conditioned(functools.partial(gradients, fn), given):
         given = [x / 2 for x in given]
     check_gradients(fn, *given)
+
+
+@on()
+def test_on_the_gpu(target):
+    """In bfloat16, against the plain function in float32 on the CPU."""
+    layers = set()
+
+    @seeded("kernels")
+    @drawn(st.integers(0, 2**30))
+    def agrees(seed):
+        fn, given = random_function(seed, [mx.finfo(mx.bfloat16).min] * 3, compares_inputs=True)
+        with mx.stream(mx.cpu):
+            given = [(x / 2).astype(mx.bfloat16) for x in given]
+            exact = [x.astype(mx.float32) for x in given]
+            # Some graphs magnify their own rounding.
+            assume(is_well_conditioned(fn, exact, mx.bfloat16))
+            expected = [y.astype(mx.bfloat16) for y in fn(*exact)]
+        with target.kit() as plans:
+            found = (fast := sk.compile(fn))(*given)
+        assert fast.reason is None
+        layers.update(plan.layer for plan in plans)
+        assert_close(found, expected)
+
+    agrees()
+    assert layers and "stock" not in layers
