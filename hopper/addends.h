@@ -1,6 +1,6 @@
-// The addends that begin an epilogue, a low-rank update and a bias, which a warp adds to all of
-// its 16 x N sums at once. Their loads start under the tile's last wgmmas. Element by element they
-// would start after those, and the tensor cores would wait for each in turn.
+// The addends that begin an epilogue, a low-rank update, a bias and a source, which a warp adds to
+// all of its 16 x N sums at once. Their loads start under the tile's last wgmmas. Element by
+// element they would start after those, and the tensor cores would wait for each in turn.
 //
 // Addends<T, N, Epilogue> has
 //   fetch(epilogue, part)          starts the loads
@@ -14,6 +14,7 @@
 
 #include <steelkit/hopper/copy.h>
 #include <steelkit/hopper/mma_sync.h>
+#include <steelkit/hopper/source.h>
 #include <steelkit/hopper/store.h>
 #include <steelkit/gemm/transforms.h>
 
@@ -161,6 +162,98 @@ struct Addends<T, N, TransformLowRank<T, T, Axes, Rank>> {
       }
     }
     return {};
+  }
+};
+
+// A source goes through the staging area too, as many columns at a time as fit. Its function is
+// applied here, so that the area is free again for the results.
+template <typename T, int N, typename C, int Axes, typename Function>
+struct Addends<T, N, TransformWithSource<C, Axes, Function>> {
+  using Epilogue = TransformWithSource<C, Axes, Function>;
+  STEELKIT_CONST bool kIsAll = true;
+  STEELKIT_CONST bool kUsesStaging = true;
+
+  STEELKIT_FUNC void fetch(const Epilogue& epilogue, WarpPart<Axes> part) {
+    copy(epilogue, part, 0);
+  }
+
+  STEELKIT_FUNC TransformNone add_to(float* sums, const Epilogue& epilogue, WarpPart<Axes> part) {
+    STEELKIT_UNROLL
+    for (int i = 0; i < N / 2; ++i) {
+      asm volatile("" : "+f"(sums[i])); // or a bias is added late, and spills until then
+    }
+    const Row* rows = staged(part) + part.lane / 4;
+    STEELKIT_UNROLL
+    for (int left = 0; left < N; left += kCols) {
+      if (left > 0) {
+        if (part.cols <= left) {
+          break;
+        }
+        copy(epilogue, part, left);
+      }
+      wait_for_copies();
+      __syncwarp();
+      STEELKIT_UNROLL
+      for (int i = 0; i < kCols / 2; ++i) {
+        if (left + 2 * i >= N) {
+          continue;
+        }
+        const auto* pairs = reinterpret_cast<const Run<C, 2>*>(rows[8 * half_of(i)]);
+        const float c = pairs[i / 4 * 4 + part.lane % 4].at(i % 2);
+        const int row = lesser(part.lane / 4 + 8 * half_of(i), part.rows - 1);
+        const int col = lesser(left + col_of(i, part.lane), part.cols - 1);
+        float& y = sums[left / 2 + i];
+        y = epilogue.function.apply(y, c, part.origin.moved(row, col));
+      }
+      __syncwarp();
+    }
+    return {};
+  }
+
+ private:
+  STEELKIT_CONST int kPiece = 16 / sizeof(C);
+  STEELKIT_CONST int kCols = staged_width(N) * 2 / sizeof(C);
+
+  using Row = C[kCols + kPiece];
+  static_assert(kWarpRows * sizeof(Row) == sizeof(Staging<N>));
+
+  static STEELKIT_FUNC Row* staged(WarpPart<Axes> part) {
+    return static_cast<Row*>(__cvta_shared_to_generic(part.staging));
+  }
+
+  static STEELKIT_FUNC void copy(const Epilogue& epilogue, WarpPart<Axes> part, int left) {
+    View<C> source = epilogue.from(part.origin.moved(0, left));
+    // Otherwise its offsets are kept through the K loop, and spill.
+    asm volatile("" : "+r"(part.lane), "+l"(source.row_stride));
+    const int cols = part.cols - left;
+    Row* rows = staged(part);
+    if (source.has_aligned_rows(16)) {
+      constexpr int kAcross = kCols / kPiece, kDown = kLanes / kAcross;
+      const int top = uint(part.lane) / kAcross, col = uint(part.lane) % kAcross * kPiece;
+      const int bytes = sizeof(C) * greater(0, lesser(kPiece, cols - col));
+      const C* piece = source.data + top * source.row_stride + col;
+      STEELKIT_UNROLL
+      for (int down = 0; down < kWarpRows; down += kDown, piece += kDown * source.row_stride) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                         shared_address(&rows[top + down][col])),
+                     "l"(piece), "r"(top + down < part.rows ? bytes : 0)
+                     : "memory");
+      }
+    } else {
+      STEELKIT_ROLLED
+      for (int col = part.lane; col < lesser(kCols, cols); col += kLanes) {
+        C column[kWarpRows];
+        const C* element = source.at(0, col);
+        STEELKIT_UNROLL
+        for (int row = 0; row < kWarpRows; ++row, element += source.row_stride) {
+          column[row] = row < part.rows ? __ldg(element) : C();
+        }
+        STEELKIT_UNROLL
+        for (int row = 0; row < kWarpRows; ++row) {
+          rows[row][col] = column[row];
+        }
+      }
+    }
   }
 };
 

@@ -83,7 +83,7 @@ struct PipelinedLoop {
       set_registers<kThreads, 72 - 2 * kMore>();
       if constexpr (TryTma) {
         TensorMap* own = static_cast<TensorMap*>(maps) + (1 + kSides) * worker.group;
-        Fill{{wiring.product, storage}}.fetch_blocks(wiring, producer, own);
+        Fill{{wiring.product, storage}}.fetch_blocks(wiring, epilogue, producer, own);
       }
     } else if (mapped) {
       set_registers<kThreads, 216 + kMore>();

@@ -1,6 +1,7 @@
 // The producer warpgroup: it walks the wiring's tiles and spans, and fills a stage for each block.
 #pragma once
 
+#include <steelkit/hopper/source.h>
 #include <steelkit/hopper/stages.h>
 
 namespace steelkit::hopper {
@@ -16,8 +17,9 @@ struct Producer : Stages<T, Shape, Expected, Cached> {
   }
 
   // Warp 0 maps and fetches A, and the next ones B. All help with a block that TMA cannot take.
-  template <typename Wiring>
-  STEELKIT_FUNC void fetch_blocks(const Wiring& wiring, Worker worker, TensorMap* maps) {
+  template <typename Wiring, typename Epilogue>
+  STEELKIT_FUNC void
+  fetch_blocks(const Wiring& wiring, const Epilogue& epilogue, Worker worker, TensorMap* maps) {
     const auto& product = wiring.product;
     const int warp = worker.simdgroup;
     const int side = lesser(greater(warp - 1, 0), kSides - 1);
@@ -57,6 +59,9 @@ struct Producer : Stages<T, Shape, Expected, Cached> {
               b.fetch(map, side ? of_up : of_b, tile.origin.col, k, stage() + place, full);
             }
             __syncwarp();
+            if (warp == 0) {
+              prefetch_source(epilogue, tile, (tile.depth.end - k - 1) / Shape::BK, worker.lane);
+            }
           }
           ring.advance();
         }

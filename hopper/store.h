@@ -43,6 +43,9 @@ constexpr bool kIsPure = false;
 template <typename Epilogue>
 constexpr bool kIsPure<Epilogue, decltype(void(Epilogue::kIsPure))> = Epilogue::kIsPure;
 
+// What is left of an epilogue that has written its own results.
+struct NoStore {};
+
 // Without `Hold` no results wait in registers: of over 128 columns, the first 128 leave at once.
 // `Given` is the type of the epilogue that take() gets, or void if it must not be deferred.
 template <typename U, int N, bool Hold, typename Given>
@@ -58,7 +61,7 @@ struct WarpStore {
     out = {tile.out.at(top, 0), tile.out.row_stride};
     rows = tile.rows - top;
     cols = tile.cols;
-    const auto mine = tile.origin.moved(top + row_of(0), col_of(0));
+    const auto mine = tile.origin.moved(top + row_of(0), col_of(0, lane));
     const auto corner = tile.origin.moved(tile.rows - 1, tile.cols - 1);
 
     STEELKIT_UNROLL
@@ -75,7 +78,7 @@ struct WarpStore {
           continue;
         }
         const int row = lesser(mine.row + (row_of(i) - row_of(0)), corner.row);
-        const int col = lesser(mine.col + (left + col_of(i) - col_of(0)), corner.col);
+        const int col = lesser(mine.col + (left + col_of(i, 0)), corner.col);
         const float first = sums[left / 2 + i];
         const float last = sums[Count - N / 2 + left / 2 + i];
         y[i] = transform<2 * Count / N>(epilogue, first, last, mine.placed(row, col));
@@ -107,6 +110,9 @@ struct WarpStore {
       cols = 0;
     }
   }
+
+  template <int Count, typename Work>
+  STEELKIT_FUNC void take(float (&)[Count], const Work&, int, NoStore) {}
 
   // A reducing epilogue needs no staging: a lane has a quarter of two rows, and nothing waits.
   template <int Count, typename Work, typename Transform, typename Reduction>
@@ -162,8 +168,7 @@ struct WarpStore {
   int deferred = 0; // chunks to stage before the next send()
   uint held[kDefers ? (N - kWidth) / 2 : kWidth / 4] = {};
 
-  STEELKIT_FUNC int row_of(int i) const { return lane / 4 + i / 2 % 2 * 8; }
-  STEELKIT_FUNC int col_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
+  STEELKIT_FUNC int row_of(int i) const { return lane / 4 + 8 * half_of(i); }
 
   template <typename Whole, typename Work, typename Epilogue>
   STEELKIT_FUNC void
@@ -180,7 +185,7 @@ struct WarpStore {
         for (int i = 0; i < row.kCount; ++i) {
           const int sum = i / 2 * 4 + 2 * half + i % 2;
           row.values[i] = sums[left / 2 + sum];
-          row.offsets[i] = col_of(sum);
+          row.offsets[i] = col_of(sum, lane);
         }
         const GridCell start = {top + row_of(2 * half), left};
         reduce_row<Whole>(epilogue, row, tile.origin, tile.rows, tile.cols, start);
@@ -190,9 +195,18 @@ struct WarpStore {
 
   STEELKIT_FUNC void store_pairs(float (&y)[kChunk / 2], int left) const {
     const bool paired = (reinterpret_cast<ulong>(out.data) / 4 | out.row_stride | cols) % 2 == 0;
+    if (paired && rows >= kWarpRows && cols >= left + kChunk) {
+      float* starts[] = {out.at(row_of(0), col_of(0, lane)), out.at(row_of(2), col_of(0, lane))};
+      STEELKIT_UNROLL
+      for (int i = 0; i < kChunk / 2; i += 2) {
+        float* to = starts[half_of(i)] + left + col_of(i, 0);
+        *reinterpret_cast<float2*>(to) = make_float2(y[i], y[i + 1]);
+      }
+      return;
+    }
     STEELKIT_UNROLL
     for (int i = 0; i < kChunk / 2; i += 2) {
-      const int col = left + col_of(i);
+      const int col = left + col_of(i, lane);
       float* to = out.at(row_of(i), col);
       if (row_of(i) < rows && col < cols) {
         if (paired) {

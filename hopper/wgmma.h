@@ -78,6 +78,12 @@ STEELKIT_FUNC uint pack(float low, float high) {
   return pair;
 }
 
+// Until at most `Pending` committed groups are unfinished.
+template <int Pending>
+STEELKIT_FUNC void wait_for_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
 template <typename T, int N>
 struct WarpgroupMMA {
   static_assert(sizeof(T) == 2, "wgmma operands must be float16 or bfloat16");
@@ -146,10 +152,9 @@ struct WarpgroupMMA {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
-  // Waits until at most `Pending` committed groups are unfinished.
   template <int Pending>
   STEELKIT_FUNC void wait() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+    wait_for_wgmmas<Pending>();
     pin();
   }
 

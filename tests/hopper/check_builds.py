@@ -104,6 +104,15 @@ def addends():
         yield from planner.plans(examples.problem(op, sizes, "bfloat16", **options), H100)
 
 
+def residuals():
+    """After a bias: a 16-bit one, which is staged in two pieces, and a float32 one in four."""
+    x, w = mx.zeros((16384, 768), mx.bfloat16), mx.zeros((768, 768), mx.bfloat16)
+    with sk.policy("kit"):
+        for residual in (x, x.astype(mx.float32)):
+            options = {"epilogue": mx.add, "operands": (residual,)}
+            yield from sk.explain(sk.linear, x, w, w[0], **options, chip="h100")
+
+
 def chosen_loops():
     """Streaming with addends, split and batched. Tall experts, and unaligned rows."""
     for op, sizes, dtype, group, options in (
@@ -151,6 +160,7 @@ PLANS = [
     *quantized_wirings(),
     *losses(),
     *addends(),
+    *residuals(),
     *chosen_loops(),
     *norms(),
     *RowwiseKernels().catalogue(H100),

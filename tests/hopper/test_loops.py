@@ -80,6 +80,89 @@ def test_an_epilogue_that_waits_for_the_next_tile(loop, width):
         np.testing.assert_allclose(wide(result), expected, UNIT_ROUNDOFF[mx.bfloat16] + 1e-4, 1e-6)
 
 
+def test_consumers_that_take_turns():
+    """Up to three blocks of K are too few for a turn. The last K is copied, and not mapped."""
+    for k in (64, 192, 200, 784, 321):
+        (x, w, scales), (*arrays, s) = operands((4300, k), (2244, k), (2244,))
+        call = functools.partial(sk.linear, *arrays, epilogue=mx.multiply, operands=(s,))
+        assert_equal(on_schedule("tma", (128, 256, 64, 8, 1), call), x @ w.T * scales)
+
+
+def test_a_turn_ends_only_a_tiles_last_span():
+    (a, b), arrays = operands((2100, 1280), (1280, 2304))
+    live = np.random.default_rng(0).random((20, 36)) < 0.8
+    call = functools.partial(
+        sk.block_masked_mm, *arrays, mask_rhs=mx.array(live), epilogue=mx.negative
+    )
+    result = on_schedule("tma", (128, 64, 64, 8, 1), call)
+    assert_equal(result, -(a @ (b * np.kron(live, np.ones((64, 64))))))
+
+
+@pytest.mark.parametrize(
+    ("loop", "tile", "dtype"),
+    [
+        ("tma", (128, 256, 64, 8, 1), "bfloat16"),
+        ("tma", (128, 256, 64, 8, 1), "float32"),
+        ("tma", (128, 160, 64, 8, 1), "float32"),
+        ("tma", (128, 112, 64, 8, 1), "float16"),
+        ("cp_async", (16, 32, 256, 4, 1), "float32"),
+    ],
+)
+def test_a_residual_in_every_layout(loop, tile, dtype):
+    def gated_residual(y, residual, gate):
+        return residual + gate * y
+
+    (x, w, bias, gate), (*arrays, g) = operands((3, 701, 272), (2243, 272), (2243,), (2243,))
+    values = integers((3, 2248, 2248), 9, 100)
+    whole = stored(values, getattr(mx, dtype))
+    for view in (
+        lambda r: r[:, :701, :2243],
+        lambda r: r[:, :701, 1:2244],
+        lambda r: r.swapaxes(1, 2)[:, :701, :2243],
+        lambda r: r[:, :1, :2243],
+    ):
+        options = {"epilogue": gated_residual, "operands": (view(whole), g)}
+        call = functools.partial(sk.linear, *arrays, **options)
+        assert "WithSource" in sk.explain(call, chip="h100")[0].kernels[0].config
+        assert_equal(on_schedule(loop, tile, call), view(values) + gate * (x @ w.T + bias))
+
+
+@pytest.mark.parametrize(
+    ("width", "has_operand"), [(256, False), (192, False), (32, False), (256, True)]
+)
+def test_the_loss_over_many_tiles(width, has_operand):
+    """The bias hides a whole tile's words, and targets fall in every column of a tile."""
+    (x, w, bias), (a, b, _) = operands((2100, 328), (4509, 328), (4509,))
+    bias[768:1536] = -np.inf
+    targets = 4508 - np.arange(2100)
+    options = {"epilogue": mx.multiply, "operands": (mx.array(1 / 32),)}
+    options = options if has_operand else {"epilogue": lambda y: y / 32}
+    call = functools.partial(
+        sk.linear_cross_entropy, a, b, mx.array(targets), stored(bias, mx.bfloat16), **options
+    )
+    assert ("ReduceTile" in sk.explain(call, chip="h100")[0].kernels[0].config) != has_operand
+    logits = (x @ w.T + bias) / 32
+    expected = np.log(np.exp(logits).sum(1)) - logits[np.arange(2100), targets]
+    result = on_schedule("tma", (128, width, 64, 8, 1), call)
+    np.testing.assert_allclose(wide(result), expected, 2e-6)
+
+
+@pytest.mark.parametrize(
+    ("loop", "tile"),
+    [
+        ("tma", (128, 256, 64, 8, 1)),
+        ("tma", (128, 160, 64, 8, 1)),
+        ("cp_async", (64, 32, 128, 4, 1)),
+    ],
+)
+def test_float32_sums_of_a_split_k(loop, tile):
+    """The last tile ends in each quarter of the widest, on 16 bytes or not."""
+    for n in (2308, 2401, 2480, 2558):
+        (x, w), arrays = operands((2100, 528), (n, 528))
+        result = on_schedule(loop, tile, functools.partial(sk.linear, *arrays), parts=2)
+        assert_equal(result, x @ w.T)
+
+
 @pytest.mark.parametrize(("dtype", "parts"), [("bfloat16", 1), ("bfloat16", 3), ("float16", 1)])
 def test_streaming(dtype, parts):
     """The second K is no multiple of a block, so its scales are copied one by one.

@@ -19,16 +19,22 @@ LOOPS = {
 }
 
 
-def part_width(layer: Layer, tile: Tile) -> int:
-    """The columns that become one value: `RowPart::kWidth`."""
+def is_tile_wide(problem: Gemm, layer: Layer) -> bool:
+    """Whether it takes hopper/cross_entropy.h."""
+    return layer == "hopper" and not (problem.format or problem.inputs)
+
+
+def part_width(problem: Gemm, layer: Layer, tile: Tile) -> int:
+    """The columns that become one value: `RowPart::kWidth`, or else the tile's."""
     width = tile.bn // tile.wn
-    return min(width, 64) if layer == "hopper" else width
+    return min(width, 64) if layer == "hopper" and not is_tile_wide(problem, layer) else width
 
 
 def outputs(plan: Plan[Gemm]) -> dict[str, Shape]:
     assert plan.tile is not None
-    m, parts = plan.problem.m, ceil_div(plan.problem.n, part_width(plan.layer, plan.tile))
-    return {"result": (m, parts), "picked": (m,)}
+    problem = plan.problem
+    parts = ceil_div(problem.n, part_width(problem, plan.layer, plan.tile))
+    return {"result": (problem.m, parts), "picked": (problem.m,)}
 
 
 def merged(arrays: Mapping[str, mx.array]) -> mx.array:

@@ -34,7 +34,7 @@ class Size(NamedTuple):
 SMALL = Size(4096, 2**24, 2**24)
 # Hopper's kernels finish a small block faster than the host can queue the next.
 LARGE = Size(8192, 8192 * 6656, 6656 * 2560)
-# Its forward pass stores a float for 64 logits of a dense head, and for 16 of a quantized one.
+# Its forward pass stores at most a float for 64 logits of a dense head, or 16 of a quantized one.
 REDUCED = Size(8192, 64 * 2**25), Size(8192, 16 * 2**25)
 
 

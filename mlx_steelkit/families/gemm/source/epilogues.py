@@ -1,10 +1,11 @@
 """The lines that build a kernel's `epilogue`: scales and addends, then a traced function."""
 
 from mlx_steelkit.codegen.expressions import expression, held_as
-from mlx_steelkit.codegen.source import Draft
+from mlx_steelkit.codegen.source import Draft, type_name
 from mlx_steelkit.core.layers import METAL_BUFFERS
+from mlx_steelkit.core.operands import ITEM_BYTES
 from mlx_steelkit.families.gemm.problem import Gathering, Spread
-from mlx_steelkit.families.gemm.reduction import part_width
+from mlx_steelkit.families.gemm.reduction import is_tile_wide, part_width
 from mlx_steelkit.families.gemm.source.variant import Variant
 from mlx_steelkit.tracer.program import Node, Program
 
@@ -94,8 +95,7 @@ def declare_epilogue(draft: Draft[Variant], batch: str, rows: str, cols: str) ->
             wanted = draft.buffers + len(form.inputs) - i + 1
             names.append(operand(f"x{i}", spread, wanted > METAL_BUFFERS and spread != "scalar"))
         draft.includes.append("core/math.h")
-        draft.config += _struct(form.program, draft.is_cuda)
-        stages.append(("Traced", f"{{{', '.join(names)}}}"))
+        stages.append(_traced(draft, form.program, names))
 
     kind, value = stages[0]
     if len(stages) > 1:
@@ -103,7 +103,10 @@ def declare_epilogue(draft: Draft[Variant], batch: str, rows: str, cols: str) ->
         kind, value = f"Transform{'Gated' if form.gated else 'Chain'}<{kinds}>", f"{{{values}}}"
     if isinstance(form.wiring, Gathering):
         kind, value = f"TransformChosen<{kind}>", f"{{{value}}}"
-    if reduction:
+    if reduction and is_tile_wide(form, draft.variant.layer):
+        draft.includes.append("hopper/cross_entropy.h")
+        kind, value = f"hopper::ReduceTile<{kind}>", f"{{{value}, {reduction}}}"
+    elif reduction:
         kind, value = f"ReduceRows<{kind}, CrossEntropy>", f"{{{value}, {reduction}}}"
     draft.alias(Epilogue=kind)
     draft.body.append(f"const config::Epilogue epilogue = {value};")
@@ -113,7 +116,7 @@ def declare_epilogue(draft: Draft[Variant], batch: str, rows: str, cols: str) ->
 def _cross_entropy(draft: Draft[Variant], cols: str) -> str:
     draft.take("targets")
     draft.includes.append("gemm/log_sum_exp.h")
-    width = part_width(draft.variant.layer, draft.variant.tile)
+    width = part_width(draft.variant.form, draft.variant.layer, draft.variant.tile)
     draft.body.append(
         "const steelkit::CrossEntropy reduction = {\n"
         f"    {{{{result, steelkit::ceil_div({cols}, {width})}}}},\n"
@@ -122,19 +125,45 @@ def _cross_entropy(draft: Draft[Variant], cols: str) -> str:
     return "reduction"
 
 
-def _struct(program: Program, is_cuda: bool) -> list[str]:
-    sums = "".join(f"float y{i}, " for i in range(program.sums))
+def _traced(draft: Draft[Variant], program: Program, operands: list[str]) -> tuple[str, str]:
+    """Declares the struct `Traced`, and returns its stage's type and value."""
+    source = _source(draft.variant, program)
+    draft.config += _struct(program, draft.is_cuda, source)
+    value = "{" + ", ".join(name for i, name in enumerate(operands) if i != source) + "}"
+    if source is None:
+        return "Traced", value
+    element = type_name(draft.inputs[f"x{source}"])
+    kind = f"hopper::TransformWithSource<{element}, {draft.variant.axes}, Traced>"
+    return kind, f"{{{operands[source]}, {value}}}"
+
+
+def _source(variant: Variant, program: Program) -> int | None:
+    """The input that Hopper's dense pipeline copies ahead: the first with a float for each sum."""
+    form = variant.form
+    if not variant.is_persistent or variant.ways or form.format or form.gated:
+        return None
+    inputs = enumerate(zip(form.inputs, program.inputs, strict=True))
+    return next(
+        (i for i, ((spread, _), each) in inputs if spread == "full" and each.dtype in ITEM_BYTES),
+        None,
+    )
+
+
+def _struct(program: Program, is_cuda: bool, source: int | None) -> list[str]:
+    """The `source` input is not a member. Its element is an argument, after the sum."""
+    arguments = "".join(f"float y{i}, " for i in range(program.sums))
+    arguments += "float source, " * (source is not None)
     is_inlined = program.cost <= _MAX_INLINED_COST
     inlining = "STEELKIT_FUNC" if is_inlined else "STEELKIT_CALLED"
     is_pure = is_cuda and is_inlined and program.cost >= _MIN_DEFERRED_COST and not program.inputs
     return [
         "struct Traced {",
         *["  STEELKIT_CONST bool kIsPure = true;"] * is_pure,
-        *(f"  X{i} x{i};" for i in range(len(program.inputs))),
+        *(f"  X{i} x{i};" for i in range(len(program.inputs)) if i != source),
         "  template <int Axes>",
-        f"  {inlining} float apply({sums}Position<Axes> at) const thread {{",
+        f"  {inlining} float apply({arguments}Position<Axes> at) const thread {{",
         *(
-            f"    const {held_as(node)} v{i} = {_value(node)};"
+            f"    const {held_as(node)} v{i} = {_value(node, source)};"
             for i, node in enumerate(program.nodes)
         ),
         f"    return v{len(program.nodes) - 1};",
@@ -143,10 +172,12 @@ def _struct(program: Program, is_cuda: bool) -> list[str]:
     ]
 
 
-def _value(node: Node) -> str:
+def _value(node: Node, source: int | None) -> str:
     args = [f"v{index}" for index in node.args]
     if node.op == "Sum":
         return f"y{node.value}"
+    if (node.op, node.value) == ("Field", source):
+        return "source"
     if node.op == "Ramp":
         return f"x{node.value}.get(at.placed(0, 0)) + at.col"
     if node.op in ("Field", "Take"):
