@@ -163,8 +163,16 @@ def test_float32_sums_of_a_split_k(loop, tile):
         assert_equal(result, x @ w.T)
 
 
-@pytest.mark.parametrize(("dtype", "parts"), [("bfloat16", 1), ("bfloat16", 3), ("float16", 1)])
-def test_streaming(dtype, parts):
+@pytest.mark.parametrize(
+    ("dtype", "bn", "bk", "parts"),
+    [
+        ("bfloat16", 128, 512, 1),
+        ("bfloat16", 128, 512, 3),
+        ("float16", 112, 512, 1),
+        ("bfloat16", 32, 1024, 2),
+    ],
+)
+def test_streaming(dtype, bn, bk, parts):
     """The second K is no multiple of a block, so its scales are copied one by one.
 
     The last rows come as a batch, as they do when decoding.
@@ -173,7 +181,7 @@ def test_streaming(dtype, parts):
         w, x = exact_weight(Q4, (1003, k)), integers((*rows, k))
         arrays = stored(x, getattr(mx, dtype)), w.quantized(getattr(mx, dtype))
         result = on_schedule(
-            "streaming", (16, 128, 512, 1, 8), lambda given=arrays: multiply(*given), parts
+            "streaming", (16, bn, bk, 1, 8), lambda given=arrays: multiply(*given), parts
         )
         assert_equal(result, x @ w.values.T)
 

@@ -237,9 +237,9 @@ _BLOCK_SCALED = tuple(
 QUANTIZED_NAX = _BLOCK_SCALED + _DECODED
 
 # Here warps take turns along K, and bk is how much of it each has in flight.
-_two_rows = partial(_gemv, max_rows=2, bits=(2, 3, 4))
+_two_rows = partial(_gemv, max_rows=2, bits=(2, 3, 4, 5, 6))
 _TWO_ROWS_HOPPER = (
-    _two_rows("up to 2 rows, gated", Tile(2, 16, 256, 1, 2), gated=True),
+    _two_rows("up to 2 rows, gated", Tile(2, 8, 256, 1, 2), gated=True),
     _two_rows("up to 2 rows, short", Tile(2, 16, 256, 1, 8), max_cols=4096),
     _two_rows("up to 2 rows", Tile(2, 16, 256, 1, 4)),
 )
@@ -249,11 +249,15 @@ _EIGHT_ROWS_HOPPER = (
 )
 QUANTIZED_HOPPER_GEMV = _TWO_ROWS_HOPPER + _EIGHT_ROWS_HOPPER
 
-_streaming = partial(Row, loop="streaming", weight=True, bits=(4,), whole_depth=True)
+_nibbles = partial(Row, "up to 16 rows of 4 bits", max_rows=16, bits=(4,))
+_streaming = partial(_nibbles, loop="streaming", weight=True, whole_depth=True)
 # The cheapest matching row wins, and a tie goes to the earlier one. Warps lie along N, except in
 # `streaming`, where each has a slice of bk. That loop is not persistent, so it gets only one wave.
 QUANTIZED_HOPPER = (
-    _streaming("up to 16 rows of 4 bits", Tile(16, 128, 512, 1, 8), max_rows=16, max_cols=16384),
+    *(
+        _streaming(Tile(16, bn, bk, 1, 8), max_cols=128 * bn)
+        for bn, bk in ((128, 512), (112, 512), (64, 512), (32, 1024))
+    ),
     Row("up to 16 rows", Tile(16, 128, 256, 1, 8), "cp_async", max_rows=16),
     Row("up to 32 rows", Tile(32, 128, 256, 1, 8), "cp_async", max_rows=32),
     Row("the tallest tile", Tile(256, 128, 128, 1, 8), "tma"),

@@ -82,7 +82,7 @@ def test_every_row_can_be_reached():
     reached = set()
     for m, n, (k, format), dtype, (weight, gated) in itertools.product(
         (1, 2, 4, 8, 16, 32, 64, 128, 4096),
-        (1024, 4096, 14336),
+        (1024, 4096, 8192, 14336, 16384),
         [(4096, MXFP4), (4096, Q4), (4096, Format("affine", 8, 64)), (4096, NVFP4), (4112, NVFP4)],
         ("float32", "float16"),
         [(1, 0), (1, 1), (0, 0)],

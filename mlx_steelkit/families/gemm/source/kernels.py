@@ -132,6 +132,8 @@ def _warps(variant: Variant, keeps_more: bool) -> int:
     form, (bm, bn, bk, _, wn) = variant.form, variant.tile
     if bm > 8:
         return 12 if keeps_more and not form.gated and bm * bn <= 512 else 8
+    if bn == 8:  # gated, with as many lines in all as a plain product
+        return 20
     if not keeps_more:
         return 28 if bn == 16 and wn <= 4 and not form.gated else 16
     holds_one_run = bool(form.format) and bn <= 16 and (bm == 2 or bk == 128)  # of each line
