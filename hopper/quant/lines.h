@@ -79,6 +79,7 @@ struct LineCopier {
   STEELKIT_CONST int kCount = kPiece / sizeof(Element);
   STEELKIT_CONST int kAcross = power_of_two_from(kBytes / kPiece);
   STEELKIT_CONST int kDown = Threads / kAcross;
+  static_assert(Block::kLines <= kDown || Block::kLines % kDown == 0, "uneven shares of lines");
 
   int line;
   int col;

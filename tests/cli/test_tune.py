@@ -32,16 +32,17 @@ def test_tune_searches_quantized_kernels(steelkit):
 
 
 @pytest.mark.parametrize(
-    ("chip", "rows", "refused", "allowed"),
+    ("chip", "size", "refused", "allowed"),
     [
-        ("m3-max", 512, (64, 64, 16, 2, 2), (64, 64, 64, 2, 2)),
-        ("m3-max", 1, (1, 4, 1024, 1, 2), (1, 16, 1024, 1, 2)),
-        ("m5-max", 512, (64, 32, 64, 2, 2), (64, 64, 128, 2, 2)),
-        ("h100", 16, (16, 128, 512, 1, 16), (16, 64, 512, 1, 4)),
+        ("m3-max", (512, 4096), (64, 64, 16, 2, 2), (64, 64, 64, 2, 2)),
+        ("m3-max", (1, 4096), (1, 4, 1024, 1, 2), (1, 16, 1024, 1, 2)),
+        ("m5-max", (512, 4096), (64, 32, 64, 2, 2), (64, 64, 128, 2, 2)),
+        ("h100", (16, 16384), (16, 128, 512, 1, 16), (16, 64, 512, 1, 4)),
+        ("h100", (16, 14336), (16, 56, 512, 1, 8), (16, 112, 1024, 1, 8)),
     ],
 )
-def test_the_tuner_offers_tiles_that_decode(chip, rows, refused, allowed):
-    problem = examples.problem("linear", (rows, 4096, 4096), "bfloat16", format=FORMATS[0])
+def test_the_tuner_offers_tiles_that_decode(chip, size, refused, allowed):
+    problem = examples.problem("linear", (*size, 4096), "bfloat16", format=FORMATS[0])
     plans = planner.plans(problem, parse_chip(chip))
     tiles = [schedule.tile for schedule in schedules.neighbours(plans[0])]
     assert allowed in tiles and refused not in tiles
@@ -50,7 +51,7 @@ def test_the_tuner_offers_tiles_that_decode(chip, rows, refused, allowed):
     loops = {(layer, loop) for layer in layers for loop in QUANTIZED_LOOPS[layer]}
     loops -= {("nax", "block_scaled")}  # it takes no affine weights
     for_few_rows = {("steel", "gemv"), ("steel", "fragments")}
-    assert starts == (loops if rows == 1 else loops - for_few_rows)
+    assert starts == (loops if size[0] == 1 else loops - for_few_rows)
 
 
 def test_the_tuner_offers_only_tiles_that_hoppers_decoding_pipeline_has():

@@ -1,6 +1,6 @@
 """What the product loops' headers assert of a tile, so that the tuner spends no try on a refusal.
 
-Tiles are taken to be powers of two, as the tables' are, but for those of Hopper's pipelines.
+Tiles are taken to be powers of two, as the tables' are, but for Hopper's widths.
 """
 
 from mlx_steelkit.core.operands import ITEM_BYTES, ceil_div
@@ -63,7 +63,10 @@ def _streaming(tile: Tile, problem: Gemm) -> bool:
     bm, bn, bk, wm, wn = tile
     stage = bm * (2 * bk + 64) + bn * (bk // 2 + 16 + 4 * ceil_div(bk, problem.format.group))
     fits = max(2 * stage, 4 * wn * bm * (bn + 4)) <= _HOPPER_STAGES_BYTES
-    return fits and wm == 1 and 8 <= bm <= 32 and bn >= 16 and 64 * wn <= bk <= 256 * wn
+    # The threads copy the scales of this many lines at a time.
+    down = 32 * wn // max(1, bk // 512)
+    has_lines = bn % 16 == 0 and (bn <= down or bn % down == 0)
+    return fits and wm == 1 and 8 <= bm <= 32 and has_lines and 64 * wn <= bk <= 256 * wn
 
 
 def _gemv(tile: Tile, problem: Gemm) -> bool:
