@@ -22,6 +22,11 @@ _EMPTY_KERNEL = b"""
 """
 
 
+def after(earlier: Sequence[mx.array], arrays: Sequence[mx.array]) -> list[mx.array]:
+    """`arrays`, for the step that follows `earlier`. MLX would start on many steps at once."""
+    return list(mx.depends(list(arrays), paced(earlier)) if earlier else arrays)
+
+
 def paced(results: Sequence[mx.array]) -> list[mx.array]:
     """What a chain's next step should depend on, so that CUDA has two steps in flight at most."""
     if not (results and on_cuda()):

@@ -80,8 +80,6 @@ def _kernels(whole: Unfused, route: Route) -> tuple[Unfused, list[Plan[Attention
 
 
 def _launch(posed: Unfused, launch: Function, given: Unfused) -> list[mx.array]:
-    if not posed.traces:
-        return launch(*map(given.arrays.__getitem__, posed.problem.roles))
     return launch(*Unfused(posed.problem, given.arrays, posed.traces).operands())
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_steelkit.core.quirks.pacing import paced
+from mlx_steelkit.core.quirks.pacing import after
 from mlx_steelkit.families.attention import stock
 from mlx_steelkit.families.attention.problem import Attention
 from mlx_steelkit.families.attention.unfused import Unfused
@@ -78,7 +78,7 @@ def in_chunks(whole: Unfused, roles: Sequence[str]) -> dict[str, mx.array]:
 
 def _after(earlier: Sequence[mx.array], chunk: Unfused) -> Unfused:
     """All of its arrays wait, since a score function's look-ups read no query."""
-    waiting = mx.depends(list(chunk.arrays.values()), paced(earlier))
+    waiting = after(earlier, list(chunk.arrays.values()))
     return chunk.having(**dict(zip(chunk.arrays, waiting, strict=True)))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import mlx.core as mx
 
 from mlx_steelkit.core.quirks.cuda import into_float16s_range
-from mlx_steelkit.core.quirks.pacing import hastened
+from mlx_steelkit.core.quirks.pacing import after, hastened
 from mlx_steelkit.core.quirks.residency import resident
 from mlx_steelkit.families.gemm.call import Call
 from mlx_steelkit.families.gemm.loss import blocks, derivatives
@@ -70,7 +70,7 @@ class Backward:
         for cols in col_cuts:
             for rows in row_cuts:
                 block = blocks.Block(rows, cols)
-                x, *weight = blocks.after(latest, blocks.factors(self.call, own, block))
+                x, *weight = after(latest, blocks.factors(self.call, own, block))
                 x = (self._masked(x, rows) if masks_blocks else x).astype(self.logits.dtype)
                 if self.moved:
                     shares = self._of_arguments(block, x, *weight)

@@ -10,7 +10,6 @@ import mlx.core as mx
 
 from mlx_steelkit.core.arguments import Signature, signature_of
 from mlx_steelkit.core.operands import Shape, ceil_div
-from mlx_steelkit.core.quirks.pacing import paced
 from mlx_steelkit.families.gemm.call import Call
 from mlx_steelkit.families.gemm.product import plan_for
 from mlx_steelkit.families.gemm.shapes import describe
@@ -112,11 +111,6 @@ def field(x: mx.array, shape: Shape, block: Block) -> mx.array:
     if len(x) == math.prod(shape[:-1]):
         return x[block.rows]
     return x[mx.broadcast_to(mx.arange(len(x)).reshape(leading), shape[:-1]).flatten()[block.rows]]
-
-
-def after(earlier: Sequence[mx.array], arrays: Sequence[mx.array]) -> list[mx.array]:
-    """MLX would otherwise start on many blocks at once, and hold them all."""
-    return list(mx.depends(list(arrays), paced(earlier)) if earlier else arrays)
 
 
 def launch(call: Call, route: Route, *arrays: mx.array) -> mx.array:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_steelkit.core.operands import Shape
+from mlx_steelkit.core.quirks.pacing import after
 from mlx_steelkit.families.gemm.call import Call
 from mlx_steelkit.families.gemm.loss import blocks
 from mlx_steelkit.runtime.context import Route
@@ -31,7 +32,7 @@ def forward(logits: Logits, targets: mx.array, *arrays: mx.array) -> mx.array:
     def given(block: blocks.Block, earlier: Sequence[mx.array] = ()) -> list[mx.array]:
         within = targets[block.rows]
         return [
-            *blocks.after(earlier, blocks.factors(call, arrays[:count], block)),
+            *after(earlier, blocks.factors(call, arrays[:count], block)),
             within - block.cols.start if block.cols.start else within,
             *blocks.inputs(program, inputs, logits.shape, block),
         ]
