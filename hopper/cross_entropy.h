@@ -54,14 +54,13 @@ struct Addends<T, N, ReduceTile<Transform>> {
     float peaks[4], totals[4] = {};
     STEELKIT_UNROLL
     for (int i = 0; i < N / 2; ++i) {
-      // The start is finite, so that a part of -inf alone needs no case of its own.
-      peaks[i % 4] = fmaxf(i < 4 ? -3.40282347e38f : peaks[i % 4], y[i]);
+      peaks[i % 4] = fmaxf(i < 4 ? kLowest : peaks[i % 4], y[i]);
     }
     const float peak[] = {
         RowLanes::max(fmaxf(peaks[0], peaks[1])), RowLanes::max(fmaxf(peaks[2], peaks[3]))};
     STEELKIT_UNROLL
     for (int i = 0; i < N / 2; ++i) {
-      totals[i % 4] += metal::fast::exp2((y[i] - peak[half_of(i)]) * 1.44269504f);
+      totals[i % 4] += LogSumExp::weight(y[i], peak[half_of(i)]);
     }
     const float total[] = {
         RowLanes::sum(totals[0] + totals[1]), RowLanes::sum(totals[2] + totals[3])};

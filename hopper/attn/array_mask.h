@@ -100,8 +100,7 @@ struct Scoring<attn::Attention<In, Shape, attn::ScoreBiased<Inner, T>, Mask, Out
     bias.load(this->wiring.score_mod.bias, top, bottom, first, lane);
   }
   STEELKIT_FUNC float score(float qk, attn::Indices row, int, int i) const {
-    const Inner& inner = this->wiring.score_mod.inner; // it reads no indices
-    return inner.apply(qk, row) * inner.softmax_scale() + bias.at(i);
+    return this->wiring.score_mod.with_bias(qk, row, bias.at(i)); // `Inner` reads no indices
   }
 };
 

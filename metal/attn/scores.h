@@ -9,11 +9,10 @@
 #pragma once
 
 #include <steelkit/attn/operands.h>
+#include <steelkit/core/math.h>
 
 namespace steelkit {
 namespace attn {
-
-STEELKIT_CONST float kLog2E = 1.44269504f;
 
 // A kernel's settings are one array of integers.
 STEELKIT_FUNC float float_of(int bits) { return as_type<float>(bits); }
@@ -69,7 +68,11 @@ struct ScoreBiased {
   Heads<T> bias;
 
   STEELKIT_FUNC float apply(float qk, Indices at) const thread {
-    const float added = float(*head_of(bias, at.batch, at.head).at(at.query, at.key));
+    return with_bias(qk, at, float(*head_of(bias, at.batch, at.head).at(at.query, at.key)));
+  }
+
+  // For a loop that has loaded the bias itself.
+  STEELKIT_FUNC float with_bias(float qk, Indices at, float added) const thread {
     return inner.apply(qk, at) * inner.softmax_scale() + added;
   }
 

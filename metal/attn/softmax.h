@@ -21,8 +21,6 @@
 namespace steelkit {
 namespace attn {
 
-STEELKIT_CONST float kLowest = -3.40282347e38f;
-
 // Scores come from a score function's apply(), and `scale` is its softmax_scale(). The lanes that
 // share a row all have the same m. Each has its own part of l, and they add those up at the end.
 struct Softmax {

@@ -5,6 +5,10 @@
 #include <steelkit/core/platform.h>
 
 namespace steelkit {
+
+STEELKIT_CONST float kLog2E = 1.44269504f;
+STEELKIT_CONST float kLowest = -3.40282347e38f; // of the finite floats
+
 namespace math {
 
 #define STEELKIT_FROM_LIBRARY(name) \
@@ -67,7 +71,7 @@ STEELKIT_FUNC float polynomial(float x, float sum, float next, Rest... rest) {
 }
 
 STEELKIT_FUNC float sigmoid(float x) {
-  return metal::fast::divide(1.0f, 1.0f + metal::fast::exp2(-1.44269504f * x));
+  return metal::fast::divide(1.0f, 1.0f + metal::fast::exp2(-kLog2E * x));
 }
 
 // The quotient undoes the rounding of 1 + x.

@@ -13,9 +13,14 @@ namespace steelkit {
 struct LogSumExp {
   Output<float> parts;
 
+  // exp(y - peak).
+  static STEELKIT_FUNC float weight(float y, float peak) {
+    return metal::fast::exp2((y - peak) * kLog2E);
+  }
+
   template <typename Row>
   STEELKIT_FUNC void reduce(Row row) const thread {
-    float peak = -3.40282347e38f; // finite, so that a part of -inf alone needs no case of its own
+    float peak = kLowest; // finite, so that a part of -inf alone needs no case of its own
     STEELKIT_UNROLL
     for (int i = 0; i < Row::kCount; ++i) {
       row.values[i] = row.has(i) ? row.values[i] : neg_inf();
@@ -25,7 +30,7 @@ struct LogSumExp {
     float total = 0;
     STEELKIT_UNROLL
     for (int i = 0; i < Row::kCount; ++i) {
-      total += metal::fast::exp2((row.values[i] - peak) * 1.44269504f);
+      total += weight(row.values[i], peak);
     }
     total = row.sum(total);
     if (row.records) {

@@ -197,7 +197,7 @@ struct AttentionLoop {
     }
 
     // m' = max(m, rowmax S),  l = exp(m - m') l,  O = exp(m - m') O
-    RowPair<float> block_max = row_reduce_max<T>(scores, attn::kLowest);
+    RowPair<float> block_max = row_reduce_max<T>(scores, kLowest);
     RowPair<float> rescale;
     each_row<T>([&](int row) {
       rescale.of(row) = rows.softmax.of(row).update_max(block_max.of(row), wiring.softmax_scale());

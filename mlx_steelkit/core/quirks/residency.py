@@ -4,14 +4,14 @@ import mlx.core as mx
 
 # On CUDA, MLX keeps an array of up to 8 bytes in host memory, where each multiprocessor's read
 # crosses the bus. Other small ones share pages, which move whenever the host writes to one.
-_PAGE_BYTES = 4096
+PAGE_BYTES = 4096
 
 
 def resident(x: mx.array) -> mx.array:
     """`x`, in memory that the GPU reads quickly. It is lazy, and so belongs to this thread."""
-    if x.nbytes >= _PAGE_BYTES or not (mx.cuda.is_available() and mx.default_device() == mx.gpu):
+    if x.nbytes >= PAGE_BYTES or not (mx.cuda.is_available() and mx.default_device() == mx.gpu):
         return x
-    padding = (_PAGE_BYTES - x.nbytes) // x.itemsize
+    padding = (PAGE_BYTES - x.nbytes) // x.itemsize
     return mx.pad(x.reshape(-1), (0, padding))[: x.size].reshape(x.shape)
 
 

@@ -25,6 +25,7 @@ from mlx_steelkit.core.derivatives import (
 )
 from mlx_steelkit.core.dtypes import dtype_named, is_floating
 from mlx_steelkit.core.errors import UnsupportedError
+from mlx_steelkit.core.quirks.residency import PAGE_BYTES
 from mlx_steelkit.core.quirks.tracers import is_followed
 from mlx_steelkit.families.attention import backward, gradients
 from mlx_steelkit.families.attention.flex.functions import ScoreTrace
@@ -218,8 +219,8 @@ def _with_d_lse(preprocess: Function, *given: mx.array) -> list[mx.array]:
 
 @functools.cache
 def _zeros() -> mx.array:
-    """A page, for the reason in quirks/residency.py. No op makes it, so any thread can use it."""
-    return mx.array([0.0] * 1024)
+    """They fill a page. No op makes them, so any thread can use them."""
+    return mx.array([0.0] * (PAGE_BYTES // mx.float32.size))
 
 
 _unmarked = refusing(

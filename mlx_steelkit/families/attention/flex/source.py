@@ -117,7 +117,7 @@ class _Printer:
         if node.dtype != "float32" or i in self._exact or not self._follows[i]:
             return None
         if node.op == "Tanh" and i not in self._amplified:
-            varying, step = node.args[0], "* (2 * attn::kLog2E)"
+            varying, step = node.args[0], "* (2 * kLog2E)"
         elif node.op in ("Multiply", "FastDivide"):
             varying, constant = node.args
             if node.op == "Multiply" and self._follows[constant]:
