@@ -80,7 +80,7 @@ def _quantized_plans(
 
 
 def every_wiring(chip: Chip, dtype: str = "bfloat16") -> list[Plan]:
-    """The other wirings and a traced epilogue, on each layer as the tables would run them."""
+    """The other wirings and traced epilogues, on each layer as the tables would run them."""
     return [plan for each in examples.every_wiring(dtype) for plan in planner.plans(each, chip)]
 
 

@@ -116,7 +116,12 @@ def every_wiring(dtype: str) -> list[Gemm]:
             problem("gather_mm", (3, m, 131, 131), dtype),
             problem("segmented_mm", (3, m, 131, 195), dtype),
         ]
-    return [*found, problem("linear", (131, 131, 131), dtype, True, mx.erf)]
+    residual = mx.zeros((131, 136), dtype_named(dtype))
+    return [
+        *found,
+        problem("linear", (131, 131, 131), dtype, True, mx.erf),
+        problem("linear", (131, 136, 136), dtype, epilogue=lambda y: y + residual),
+    ]
 
 
 def every_quantized_wiring(dtype: str, formats: Iterator[Format]) -> list[Gemm]:
