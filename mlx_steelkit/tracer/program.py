@@ -163,7 +163,7 @@ class Program:
         return sum(OPERATIONS[node.op].cost for node in self.nodes if node.op in OPERATIONS)
 
     def evaluate(
-        self, sums: Sequence[mx.array], inputs: Sequence[mx.array], nudge: float = 0
+        self, sums: Sequence[mx.array], inputs: Sequence[mx.array], nudge: float | None = None
     ) -> mx.array:
         """The last result, in the first sum's shape."""
         return mx.broadcast_to(self.values(sums, inputs, nudge)[-1], sums[0].shape)
@@ -172,14 +172,14 @@ class Program:
         self,
         sums: Sequence[mx.array],
         inputs: Sequence[mx.array],
-        nudge: float = 0,
+        nudge: float | None = None,
         on_read: Callable[[mx.array], mx.array] | None = None,
     ) -> list[mx.array]:
         """What a kernel computes at each node, in MLX's own operations. A Program has lost any
         `stop_gradient`.
 
-        `nudge` is a relative error to give each function that kernels only approximate. Floating
-        values that are read from the arguments pass through `on_read`.
+        A check gives a `nudge`, which may be 0: a relative error for each function that kernels
+        only approximate. Floating values that are read from the arguments pass through `on_read`.
         """
         values: list[mx.array] = []
         for node in self.nodes:
@@ -200,12 +200,15 @@ class Program:
                     value = table[place.value : place.value + 1]
                 else:
                     value = table[mx.stop_gradient(args[0])]
+            elif nudge is not None and node.is_float and OPERATIONS[node.op].is_approximate:
+                # A kernel rounds only the result, where MLX's float16 sigmoid overflows inside.
+                wide = [x.astype(mx.float32) for x in args]
+                value = OPERATIONS[node.op].function(*wide)
+                if nudge and node.op == "Exp":  # MLX's overflows from 88 on a CPU, and not 88.7
+                    value = mx.square(mx.exp(wide[0] / 2))
+                value = value * (1 + nudge)
             else:
                 value = OPERATIONS[node.op].function(*args)
-                if nudge and node.op == "Exp":  # MLX's overflows from 88 on a CPU, and not 88.7
-                    value = mx.square(mx.exp(args[0].astype(mx.float32) / 2))
-                if nudge and node.is_float and OPERATIONS[node.op].is_approximate:
-                    value = value.astype(mx.float32) * (1 + nudge)
             if on_read and node.is_float and node.op in ("Sum", "Field", "Take"):
                 value = on_read(value)
             values.append(value.astype(dtype))

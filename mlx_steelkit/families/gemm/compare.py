@@ -35,7 +35,7 @@ def _count_wrong(problem: Gemm, result: mx.array, arrays: dict[str, mx.array]) -
     reference, slack = sums[0], errors[0]
     if problem.program is not None:
         inputs = [arrays[role] for role in problem.input_roles]
-        reference = problem.program.evaluate(sums, inputs)
+        reference = problem.program.evaluate(sums, inputs, nudge=0)
         slack = 1e-5 * (1 + mx.abs(reference)) + drift(problem.program, sums, errors, inputs)
     if problem.reduces:
         reference = reduction.terms(reference, arrays["targets"])
@@ -45,11 +45,11 @@ def _count_wrong(problem: Gemm, result: mx.array, arrays: dict[str, mx.array]) -
 
 def drift(program: Program, sums: Arrays, errors: Arrays, inputs: Arrays) -> mx.array:
     """How far errors in the sums can move the program's result."""
-    reference, total = program.evaluate(sums, inputs), mx.array(0.0)
+    reference, total = program.evaluate(sums, inputs, nudge=0), mx.array(0.0)
     for side, error in enumerate(errors):
         for shift in (-error, error):
             moved = [y + shift if i == side else y for i, y in enumerate(sums)]
-            total += mx.abs(program.evaluate(moved, inputs) - reference)
+            total += mx.abs(program.evaluate(moved, inputs, nudge=0) - reference)
     return total
 
 

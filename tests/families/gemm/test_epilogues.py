@@ -187,6 +187,19 @@ def test_the_check_allows_a_step_after_an_approximate_function():
     assert plans[0].layer == "steel"
 
 
+def test_the_check_passes_a_float16_swiglu_whose_sigmoid_is_tiny():
+    """A CPU's float16 sigmoid is 0 from about -11 down, and quantized sums go well past that."""
+
+    def swiglu(gate, up):
+        return nn.silu(gate.astype(mx.float16)) * up.astype(mx.float16)
+
+    x, w = mx.zeros((40, 256), mx.float16), mx.zeros((512, 256), mx.float16)
+    w = sk.Quantized(*mx.quantize(w), 64, 4)
+    with Target("m3-max").kit() as plans, sk.policy("auto"):
+        sk.gated_linear(x, w, w, activation=swiglu)
+    assert plans[0].layer == "steel"
+
+
 def test_the_check_survives_dividing_its_made_up_integers_by_zero():
     def epilogue(y, count):
         return y + 100 // (count - 1) + 100 % (count - 2)

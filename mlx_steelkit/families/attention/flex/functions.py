@@ -192,7 +192,7 @@ def program_values(
 ) -> list[mx.array]:
     """`Program.values`, where only the places that are `seen` add to any gradient."""
     on_read = None if seen is None else functools.partial(masked, seen=seen)
-    return program.values(leading, inputs, 0, on_read)
+    return program.values(leading, inputs, on_read=on_read)
 
 
 class Places(NamedTuple):
