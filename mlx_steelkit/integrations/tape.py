@@ -17,8 +17,8 @@ _DUNDERS = [*_OTHERS.split(), *(side + x for x in _BINARY.split() for side in ("
 # These treat an axis alike whatever its size, and so do slices of whole axes.
 _FOR_ANY_LENGTH = {f"__{name}__" for name in _DUNDERS if name != "getitem"} | {
     *("add", "astype", "clip", "divide", "einsum", "expand_dims", "matmul", "maximum", "minimum"),
-    *("multiply", "repeat", "reshape", "scaled_dot_product_attention", "softmax", "subtract"),
-    *("swapaxes", "tanh", "transpose", "where"),
+    *("multiply", "quantized_matmul", "repeat", "reshape", "scaled_dot_product_attention"),
+    *("softmax", "subtract", "swapaxes", "tanh", "transpose", "where"),
 }
 
 

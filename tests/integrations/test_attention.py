@@ -207,6 +207,24 @@ def test_generating_with_a_4_bit_cache(name):
     assert distance(found, last_scores(build(name), Rounded)) < 1e-3
 
 
+@pytest.mark.sweep(keep=["deepseek_v3"])
+@needs_known_release
+@pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe_lite", "kimi_linear"])
+def test_a_second_prompt_meets_a_quantized_model_and_its_quantized_latents(name):
+    stock, model = (build(name).layers[1].self_attn for _ in range(2))
+    for each in (stock, model):
+        nn.quantize(each, 32, 4)
+    sk.patch(model)
+    ours, theirs = caches.QuantizedKVCache(64, 4), Rounded()
+    theirs.is_rounding = True
+    for length in (6, 1, 5):
+        x = normal((1, length, 64), mx.float32, length)
+        mask = base.create_causal_mask(length, ours.offset) if length > 1 else None
+        with sk.simulate(checked=False) as simulation:
+            found = model(x, mask, ours)
+        assert attended(simulation) and distance(found, stock(x, mask, theirs)) < 1e-3
+
+
 @needs_known_release
 @pytest.mark.parametrize(("keys", "uses_kit"), [(2**16, True), (64, False)])
 def test_a_long_padded_batch_does_not_ask_whether_the_kit_pays(keys, uses_kit, monkeypatch):
