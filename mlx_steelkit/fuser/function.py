@@ -36,7 +36,9 @@ _CHANGES_MODULE = "it changes more of a module than the values of its arrays"
 _lock = threading.RLock()
 
 
-def compile(fn: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> "Compiled":
+def compile(
+    fn: Callable[..., Any], inputs: Any = None, outputs: Any = None
+) -> "Compiled | CompiledModule":
     """Like `mx.compile`, and it also fuses products and attention into the kit's kernels.
 
     `inputs` and `outputs` are lists or dicts of arrays that `fn` reads or updates without being
@@ -48,7 +50,7 @@ def compile(fn: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> 
         if not (isinstance(state, list | tuple | dict | None) or state is RANDOM_STATE):
             kind = type(state).__name__
             raise TypeError(f"[compile] {name} must be a list or a dict of arrays, not {kind}")
-    return Compiled(fn, inputs, outputs)
+    return (CompiledModule if isinstance(fn, nn.Module) else Compiled)(fn, inputs, outputs)
 
 
 class Compiled:
@@ -90,6 +92,30 @@ class Compiled:
         if trace.is_abandoned:
             raise Obstacle(trace.reason)
         return trace, trace.replayed(call) or arrays
+
+
+class CompiledModule(nn.Module):
+    """It can take `module`'s place in a model, which then still saves and trains its parameters."""
+
+    def __init__(self, module: Any, inputs: Any, outputs: Any) -> None:
+        super().__init__()
+        # The module is an argument, since `nn.quantize` and the like may replace it.
+        self.module, self._compiled = module, Compiled(_called, inputs, outputs)
+
+    @property
+    def reason(self) -> str | None:
+        return self._compiled.reason
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(self["module"], *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with no traces."""
+        return type(self), (self["module"], self._compiled._inputs, self._compiled._outputs)
+
+
+def _called(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
 
 
 _is_tracing = ContextVar("steelkit_is_tracing", default=False)

@@ -1,5 +1,6 @@
 """`sk.compile` keeps mx.compile's contract, and gradients stay right."""
 
+import copy
 import dataclasses
 import functools
 import gc
@@ -146,6 +147,23 @@ def test_a_module_is_a_function_of_its_current_parameters():
         before = fast(X)
         model.train()
         assert not mx.allclose(fast(X), before)
+
+
+def test_a_compiled_child_stays_a_part_of_its_model():
+    model = nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 8), nn.Dropout(0.999))
+    model.layers[1:] = map(sk.compile, model.layers[1:])
+    names = {"layers.0.weight", "layers.0.bias", "layers.1.module.weight", "layers.1.module.bias"}
+    assert dict(tree_flatten(model.parameters())).keys() == names
+    found = nn.value_and_grad(model.eval(), lambda: model(X).sum())()[1]
+    assert found["layers"][1]["module"]["bias"].tolist() == [3] * 8
+
+    nn.quantize(model, class_predicate=lambda path, _: path == "layers.1.module")
+    first, second = model.layers[0], model.layers[1].module
+    assert type(second) is nn.QuantizedLinear
+    with uncompiled():
+        assert_close(model(X), second(first(X)))
+        assert_close(copy.deepcopy(model)(X), model(X))
+    assert model.layers[1].reason is None
 
 
 def test_one_trace_serves_modules_of_a_kind():
