@@ -10,8 +10,7 @@
 
 namespace steelkit::hopper {
 
-// Each row ends in `Spare` columns that are the caller's. The warps must meet between put() and
-// write(), and again afterwards.
+// Each row ends in `Spare` columns that are the caller's. The whole threadgroup calls these.
 template <typename Shape, int Spare>
 struct PartialSums {
   STEELKIT_CONST int kSides = Shape::kSides;
@@ -36,6 +35,7 @@ struct PartialSums {
   template <typename Work, typename Epilogue, typename Factor>
   STEELKIT_FUNC void
   write(const Work& tile, Epilogue epilogue, Worker worker, Factor factor) const {
+    __syncthreads();
     STEELKIT_ROLLED
     for (uint i = worker.index(); i < tile.rows * Shape::BN; i += Shape::kThreads) {
       const int row = i / Shape::BN;
@@ -52,6 +52,7 @@ struct PartialSums {
         tile.out.write(row, col, y);
       }
     }
+    __syncthreads();
   }
 };
 
