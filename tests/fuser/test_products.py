@@ -132,6 +132,28 @@ def test_quantized(format):
     check_gradients(lambda x: gated(x, g, u), x)
 
 
+def test_a_quantized_layers_bias_blocks_no_rule():
+    x, w, bias, a, b = arrays((1, 1, 64), W, (32,), (64, 4), (4, 32))
+    w = mx.quantize(w)
+
+    def layer(x, w, bias):
+        return qmm(x, w) + bias
+
+    def shared(x, w, first, second):
+        return layer(x, w, first), layer(x, [w[0], -w[1], w[2]], second)
+
+    def halves(x, w, bias):
+        return mx.multiply(*layer(x, w, bias).split(2, -1))
+
+    check_kernels(shared, x, w, bias, -bias, ops="linears")
+    check_kernels(halves, x, w, bias, ops="gated_linear")
+    check(lambda x, w, c, a, b: layer(x, w, c) + x @ a @ b, x, w, bias, a, b, ops="matmul linear")
+    check_gradients(lambda x, bias: shared(x, w, bias, 2 * bias), x, bias)
+    # A residual of one token is no bias, and nor is a single number.
+    check(layer, x, w, bias[None, None], ops="linear+")
+    check(layer, x, w, bias[:1], ops="linear+")
+
+
 def test_weights_of_two_formats_do_not_share_a_kernel():
     x, g, u = arrays(X, W, W)
     weights = mx.quantize(g, 32, 8), mx.quantize(u, 64, 8)

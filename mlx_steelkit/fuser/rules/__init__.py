@@ -41,6 +41,7 @@ STAGES: tuple[dict[str, Callable[[Node], None]], ...] = (
         "GatherQMM": experts.quantized,
         "Convolution": convolutions.patches,
     },
+    {"Product": products.added_bias},
     {"Gather": unsorting.few_rows},
     {"Reduce": weighted_sum.of_experts},
     {"Product": lora.low_rank_update, "Gather": experts.weigh_before_unsorting},

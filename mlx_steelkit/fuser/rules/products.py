@@ -16,7 +16,16 @@ from mlx_steelkit.families.gemm.ops.layers import linear
 from mlx_steelkit.families.gemm.ops.quantized import quantized_matmul
 from mlx_steelkit.fuser.graph import Node, Value, replace
 from mlx_steelkit.fuser.primitives import quantization
-from mlx_steelkit.fuser.views import FLOATS, cast, compact, is_reshape, matrices, reshape, swapped
+from mlx_steelkit.fuser.views import (
+    FLOATS,
+    cast,
+    compact,
+    is_reshape,
+    matrices,
+    reshape,
+    swapped,
+    unreshaped,
+)
 from mlx_steelkit.runtime.context import current_route, routed
 
 
@@ -149,3 +158,16 @@ def quantized(node: Node) -> None:
     else:
         options = {"transpose": is_transposed, **quantization(node)}
         install(node, Call(quantized_matmul, (x, *parts), options))
+
+
+def added_bias(node: Node) -> None:
+    """A quantized layer adds its bias in an op of its own. As an epilogue, it would block rules."""
+    y, call = node.output, Call.of(node)
+    if call.op is not linear or not isinstance(call.args[1], Quantized) or call.keywords:
+        return
+    if (addition := y.only_reader) and addition.name == "Add":
+        row = compact(addition.inputs[addition.inputs[0] is y])
+        # With one token, a residual has a bias's size. It has more axes, or a maker.
+        bias = unreshaped(row)
+        if bias.shape == row.shape[-1:] == y.shape[-1:] and not bias.maker:
+            install(addition, call.with_keywords(bias=bias))
