@@ -67,7 +67,9 @@ class Projection(NamedTuple):
         if self.kind != "lora":
             return None
         dropout, a, b, scale = (self.get(held, name) for name in _ADAPTER)
-        return scale * (dropout(x) @ a), b
+        x_a = dropout(x) @ a
+        # Scaled in float16, it could overflow where the update does not.
+        return scale * (x_a.astype(mx.float32) if x_a.dtype == mx.float16 else x_a), b
 
     def result(self, guard: Guard, x: mx.array) -> mx.array:
         """A lazy array with the shape and dtype of what the layer gives for `x`."""

@@ -194,6 +194,19 @@ def test_a_fused_mlp_follows_its_settings_and_its_children():
     assert_as_unpatched(model, FUSED)
 
 
+def test_a_float16_adapters_scale_does_not_overflow():
+    from mlx_lm.tuner.lora import LoRALinear
+
+    layer = LoRALinear(64, 64, r=8, scale=20.0).eval()
+    layer.lora_a, layer.lora_b = mx.ones((64, 8)), mx.full((8, 64), 2.0**-10)
+    layer.set_dtype(mx.float16)
+    expected = layer(x := mx.full((1, 64), 100, mx.float16))
+    sk.patch(layer)
+    with sk.simulate(checked=False) as run:
+        assert distance(layer(x), expected) < 2e-3
+    assert any(run.launches[-1].plan.problem.low_ranks)
+
+
 def variation(call):
     return type("Odd", (Gated,), {"__call__": call})(nn.SiLU()).eval()
 
