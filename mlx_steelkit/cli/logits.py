@@ -11,6 +11,11 @@ MAX_LOGIT_ERROR = 0.1
 def logit_error(kit: mx.array, stock: mx.array) -> Report:
     """Both have a row for each step."""
     kit, stock = kit.astype(mx.float32), stock.astype(mx.float32)
+    if not mx.all(stock < mx.inf):
+        raise ValueError(
+            "the unpatched model's logits hold NaN or infinity, so nothing can be compared. "
+            "If the model is in float16, it may overflow: convert it to bfloat16"
+        )
     # A model may rule a token out with a logit of -inf.
     is_ruled_out = mx.isneginf(kit) & mx.isneginf(stock)
     difference, scale = mx.where(is_ruled_out, 0, kit - stock), mx.where(is_ruled_out, 0, stock)

@@ -14,6 +14,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import mlx_steelkit as sk
 from mlx_steelkit.cli import bench_model, speedups
+from mlx_steelkit.cli.logits import logit_error
 from mlx_steelkit.integrations import generation, models
 from mlx_steelkit.integrations.classes import Patched
 from mlx_steelkit.runtime.budget import timing_class
@@ -225,3 +226,10 @@ def test_on_the_gpu(steelkit, model_folder):
     with sk.policy("kit"):
         (context,) = steelkit(f"bench --json {SMALL} --model", model_folder)["contexts"]
     assert context["prefill"]["kernels"] and context["decoding"]["kernels"]
+
+
+def test_the_kit_is_not_blamed_for_a_model_that_overflows():
+    ruled_out, overflowed = mx.array([[1.0, -mx.inf]]), mx.array([[1.0, mx.nan]])
+    assert logit_error(ruled_out, ruled_out)["relative"] == 0
+    with pytest.raises(ValueError, match="the unpatched model's logits hold NaN"):
+        logit_error(overflowed, overflowed)
