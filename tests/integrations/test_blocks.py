@@ -422,7 +422,7 @@ def test_compiling_a_patched_module_traces_each_shape_once():
     function = sk.compile(model)
     for rows in (40, 41) * 2:
         assert distance(function(x := mx.ones((rows, 8)), 2.0), stock(x, 2.0)) < 1e-5
-    assert len(function._traces) == 2 and "changes" not in (function.reason or "")
+    assert len(function._compiled._traces) == 2 and "changes" not in (function.reason or "")
 
 
 class Scanning(Gained):
