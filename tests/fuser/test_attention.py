@@ -98,7 +98,7 @@ FORMS = {
         {},
     ),
     "two products": (
-        lambda q, k, v, q2, k2: attend(q, k, v, lambda s: s + q2 @ t(k2)),
+        lambda q, k, v, q2, k2: attend(q, k, v, lambda s: s + q2 @ t(k2) / 8),
         [Q, KV, KV, (2, 4, 3, 8), (2, 1, 5, 8)],
         {"extra_dim": 8},
     ),
@@ -286,10 +286,42 @@ def test_masked_rows_on_kernels(dtype):
         check_kernels(masked(name), *arrays(Q, KV, KV, dtype=dtype), visible(), ops="attention")
 
 
-def test_a_scale_that_float16_queries_would_not_survive():
+@pytest.mark.parametrize("scale", [8, 256])
+def test_a_scale_that_float16_queries_would_not_survive(scale):
     q, k, v = arrays(Q, KV, KV, dtype=mx.float16)
-    fn = lambda q, k, v: mx.softmax(q @ t(k) * 256, axis=-1) @ v  # noqa: E731
-    check(fn, q * 256, k * 2**-16, v, ops="matmul+ matmul")
+    fn = lambda q, k, v: mx.softmax(q @ t(k) * scale, axis=-1) @ v  # noqa: E731
+    check(fn, q * (2**16 // scale), k * 2**-16, v, ops="matmul+ matmul")
+
+
+def narrowed(scores):
+    return scores.astype(mx.bfloat16)
+
+
+FAR = -4000 + 0.5 * mx.arange(5)  # bfloat16 has only multiples of 16 there
+CAUSAL = mx.arange(2, 5)[:, None] >= mx.arange(5)
+# Each takes bfloat16 scores.
+MIXED = {
+    "a mask, then a wide bias": lambda s: mx.where(CAUSAL, s, -math.inf) + FAR,
+    "a bias, then a wide one": lambda s: s + narrowed(mx.arange(5)) + FAR,
+    "wide biases that cancel": lambda s: narrowed(s + FAR[2:, None] - FAR),
+    "biases that cancel, then a mask": lambda s: mx.where(
+        CAUSAL, narrowed(s + FAR[2:, None] - FAR), -math.inf
+    ),
+    "swamped, then a wider mask": lambda s: (
+        s + narrowed(mx.where(CAUSAL, -1e4, 0)) + mx.where(CAUSAL, 0, -1e9)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_masks_are_rounded_where_the_plain_graph_rounds_them(name):
+    def fn(q, k, v):
+        return narrowed(mx.softmax(MIXED[name](q @ t(k) / 4), axis=-1)) @ v
+
+    given = arrays(Q, KV, KV, dtype=mx.bfloat16)
+    check(fn, *given, ops="attention")
+    if "swamped" not in name:
+        check_gradients(fn, *given)
 
 
 def test_a_wider_mask_widens_the_result():

@@ -50,7 +50,7 @@ from mlx_steelkit.fuser.views import (
 # The largest head dims that kernels take.
 MAX_DIM, MAX_VALUE_DIM = 576, 512
 # The stock route scales the queries, not the scores. Past these, float16 may not hold them.
-_HALF_SCALES = 2**-10, 2**4
+_HALF_SCALES = 2**-10, 1 + 2**-8  # factors that should cancel leave a little over 1
 
 
 def from_primitive(node: Node) -> None:
@@ -140,7 +140,7 @@ def _attention(
     batch = rows[0] if len(rows) > 2 and count % rows[0] == 0 else 1
     shape = (batch, heads // batch, queries)
     dtypes = [x.dtype for x in (q, part_of(v, "scales"), *[term.q for term in extras])]
-    dtypes += [each.dtype for each in masks] * is_mixed + ([sinks.dtype] if sinks else [])
+    dtypes += [each.dtype for each in masks[-1:]] * is_mixed + ([sinks.dtype] if sinks else [])
     dtype = mx.result_type(*[each for each in dtypes if each in FLOATS])
     factors = [abs(scale), *[term.scale / (scale or 1) for term in extras]]
     if dtype == mx.float16 and not all(_HALF_SCALES[0] <= x <= _HALF_SCALES[1] for x in factors):

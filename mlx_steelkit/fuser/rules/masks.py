@@ -24,7 +24,7 @@ class Mask(NamedTuple):
 
     array: Any  # a Value, and later its array. It broadcasts to the scores, and has their rank
     fill: float | None
-    dtype: mx.Dtype  # of the scores there
+    dtype: mx.Dtype  # to which the scores are then rounded
     is_partial: bool = False  # it is on the second product alone, and the first is added to it
 
 
@@ -76,15 +76,19 @@ def is_boolean(masks: Sequence[Mask]) -> bool:
 
 
 def joined(masks: Sequence[Mask]) -> mx.array:
-    """One boolean mask if that will do, or else what they make of scores that are zero."""
-    if is_boolean(masks):
-        return _visible(masks)
+    """One boolean mask if that will do, or else an additive one."""
+    return _visible(masks) if is_boolean(masks) else _applied(masks)
+
+
+def _applied(masks: Sequence[Mask]) -> mx.array:
+    """What they make of scores that are zero."""
     total = None
     for array, fill, dtype, _ in masks:
         if fill is None:
             total = array if total is None else total + array
         else:
             total = mx.where(array, 0 if total is None else total, mx.array(fill, dtype))
+        total = total.astype(dtype)
     assert total is not None
     return total
 
@@ -104,7 +108,11 @@ def with_masked_rows(masks: Sequence[Mask], q: mx.array, *extra: mx.array) -> li
 
     top = mx.stop_gradient(mask.max(-1, keepdims=True))
     is_void, wide = top == -math.inf, top.astype(mx.float32)
-    is_swamped = wide <= max(swamping(each.dtype) for each in masks)
+    is_swamped = wide <= swamping(masks[-1].dtype)
+    for count, dtype in enumerate([each.dtype for each in masks], 1):
+        if swamping(dtype) > swamping(masks[-1].dtype):  # only the masks so far were rounded to it
+            is_lost = _applied(masks[:count]) <= swamping(dtype)
+            is_swamped |= mx.where(is_lost, -math.inf, mask).max(-1, keepdims=True) < top
 
     def blanked(q: mx.array, own: Sequence[Mask]) -> mx.array:
         # An addend that swamps a float32 score needs no help, and leaves the query its gradient.

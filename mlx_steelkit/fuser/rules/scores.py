@@ -19,7 +19,6 @@ from mlx_steelkit.fuser.rules.products import is_eligible, packed_weight
 from mlx_steelkit.fuser.views import (
     FLOATS,
     broadcast,
-    cast,
     compact,
     is_reshape,
     matrices,
@@ -134,16 +133,18 @@ def _subtract(inner: Scores, node: Node) -> Scores:
     return inner._replace(masks=(*inner.masks, Mask(addend, None, other.dtype)))
 
 
-def _cast(inner: Scores, node: Node) -> Scores:
-    """A narrower dtype rounds the masks too, perhaps to -inf."""
+def _cast(inner: Scores, node: Node) -> Scores | None:
+    """A narrower dtype rounds the masks' total, and each fill, perhaps to -inf."""
     dtype = node.output.dtype
-
-    def rounded(mask: Mask) -> Mask:
-        if mask.fill is None:
-            return mask._replace(array=cast(mask.array, dtype), dtype=dtype)
-        return mask._replace(fill=float(mx.array(mask.fill).astype(dtype)), dtype=dtype)
-
-    return inner if dtype == mx.float32 else inner._replace(masks=tuple(map(rounded, inner.masks)))
+    if dtype == mx.float32 or not inner.masks:
+        return inner
+    *others, last = (
+        each._replace(fill=each.fill and float(mx.array(each.fill).astype(dtype)))
+        for each in inner.masks
+    )
+    if last.dtype not in (dtype, mx.float32):  # it has one rounding to keep already
+        return None
+    return inner._replace(masks=(*others, last._replace(dtype=dtype)))
 
 
 def _view(inner: Scores, node: Node) -> Scores | None:
