@@ -5,7 +5,7 @@ import mlx.nn as nn
 import pytest
 
 import mlx_steelkit as sk
-from tests.support.fusing import arrays, check, check_gradients, check_kernels, plans_of
+from tests.support.fusing import arrays, check, check_gradients, check_kernels, plans_of, uncompiled
 
 X, W, BIAS, Y = (2, 3, 64), (32, 64), (32,), (2, 3, 32)
 
@@ -119,6 +119,11 @@ def test_a_tail_rounds_where_the_plain_graph_does():
     check_kernels(steps, x, w, ops="linear+")
 
 
+def test_a_quotient_is_rounded_before_its_floor():
+    x, w = mx.array([[-1, -0.5, -2.5, 1]], mx.float16), mx.eye(4, dtype=mx.float16)
+    check_kernels(lambda x, w: (x @ w.T) // 0.1, x, w, ops="linear+")
+
+
 @pytest.mark.parametrize("format", [{"bits": 4}, {"bits": 8, "group_size": 32}, {"mode": "mxfp4"}])
 def test_quantized(format):
     x, g, u, r = arrays(X, W, W, Y)
@@ -178,6 +183,18 @@ def test_lora():
         return silu(adapted(x, w, a, b)) * adapted(x, -w, a, 2 * b)
 
     check(mlp, x, w, a, b, ops="matmul gated_linear")
+
+
+@pytest.mark.parametrize(("a", "b", "scale"), [(2.5e-4, 1e4, 1e-5), (1e3, 1e-4, 20)])
+def test_a_scaled_float16_factor_stays_in_range(a, b, scale):
+    def fn(x, w, a, b):
+        return x @ w.T + (x @ a) @ b * scale
+
+    values = {(1, 8): 1, (4, 8): 0, (8, 2): a, (2, 4): b}
+    given = [mx.full(shape, value, mx.float16) for shape, value in values.items()]
+    assert any(plans_of(sk.compile(fn), *given)[-1].problem.low_ranks)
+    with uncompiled():
+        assert mx.allclose(sk.compile(fn)(*given), fn(*given), rtol=0.01)
 
 
 def test_lora_on_many_rows_is_added_by_an_epilogue():

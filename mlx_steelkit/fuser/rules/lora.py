@@ -35,7 +35,7 @@ def low_rank_update(node: Node) -> None:
     rank = x_a.shape[-1]
     if rank > MAX_RANK or rank >= min(call.args[0].shape[-1], y.shape[-1]):
         return
-    if scale > 1 and x_a.dtype == mx.float16:  # it could overflow where the update does not
+    if scale != 1 and x_a.dtype == mx.float16:  # it could leave the range where the update does not
         x_a = cast(x_a, mx.float32)
     lora = times(reshape(x_a, (*y.shape[:-1], rank)), scale), b if low.op is matmul else swapped(b)
     replace(addition.output, call.with_keywords(lora=lora).value(y.shape, y.dtype))
