@@ -30,6 +30,7 @@ from mlx_steelkit.tracer.size import drawn
 MAX_TRACES = 64
 
 _OWN_CALLS = "it calls the kit itself"
+_CAPTURES_INPUT = "it has also captured one of its arguments or parameters"
 _CHANGES_MODULE = "it changes more of a module than the values of its arrays"
 
 # A trace puts placeholders in the modules and the state, which other threads' calls may share.
@@ -62,6 +63,10 @@ class Compiled:
         self._fn, self._inputs, self._outputs = fn, inputs, outputs
         self._traces: OrderedDict[Hashable, _Trace] = OrderedDict()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts with no traces."""
+        return vars(self) | {"_traces": OrderedDict()}
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
@@ -84,8 +89,11 @@ class Compiled:
         # A session has to see every kit call, so there MLX compiles only the plain graph.
         mode = None if route.session else route.policy
         key = (mode, threading.get_ident(), str(current_stream()), *call.leaves.key)
-        trace = self._traces.pop(key, None) or _Trace(call, is_inline=mode is not None)
-        arrays = trace.traced(call, call.leaves.arrays)
+        if trace := self._traces.pop(key, None):
+            arrays = () if trace.is_abandoned else trace.traced(call, call.leaves.arrays)
+        else:
+            trace = _Trace(call, is_inline=mode is not None)
+            arrays = trace.first(call)
         self._traces[key] = trace
         if len(self._traces) > MAX_TRACES:
             self._traces.popitem(last=False)
@@ -186,6 +194,18 @@ class _Trace:
         self._result: Any = None  # with blanks for its arrays
         self._updates: list[bool] = []  # whether it replaces each of the modules' arrays
         self._compiled = compiled(_trace_pending)
+
+    def first(self, call: _Call) -> Sequence[mx.array]:
+        """MLX refuses a captured array that is also an input, as a module's parameters are here."""
+        restore = call.saved()
+        try:
+            return self.traced(call, call.leaves.arrays)
+        except ValueError as error:
+            if "uncaptured inputs" not in str(error):
+                raise
+        restore()
+        self.is_abandoned, self.reason = True, _CAPTURES_INPUT
+        return ()
 
     def traced(self, call: _Call, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
         # Through a variable, so that the compiled function holds neither a call nor its own owner.

@@ -96,8 +96,9 @@ def mapped(tree: Any, change: Callable[[mx.array], Any], keep_modules: bool = Fa
             tree[name] = mapped(item, change, keep_modules)
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         tree = copy.copy(tree)
-        for each in dataclasses.fields(tree):
-            object.__setattr__(tree, each.name, mapped(getattr(tree, each.name), change))
+        fields = [each.name for each in dataclasses.fields(tree) if hasattr(tree, each.name)]
+        for name in dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]):
+            object.__setattr__(tree, name, mapped(getattr(tree, name), change))
     return tree
 
 

@@ -56,6 +56,18 @@ def test_a_dataclass_as_the_result():
         assert fast(x).name == "negated" and fast(x).y.tolist() == (-x).tolist()
 
 
+def test_a_dataclass_with_more_or_less_than_its_fields():
+    @dataclasses.dataclass
+    class Result:
+        y: mx.array
+        unset: mx.array = dataclasses.field(init=False)
+
+        def __post_init__(self):
+            self.negated = -self.y
+
+    assert sk.compile(Result)(X).negated.tolist() == (-X).tolist()
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="one is a set"):
         sk.compile(layer)(X, {1})
@@ -164,6 +176,25 @@ def test_a_compiled_child_stays_a_part_of_its_model():
         assert_close(model(X), second(first(X)))
         assert_close(copy.deepcopy(model)(X), model(X))
     assert model.layers[1].reason is None
+
+
+def test_a_module_that_holds_its_own_compiled_method_can_be_copied():
+    model = nn.Linear(8, 8)
+    model.fast = sk.compile(model.__call__)
+    with uncompiled():
+        before, twin = model.fast(X), copy.deepcopy(model)
+        twin.bias = twin.bias + 1
+        assert_close([model.fast(X), twin.fast(X)], [before, before + 1])
+
+
+def test_a_parameter_that_is_also_captured():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm(8))
+    mx.eval(model.state)
+    model.layers.append(lambda x, w=model.layers[0].weight: x @ w)
+    plain, fast = copy.deepcopy(model), sk.compile(model)
+    for _ in range(2):
+        assert_close([fast(X), model.parameters()], [plain(X), plain.parameters()])
+        assert "captured" in fast.reason
 
 
 def test_one_trace_serves_modules_of_a_kind():
