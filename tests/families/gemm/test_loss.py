@@ -1,5 +1,7 @@
 """linear_cross_entropy against float64: its losses and gradients, on every route."""
 
+from unittest import mock
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -11,8 +13,10 @@ from mlx_steelkit.core.quantized import Format, dequantized
 from mlx_steelkit.core.quirks.pacing import hastened
 from mlx_steelkit.families.gemm import catalogue
 from mlx_steelkit.families.gemm.loss import blocks
+from mlx_steelkit.families.gemm.loss.backward import Backward
 from mlx_steelkit.runtime.check import check, first_failure
 from mlx_steelkit.runtime.registry import family_of
+from mlx_steelkit.tracer.graph import Unfusable
 from tests.support.harness import M5, UNIT_ROUNDOFF, Target, f64, needs_gpu, normal, on, seeded
 from tests.support.machines import a_mac, kit_wins
 
@@ -210,6 +214,29 @@ def test_ignored_targets_give_nothing_whatever_their_rows_hold(stock):
         assert_near(found, each)
     assert not gradients[0][0, 1].any()
     assert loss(x, w, mx.full(targets.shape, 7), ignore_index=7, reduction="mean").item() == 0
+
+
+def test_an_ignored_row_gives_nothing_when_the_epilogue_cannot_be_fused(stock):
+    x, w, targets, _ = inputs()
+    _, (*wanted, _, _) = exact(x, w, targets, None, 3.0)
+    x[0, 1], caps = float("nan"), mx.array([2.0, 4.0])
+
+    def total(x, w):
+        return loss(x, w, targets, epilogue=lambda y: softcap(y, caps.mean()), reduction="sum")
+
+    for found, each in zip(mx.grad(total, (0, 1))(x, w), wanted, strict=True):
+        assert_near(found, each)
+
+
+def test_an_ignored_row_gives_nothing_when_the_derivative_cannot_be_fused(stock):
+    x, w, targets, _ = inputs()
+    _, (*wanted, _, _) = exact(x, w, targets)
+    x[0, 1] = float("nan")
+    with mock.patch.object(Backward, "gradients", side_effect=Unfusable("too long")) as refused:
+        gradients = mx.grad(lambda x, w: loss(x, w, targets, reduction="sum"), (0, 1))(x, w)
+    assert refused.called
+    for found, each in zip(gradients, wanted, strict=True):
+        assert_near(found, each)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from mlx_steelkit.core.derivatives import (
 )
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.families.gemm import reduction
-from mlx_steelkit.families.gemm.loss.backward import Backward
+from mlx_steelkit.families.gemm.loss.backward import Backward, masked
 from mlx_steelkit.families.gemm.loss.forward import Logits, forward
 from mlx_steelkit.families.gemm.product import product
 from mlx_steelkit.runtime.calls import current_stream
@@ -115,7 +115,8 @@ def _gradients(
             found = Backward(logits, targets, arrays, result, weights, wanted).gradients()
         except Unfusable:
             function = functools.partial(_unchunked, logits, targets)
-            found = dict(enumerate(gradients_of(function, arrays, [weights])))
+            x = masked(arrays[0], weights)
+            found = dict(enumerate(gradients_of(function, (x, *arrays[1:]), [weights])))
         return [found[i] for i in wanted]
 
     def vmap(inputs: Arrays, axes: Axes) -> Any:

@@ -56,7 +56,7 @@ def linear_cross_entropy(
     in_range = mx.clip(places, 0, problem.n - 1)
     dtype = dtype_named(problem.dtype)
     logits = Logits(call, current_route(), shape, dtype, None)
-    losses = _losses(logits, in_range, arrays, epilogue, checked).reshape(targets.shape)
+    losses = _losses(logits, in_range, is_ignored, arrays, epilogue, checked).reshape(targets.shape)
     # A factor, so that a bad target's gradient is NaN too.
     factors = mx.where(mx.logical_or(is_ignored, places == in_range), 1.0, math.nan)
     losses = mx.where(is_ignored, 0, losses * factors)
@@ -100,6 +100,7 @@ def _equal(targets: mx.array, index: int) -> mx.array:
 def _losses(
     logits: Logits,
     targets: mx.array,
+    is_ignored: mx.array,
     arrays: Sequence[mx.array],
     epilogue: Epilogue | None,
     operands: Sequence[mx.array],
@@ -109,8 +110,10 @@ def _losses(
     if epilogue is not None:
         traced, arguments = traced_function(call, signature_of(call, arrays), epilogue, operands)
     if not x.size or (traced and traced.obstacle):
+        # An ignored row may hold NaN, which a gradient's sum over rows would spread.
+        x = mx.where(is_ignored[..., None] & ~mx.isfinite(x), 0, x)
         # Only a program can be cut into blocks. `run` refuses, or says why in its plan.
-        return reductions.losses(run(call, arrays, epilogue, operands, None), targets)
+        return reductions.losses(run(call, [x, *others], epilogue, operands, None), targets)
     logits = logits._replace(epilogue=traced)
     flat = (targets.flatten(), x.reshape(targets.size, x.shape[-1]), *others, *arguments)
     if in_transform():
