@@ -58,16 +58,16 @@ def _cases(cls: type) -> Guarded[Program]:
 def _key(module: nn.Module, args: Any, kwargs: Any, *mode: bool) -> tuple[Any, Any]:
     """What tells cases apart quickly, and the other arguments of `_decide`."""
     given = {**dict(enumerate(args)), **kwargs}
-    varying: tuple[Any, ...] = ()
-    if any(map(effects.is_cache, given.values())):
-        code = getattr(original_class(module).__call__, "__code__", None)
-        names = dict(enumerate(code.co_varnames[1 : code.co_argcount])) if code else {}
-        # A wrong guess costs only the fusion, since a tape refuses to read such a length.
-        varying = tuple(
-            key
-            for key, x in given.items()
-            if isinstance(x, mx.array) and x.ndim and "mask" in str(names.get(key, key))
-        )
+    code = getattr(original_class(module).__call__, "__code__", None)
+    names = dict(enumerate(code.co_varnames[1 : code.co_argcount])) if code else {}
+
+    def named(word: str) -> dict[Any, Any]:
+        return {key: x for key, x in given.items() if word in str(names.get(key, key))}
+
+    # A wrong guess costs only the fusion, since a tape refuses to read such a length.
+    varying = tuple(key for key, x in named("kv").items() if effects.is_keys_and_values(x))
+    if varying or any(map(effects.is_cache, given.values())):
+        varying += tuple(k for k, x in named("mask").items() if isinstance(x, mx.array) and x.ndim)
     described = (
         (key, x.shape[: -1 if key in varying else None]) if isinstance(x, mx.array) else type(x)
         for key, x in given.items()
@@ -75,14 +75,18 @@ def _key(module: nn.Module, args: Any, kwargs: Any, *mode: bool) -> tuple[Any, A
     return (*described, *mode), (varying, *mode)
 
 
-def _is_quantized_cache(x: object) -> bool:
-    return effects.is_cache(x) and hasattr(x, "bits")
+def _beyond_its_code(module: nn.Module) -> list[str]:
+    """The attributes of caches with which only its graph is right, whatever that costs."""
+    if not survey.attends_by_hand(module):
+        return []
+    # Such code cannot read codes. With its own softmax, it may misapply a padded batch's mask.
+    return ["bits", "left_padding"] if survey.has_softmax(module) else ["bits"]
 
 
 def _fusing(like: nn.Module, fallback: Method | None) -> Method:
     """An epilogue's gradient repeats its product. So training fuses only a module's attention."""
     cases, allowance = _cases(original_class(like)), cost_rule.Allowance()
-    attends, attends_by_hand = survey.attends(like), survey.attends_by_hand(like)
+    attends, marks = survey.attends(like), _beyond_its_code(like)
 
     def attempt(self: Any, x: mx.array, args: Any, kwargs: Any) -> Any:
         route, root, is_transformed = current_route(), (self, args, kwargs), in_transform()
@@ -93,8 +97,9 @@ def _fusing(like: nn.Module, fallback: Method | None) -> Method:
             return case.result(held, policy)
 
         learns = is_transformed and bool(vars(self).get("_training"))
-        # Such code cannot read a quantized cache, so it needs its graph whatever that costs.
-        is_needed = attends_by_hand and any(map(_is_quantized_cache, (*args, *kwargs.values())))
+        caches = filter(effects.is_cache, (*args, *kwargs.values())) if marks else ()
+        is_needed = any(hasattr(cache, mark) for cache in caches for mark in marks)
+        vars(self).pop(DECLINED, None)  # each prompt gives decoding another try
         if not (is_needed or cost_rule.has_kernels()) or (learns and not attends):
             return _OWN
         key, others = _key(self, args, kwargs, is_transformed, learns)
@@ -109,7 +114,7 @@ def _fusing(like: nn.Module, fallback: Method | None) -> Method:
             found = cases.find(root, key, *others)
         case, held = found
         vars(self)[LAST] = key, case, case.result and policy
-        if not case.result and policy and cost_rule.is_decoding(x):
+        if not (case.result or marks) and policy and cost_rule.is_decoding(x):
             vars(self)[DECLINED] = x.size
         return case.result(held, policy) if case.result else _OWN
 

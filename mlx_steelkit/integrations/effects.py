@@ -42,10 +42,15 @@ def is_cache(x: object) -> bool:
     return type(getattr(type(x), UPDATE, None)) is types.FunctionType
 
 
+def is_keys_and_values(x: object) -> bool:
+    return type(x) is tuple and [type(each) is mx.array and each.ndim for each in x] == [4, 4]
+
+
 def record(guard: Guard, varying: Sequence[Any], is_transformed: bool, is_learning: bool) -> Any:
     """The root is a module, its arguments and its keywords. Raises Unfamiliar.
 
-    `varying` has the places and names of the masks that are as long as the cache.
+    `varying` has the places and names of the arguments that are as long as a cache: masks, and the
+    keys and values that another layer shares.
     """
     module, args, kwargs = (guard.read(f"{{}}[{i}]", guard.root) for i in range(3))
     guard.fix(guard.read("len({})", args))
@@ -54,6 +59,8 @@ def record(guard: Guard, varying: Sequence[Any], is_transformed: bool, is_learni
     reads |= {name: guard.read(f"{{}}[{name!r}]", kwargs) for name in kwargs.value}
     arrays = {key: x.value for key, x in reads.items() if isinstance(x.value, mx.array)}
     sizes = [n for key, x in arrays.items() for n in x.shape[: -1 if key in varying else None]]
+    shared = [x for key in varying if key not in arrays for x in reads[key].value]
+    sizes += [n for x in shared for n in (*x.shape[:2], x.shape[3])]
     recorder = _Effects(guard, Tape(_prime_above(max(1024, *sizes)), is_transformed), is_learning)
     given = {key: recorder.argument(read, key in varying) for key, read in reads.items()}
     try:
@@ -88,13 +95,15 @@ class _Effects(Recorder):
 
     def argument(self, read: Read, varies: bool) -> Any:
         x, guard = read.value, self.guard
+        if varies and is_keys_and_values(x):
+            guard.test("type({0}) is tuple and len({0}) == 2", read)
+            return tuple(self._of_any_length(guard.read(f"{{}}[{i}]", read), 2) for i in range(2))
         is_ours = type(x).__module__ == masks.__name__
         if isinstance(x, mx.array) and (is_ours or (varies and type(x) is mx.array)):
-            guard.kind(read)
-            shape = (*x.shape[:-1], self.tape.length) if varies else x.shape
             if varies:
-                guard.test("{0}.shape[:-1] == {1} and {0}.dtype == {2}", read, shape[:-1], x.dtype)
-            return self.held(read, self.tape.symbol(shape, x.dtype, varies=varies, is_mask=True))
+                return self._of_any_length(read, x.ndim - 1, is_mask=True)
+            guard.kind(read)
+            return self.held(read, self.tape.symbol(x.shape, x.dtype, is_mask=True))
         found = self.stand_in(read)
         if type(found) is Symbol:
             found.node.is_shared = False
@@ -107,6 +116,15 @@ class _Effects(Recorder):
             self._cache = read, self.node_of(found)
             self._is_padded = guard.test("'left_padding' in getattr({}, '__dict__', ())", read)
         return found
+
+    def _of_any_length(self, read: Read, axis: int, is_mask: bool = False) -> Symbol:
+        x = read.value
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        self.guard.kind(read)
+        facts = f"({{0}}.shape[:{axis}], {{0}}.shape[{axis + 1}:], {{0}}.ndim, {{0}}.dtype)"
+        self.guard.test(facts + " == {1}", read, (before, after, x.ndim, x.dtype))
+        shape = (*before, self.tape.length, *after)
+        return self.held(read, self.tape.symbol(shape, x.dtype, varies=True, is_mask=is_mask))
 
     def write_back(self) -> None:
         """`x += y` changes the caller's array."""

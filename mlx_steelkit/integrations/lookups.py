@@ -31,7 +31,7 @@ def attribute(guard: Guard, owner: Read, name: str) -> Read:
     try:
         return guard.read(f"{{}}.{name}", owner)
     except AttributeError:
-        raise Unfamiliar(f"{type(owner.value).__name__} has no {name}") from None
+        raise Unfamiliar(f"{original_class(owner.value).__name__} has no {name}") from None
 
 
 def _entry(guard: Guard, module: Read, name: str) -> Read:

@@ -50,8 +50,8 @@ class Program:
         self._count = held + len(self._constants)
 
         needed, wanted = set(nodes_in(recording.result)), []
-        if any(node.varies or node.is_offset for node in needed):
-            raise Unfamiliar("it returns what its cache gave")
+        if any(node.is_offset for node in needed):
+            raise Unfamiliar("it returns its cache's offset")
         for part in reversed(parts):
             wanted.append([x for step in part for x in step.outputs if x in needed])
             needed.update(x for step in part for x in step.inputs())
@@ -92,6 +92,8 @@ class Program:
         plain, cache = _as_written(steps, inputs, outputs), self._recording.cache
         if any(node.varies for node in outputs):
             raise Unfamiliar("an array of the cache's length outlasts its attention")
+        if not cache and any(node.varies for node in inputs):  # only a cache allows a restart
+            raise Unfamiliar("it computes with another layer's keys")
         try:
             found = _exported(plain, [node.blank for node in inputs])
             rewritten = Rewritten(found)

@@ -146,8 +146,16 @@ def attends(module: nn.Module) -> bool:
 
 def attends_by_hand(module: nn.Module) -> bool:
     """Whether its own code also multiplies arrays, which may be its keys."""
-    code = [each for each in _methods(module) if "quantized_matmul" not in each.names]
-    return attends(module) and _products(code) > 0
+    return attends(module) and _products(_unquantized(module)) > 0
+
+
+def has_softmax(module: nn.Module) -> bool:
+    return any("softmax" in each.names for each in _unquantized(module))
+
+
+def _unquantized(module: nn.Module) -> list[Summary]:
+    """Its code, without mlx-lm's attention over a quantized cache."""
+    return [each for each in _methods(module) if "quantized_matmul" not in each.names]
 
 
 def _products(code: list[Summary]) -> int:

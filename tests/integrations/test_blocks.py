@@ -12,12 +12,14 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models import base
 from mlx_lm.models import cache as caches
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_steelkit as sk
 from mlx_steelkit.core.chips import parse_chip
 from mlx_steelkit.fuser.rewrite import Rewritten
 from mlx_steelkit.integrations import blocks, cost_rule, effects
 from mlx_steelkit.integrations.forecast import forecast
+from mlx_steelkit.integrations.stages import Program
 from mlx_steelkit.runtime.warm import forget_plans
 from tests.support.harness import normal
 from tests.support.language_models import (
@@ -98,6 +100,27 @@ def test_no_step_of_decoding_is_traced_again(name, kind, traces):
     expected = in_steps(stock, text, first + later, [make(), make()])
     tolerance = 0.05 if is_refused else 2e-3 if kind == "quantized" else 1e-4
     assert distance(mx.concatenate([found, rest], 1), expected) < tolerance
+
+
+@pytest.mark.parametrize("padding", [None, [0, 0]])
+def test_layers_that_share_keys_are_fused_for_every_length(padding, traces):
+    def new_cache():
+        if not padding:
+            return stock.make_cache()
+        return [caches.BatchRotatingKVCache(WINDOW, padding), caches.BatchKVCache(padding)]
+
+    stock, model = build("gemma4_text"), build("gemma4_text")
+    first, later, text, cache = (9, 1, 4), (1, 4, 1, 1), tokens(2, 21), new_cache()
+    sk.patch(model)
+    found, _ = explained(in_steps, model, text, first, cache)
+    traces.reset_mock()
+    with mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__) as run:
+        rest, ops = explained(in_steps, model, text[:, sum(first) :], later, cache)
+    fused = [id(call.args[1][0][0]) for call in run.call_args_list]
+    assert fused == [*map(id, model.layers)] * len(later) and not traces.called
+    assert ops.count(ATTENTION) == len(fused)
+    expected = in_steps(stock, text, first + later, new_cache())
+    assert distance(mx.concatenate([found, rest], 1), expected) < 1e-4
 
 
 def test_one_trace_serves_all_layers_of_a_kind(traces):
@@ -245,6 +268,29 @@ def test_code_that_depends_on_the_length_is_never_frozen(attend, is_fused):
         assert distance(found, stock(x, theirs)) < 1e-5 and ("linears" in ops) == is_fused
 
 
+class Sharing(Attending):
+    def __call__(self, x, shared_kv):
+        return self.attend(self.k(nn.relu(self.q(x)))[None], *shared_kv)
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        by_hand,
+        lambda q, k, v: mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3),
+        lambda q, k, v: base.scaled_dot_product_attention(q, k, v, None, 0.3, None),
+        lambda q, k, v: base.scaled_dot_product_attention(q, k, v, None, 1 / k.shape[2], None),
+    ],
+)
+@pytest.mark.usefixtures("traces")
+def test_shared_keys_may_change_in_any_way(attend):
+    sk.patch(model := copy.deepcopy(stock := Sharing(attend).eval()))
+    x = normal((1, 1, 32), mx.float32)
+    for keys, width in ((3, 32), (4, 32), (4, 16), (5, 32)):
+        kv = normal((1, 1, keys, 32), mx.float32, 1), normal((1, 1, keys, width), mx.float32, 2)
+        assert distance(explained(model, x, kv)[0], stock(x, kv)) < 1e-5
+
+
 class Segmented(Gained):
     def __call__(self, x, ends):
         parts = mx.split(self.first(x), ends[:-1].tolist())
@@ -301,6 +347,31 @@ def test_attention_by_hand_takes_a_quantized_cache_whatever_a_trace_costs(name, 
     with sk.policy(policy):
         found = model.layers[0](x, None, caches.QuantizedKVCache(64, 8))
     assert distance(found, stock.layers[0](x, None, caches.KVCache())) < 0.05
+
+
+@pytest.mark.parametrize("policy", ["auto", "stock"])
+@pytest.mark.parametrize("padding", [[0, 3], [2, 0, 3]])
+def test_grouped_heads_get_their_own_padding_whatever_a_trace_costs(padding, policy, traces):
+    stock, model = (build("gemma2", num_attention_heads=4, num_key_value_heads=2) for _ in range(2))
+    text = tokens(len(padding), 6)
+    sk.patch(model)
+    with sk.policy(policy):
+        found = in_steps(model, text, (5, 1), [caches.BatchKVCache(padding) for _ in range(2)])
+    for i, first in enumerate(padding):
+        assert distance(found[i, first:], stock(text[i : i + 1, first:])[0]) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "prompt"), [("llama", 5), ("deepseek_v3", 1)])
+def test_a_step_that_cannot_be_fused_does_not_end_fusing(name, prompt, uncompiled):
+    model, text = build(name), tokens(1, 9)
+    linear_to_lora_layers(model, 2, {"rank": 4, "scale": 2.0, "dropout": 0.1})
+    sk.patch(model)
+    in_steps(model.train(), text, (1, 1), [caches.KVCache() for _ in range(2)])
+    cache = [caches.QuantizedKVCache(64, 8) for _ in range(2)]
+    in_steps(model.eval(), text, (prompt, 1), cache)
+    with mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__) as run:
+        model(text[:, :1], cache)
+    assert sum(call.args[0]._recording.cache is not None for call in run.call_args_list) == 2
 
 
 def test_other_attention_is_not_traced_for_a_quantized_cache(traces):

@@ -44,9 +44,14 @@ MODELS = {
     "phi3": {"num_attention_heads": 1},
 }
 
-# These share their code with one of the above, but for their attention.
+# These differ from one of the above mainly in their attention.
 _LATENT = MODELS["deepseek_v3"]
 OTHERS = {
+    "gemma4_text": {
+        **{"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 64},
+        **{"sliding_window": WINDOW, "sliding_window_pattern": 2},
+        **{"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 64},
+    },
     "glm4_moe_lite": _LATENT,
     "kimi_linear": {
         **_LATENT,
