@@ -196,12 +196,15 @@ class _Trace:
         self._compiled = compiled(_trace_pending)
 
     def first(self, call: _Call) -> Sequence[mx.array]:
-        """MLX refuses a captured array that is also an input, as a module's parameters are here."""
+        """MLX refuses a captured array that is also an input, as a module's parameters are here.
+
+        Whatever updates `outputs`, such as an optimizer, may not survive being run again.
+        """
         restore = call.saved()
         try:
             return self.traced(call, call.leaves.arrays)
         except ValueError as error:
-            if "uncaptured inputs" not in str(error):
+            if "uncaptured inputs" not in str(error) or call.outputs is not None:
                 raise
         restore()
         self.is_abandoned, self.reason = True, _CAPTURES_INPUT

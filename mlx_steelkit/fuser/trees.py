@@ -84,21 +84,28 @@ class Leaves:
 
 def mapped(tree: Any, change: Callable[[mx.array], Any], keep_modules: bool = False) -> Any:
     """A copy in which each array is changed, in order."""
+    return _mapped(tree, change, keep_modules, {})
+
+
+def _mapped(tree: Any, change: Any, keep_modules: bool, copies: dict[int, Any]) -> Any:
+    """`copies` has the dataclasses so far, by their addresses, as one may refer back to another."""
     if isinstance(tree, mx.array):
         return change(tree)
     if isinstance(tree, list | tuple):
-        return _like(tree, [mapped(item, change, keep_modules) for item in tree])
+        return _like(tree, [_mapped(item, change, keep_modules, copies) for item in tree])
     if keep_modules and isinstance(tree, nn.Module):
         return tree
     if isinstance(tree, dict):
         tree = copy.copy(tree)
         for name, item in list(dict.items(tree)):
-            tree[name] = mapped(item, change, keep_modules)
+            tree[name] = _mapped(item, change, keep_modules, copies)
+    elif id(tree) in copies:
+        return copies[id(tree)]
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        tree = copy.copy(tree)
+        tree = copies.setdefault(id(tree), copy.copy(tree))
         fields = [each.name for each in dataclasses.fields(tree) if hasattr(tree, each.name)]
         for name in dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]):
-            object.__setattr__(tree, name, mapped(getattr(tree, name), change))
+            object.__setattr__(tree, name, _mapped(getattr(tree, name), change, False, copies))
     return tree
 
 

@@ -65,7 +65,7 @@ def _key(module: nn.Module, args: Any, kwargs: Any, *mode: bool) -> tuple[Any, A
         return {key: x for key, x in given.items() if word in str(names.get(key, key))}
 
     # A wrong guess costs only the fusion, since a tape refuses to read such a length.
-    varying = tuple(key for key, x in named("kv").items() if effects.is_keys_and_values(x))
+    varying = tuple(key for key, x in named("shared_kv").items() if effects.is_keys_and_values(x))
     if varying or any(map(effects.is_cache, given.values())):
         varying += tuple(k for k, x in named("mask").items() if isinstance(x, mx.array) and x.ndim)
     described = (
@@ -79,8 +79,8 @@ def _beyond_its_code(module: nn.Module) -> list[str]:
     """The attributes of caches with which only its graph is right, whatever that costs."""
     if not survey.attends_by_hand(module):
         return []
-    # Such code cannot read codes. With its own softmax, it may misapply a padded batch's mask.
-    return ["bits", "left_padding"] if survey.has_softmax(module) else ["bits"]
+    # Such code cannot read codes. If it applies masks itself, it may misapply a padded batch's.
+    return ["bits", "left_padding"] if survey.masks_scores(module) else ["bits"]
 
 
 def _fusing(like: nn.Module, fallback: Method | None) -> Method:

@@ -27,6 +27,7 @@ from mlx_steelkit.integrations.tape import Node, Step, Symbol, Tape, mapped
 UPDATE = "update_and_fetch"
 _MOST_READABLE = 64  # integers in an argument whose values the code may ask for, such as lengths
 _MOST_MISSES = 64
+_TWICE = "it gets one array twice, and once as long as a cache"
 
 
 class Recording(NamedTuple):
@@ -106,6 +107,8 @@ class _Effects(Recorder):
             return self.held(read, self.tape.symbol(x.shape, x.dtype, is_mask=True))
         found = self.stand_in(read)
         if type(found) is Symbol:
+            if found.node.varies:
+                raise Unfamiliar(_TWICE)
             found.node.is_shared = False
             self._arguments[found.node] = found
             if x.size <= _MOST_READABLE and mx.issubdtype(x.dtype, mx.integer):
@@ -124,7 +127,12 @@ class _Effects(Recorder):
         facts = f"({{0}}.shape[:{axis}], {{0}}.shape[{axis + 1}:], {{0}}.ndim, {{0}}.dtype)"
         self.guard.test(facts + " == {1}", read, (before, after, x.ndim, x.dtype))
         shape = (*before, self.tape.length, *after)
-        return self.held(read, self.tape.symbol(shape, x.dtype, varies=True, is_mask=is_mask))
+        if id(x) not in self._known:
+            symbol = self.tape.symbol(shape, x.dtype, varies=True, is_mask=is_mask)
+            self._known[id(x)] = read, self.held(read, symbol)
+        if (found := self.stand_in(read)).node.blank.shape != shape:
+            raise Unfamiliar(_TWICE)
+        return found
 
     def write_back(self) -> None:
         """`x += y` changes the caller's array."""

@@ -149,8 +149,8 @@ def attends_by_hand(module: nn.Module) -> bool:
     return attends(module) and _products(_unquantized(module)) > 0
 
 
-def has_softmax(module: nn.Module) -> bool:
-    return any("softmax" in each.names for each in _unquantized(module))
+def masks_scores(module: nn.Module) -> bool:
+    return any({"softmax", "where"} <= each.names for each in _unquantized(module))
 
 
 def _unquantized(module: nn.Module) -> list[Summary]:

@@ -63,9 +63,10 @@ def test_a_dataclass_with_more_or_less_than_its_fields():
         unset: mx.array = dataclasses.field(init=False)
 
         def __post_init__(self):
-            self.negated = -self.y
+            self.negated, self.whole = -self.y, self
 
-    assert sk.compile(Result)(X).negated.tolist() == (-X).tolist()
+    found = sk.compile(Result)(X)
+    assert found.negated.tolist() == (-X).tolist() and found.whole is found
 
 
 def test_bad_arguments():
@@ -195,6 +196,8 @@ def test_a_parameter_that_is_also_captured():
     for _ in range(2):
         assert_close([fast(X), model.parameters()], [plain(X), plain.parameters()])
         assert "captured" in fast.reason
+    with pytest.raises(ValueError, match="uncaptured inputs"):
+        sk.compile(model, outputs=[])(X)
 
 
 def test_one_trace_serves_modules_of_a_kind():

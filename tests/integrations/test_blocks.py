@@ -291,6 +291,27 @@ def test_shared_keys_may_change_in_any_way(attend):
         assert distance(explained(model, x, kv)[0], stock(x, kv)) < 1e-5
 
 
+class Doubling(Gained):
+    def __call__(self, x, shared_kv):
+        x *= 2
+        k, v = shared_kv
+        q = self.last(nn.relu(self.first(x)))
+        return base.scaled_dot_product_attention(q, k, v, None, 0.1 if k is v else 0.5, None)
+
+
+@pytest.mark.usefixtures("traces")
+def test_shared_keys_keep_their_identity():
+    sk.patch(model := copy.deepcopy(stock := Doubling().eval()))
+
+    def run(module, places):
+        given = [normal((1, 1, 3, 8), mx.float32, seed) for seed in range(3)]
+        x, k, v = (given[i] for i in places)
+        return explained(module, x, (k, v))[0]
+
+    for places in ((0, 1, 2), (0, 1, 1), (0, 0, 2), (0, 1, 0), (0, 1, 2)):
+        assert distance(run(model, places), run(stock, places)) < 1e-5
+
+
 class Segmented(Gained):
     def __call__(self, x, ends):
         parts = mx.split(self.first(x), ends[:-1].tolist())

@@ -23,11 +23,6 @@ _BLOCK_DEPTH = 48  # more ops than lie between one block and the next
 _MOST_DEPTH = 12_000  # mx.compile recurses along a graph, and its stack ends at some 40,000 ops
 
 
-def masked(x: mx.array, weights: mx.array) -> mx.array:
-    """An ignored row may hold NaN, which a sum over rows would spread."""
-    return mx.where(weights[:, None] == 0, 0, x)
-
-
 class Backward:
     """`wanted` are places among `arrays`. Raises Unfusable if a derivative has no program."""
 
@@ -71,12 +66,12 @@ class Backward:
         latest = [self.rows.total] if len(row_cuts + col_cuts) > 2 else []
         own, masks_blocks = list(self.own), bool(self.moved) or "b" in self.roles
         if masks_blocks and len(row_cuts) == 1:
-            own[0], masks_blocks = masked(own[0], self.weights[row_cuts[0]]), False
+            own[0], masks_blocks = self._masked(own[0], row_cuts[0]), False
         for cols in col_cuts:
             for rows in row_cuts:
                 block = blocks.Block(rows, cols)
                 x, *weight = after(latest, blocks.factors(self.call, own, block))
-                x = (masked(x, self.weights[rows]) if masks_blocks else x).astype(self.logits.dtype)
+                x = (self._masked(x, rows) if masks_blocks else x).astype(self.logits.dtype)
                 if self.moved:
                     shares = self._of_arguments(block, x, *weight)
                     of_arguments = list(map(mx.add, of_arguments, shares))
@@ -104,6 +99,10 @@ class Backward:
             found[self.call.roles.index(role)] = whole
         # Whichever is wanted first, the weight's pieces are put away as they come.
         return {i: mx.depends(x, [found[1]] if 1 in found else []) for i, x in found.items()}
+
+    def _masked(self, x: mx.array, rows: slice) -> mx.array:
+        """An ignored row may hold NaN, which a sum over rows would spread."""
+        return mx.where(self.weights[rows, None] == 0, 0, x)
 
     def _cuts(self) -> blocks.Cuts:
         logits, sizes = self.logits, (*self.logits.shape, self.own[0].shape[-1])

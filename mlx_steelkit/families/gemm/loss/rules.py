@@ -23,7 +23,7 @@ from mlx_steelkit.core.derivatives import (
 )
 from mlx_steelkit.core.dtypes import is_floating
 from mlx_steelkit.families.gemm import reduction
-from mlx_steelkit.families.gemm.loss.backward import Backward, masked
+from mlx_steelkit.families.gemm.loss.backward import Backward
 from mlx_steelkit.families.gemm.loss.forward import Logits, forward
 from mlx_steelkit.families.gemm.product import product
 from mlx_steelkit.runtime.calls import current_stream
@@ -115,7 +115,7 @@ def _gradients(
             found = Backward(logits, targets, arrays, result, weights, wanted).gradients()
         except Unfusable:
             function = functools.partial(_unchunked, logits, targets)
-            x = masked(arrays[0], weights)
+            x = made_finite(arrays[0], weights == 0)
             found = dict(enumerate(gradients_of(function, (x, *arrays[1:]), [weights])))
         return [found[i] for i in wanted]
 
@@ -130,6 +130,11 @@ def _gradients(
         return with_rules(gradients, refuse, refuse, vmap)(*arrays)
 
     return dict(zip(wanted, ruled(result, weights, *given), strict=True))
+
+
+def made_finite(x: mx.array, is_ignored: mx.array) -> mx.array:
+    """An ignored row may hold NaN, which a gradient's sum over rows would spread."""
+    return mx.where(is_ignored[..., None] & ~mx.isfinite(x), 0, x)
 
 
 def _unchunked(logits: Logits, targets: mx.array, *arrays: mx.array) -> mx.array:

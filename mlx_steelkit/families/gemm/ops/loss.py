@@ -13,7 +13,7 @@ from mlx_steelkit.core.quirks.tracers import in_transform
 from mlx_steelkit.families.gemm import reduction as reductions
 from mlx_steelkit.families.gemm.epilogue import require_broadcastable, run
 from mlx_steelkit.families.gemm.loss.forward import Logits, forward
-from mlx_steelkit.families.gemm.loss.rules import differentiable
+from mlx_steelkit.families.gemm.loss.rules import differentiable, made_finite
 from mlx_steelkit.families.gemm.ops.layers import Weight, linear_call
 from mlx_steelkit.families.gemm.product import Epilogue, traced_function
 from mlx_steelkit.families.gemm.shapes import describe
@@ -110,8 +110,7 @@ def _losses(
     if epilogue is not None:
         traced, arguments = traced_function(call, signature_of(call, arrays), epilogue, operands)
     if not x.size or (traced and traced.obstacle):
-        # An ignored row may hold NaN, which a gradient's sum over rows would spread.
-        x = mx.where(is_ignored[..., None] & ~mx.isfinite(x), 0, x)
+        x = made_finite(x, is_ignored)
         # Only a program can be cut into blocks. `run` refuses, or says why in its plan.
         return reductions.losses(run(call, [x, *others], epilogue, operands, None), targets)
     logits = logits._replace(epilogue=traced)
