@@ -177,6 +177,8 @@ class _Lowering:
         args = []
         for each in inputs:
             args.append((yield each, path))
+        if name == "FloorDivide" and dtype.endswith("float16"):  # MLX rounds the quotient first
+            return self._emit("Floor", dtype, self._emit("Divide", dtype, *args))
         return self._emit(name, dtype, *args)
 
     def _look_up(self, primitive: Primitive, path: _Path) -> _Steps:

@@ -122,6 +122,9 @@ def test_a_tail_rounds_where_the_plain_graph_does():
 def test_a_quotient_is_rounded_before_its_floor():
     x, w = mx.array([[-1, -0.5, -2.5, 1]], mx.float16), mx.eye(4, dtype=mx.float16)
     check_kernels(lambda x, w: (x @ w.T) // 0.1, x, w, ops="linear+")
+    with sk.simulate() as run:
+        found = sk.linear(x, w, epilogue=lambda y: y.astype(mx.float16) // 0.1)
+    assert run.launches and found.tolist() == (x // 0.1).tolist()
 
 
 @pytest.mark.parametrize("format", [{"bits": 4}, {"bits": 8, "group_size": 32}, {"mode": "mxfp4"}])

@@ -14,7 +14,7 @@ from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.fuser.graph import Node, Value, replace
 from mlx_steelkit.fuser.primitives import ELEMENTWISE
 from mlx_steelkit.fuser.rules.products import Call
-from mlx_steelkit.fuser.views import FLOATS, carried, compact, is_reshape, is_same, number, reshape
+from mlx_steelkit.fuser.views import carried, compact, is_reshape, is_same, number, reshape
 from mlx_steelkit.tracer.captures import Sealed
 
 # Well inside what a kernel takes, and leaving it buffers for quantized weights and LoRA.
@@ -47,8 +47,6 @@ class Epilogue(Sealed):
                 value = mx.array(step.arguments[0], dtype)
             elif step.name == "AsType":
                 value = inputs[0]
-            elif step.name == "FloorDivide" and dtype in FLOATS:  # MLX rounds the quotient first
-                value = mx.floor((inputs[0] / inputs[1]).astype(dtype))
             else:
                 value = ELEMENTWISE[step.name](step, *inputs)
             values.append(value.astype(dtype))
