@@ -108,7 +108,7 @@ class CompiledModule(nn.Module):
     def __init__(self, module: Any, inputs: Any, outputs: Any) -> None:
         super().__init__()
         # The module is an argument, since `nn.quantize` and the like may replace it.
-        self.module, self._compiled = module, Compiled(_called, inputs, outputs)
+        self.module, self._compiled = module, Compiled(called, inputs, outputs)
 
     @property
     def reason(self) -> str | None:
@@ -117,12 +117,8 @@ class CompiledModule(nn.Module):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(self["module"], *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts with no traces."""
-        return type(self), (self["module"], self._compiled._inputs, self._compiled._outputs)
 
-
-def _called(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def called(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
 
 
@@ -200,7 +196,7 @@ class _Trace:
 
         Whatever updates `outputs`, such as an optimizer, may not survive being run again.
         """
-        restore = call.saved()
+        restore = saved(call.inputs, RANDOM_STATE)  # `run` restores the modules
         try:
             return self.traced(call, call.leaves.arrays)
         except ValueError as error:

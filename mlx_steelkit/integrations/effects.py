@@ -18,6 +18,7 @@ import mlx.core as mx
 from mlx.nn.layers import distributed
 
 from mlx_steelkit.core.quirks.replay import compiled
+from mlx_steelkit.fuser.function import called
 from mlx_steelkit.integrations import attention, library, lookups, masks
 from mlx_steelkit.integrations.guards import Guard, Read, Unfamiliar
 from mlx_steelkit.integrations.layers import kind_of
@@ -258,7 +259,7 @@ class _Effects(Recorder):
         like = super().call(layer, args, kwargs)
         del self.tape.steps[first:]
         self._shared.clear()
-        return self._like(like, _called, (self.stand_in(layer), *args), kwargs)
+        return self._like(like, called, (self.stand_in(layer), *args), kwargs)
 
 
 def _by_sequence(mask: Any, scores: Any, *others: Any) -> tuple[Any, ...]:
@@ -326,7 +327,3 @@ def _with_summed_gradients(group: Any, x: mx.array) -> mx.array:
 def _overwrite(x: mx.array, new: mx.array) -> tuple[()]:
     x[...] = new
     return ()
-
-
-def _called(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return layer(*args, **kwargs)

@@ -150,6 +150,7 @@ def attends_by_hand(module: nn.Module) -> bool:
 
 
 def masks_scores(module: nn.Module) -> bool:
+    """Whether its own code applies a mask before a softmax."""
     return any({"softmax", "where"} <= each.names for each in _unquantized(module))
 
 
