@@ -54,8 +54,8 @@ def upcast(q, k, v):
     return mx.softmax(scores.astype(mx.float32), axis=-1).astype(q.dtype) @ v
 
 
-def sunk(q, k, v, sinks):
-    logits = mx.concatenate([q @ t(k) / 4, mx.broadcast_to(sinks, (*Q[:-1], 1))], axis=-1)
+def sunk(q, k, v, sinks, change=lambda s: s):
+    logits = mx.concatenate([change(q @ t(k) / 4), mx.broadcast_to(sinks, (*Q[:-1], 1))], axis=-1)
     return mx.softmax(logits, axis=-1)[..., :-1] @ v
 
 
@@ -229,6 +229,7 @@ MASKS = {
     "where -1e9": lambda s, m: mx.where(m, s, -1e9),
     "where, then narrowed": lambda s, m: mx.where(m, s.astype(mx.float32), -1e9).astype(s.dtype),
     "plus lowest": lambda s, m: s + addend(s, m, lowest(s)),
+    "plus -1e9": lambda s, m: s + addend(s, m, -1e9),
     "plus -inf": lambda s, m: s + addend(s, m, -math.inf),
     "plus lowest twice": lambda s, m: (
         s + addend(s, m, lowest(s)) + addend(s, m[:1, :, :1], lowest(s))
@@ -249,6 +250,26 @@ def test_a_row_that_is_all_masked_gives_what_a_softmax_does(name):
         check(masked(name), *arrays(Q, KV, KV, dtype=dtype), visible(), ops="attention")
     if "-inf" not in name:
         check_gradients(masked(name), *arrays(Q, KV, KV), visible())
+
+
+def masked_and_sunk(name):
+    return lambda q, k, v, sinks, mask: sunk(q, k, v, sinks, lambda s: MASKS[name](s, mask))
+
+
+def low_sinks(dtype):
+    """Two of them tie with the scores that some of the masks leave."""
+    return mx.array([0.5, -math.inf, -1e9, mx.finfo(dtype).min]).astype(dtype).reshape(4, 1, 1)
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_row_that_is_all_masked_shares_its_weight_with_its_sink(name):
+    fn = masked_and_sunk(name)
+    for dtype in DTYPES:
+        check(fn, *arrays(Q, KV, KV, dtype=dtype), low_sinks(dtype), visible(), ops="attention")
+    check_gradients(fn, *arrays(Q, KV, KV, (4, 1, 1)), visible())
+    if "-inf" not in name:
+        sinks = mx.array([0.5, -math.inf, 100, -math.inf]).reshape(4, 1, 1)
+        check_gradients(fn, *arrays(Q, KV, KV), sinks, visible())
 
 
 def test_a_replaced_score_gets_no_gradient_in_a_row_that_is_all_masked():
@@ -283,7 +304,9 @@ def test_a_second_product_gets_no_gradient_in_a_row_that_is_all_masked():
 @pytest.mark.parametrize("dtype", [mx.float16, pytest.param(mx.bfloat16, marks=pytest.mark.sweep)])
 def test_masked_rows_on_kernels(dtype):
     for name in MASKS:
-        check_kernels(masked(name), *arrays(Q, KV, KV, dtype=dtype), visible(), ops="attention")
+        given = arrays(Q, KV, KV, dtype=dtype)
+        check_kernels(masked(name), *given, visible(), ops="attention")
+        check_kernels(masked_and_sunk(name), *given, low_sinks(dtype), visible(), ops="attention")
 
 
 @pytest.mark.parametrize("scale", [8, 256])

@@ -18,8 +18,9 @@ from mlx_steelkit.fuser.rules.masks import (
     as_window,
     is_boolean,
     joined,
+    rescaled,
     swamping,
-    with_masked_rows,
+    unmasked,
 )
 from mlx_steelkit.fuser.rules.products import Call, is_eligible
 from mlx_steelkit.fuser.rules.scores import (
@@ -89,7 +90,7 @@ def by_hand(softmax: Node) -> None:
         return
 
     for scores in readings(logits):
-        if result := _attention(scores, v, {}, fixes_rows=sinks is None, sinks=sinks):
+        if result := _attention(scores, v, {}, fixes_rows=True, sinks=sinks):
             for view in views:
                 result = following(result, view)
             return replace(reader.output, cast(result, reader.output.dtype))
@@ -186,10 +187,12 @@ def _by_head(cache: Any, batch: int, count: int) -> Any:
 def _attend(
     q: mx.array, k: Any, v: Any, masks: Sequence[Mask], fixes_rows: bool, **options: Any
 ) -> mx.array:
-    if masks and fixes_rows:
-        extra = options.get("qk_extra", ())
-        options["mask"], q, *blanked = with_masked_rows(masks, q, *extra[:1])
-        options["qk_extra"] = (*blanked, *extra[1:]) or None
-    elif masks:
-        options["mask"] = joined(masks)
-    return scaled_dot_product_attention(q, k, v, **options)
+    if not (masks and fixes_rows):
+        options |= {"mask": joined(masks)} if masks else {}
+        return scaled_dot_product_attention(q, k, v, **options)
+    extra, sinks = options.pop("qk_extra", ()), options.get("sinks")
+    rows = unmasked(masks, [q, *extra[:1]], math.nan if sinks is None else 0)
+    q, *second = rows.queries
+    options |= {"mask": rows.mask, "qk_extra": (*second, *extra[1:]) or None}
+    result = scaled_dot_product_attention(q, k, v, **options)
+    return result if sinks is None else rescaled(result, rows, sinks, part_of(k).shape[2])

@@ -3,6 +3,7 @@
 They differ in a row where every key is masked. There the kit gives zeros, but a softmax gives NaN
 if the mask is -inf, and otherwise the mean of the values, since the mask has replaced or swamped
 each score. Such a row is unmasked, and its query is set to NaN or to zero, which has that effect.
+Unmasking raises a row's logits but not its sink, so with sinks the result is then rescaled.
 """
 
 import math
@@ -26,6 +27,14 @@ class Mask(NamedTuple):
     fill: float | None
     dtype: mx.Dtype  # to which the scores are then rounded
     is_partial: bool = False  # it is on the second product alone, and the first is added to it
+
+
+class Unmasked(NamedTuple):
+    """Operands in which no row is wholly masked."""
+
+    mask: mx.array
+    queries: list[mx.array]  # of each product
+    top: mx.array  # each row's largest addend as it was, in float32
 
 
 def swamping(dtype: mx.Dtype) -> float:
@@ -98,13 +107,14 @@ def _visible(masks: Sequence[Mask]) -> mx.array:
     return math.prod(conditions[1:], start=conditions[0])
 
 
-def with_masked_rows(masks: Sequence[Mask], q: mx.array, *extra: mx.array) -> list[mx.array]:
-    """The mask, and the queries of each product."""
+def unmasked(masks: Sequence[Mask], queries: Sequence[mx.array], void: float) -> Unmasked:
+    """`void` is the query of a row that is all -inf."""
     mask = joined(masks)
     if is_boolean(masks):
         is_blank = ~mask.any(-1, keepdims=True)
-        blank = math.nan if masks[0].fill == -math.inf else 0
-        return [mask | is_blank, *[mx.where(is_blank, blank, each) for each in (q, *extra)]]
+        blank = void if masks[0].fill == -math.inf else 0
+        top = _applied([masks[0]._replace(array=~is_blank)]).astype(mx.float32)
+        return Unmasked(mask | is_blank, [mx.where(is_blank, blank, q) for q in queries], top)
 
     top = mx.stop_gradient(mask.max(-1, keepdims=True))
     is_void, wide = top == -math.inf, top.astype(mx.float32)
@@ -119,9 +129,22 @@ def with_masked_rows(masks: Sequence[Mask], q: mx.array, *extra: mx.array) -> li
         # A score that was replaced must get none, so no such score may have a weight.
         is_added = mx.where(_visible(own), -math.inf, mask).max(-1, keepdims=True) < top
         is_blank = is_void | (is_swamped & ~(is_added & (wide <= swamping(mx.float32))))
-        return mx.where(is_blank, mx.where(is_void, math.nan, 0).astype(q.dtype), q)
+        return mx.where(is_blank, mx.where(is_void, void, 0).astype(q.dtype), q)
 
-    q = blanked(q, [each for each in masks if not each.is_partial])
+    first = blanked(queries[0], [each for each in masks if not each.is_partial])
     # A kernel may multiply by log2(e), which the lowest number does not survive.
     raised = mx.where(is_void, 0, mask - mx.where(wide < -1e37, top / 2, 0))
-    return [raised, q, *[blanked(each, masks) for each in extra]]
+    return Unmasked(raised, [first, *[blanked(q, masks) for q in queries[1:]]], wide)
+
+
+def rescaled(result: mx.array, rows: Unmasked, sinks: mx.array, keys: int) -> mx.array:
+    """A row's n keys at a level t share n / (n + exp(sink - t)) of its weight."""
+    raised, count = mx.array(0.0), mx.array(float(keys))
+    if rows.mask.dtype != mx.bool_:
+        mask = mx.stop_gradient(rows.mask)
+        raised = mask.max(-1, keepdims=True).astype(mx.float32)
+        count = count * (mask == raised).mean(-1, keepdims=True)
+    now, before = (
+        mx.logaddexp(mx.log(count), sinks[:, None, None] - level) for level in (raised, rows.top)
+    )
+    return result * mx.where(raised > rows.top, mx.exp(now - before), 1).astype(result.dtype)
