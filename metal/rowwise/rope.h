@@ -1,6 +1,7 @@
 // Rotary embedding of q and k in one launch, after an optional RMS norm of each head.
 //
-// Pair p of a head turns by the angle scale * (offset + position) * frequency(p).
+// Pair p of a head turns by the angle scale * (offset + position) * frequency(p), and is multiplied
+// by `mscale`, as in YaRN and LongRoPE.
 //
 // Layout: q and k are (batch, heads, length, HeadDim) with any strides, and results are contiguous.
 // Bounds: the grid is exact, with q's groups of heads and then k's along x, and tokens along y.
@@ -62,6 +63,7 @@ struct Rope {
   int length;
   float scale;
   float eps;
+  float mscale;
 
   template <typename Frequencies, typename Offsets>
   STEELKIT_FUNC void
@@ -152,9 +154,9 @@ struct Rope {
     }
   }
 
-  static STEELKIT_FUNC void rotate(thread Pairs* x, int step, float angle) {
-    const float cosine = STEELKIT_PRECISE(cos)(angle);
-    const float sine = STEELKIT_PRECISE(sin)(angle);
+  STEELKIT_FUNC void rotate(thread Pairs* x, int step, float angle) const thread {
+    const float cosine = mscale * STEELKIT_PRECISE(cos)(angle);
+    const float sine = mscale * STEELKIT_PRECISE(sin)(angle);
     STEELKIT_UNROLL
     for (int i = 0; i < kHeads; ++i) {
       const float a = x[i][step][0], b = x[i][step][1];

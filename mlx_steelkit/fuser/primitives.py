@@ -28,7 +28,7 @@ _FUNCTIONS = {name.replace("_", ""): getattr(mx, name) for name in dir(mx)}
 _BITWISE = (mx.bitwise_and, mx.bitwise_or, mx.bitwise_xor, mx.left_shift, mx.right_shift)
 _REDUCTIONS = (mx.all, mx.any, mx.sum, mx.prod, mx.min, mx.max)
 _SCANS = (mx.cummax, mx.cummin, mx.cumsum, mx.cumprod)
-_UPDATES = ("maximum", "minimum", "add", "multiply", None)
+UPDATES = ("maximum", "minimum", "add", "multiply", None)
 
 
 def _call(function: Callable[..., Any]) -> Replay:
@@ -46,7 +46,7 @@ def _slices(starts: Sequence[int], stops: Sequence[int], steps: Sequence[int]) -
 
 
 def _updated(x: mx.array, index: Any, kind: int, update: mx.array) -> mx.array:
-    if method := _UPDATES[kind]:
+    if method := UPDATES[kind]:
         return getattr(x.at[index], method)(update)
     x = copy.copy(x)
     x[index] = update

@@ -105,13 +105,25 @@ def number(value: Value) -> float | None:
     return None if isinstance(found, complex) else found
 
 
+def usual_factor(value: Value) -> float | None:
+    """The number that it is everywhere, if that is positive and not extreme."""
+    found = number(value)
+    return found if found and 1e-6 < found < 1e6 else None
+
+
 def scaling(node: Node | None) -> tuple[Value, float] | None:
-    """The value that a node multiplies by a constant, and that constant, if it is a usual one."""
+    """The value that a node multiplies by a constant, and that constant."""
     if node and node.name in ("Multiply", "Divide") and node.output.dtype in FLOATS:
         for value, other in (node.inputs, node.inputs[::-1])[: 1 + (node.name == "Multiply")]:
-            if 1e-6 < (factor := number(other) or 0) < 1e6:
+            if factor := usual_factor(other):
                 return value, factor if node.name == "Multiply" else 1 / factor
     return None
+
+
+def takes_rows(gather: Node) -> bool:
+    """Whether it is `x[indices]`."""
+    x, axes, sizes = gather.inputs[0], *gather.arguments
+    return list(axes) == [0] and tuple(sizes) == (1, *x.shape[1:])
 
 
 def reduced_rows(value: Value, kind: int) -> Value | None:

@@ -44,7 +44,7 @@ def rotated(form, x, weight, offset, freqs):
     positions = np.array(offset).reshape(-1, 1, 1, 1) + np.arange(x.shape[2])[:, None]
     angles = form.scale * positions * frequencies
     first, second = (2 * pairs, 2 * pairs + 1) if form.traditional else (pairs, pairs + len(pairs))
-    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles)
+    turned = (x[..., first] + 1j * x[..., second]) * form.mscale * np.exp(1j * angles)
     bound = 2.0**-20 * abs(x)
     x[..., first], x[..., second] = turned.real, turned.imag
     drift = abs(angles) * (4 + abs(np.log2(frequencies))) * 2.0**-23
@@ -55,7 +55,8 @@ def rotated(form, x, weight, offset, freqs):
 ROPES = {
     "qwen3": (Rope(128, 128, False, 1e6, 1.0, 1e-6), mx.bfloat16),
     "llama3": (Rope(64, 64, False, None, 1.0), mx.float16),
-    "partial": (Rope(80, 36, False, 1e4, 0.25, 1e-5), mx.float32),
+    "yarn": (Rope(64, 64, False, None, 1.0, None, 1.34375), mx.bfloat16),
+    "partial": (Rope(80, 36, False, 1e4, 0.25, 1e-5, 1.25), mx.float32),
     "traditional": (Rope(200, 70, True, None, 0.5, 0.0), mx.float32),
     "one pair": (Rope(2, 2, True, 10.0, 1.0, 1e-5), mx.bfloat16),
 }

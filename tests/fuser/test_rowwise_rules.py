@@ -35,6 +35,10 @@ def attention_inputs(q, k, q_weight, k_weight, offset, freqs=None):
     return [rope(heads(norm(x, w)), offset, **options) for x, w in ((q, q_weight), (k, k_weight))]
 
 
+def yarn_inputs(q, k, offset):
+    return [rope(1.25 * heads(x), offset, 80) for x in (q, k)]
+
+
 def qk(batch=2, length=3, width=8, dtype=mx.float32):
     shapes = (batch, length, 4, width), (batch, length, 2, width), (width,), (width,)
     return arrays(*shapes, dtype=dtype)
@@ -49,13 +53,17 @@ def qk(batch=2, length=3, width=8, dtype=mx.float32):
     st.sampled_from([1.0, 0.25]),
     st.sampled_from(["number", "scalar", "each"]),
     st.sampled_from([None, "before", "after"]),
+    st.sampled_from([1.0, 1.25]),
     st.sampled_from(FLOATS),
 )
-def test_every_kind_of_rope_is_found(sizes, dims, traditional, base, scale, kind, normed, dtype):
+def test_every_kind_of_rope_is_found(
+    sizes, dims, traditional, base, scale, kind, normed, mscale, dtype
+):
     def fn(q, k, q_weight, k_weight, offset, freqs):
         def one(x, weight):
             x = heads(norm(x, weight) if normed == "before" else x)
             x = norm(x, weight) if normed == "after" else x
+            x = x if mscale == 1 else x.at[..., :dims].multiply(mscale)
             options = {"base": base, "freqs": None if base else freqs, "scale": scale}
             return rope(x, offset, dims, traditional=traditional, **options)
 
@@ -64,7 +72,7 @@ def test_every_kind_of_rope_is_found(sizes, dims, traditional, base, scale, kind
     offset = {"number": 7, "scalar": mx.array(7), "each": 7 * mx.arange(sizes[0])}[kind]
     (plan,) = check(fn, *qk(*sizes, dtype=dtype), offset, 3.0 ** mx.arange(dims // 2), ops="rope")
     eps = pytest.approx(1e-6) if normed else None
-    assert plan.problem.form == Rope(8, dims, traditional, base, scale, eps)
+    assert plan.problem.form == Rope(8, dims, traditional, base, scale, eps, mscale)
 
 
 def test_a_new_offset_needs_no_new_trace():
@@ -126,6 +134,29 @@ NORMS_LEFT_ALONE = {
 def test_norms_that_the_rope_cannot_take(name):
     (plan,) = check(NORMS_LEFT_ALONE[name], *qk()[:3], ops="rope")
     assert plan.problem.form.eps is None
+
+
+SCALES_LEFT_ALONE = {
+    "also a result": lambda q, k: [q.at[..., :4].multiply(2), k.at[..., :4].multiply(2)] * 2,
+    "two factors": lambda q, k: (q.at[..., :4].multiply(2), k.at[..., :4].multiply(3)),
+    "only one": lambda q, k: (q.at[..., :4].multiply(2), k),
+    "whole heads": lambda q, k: (2 * q, 2 * k),
+    "other elements": lambda q, k: [x.at[..., 4:].multiply(2) for x in (q, k)],
+    "every other element": lambda q, k: [x.at[..., :4:2].multiply(2) for x in (q, k)],
+    "one head": lambda q, k: [x.at[:, :1, :, :4].multiply(2) for x in (q, k)],
+    "a sum": lambda q, k: [x.at[..., :4].add(2) for x in (q, k)],
+    "an array": lambda q, k: [x.at[..., :4].multiply(mx.arange(1, 5)) for x in (q, k)],
+}
+
+
+@pytest.mark.parametrize("name", SCALES_LEFT_ALONE)
+def test_scales_that_the_rope_cannot_take(name):
+    def fn(*given):
+        q, k, *others = SCALES_LEFT_ALONE[name](*given)
+        return rope(q, dims=4), rope(k, dims=4), *others
+
+    (plan,) = check(fn, *map(heads, qk()[:2]), ops="rope")
+    assert plan.problem.form.mscale == 1
 
 
 def top(x, k=2):
@@ -263,6 +294,7 @@ def through_kernels():
     return {
         "base": (attention_inputs, (*qk(width=80), mx.array([5, 9])), ["rope"]),
         "freqs": (attention_inputs, (*qk(width=80), mx.array(5), freqs), ["rope"]),
+        "yarn": (yarn_inputs, (*qk(width=80)[:2], mx.array(5)), ["rope"]),
         "experts": (experts_sum, routed, ["top_k", "weighted_sum"]),
         "values": (partial(experts_sum, has_values=True), routed, ["top_k", "weighted_sum"]),
     }
@@ -270,7 +302,7 @@ def through_kernels():
 
 @pytest.mark.sweep(keep=["experts"])
 @on("m3-max")
-@pytest.mark.parametrize("name", ["base", "freqs", "experts", "values"])
+@pytest.mark.parametrize("name", ["base", "freqs", "yarn", "experts", "values"])
 def test_results_and_derivatives_through_the_kernels(target, name):
     fn, given, ops = through_kernels()[name]
     fast, (first, *rest) = sk.compile(fn), given

@@ -1,4 +1,4 @@
-"""`mx.fast.rope` of q and of k, after an optional `mx.fast.rms_norm` of each."""
+"""`mx.fast.rope` of q and of k, after an optional `mx.fast.rms_norm` and scaling of each."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,6 +27,7 @@ class Rope(Form):
     base: float | None  # None if there are `freqs`
     scale: float
     eps: float | None = None  # None if there are no norms
+    mscale: float = 1.0  # multiplies the elements that turn, as in YaRN
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -59,7 +60,7 @@ class Rope(Form):
             "const config::Loop rope = {",
             f"    {{{strided('q')}, q_shape[1], queries, {q_norm}}},",
             f"    {{{strided('k')}, k_shape[1], keys, {k_norm}}},",
-            f"    q_shape[2], {self.scale:#.9g}f, {self.eps or 0.0:#.9g}f}};",
+            f"    q_shape[2], {self.scale:#.9g}f, {self.eps or 0.0:#.9g}f, {self.mscale:#.9g}f}};",
             f"rope.run(steelkit::{frequencies}, steelkit::{offsets},",
             f"    {GROUP}, worker.lane);",
         ]
@@ -78,6 +79,9 @@ class Rope(Form):
         q, k, *rest = arrays
         if self.eps is not None:
             q, k = (mx.fast.rms_norm(x, rest.pop(0), self.eps) for x in (q, k))
+        if self.mscale != 1:
+            factors = mx.where(mx.arange(self.head_dim) < self.dims, self.mscale, 1)
+            q, k = (x * factors.astype(x.dtype) for x in (q, k))
         return [rotate(q, *rest), rotate(k, *rest)]
 
     def rotated(self, x: mx.array, offset: mx.array, freqs: mx.array | None = None) -> mx.array:

@@ -1,4 +1,4 @@
-"""The rotary embeddings of q and k become one call, which also takes a norm before each."""
+"""The rotary embeddings of q and k become one call, which also takes a norm and YaRN's scale."""
 
 import dataclasses
 import functools
@@ -12,9 +12,19 @@ from mlx_steelkit.core.operands import Shape
 from mlx_steelkit.families.rowwise.problem import MAX_TOKENS
 from mlx_steelkit.families.rowwise.rope import MAX_HEAD_DIM, MAX_HEADS, Rope
 from mlx_steelkit.fuser.graph import Node, Value, make, replace
+from mlx_steelkit.fuser.primitives import UPDATES
 from mlx_steelkit.fuser.rules.norms import Norm, norm_of
 from mlx_steelkit.fuser.rules.rowwise import leads_to, results_of
-from mlx_steelkit.fuser.views import FLOATS, is_reshape, number, order_of, reshape, transpose
+from mlx_steelkit.fuser.views import (
+    FLOATS,
+    is_reshape,
+    number,
+    order_of,
+    reshape,
+    scaling,
+    transpose,
+    usual_factor,
+)
 
 
 def queries_and_keys(node: Node) -> None:
@@ -27,10 +37,17 @@ def queries_and_keys(node: Node) -> None:
 
     pair = sorted((node, other), key=lambda each: each.place)
     heads = [each.inputs[0] for each in pair]
+    (q, of_q), (k, of_k) = (_unscaled(each, form.dims) for each in heads)
+    if of_q == of_k:
+        form, heads = dataclasses.replace(form, mscale=of_q), [q, k]
+    _replace_pair(pair, form, heads)
+
+
+def _replace_pair(pair: Sequence[Node], form: Rope, heads: list[Value]) -> None:
     q, k = map(_norm_before, heads)
     if q and k and q.weight and k.weight and q.eps == k.eps:
         form, heads = dataclasses.replace(form, eps=q.eps), [q.x, k.x, q.weight, k.weight]
-    offset, *freqs = node.inputs[1:]
+    offset, *freqs = pair[0].inputs[1:]
     offset = reshape(offset, ()) if offset.size == 1 else offset
     for old, new in zip(pair, results_of(form, [*heads, offset, *freqs]), strict=True):
         replace(old.output, new)
@@ -61,6 +78,19 @@ def _is_like(other: Node, node: Node) -> bool:
         return False
     x, y = node.output, other.output
     return x.shape[::2] == y.shape[::2] and x.dtype == y.dtype
+
+
+def _unscaled(heads: Value, dims: int) -> tuple[Value, float]:
+    """What they were before a constant multiplied the elements that turn, and that constant."""
+    node, shape, found = heads.maker, heads.shape, None
+    if node and node.name == "Multiply" and dims == shape[3]:
+        found = scaling(node)
+    elif node and node.name == "SliceUpdate":
+        kind, *cut = node.arguments
+        is_turned = [*map(tuple, cut)] == [(0,) * 4, (*shape[:3], dims), (1,) * 4]
+        if UPDATES[kind] == "multiply" and is_turned and (factor := usual_factor(node.inputs[1])):
+            found = node.inputs[0], factor
+    return found if found and heads.only_reader else (heads, 1.0)
 
 
 def _norm_before(heads: Value) -> Norm | None:
