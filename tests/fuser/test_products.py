@@ -205,10 +205,13 @@ def test_lora_on_many_rows_is_added_by_an_epilogue():
     assert not any(each for plan in plans for each in plan.problem.low_ranks)
 
 
-def experts(x, indices, weights, gate, up, down, sort=False):
+def experts(x, indices, weights, gate, up, down, sort=False, bias=None):
     """As mlx-lm writes it."""
 
     def layer(x, w):
+        return product(x, w) if bias is None else product(x, w) + bias[routed][..., None, :]
+
+    def product(x, w):
         if isinstance(w, list):
             return mx.gather_qmm(x, *w, rhs_indices=routed, sorted_indices=sort)
         return mx.gather_mm(x, w.swapaxes(-1, -2), rhs_indices=routed, sorted_indices=sort)
@@ -239,6 +242,39 @@ def test_experts(sort):
     assert all(plan.problem.wiring.sorted == sort for plan in plans)
     check(fn, *given[:3], *[list(mx.quantize(w)) for w in given[3:]], ops="gated_linear linear+")
     check_gradients(fn, *given)
+
+
+@pytest.mark.sweep(keep=["True"])
+@pytest.mark.parametrize("sort", [False, True])
+def test_experts_find_their_own_biases(sort):
+    def fn(*given):
+        return experts(*given[:-1], sort, given[-1])
+
+    x, indices, weights, *dense = routed_arrays()
+    (bias,), ops = arrays((3, 64), seed=9), "gated_linear linear weighted_sum"
+    for layers in (dense, [list(mx.quantize(w)) for w in dense]):
+        check(fn, x, indices, weights, *layers, bias, ops=ops)
+        check_kernels(fn, x, indices, weights, *layers, bias, ops=ops)
+    check_gradients(fn, x, indices, weights, *dense, bias)
+
+
+OTHER_ROWS = {
+    "its own": lambda b, i: b[i][:, None],
+    "by other indices": lambda b, i: b[i[::-1]][:, None],
+    "for each row": lambda b, i: b[i],
+    "of a longer table": lambda b, i: mx.tile(b, (2, 1))[i][:, None],
+    "of one number": lambda b, i: b[:, :1][i][:, None],
+    "of columns": lambda b, i: b.reshape(8, 4)[:, i].reshape(3, 1, 8),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_ROWS)
+def test_only_an_experts_own_row_is_its_bias(name):
+    def fn(x, w, b, i):
+        return mx.gather_mm(x, w.swapaxes(1, 2), rhs_indices=i) + OTHER_ROWS[name](b, i)
+
+    given = *arrays((3, 3, 16), (4, 8, 16), (4, 8)), mx.array([3, 0, 1])
+    check(fn, *given, ops="linear" if name == "its own" else "linear+")
 
 
 def test_other_gathers():

@@ -81,6 +81,10 @@ def product(rng, x, other):
                 lambda: x @ other,
                 lambda: x @ w.T + 2 * (x @ w[:, :2] @ w[:2]),
                 lambda: mx.gather_mm(x[..., None, :], experts, rhs_indices=indices).squeeze(-2),
+                lambda: (
+                    mx.gather_mm(x[..., None, :], experts, rhs_indices=indices)
+                    + experts[:, 0][indices][..., None, :]
+                ).squeeze(-2),
             ]
         )()
     )

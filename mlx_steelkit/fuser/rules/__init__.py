@@ -42,6 +42,7 @@ STAGES: tuple[dict[str, Callable[[Node], None]], ...] = (
         "Convolution": convolutions.patches,
     },
     {"Product": products.added_bias},
+    {"Product": experts.added_bias},
     {"Gather": unsorting.few_rows},
     {"Reduce": weighted_sum.of_experts},
     {"Product": lora.low_rank_update, "Gather": experts.weigh_before_unsorting},

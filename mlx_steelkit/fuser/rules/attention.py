@@ -22,7 +22,7 @@ from mlx_steelkit.fuser.rules.masks import (
     swamping,
     unmasked,
 )
-from mlx_steelkit.fuser.rules.products import Call, is_eligible
+from mlx_steelkit.fuser.rules.products import Call, is_eligible, part_of
 from mlx_steelkit.fuser.rules.scores import (
     Scores,
     Term,
@@ -31,7 +31,6 @@ from mlx_steelkit.fuser.rules.scores import (
     distinct,
     following,
     keeps_rows,
-    part_of,
     quantized_cache,
     readings,
 )

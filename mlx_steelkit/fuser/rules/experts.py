@@ -14,9 +14,18 @@ from mlx_steelkit.fuser.rules.products import (
     install,
     is_eligible,
     packed_weight,
+    part_of,
     stored_weight,
 )
-from mlx_steelkit.fuser.views import after_reshapes, carried, compact, matrices, reshape, unreshaped
+from mlx_steelkit.fuser.views import (
+    after_reshapes,
+    carried,
+    compact,
+    matrices,
+    reshape,
+    takes_rows,
+    unreshaped,
+)
 
 
 def dense(node: Node) -> None:
@@ -50,6 +59,28 @@ def _counts_matrices(indices: Value, x: Value) -> bool:
     batch = (1,) * (len(indices.shape) + 2 - len(x.shape)) + x.shape[:-2]
     is_whole = counting is not None and list(counting.arguments) == [0, matrices(x), 1]
     return is_whole and indices.shape == batch
+
+
+def added_bias(node: Node) -> None:
+    """The kernel finds each expert's bias itself. As an operand, it would be gathered first."""
+    y, call = node.output, Call.of(node)
+    addition, indices = y.only_reader, call.keywords.get("indices")
+    if not (indices and addition and addition.name == "Add") or "bias" in call.keywords:
+        return
+    rows, chosen = compact(addition.inputs[addition.inputs[0] is y]), compact(indices)
+    gather, w = unreshaped(rows).made_by("Gather"), call.args[1]
+    if not (gather and takes_rows(gather) and rows.shape == (*chosen.shape, 1, y.shape[-1])):
+        return
+    bias, picks = gather.inputs
+    if bias.shape == part_of(w).shape[:2] and _uncast(picks) is _uncast(chosen):
+        install(addition, call.with_keywords(bias=bias))
+
+
+def _uncast(indices: Value) -> Value:
+    """MLX's product takes them as uint32, which changes none that is in range."""
+    indices = unreshaped(indices)
+    promotion = indices.made_by("AsType")
+    return _uncast(promotion.inputs[0]) if promotion and indices.dtype == mx.uint32 else indices
 
 
 def weigh_before_unsorting(node: Node) -> None:

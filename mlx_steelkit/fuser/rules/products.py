@@ -128,6 +128,11 @@ def packed_weight(node: Node, packed: Any, scales: Any, biases: Any = None) -> Q
     return Quantized(packed, scales, biases, **quantization(node))
 
 
+def part_of(x: Any, part: str = "packed") -> Value:
+    """Of a weight or a cache. A dense one has only itself."""
+    return getattr(x, part) if isinstance(x, Quantized) else x
+
+
 def dense(node: Node) -> None:
     if not is_eligible(node):
         return

@@ -15,7 +15,7 @@ import mlx.core as mx
 from mlx_steelkit.core.quantized import Quantized
 from mlx_steelkit.fuser.graph import Node, Value, make
 from mlx_steelkit.fuser.rules.masks import Mask, hides, negated
-from mlx_steelkit.fuser.rules.products import is_eligible, packed_weight
+from mlx_steelkit.fuser.rules.products import is_eligible, packed_weight, part_of
 from mlx_steelkit.fuser.views import (
     FLOATS,
     broadcast,
@@ -232,7 +232,3 @@ def quantized_cache(node: Node) -> Quantized | None:
 
 def count_of(cache: Any) -> int:
     return matrices(part_of(cache))
-
-
-def part_of(cache: Any, part: str = "packed") -> Value:
-    return getattr(cache, part) if isinstance(cache, Quantized) else cache

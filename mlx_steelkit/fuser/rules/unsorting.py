@@ -10,11 +10,11 @@ from mlx_steelkit.families.gemm.ops.layers import linear
 from mlx_steelkit.families.rowwise.problem import MAX_TOKENS
 from mlx_steelkit.fuser.graph import Node, Value, make, replace
 from mlx_steelkit.fuser.primitives import ELEMENTWISE
-from mlx_steelkit.fuser.rules.products import Call
-from mlx_steelkit.fuser.views import broadcast, compact, is_reshape, number, reshape
+from mlx_steelkit.fuser.rules.products import Call, part_of
+from mlx_steelkit.fuser.views import broadcast, compact, is_reshape, number, reshape, takes_rows
 
 _DIVISIONS = ("Divide", "FloorDivide")  # of unsigned integers, so they are the same
-_ROUTING = {"indices", "sorted_indices"}
+_BY_EXPERT = {"indices", "sorted_indices", "bias"}
 
 
 class _NeedsOrder(Exception):
@@ -25,7 +25,7 @@ def few_rows(node: Node) -> None:
     """`f(x[order // k], experts[order])[argsort(order)]`, where `f` takes each row by itself."""
     y, inverse = node.inputs[:2]
     sorting = inverse.made_by("ArgSort")
-    if not (sorting and _takes_rows(node) and inverse.shape == y.shape[:1] and y.size):
+    if not (sorting and takes_rows(node) and inverse.shape == y.shape[:1] and y.size):
         return
     order = sorting.inputs[0]
     division = next((each for each in order.readers if each.name in _DIVISIONS), None)
@@ -39,11 +39,6 @@ def few_rows(node: Node) -> None:
     except (_NeedsOrder, RecursionError):
         return
     replace(node.output, reshape(found, node.output.shape))
-
-
-def _takes_rows(gather: Node) -> bool:
-    x, axes, sizes = gather.inputs[0], *gather.arguments
-    return list(axes) == [0] and tuple(sizes) == (1, *x.shape[1:])
 
 
 def _unsorter(order: Value, tokens: Value, grid: tuple[int, int]) -> Callable[[Value], Value]:
@@ -69,7 +64,7 @@ def _unsorter(order: Value, tokens: Value, grid: tuple[int, int]) -> Callable[[V
         if node.name in ELEMENTWISE:
             inputs = map(whole, node.inputs)
             return make(node.name, inputs, (*grid, *rest), value.dtype, *node.arguments)
-        if node.name == "Gather" and _takes_rows(node):
+        if node.name == "Gather" and takes_rows(node):
             return gathered(node.inputs[0], node.inputs[1], rest)
         if node.name == "Product":
             return product(Call.of(node), value)
@@ -84,15 +79,15 @@ def _unsorter(order: Value, tokens: Value, grid: tuple[int, int]) -> Callable[[V
 
     def product(call: Call, value: Value) -> Value:
         indices = call.keywords.get("indices")
-        if call.op is not linear or not indices or call.keywords.keys() != _ROUTING:
+        if call.op is not linear or not indices or call.keywords.keys() - _BY_EXPERT:
             raise _NeedsOrder
         x, w = call.args
-        experts = (w if isinstance(w, Value) else w[0]).shape[0]
+        experts = part_of(w).shape[0]
         if indices.shape != order.shape or len(x.shape) != 3 or order.size > experts:
             raise _NeedsOrder
         x = unsorted(x)
         x = broadcast(x, (*x.shape[:2], *call.args[0].shape[1:]))
-        routing = {"indices": whole(indices), "sorted_indices": False}
-        return Call(linear, (x, w), routing).value((*grid, *value.shape[1:]), value.dtype)
+        keywords = {**call.keywords, "indices": whole(indices), "sorted_indices": False}
+        return Call(linear, (x, w), keywords).value((*grid, *value.shape[1:]), value.dtype)
 
     return whole
