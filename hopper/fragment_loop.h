@@ -221,6 +221,7 @@ struct FragmentLoop {
         parts.values[worker.simdgroup][row][Parts::kCols] = total;
       });
     }
+    __syncthreads();
     parts.write(tile, epilogue, worker, [&](int row) {
       if constexpr (Rows::kScalesSums) {
         float of_row = 0;
@@ -233,6 +234,7 @@ struct FragmentLoop {
         return 1.0f;
       }
     });
+    __syncthreads();
   }
 };
 

@@ -10,7 +10,8 @@
 
 namespace steelkit::hopper {
 
-// Each row ends in `Spare` columns that are the caller's. The whole threadgroup calls these.
+// Each row ends in `Spare` columns that are the caller's. The warps must meet between put() and
+// write(), and again afterwards.
 template <typename Shape, int Spare>
 struct PartialSums {
   STEELKIT_CONST int kSides = Shape::kSides;
@@ -35,7 +36,6 @@ struct PartialSums {
   template <typename Work, typename Epilogue, typename Factor>
   STEELKIT_FUNC void
   write(const Work& tile, Epilogue epilogue, Worker worker, Factor factor) const {
-    __syncthreads();
     STEELKIT_ROLLED
     for (uint i = worker.index(); i < tile.rows * Shape::BN; i += Shape::kThreads) {
       const int row = i / Shape::BN;
@@ -52,7 +52,6 @@ struct PartialSums {
         tile.out.write(row, col, y);
       }
     }
-    __syncthreads();
   }
 };
 

@@ -2,9 +2,9 @@
 // memory, and are mma.sync's left operand, so the loop computes the transposed products K Q^T and
 // V^T P^T. attn/softmax.h defines the notation.
 //
-// Layout: a tile has 8 rows. Each of the WN warps takes a slice of every block's keys, with a
-// softmax of its own, and they merge at the end. Lane (r, q) of 8 x 4 has rows 2 q and 2 q + 1:
-// their scores for every eighth key from r, and four columns from 4 r in every 32 of O.
+// Layout: a tile has 8 rows. Each of the WN consumer warps takes a slice of every block's keys,
+// with a softmax of its own, and they merge at the end. Lane (r, q) of 8 x 4 has rows 2 q and
+// 2 q + 1: their scores for every eighth key from r, and four columns from 4 r in every 32 of O.
 // Bounds: a tile's blocks must be adjacent. Keys past the last are zeros, and are masked.
 #pragma once
 
@@ -22,7 +22,6 @@ struct PackedDecodeLoop {
   using T = typename Operands::Element;
   using Work = typename Wiring::Tile;
 
-  STEELKIT_CONST int kThreads = Shape::kThreads;
   STEELKIT_CONST int kDim = Operands::kDim;
   STEELKIT_CONST int kValueDim = Operands::kValueDim;
 
@@ -45,20 +44,23 @@ struct PackedDecodeLoop {
     attn::Softmax softmax;
   };
 
-  union Storage {
-    Stage stages[kStageCount<Stage>];
-    PartialRow parts[Shape::WN][Shape::BM];
-    char launched[kTileBytes]; // so that the launch supplies it, whatever the tile
-  };
+  using Pipeline = Multistage<Stage, Shape::WN>;
+  using Storage = typename Pipeline::template Storage<PartialRow[Shape::WN][Shape::BM]>;
+  STEELKIT_CONST int kThreads = Pipeline::kThreads;
 
   static STEELKIT_FUNC void run(const Wiring& wiring, Storage& storage, Worker worker) {
-    for_own_tiles(wiring, worker, [&](Work tile) {
+    const auto each_tile = [&](auto body) { for_own_tiles(wiring, worker, body); };
+    const auto copy = [&](Pipeline& pipeline, Work tile, int index) {
+      copy_blocks(pipeline, wiring, tile, index);
+    };
+    const auto use = [&](Pipeline& pipeline, Work tile) {
       const int top = worker.lane % 4 * 2;
       PackedDecodeLoop loop = {
           wiring, worker, {wiring.indices(tile, top), wiring.indices(tile, top + 1)}};
-      loop.attend(tile, storage);
+      loop.attend(pipeline, tile);
       loop.store(tile, storage);
-    });
+    };
+    Pipeline::run(storage, worker, each_tile, copy, use);
   }
 
   const Wiring& wiring;
@@ -75,7 +77,23 @@ struct PackedDecodeLoop {
   // [j][2 h + i] is for key 16 j + 8 h + r of the slice, and row 2 q + i.
   using Scores = float[kSixteens][4];
 
-  STEELKIT_FUNC void attend(Work tile, Storage& storage) {
+  static STEELKIT_FUNC void
+  copy_blocks(Pipeline& pipeline, const Wiring& wiring, Work tile, int index) {
+    const auto blocks = wiring.blocks(tile);
+    const int first = blocks.begin * Shape::BN;
+    typename K::template Copier<kProducerThreads> k(
+        wiring.keys(wiring.in.k, tile).from(first, 0), index);
+    typename V::template Copier<kProducerThreads> v(
+        wiring.keys(wiring.in.v, tile).from(first, 0), index);
+    const auto copy = [&](Stage& stage, auto regular) {
+      k.template copy_next<false, regular>(stage.k);
+      v.template copy_next<false, regular>(stage.v);
+    };
+    const bool regular = k.is_regular() && v.is_regular();
+    pipeline.produce(blocks.end - blocks.begin, regular, copy);
+  }
+
+  STEELKIT_FUNC void attend(Pipeline& pipeline, Work tile) {
     const auto blocks = wiring.blocks(tile);
     const auto at = wiring.indices(tile, worker.lane / 4);
     const View<T> query = attn::head_of(wiring.in.q, at.batch, at.head).from(at.query, 0);
@@ -84,24 +102,10 @@ struct PackedDecodeLoop {
       load_pairs<Reading::ByEights>(
           q.x[0][chunk], query.from(0, 32 * chunk + worker.lane % 4 * 8), 8);
     }
-
-    const int first = blocks.begin * Shape::BN;
-    typename K::template Copier<kThreads> k(
-        wiring.keys(wiring.in.k, tile).from(first, 0), worker.index());
-    typename V::template Copier<kThreads> v(
-        wiring.keys(wiring.in.v, tile).from(first, 0), worker.index());
-    const auto copy = [&](Stage& stage, auto regular) {
-      k.template copy_next<false, regular>(stage.k);
-      v.template copy_next<false, regular>(stage.v);
-    };
-    const auto use = [&](int j, const Stage& stage) {
-      if (j == 0) {
-        q.prepare(); // here, so that the first copies do not wait for Q
-      }
+    q.prepare();
+    pipeline.consume(blocks.end - blocks.begin, [&](const Stage& stage, int j) {
       add_block(stage, blocks.at(blocks.begin + j));
-    };
-    const bool regular = k.is_regular() && v.is_regular();
-    run_multistage(storage.stages, blocks.end - blocks.begin, regular, copy, use);
+    });
   }
 
   STEELKIT_FUNC void add_block(const Stage& stage, attn::Block block) {
@@ -206,9 +210,10 @@ struct PackedDecodeLoop {
 
   // Over the warps w:  m = max m_w,  l = sum exp(m_w - m) l_w,  O = sum exp(m_w - m) O_w / l
   STEELKIT_FUNC void store(Work tile, Storage& storage) {
+    Pipeline::consumer_barrier();
     STEELKIT_UNROLL
     for (int i = 0; i < 2; ++i) {
-      PartialRow& part = storage.parts[worker.simdgroup][worker.lane % 4 * 2 + i];
+      PartialRow& part = storage.scratch[worker.simdgroup][worker.lane % 4 * 2 + i];
       STEELKIT_UNROLL
       for (int apart = 4; apart < kLanes; apart *= 2) {
         softmax[i].row_sum += metal::simd_shuffle_xor(softmax[i].row_sum, apart);
@@ -222,18 +227,18 @@ struct PackedDecodeLoop {
             o[j][i], o[j][2 + i], o[j + 1][i], o[j + 1][2 + i]};
       }
     }
-    __syncthreads();
+    Pipeline::consumer_barrier();
     STEELKIT_ROLLED
-    for (uint i = worker.index(); i < tile.count * kValueDim; i += kThreads) {
+    for (uint i = worker.index(); i < tile.count * kValueDim; i += Shape::kThreads) {
       const int row = i / kValueDim, col = i % kValueDim;
       attn::Softmax all;
       STEELKIT_UNROLL
-      for (const auto& parts : storage.parts) {
+      for (const auto& parts : storage.scratch) {
         all.row_max = fmaxf(all.row_max, parts[row].softmax.row_max);
       }
       float sum = 0;
       STEELKIT_UNROLL
-      for (const auto& parts : storage.parts) {
+      for (const auto& parts : storage.scratch) {
         const float rescale = all.shifted_exp(parts[row].softmax.row_max, wiring.softmax_scale());
         all.row_sum += rescale * parts[row].softmax.row_sum;
         sum += rescale * parts[row].o[col];
@@ -242,7 +247,6 @@ struct PackedDecodeLoop {
       sum *= wiring.finalize(tile, at, all, col == 0);
       wiring.destination(tile, at)[col] = typename Wiring::Result(sum);
     }
-    __syncthreads();
   }
 };
 

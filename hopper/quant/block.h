@@ -24,11 +24,11 @@ struct PackedBlock {
   Scales scales[1 + Format::kAffine]; // then the biases
 
   // One thread's way from block to block. `source` starts at the first block's corner.
-  template <int Threads>
+  template <int Threads, int Prefetch = 256>
   struct Copier {
-    LineCopier<Words, Threads> words;
-    LineCopier<Scales, Threads> scales;
-    LineCopier<Scales, Threads> biases;
+    LineCopier<Words, Threads, Prefetch> words;
+    LineCopier<Scales, Threads, Prefetch> scales;
+    LineCopier<Scales, Threads, Prefetch> biases;
 
     STEELKIT_FUNC Copier(QuantizedView<Format> source, uint index)
         : words(source.words, index), scales(source.scales, index), biases(source.biases, index) {}

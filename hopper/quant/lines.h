@@ -18,7 +18,8 @@ struct alignas(16) PackedLines {
 
 // A thread has the same piece, of up to 16 bytes, in every kDown-th line. All that does not change
 // from block to block is worked out once: with one warp to a scheduler, every instruction shows.
-template <typename Block, int Threads>
+// Each piece brings `Prefetch` bytes to L2 for later blocks, as memory serves long runs faster.
+template <typename Block, int Threads, int Prefetch>
 struct LineCopier {
   using Element = typename Block::Element;
 
@@ -44,12 +45,19 @@ struct LineCopier {
       const Element* from = mine.data;
       STEELKIT_UNROLL
       for (int down = 0; down < Block::kLines; down += kDown, from += kDown * mine.row_stride) {
-        copy_async<greater(kPiece, 4)>(to + down * sizeof(block.values[0]), from, down < lines);
+        if (kIsEven || line + down < Block::kLines) {
+          copy_async<greater(kPiece, 4)>(to + down * sizeof(block.values[0]), from, down < lines);
+        }
       }
       return;
     }
+    if constexpr (kBytes == 2 && kCount == 1) {
+      if (mine.row_stride == 1 && reinterpret_cast<ulong>(mine.data + line) % 4 == 0) {
+        return copy_pairs_of_lines(block);
+      }
+    }
     STEELKIT_ROLLED
-    for (int down = 0; down < Block::kLines; down += kDown) {
+    for (int down = 0; down < Block::kLines - (kIsEven ? 0 : line); down += kDown) {
       STEELKIT_UNROLL
       for (int i = 0; i < kCount; ++i) {
         Element& to = block.values[line + down][col + i];
@@ -79,20 +87,35 @@ struct LineCopier {
   STEELKIT_CONST int kCount = kPiece / sizeof(Element);
   STEELKIT_CONST int kAcross = power_of_two_from(kBytes / kPiece);
   STEELKIT_CONST int kDown = Threads / kAcross;
-  static_assert(Block::kLines <= kDown || Block::kLines % kDown == 0, "uneven shares of lines");
+  // Whether all threads that have lines have as many.
+  STEELKIT_CONST bool kIsEven = Block::kLines <= kDown || Block::kLines % kDown == 0;
 
   int line;
   int col;
   View<Element> mine;
   bool whole_pieces;
 
-  // The next block's bytes come to L2 with these, as memory serves long runs faster.
+  // A line of two bytes is too short for cp.async. But a cache's scales lie end to end, so a thread
+  // can take lines 2 `line` and the next.
+  STEELKIT_FUNC void copy_pairs_of_lines(Block& block) const {
+    STEELKIT_UNROLL
+    for (int down = 0; down < Block::kLines; down += 2 * Threads) {
+      const int lines = mine.cols > 0 ? greater(0, lesser(2, mine.rows - line - down)) : 0;
+      if (2 * line + down < Block::kLines) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
+                         shared_address(block.values[2 * line + down])),
+                     "l"(mine.data + line + down), "r"(2 * lines)
+                     : "memory");
+      }
+    }
+  }
+
   template <int Bytes>
   static STEELKIT_FUNC void copy_async(uint to, const Element* from, bool exists) {
-#define STEELKIT_COPY(cache)                                                          \
-  asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %3, 0;\n"                    \
-               "cp.async." cache ".shared.global.L2::256B [%0], [%1], %2, absent; }"  \
-               :: "r"(to), "l"(from), "n"(Bytes), "r"(int(exists)) : "memory")
+#define STEELKIT_COPY(cache)                                                        \
+  asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %3, 0;\n"                  \
+               "cp.async." cache ".shared.global.L2::%4B [%0], [%1], %2, absent; }" \
+               :: "r"(to), "l"(from), "n"(Bytes), "r"(int(exists)), "n"(Prefetch) : "memory")
     if constexpr (Bytes == 16) {
       STEELKIT_COPY("cg");
     } else {

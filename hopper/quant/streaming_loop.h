@@ -1,8 +1,8 @@
 // The hopper loop for a few rows and a 4-bit affine weight. Whole stages of codes stay in flight
 // while earlier ones are multiplied, which a loop that loads into registers has no room for.
 //
-// Layout: a threadgroup owns BN lines, and each of its WN warps takes a slice of every block's BK
-// steps, for all of those lines.
+// Layout: a threadgroup owns BN lines, and each of its WN consumer warps takes a slice of every
+// block's BK steps, for all of those lines.
 #pragma once
 
 #include <steelkit/hopper/partial_sums.h>
@@ -13,12 +13,10 @@ namespace steelkit::hopper {
 
 template <typename T, typename Shape, typename Format>
 struct StreamingLoop {
-  STEELKIT_CONST int kThreads = Shape::kThreads;
-
   static_assert(Shape::kSides == 1, "this loop takes no gated product");
   static_assert(
-      Shape::WM == 1 && Shape::BM % 8 == 0 && Shape::BN % 16 == 0 && Shape::BK <= 8 * kThreads,
-      "WM must be 1, BM a multiple of 8, BN one of 16, and BK at most 256 WN");
+      Shape::WM == 1 && Shape::BM % 8 == 0 && Shape::BN % 16 == 0 && Shape::BK <= 1024,
+      "WM must be 1, BM a multiple of 8, BN one of 16, and BK at most 1024");
 
   // The padding puts two rows' chunks in different banks.
   using BlockA = PackedLines<T, Shape::BM, Shape::BK, 64>;
@@ -30,49 +28,60 @@ struct StreamingLoop {
     BlockB b;
   };
 
-  union Storage {
-    Stage stages[kStageCount<Stage>];
-    Parts parts;
-    char launched[kTileBytes]; // so that the launch supplies it, whatever the tile
-  };
+  using Pipeline = Multistage<Stage, Shape::WN>;
+  using Storage = typename Pipeline::template Storage<Parts>;
+  STEELKIT_CONST int kThreads = Pipeline::kThreads;
 
   template <typename Wiring, typename Epilogue>
   static STEELKIT_FUNC void
   run(const Wiring& wiring, Epilogue epilogue, Storage& storage, Worker worker) {
     static_assert(!Wiring::kScaled, "this loop takes no scaled spans");
-    STEELKIT_ROLLED
-    for (int i = worker.group; i < wiring.count(); i += worker.groups) {
-      const auto tile = wiring.tile(i);
+    const auto each_tile = [&](auto body) {
+      STEELKIT_ROLLED
+      for (int i = worker.group; i < wiring.count(); i += worker.groups) {
+        body(wiring.tile(i));
+      }
+    };
+    const auto copy = [&](Pipeline& pipeline, const auto& tile, int index) {
+      for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
+        copy_span(pipeline, tile, span, index);
+      }
+    };
+    const auto use = [&](Pipeline& pipeline, const auto& tile) {
       typename Parts::Sums sums = {};
       for (Span span = wiring.span(tile, {}); !span.empty(); span = wiring.span(tile, span)) {
-        add_span(sums, tile, span, storage, worker);
+        pipeline.consume(
+            blocks(span), [&](const Stage& stage, int) { add_block(sums, stage, worker); });
       }
-      storage.parts.put(sums, worker);
-      storage.parts.write(tile, epilogue, worker, [](int) { return 1.0f; });
-    }
+      Pipeline::consumer_barrier();
+      storage.scratch.put(sums, worker);
+      Pipeline::consumer_barrier();
+      storage.scratch.write(tile, epilogue, worker, [](int) { return 1.0f; });
+    };
+    Pipeline::run(storage, worker, each_tile, copy, use);
   }
 
  private:
   STEELKIT_CONST int kSlice = Shape::BK / Shape::WN;
   STEELKIT_CONST int kEights = Shape::BM / 8;
   STEELKIT_CONST int kSixteens = Shape::BN / 16;
+  STEELKIT_CONST int kPrefetch = 128; // a block's runs are long already, and more only slows them
+
+  static STEELKIT_FUNC int blocks(Span span) { return ceil_div(span.end - span.begin, Shape::BK); }
 
   template <typename Work>
-  static STEELKIT_FUNC void add_span(
-      typename Parts::Sums& sums, const Work& tile, Span span, Storage& storage, Worker worker) {
+  static STEELKIT_FUNC void copy_span(Pipeline& pipeline, const Work& tile, Span span, int index) {
     View<T> rows = tile.a.from(tile.origin.row, span.begin);
     rows.cols = span.end - span.begin;
-    LineCopier<BlockA, kThreads> a(rows, worker.index());
-    typename BlockB::template Copier<kThreads> b(
-        tile.b[0].from(tile.origin.col, span.begin), worker.index());
+    LineCopier<BlockA, kProducerThreads, kPrefetch> a(rows, index);
+    typename BlockB::template Copier<kProducerThreads, kPrefetch> b(
+        tile.b[0].from(tile.origin.col, span.begin), index);
     const auto copy = [&](Stage& stage, auto regular) {
       b.template copy_next<true, regular>(stage.b);
       a.template copy<regular>(stage.a);
       a.template next<true, regular>();
     };
-    const auto use = [&](int, const Stage& stage) { add_block(sums, stage, worker); };
-    const bool regular = a.is_regular() && b.is_regular();
-    run_multistage(storage.stages, ceil_div(rows.cols, Shape::BK), regular, copy, use);
+    pipeline.produce(blocks(span), a.is_regular() && b.is_regular(), copy);
   }
 
   static STEELKIT_FUNC void

@@ -13,6 +13,7 @@ from mlx_steelkit.core.schedule import Layer
 
 _FLOATS = {"float32": "float", "float16": "half", "bfloat16": "bfloat"}
 _CUDA_FLOATS = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}
+PRODUCER_THREADS = 128  # as in hopper/copy.h
 _HOPPER_SHARED_BYTES = 227 * 1024
 _INDENT_AND_COMMENT = re.compile(r"^ *(//.*)?", re.MULTILINE)
 

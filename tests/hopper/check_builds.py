@@ -182,10 +182,7 @@ def test_kernel_compiles(plan):
     is_loss = plan.op == "linear_cross_entropy" and (
         plan.problem.reduces or "math::tanh" not in plan.kernels[0].config
     )
-    if plan.loop == "streaming" and plan.problem.batch_axes:
-        # It spills eight registers while it finds a tile, and has them back before the K loop.
-        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 32
-    elif plan.op in ("linear", "linears") or plan.loop == "rowwise" or is_loss:
+    if plan.op in ("linear", "linears") or plan.loop == "rowwise" or is_loss:
         assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
 
 

@@ -164,25 +164,26 @@ def test_float32_sums_of_a_split_k(loop, tile):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bn", "bk", "parts"),
+    ("dtype", "tile", "parts"),
     [
-        ("bfloat16", 128, 512, 1),
-        ("bfloat16", 128, 512, 3),
-        ("float16", 112, 512, 1),
-        ("bfloat16", 32, 1024, 2),
+        ("bfloat16", (16, 128, 512, 1, 8), 1),
+        ("bfloat16", (16, 128, 512, 1, 8), 3),
+        ("float16", (16, 112, 512, 1, 8), 1),
+        ("bfloat16", (16, 160, 512, 1, 8), 1),
+        ("bfloat16", (8, 112, 1024, 1, 8), 2),
+        ("float16", (8, 32, 256, 1, 4), 1),
     ],
 )
-def test_streaming(dtype, bn, bk, parts):
+def test_streaming(dtype, tile, parts):
     """The second K is no multiple of a block, so its scales are copied one by one.
 
-    The last rows come as a batch, as they do when decoding.
+    The last rows come as a batch, as they do when decoding. In two tiles, only some producers have
+    scales to copy in the last round.
     """
     for *rows, k in ((16, 7168), (11, 2688), (12, 1, 4096)):
         w, x = exact_weight(Q4, (1003, k)), integers((*rows, k))
         arrays = stored(x, getattr(mx, dtype)), w.quantized(getattr(mx, dtype))
-        result = on_schedule(
-            "streaming", (16, bn, bk, 1, 8), lambda given=arrays: multiply(*given), parts
-        )
+        result = on_schedule("streaming", tile, lambda given=arrays: multiply(*given), parts)
         assert_equal(result, x @ w.values.T)
 
 

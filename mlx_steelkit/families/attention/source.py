@@ -3,7 +3,13 @@
 import functools
 from typing import NamedTuple
 
-from mlx_steelkit.codegen.source import Draft, KernelSource, format_name, type_name
+from mlx_steelkit.codegen.source import (
+    PRODUCER_THREADS,
+    Draft,
+    KernelSource,
+    format_name,
+    type_name,
+)
 from mlx_steelkit.core.operands import ceil_div
 from mlx_steelkit.core.quantized import Format
 from mlx_steelkit.core.schedule import Layer, Loop, Tile
@@ -115,7 +121,7 @@ def _finish_packed(draft: Draft[Variant]) -> KernelSource:
     draft.includes.append("hopper/attn/decode.h")
     draft.alias(Loop=f"hopper::PackedDecodeLoop<Wiring, {formats}>")
     draft.body.append("config::Loop::run(wiring, storage, worker);")
-    return draft.finish(32 * draft.variant.tile.wn, is_persistent=True)
+    return draft.finish(32 * draft.variant.tile.wn + PRODUCER_THREADS, is_persistent=True)
 
 
 def _source_of_keys(draft: Draft[Variant]) -> tuple[str, str]:

@@ -248,7 +248,8 @@ def _metal(problem: Gemm, chip: Chip, layer: Layer) -> list[Plan]:
 def _hopper(problem: Gemm, chip: Chip) -> Plan:
     gemv = tables.QUANTIZED_HOPPER_GEMV if problem.format else tables.HOPPER_GEMV
     for row in _rows(gemv, "hopper", problem, chip):
-        splitting = GEMV_SPLITTING._replace(min_depth=8192)
+        per_core = 1 if row.loop == "streaming" else GEMV_SPLITTING.threadgroups_per_core
+        splitting = GEMV_SPLITTING._replace(threadgroups_per_core=per_core, min_depth=8192)
         return _plan(problem, chip, "hopper", row, _parts(problem, chip, row, splitting))
     experts = tables.QUANTIZED_HOPPER_EXPERTS if problem.format else tables.HOPPER_EXPERTS
     if problem.sorting and problem.rows > 16:

@@ -247,17 +247,22 @@ _EIGHT_ROWS_HOPPER = (
     _gemv("up to 8 rows, short", Tile(8, 16, 256, 1, 8), max_rows=8, max_cols=4096),
     _gemv("up to 8 rows", Tile(8, 16, 256, 1, 4), max_rows=8),
 )
-QUANTIZED_HOPPER_GEMV = _TWO_ROWS_HOPPER + _EIGHT_ROWS_HOPPER
 
-_nibbles = partial(Row, "up to 16 rows of 4 bits", max_rows=16, bits=(4,))
-_streaming = partial(_nibbles, loop="streaming", weight=True, whole_depth=True)
+
+def _streaming(rows: int, min_cols: int = 0) -> tuple[Row, ...]:
+    """Narrowest first. The loop is not persistent, so its tiles must cover N in one wave."""
+    row = partial(Row, f"up to {rows} rows of 4 bits", loop="streaming", whole_depth=True)
+    row = partial(row, weight=True, bits=(4,), max_rows=rows, min_cols=min_cols)
+    sizes = (32, 1024), (32, 512), (64, 512), (112, 512), (128, 512), (160, 512)
+    return tuple(row(Tile(rows, bn, bk, 1, 8), max_cols=128 * bn) for bn, bk in sizes)
+
+
+QUANTIZED_HOPPER_GEMV = _TWO_ROWS_HOPPER + _streaming(8, min_cols=2049) + _EIGHT_ROWS_HOPPER
+
 # The cheapest matching row wins, and a tie goes to the earlier one. Warps lie along N, except in
-# `streaming`, where each has a slice of bk. That loop is not persistent, so it gets only one wave.
+# `streaming`, where each has a slice of bk.
 QUANTIZED_HOPPER = (
-    *(
-        _streaming(Tile(16, bn, bk, 1, 8), max_cols=128 * bn)
-        for bn, bk in ((128, 512), (112, 512), (64, 512), (32, 1024))
-    ),
+    *_streaming(16),
     Row("up to 16 rows", Tile(16, 128, 256, 1, 8), "cp_async", max_rows=16),
     Row("up to 32 rows", Tile(32, 128, 256, 1, 8), "cp_async", max_rows=32),
     Row("the tallest tile", Tile(256, 128, 128, 1, 8), "tma"),

@@ -10,7 +10,7 @@ from mlx_steelkit.families.gemm.problem import Gemm
 _METAL_THREADGROUP_BYTES = 32 * 1024
 _CUDA_STATIC_BYTES = 48 * 1024
 _HOPPER_STAGES_BYTES = 226 * 1024
-MOST_STREAMED_STAGES = 4  # as in hopper/quant/multistage.h
+MOST_STREAMED_STAGES = 3  # as in hopper/quant/multistage.h
 
 
 def compiles(schedule: Schedule, problem: Gemm) -> bool:
@@ -63,10 +63,8 @@ def _streaming(tile: Tile, problem: Gemm) -> bool:
     bm, bn, bk, wm, wn = tile
     stage = bm * (2 * bk + 64) + bn * (bk // 2 + 16 + 4 * ceil_div(bk, problem.format.group))
     fits = max(2 * stage, 4 * wn * bm * (bn + 4)) <= _HOPPER_STAGES_BYTES
-    # The threads copy the scales of this many lines at a time.
-    down = 32 * wn // max(1, bk // 512)
-    has_lines = bn % 16 == 0 and (bn <= down or bn % down == 0)
-    return fits and wm == 1 and 8 <= bm <= 32 and has_lines and 64 * wn <= bk <= 256 * wn
+    has_warps = wm == 1 and wn in (4, 8)
+    return fits and has_warps and 8 <= bm <= 32 and bn % 16 == 0 and 64 * wn <= bk <= 1024
 
 
 def _gemv(tile: Tile, problem: Gemm) -> bool:

@@ -82,8 +82,11 @@ def test_every_row_can_be_reached():
     reached = set()
     for m, n, (k, format), dtype, (weight, gated) in itertools.product(
         (1, 2, 4, 8, 16, 32, 64, 128, 4096),
-        (1024, 4096, 8192, 14336, 16384),
-        [(4096, MXFP4), (4096, Q4), (4096, Format("affine", 8, 64)), (4096, NVFP4), (4112, NVFP4)],
+        (1024, 4096, 8192, 14336, 16384, 18944),
+        [
+            *((4096, each) for each in (MXFP4, Q4, Format("affine", 8, 64), NVFP4)),
+            *((3584, Q4), (4112, NVFP4)),
+        ],
         ("float32", "float16"),
         [(1, 0), (1, 1), (0, 0)],
     ):
@@ -157,7 +160,7 @@ def test_hopper_streams_only_whole_blocks_of_nibbles_in_one_wave():
         problem = problem_for(m, n, k, "bfloat16", format, weight, gated)
         return planner.plans(problem, parse_chip("h100"))[0].loop
 
-    assert loop() == loop(m=9) == loop(n=4096, k=14336) == "streaming"
-    assert loop(m=8) == "gemv"
+    assert loop() == loop(m=3) == loop(m=9) == loop(n=4096, k=14336) == "streaming"
+    assert loop(m=2) == loop(m=8, gated=True) == loop(m=8, n=2048) == "gemv"
     others = {"m": 17, "n": 32000, "k": 1600, "format": MXFP4, "weight": False, "gated": True}
     assert {loop(**{name: value}) for name, value in others.items()} == {"cp_async"}

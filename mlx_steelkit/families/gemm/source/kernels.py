@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from mlx_steelkit.codegen.source import Draft, KernelSource
+from mlx_steelkit.codegen.source import PRODUCER_THREADS, Draft, KernelSource
 from mlx_steelkit.core.schedule import Layer, Loop
 from mlx_steelkit.families.gemm.problem import Gemm
 from mlx_steelkit.families.gemm.source.epilogues import declare_epilogue
@@ -61,7 +61,6 @@ _QUANTIZED_LOOPS: dict[tuple[Layer, Loop], tuple[str, str]] = {
     ),
 }
 _STAGED_GEMV = "quant/staged_gemv.h", "StagedGemvLoop<T, Shape, Format>"
-_PRODUCER_THREADS = 128
 _SPARED_FOR_L1 = 32 * 1024  # as in hopper/stages.h
 
 REDUCER_THREADS = _TABLE_THREADS = 256
@@ -115,9 +114,9 @@ def finished(draft: Draft[Any], variant: Variant) -> KernelSource:
     threads = 32 * tile.wm * tile.wn
     if variant.is_persistent:
         spared = _SPARED_FOR_L1 if variant.loop == "unaligned" else 0
-        return draft.finish(threads + _PRODUCER_THREADS, is_persistent=True, spared_bytes=spared)
+        return draft.finish(threads + PRODUCER_THREADS, is_persistent=True, spared_bytes=spared)
     if variant.loop == "streaming":
-        return draft.finish(threads, is_persistent=True)
+        return draft.finish(threads + PRODUCER_THREADS, is_persistent=True)
     if draft.is_cuda and (form.format or variant.loop == "fragments"):
         # Left alone, the compiler spends the registers that more warps could hide latency with.
         warps = _warps(variant, keeps_more=bool(form.norm) or len(draft.outputs) > 1)
