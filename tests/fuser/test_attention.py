@@ -268,8 +268,7 @@ def test_a_row_that_is_all_masked_shares_its_weight_with_its_sink(name):
         check(fn, *arrays(Q, KV, KV, dtype=dtype), low_sinks(dtype), visible(), ops="attention")
     check_gradients(fn, *arrays(Q, KV, KV, (4, 1, 1)), visible())
     if "-inf" not in name:
-        sinks = mx.array([0.5, -math.inf, 100, -math.inf]).reshape(4, 1, 1)
-        check_gradients(fn, *arrays(Q, KV, KV), sinks, visible())
+        check_gradients(fn, *arrays(Q, KV, KV), low_sinks(mx.float32), visible())
 
 
 def test_a_replaced_score_gets_no_gradient_in_a_row_that_is_all_masked():

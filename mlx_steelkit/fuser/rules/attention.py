@@ -189,9 +189,8 @@ def _attend(
     if not (masks and fixes_rows):
         options |= {"mask": joined(masks)} if masks else {}
         return scaled_dot_product_attention(q, k, v, **options)
-    extra, sinks = options.pop("qk_extra", ()), options.get("sinks")
-    rows = unmasked(masks, [q, *extra[:1]], math.nan if sinks is None else 0)
+    extra = options.get("qk_extra", ())
+    rows = unmasked(masks, [q, *extra[:1]], options.get("sinks"))
     q, *second = rows.queries
-    options |= {"mask": rows.mask, "qk_extra": (*second, *extra[1:]) or None}
-    result = scaled_dot_product_attention(q, k, v, **options)
-    return result if sinks is None else rescaled(result, rows, sinks, part_of(k).shape[2])
+    options |= {"mask": rows.mask, "sinks": rows.sinks, "qk_extra": (*second, *extra[1:]) or None}
+    return rescaled(scaled_dot_product_attention(q, k, v, **options), rows, part_of(k).shape[2])

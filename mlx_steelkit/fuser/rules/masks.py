@@ -34,7 +34,8 @@ class Unmasked(NamedTuple):
 
     mask: mx.array
     queries: list[mx.array]  # of each product
-    top: mx.array  # each row's largest addend as it was, in float32
+    sinks: mx.array | None
+    fill: mx.array  # what each unmasked row's logits were, and zero for the others
 
 
 def swamping(dtype: mx.Dtype) -> float:
@@ -107,14 +108,16 @@ def _visible(masks: Sequence[Mask]) -> mx.array:
     return math.prod(conditions[1:], start=conditions[0])
 
 
-def unmasked(masks: Sequence[Mask], queries: Sequence[mx.array], void: float) -> Unmasked:
-    """`void` is the query of a row that is all -inf."""
-    mask = joined(masks)
+def unmasked(
+    masks: Sequence[Mask], queries: Sequence[mx.array], sinks: mx.array | None
+) -> Unmasked:
+    mask, void = joined(masks), math.nan if sinks is None else 0  # the query of a row of -inf
     if is_boolean(masks):
         is_blank = ~mask.any(-1, keepdims=True)
         blank = void if masks[0].fill == -math.inf else 0
-        top = _applied([masks[0]._replace(array=~is_blank)]).astype(mx.float32)
-        return Unmasked(mask | is_blank, [mx.where(is_blank, blank, q) for q in queries], top)
+        queries = [mx.where(is_blank, blank, q) for q in queries]
+        fill = _applied([masks[0]._replace(array=~is_blank)])
+        return Unmasked(mask | is_blank, queries, sinks, fill)
 
     top = mx.stop_gradient(mask.max(-1, keepdims=True))
     is_void, wide = top == -math.inf, top.astype(mx.float32)
@@ -132,19 +135,22 @@ def unmasked(masks: Sequence[Mask], queries: Sequence[mx.array], void: float) ->
         return mx.where(is_blank, mx.where(is_void, void, 0).astype(q.dtype), q)
 
     first = blanked(queries[0], [each for each in masks if not each.is_partial])
-    # A kernel may multiply by log2(e), which the lowest number does not survive.
-    raised = mx.where(is_void, 0, mask - mx.where(wide < -1e37, top / 2, 0))
-    return Unmasked(raised, [first, *[blanked(q, masks) for q in queries[1:]]], wide)
+    raised = mx.where(is_void, 0, mask - _excess(top))
+    queries = [first, *[blanked(q, masks) for q in queries[1:]]]
+    sinks = None if sinks is None else sinks - _excess(sinks)
+    return Unmasked(raised, queries, sinks, mx.where(is_void, -math.inf, 0))
 
 
-def rescaled(result: mx.array, rows: Unmasked, sinks: mx.array, keys: int) -> mx.array:
-    """A row's n keys at a level t share n / (n + exp(sink - t)) of its weight."""
-    raised, count = mx.array(0.0), mx.array(float(keys))
-    if rows.mask.dtype != mx.bool_:
-        mask = mx.stop_gradient(rows.mask)
-        raised = mask.max(-1, keepdims=True).astype(mx.float32)
-        count = count * (mask == raised).mean(-1, keepdims=True)
-    now, before = (
-        mx.logaddexp(mx.log(count), sinks[:, None, None] - level) for level in (raised, rows.top)
-    )
-    return result * mx.where(raised > rows.top, mx.exp(now - before), 1).astype(result.dtype)
+def _excess(logits: mx.array) -> mx.array:
+    """A kernel may multiply by log2(e), which the lowest numbers survive only once halved."""
+    is_low = mx.isfinite(logits) & (logits.astype(mx.float32) < -1e37)
+    return mx.stop_gradient(mx.where(is_low, logits / 2, 0))
+
+
+def rescaled(result: mx.array, rows: Unmasked, keys: int) -> mx.array:
+    """If a row's n logits are all t, they share n / (n + exp(sink - t)) of its weight."""
+    if rows.sinks is None:
+        return result
+    sinks = rows.sinks[:, None, None].astype(mx.float32)
+    now, before = (mx.logaddexp(math.log(keys), sinks - t) for t in (0, rows.fill))
+    return result * mx.where(rows.fill < 0, mx.exp(now - before), 1).astype(result.dtype)
